@@ -1,0 +1,3 @@
+//! The `nearwire` command.
+
+fn main() {}

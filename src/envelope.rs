@@ -1,0 +1,174 @@
+//! What a message is matched by: who sent it, in which context, under which tag.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+
+/// A process of the job, or of a [`Group`](crate::Group), counted from zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rank(pub u32);
+
+impl Rank {
+    /// The rank as an index into a table with one entry for each rank.
+    #[inline]
+    pub const fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+impl fmt::Display for Rank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The label that a sender puts on a message. All 64 bits are the program's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tag(pub u64);
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The tags that a receive accepts. A [`Tag`] converts into the set of just that tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tags {
+    value: u64,
+    mask: u64,
+}
+
+impl Tags {
+    /// Every tag.
+    pub const ANY: Self = Self { value: 0, mask: 0 };
+
+    /// The tags that agree with `tag` in the bits set in `mask`.
+    #[inline]
+    pub const fn masked(tag: Tag, mask: u64) -> Self {
+        Self { value: tag.0 & mask, mask }
+    }
+
+    /// Whether `tag` is one of these.
+    #[inline]
+    pub const fn contains(self, tag: Tag) -> bool {
+        tag.0 & self.mask == self.value
+    }
+
+    #[inline]
+    fn only(self) -> Option<Tag> {
+        (self.mask == u64::MAX).then_some(Tag(self.value))
+    }
+}
+
+impl From<Tag> for Tags {
+    #[inline]
+    fn from(tag: Tag) -> Self {
+        Self::masked(tag, u64::MAX)
+    }
+}
+
+impl fmt::Display for Tags {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.mask {
+            0 => write!(f, "any tag"),
+            u64::MAX => write!(f, "tag {}", self.value),
+            mask => write!(f, "tag {:#x} under mask {mask:#x}", self.value),
+        }
+    }
+}
+
+/// What a finished operation carried.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// The sender, by its rank in the group that the operation named.
+    pub source: Rank,
+    /// The message's tag.
+    pub tag: Tag,
+    /// The message's length in bytes.
+    pub len: usize,
+}
+
+impl Status {
+    /// The message's length in items of type `T`.
+    pub const fn count<T>(&self) -> usize {
+        match self.len.checked_div(size_of::<T>()) {
+            Some(count) => count,
+            None => 0,
+        }
+    }
+}
+
+/// A space of messages that no receive of another context matches. It fits in 56 bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Context(pub u64);
+
+impl Context {
+    pub const WORLD: Self = Self(0);
+    const COLLECTIVE: u64 = 1;
+    const SERIAL_SHIFT: u32 = 1;
+    const FOUNDER_SHIFT: u32 = 35;
+    const FOREIGN: u64 = 1 << 55;
+
+    /// The most ranks that a job may have, which is how many founders a context can name.
+    pub const MAX_RANKS: u32 = 1 << 20;
+
+    /// The `serial`th context that `founder` makes. No two ranks can make the same one, so none
+    /// is ever negotiated or reused.
+    pub fn founded(founder: Rank, serial: u64) -> Option<Self> {
+        let serial = (serial + 1) << Self::SERIAL_SHIFT;
+        let founder = u64::from(founder.0) << Self::FOUNDER_SHIFT;
+        (serial >> Self::FOUNDER_SHIFT == 0).then_some(Self(founder | serial))
+    }
+
+    /// A context that a host runtime numbers itself. Its zero is [`Self::WORLD`].
+    pub fn foreign(number: u32) -> Self {
+        if number == 0 { Self::WORLD } else { Self(Self::FOREIGN | u64::from(number) << 1) }
+    }
+
+    /// The twin in which this context's collectives travel.
+    pub fn collective(self) -> Self {
+        Self(self.0 | Self::COLLECTIVE)
+    }
+
+    pub fn is_collective(self) -> bool {
+        self.0 & Self::COLLECTIVE != 0
+    }
+}
+
+/// What a message says about itself. `source` is a rank of the job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Envelope {
+    pub context: Context,
+    pub tag: Tag,
+    pub source: Rank,
+}
+
+/// What a receive asks of an envelope. `source` is a rank of the job, or `None` for any.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pattern {
+    pub context: Context,
+    pub tags: Tags,
+    pub source: Option<Rank>,
+}
+
+impl Pattern {
+    #[inline]
+    pub fn matches(&self, envelope: &Envelope) -> bool {
+        self.context == envelope.context
+            && self.tags.contains(envelope.tag)
+            && self.source.is_none_or(|source| source == envelope.source)
+    }
+
+    /// The one envelope that this matches, unless it is a wildcard.
+    #[inline]
+    pub fn exact(&self) -> Option<Envelope> {
+        Some(Envelope { context: self.context, tag: self.tags.only()?, source: self.source? })
+    }
+}
+
+impl From<Envelope> for Pattern {
+    #[inline]
+    fn from(Envelope { context, tag, source }: Envelope) -> Self {
+        Self { context, tags: tag.into(), source: Some(source) }
+    }
+}

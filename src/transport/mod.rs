@@ -1,0 +1,147 @@
+//! Transports move frames between ranks, in order and without loss. They know nothing of tags.
+
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::{Rank, Result};
+
+/// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
+pub(crate) const WIRE_VERSION: u32 = 1;
+
+/// The most that the protocol puts in a frame besides payload.
+pub(crate) const MAX_FRAME_HEADER: usize = 64;
+
+/// What every transport knows of the job.
+#[derive(Clone, Debug)]
+pub(crate) struct Job {
+    pub rank: Rank,
+    pub size: u32,
+    /// Random for each job, and no secret.
+    pub id: u128,
+    /// Traffic that does not carry this is refused.
+    pub key: u128,
+    pub host: Arc<str>,
+    /// Bytes of unexpected messages that this rank will hold for each peer.
+    pub allowance: u64,
+}
+
+/// What a transport learns of a peer on first use.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Link {
+    /// The peer's [`Job::allowance`].
+    pub allowance: u64,
+    /// The most payload in one frame.
+    pub max_payload: usize,
+    /// Longer messages are cut into frames of at least this much, so that both sides copy at once.
+    pub min_fragment: usize,
+    /// Whether a frame needs nothing more of its sender once [`Transport::send`] has taken it.
+    pub instant: bool,
+    /// Payloads of at least this length are worth [placing](Transport::place). `usize::MAX` if
+    /// the transport cannot.
+    pub place_from: usize,
+}
+
+/// Which room a frame may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// Carries a message or part of one.
+    Data,
+    /// A short answer that the peer may be waiting for. It may use room that data leaves free.
+    Control,
+}
+
+/// One side of a payload that a transport moves straight between two users' buffers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Placement {
+    pub peer: Rank,
+    /// Names the transfer on both sides. Unique among those from one sender.
+    pub key: u64,
+    /// Names this side's operation to [`Events::placed`] and [`Transport::recall`].
+    pub token: u64,
+    /// Not empty, and of the same length on both sides.
+    pub buffer: NonNull<[u8]>,
+    pub incoming: bool,
+}
+
+/// Why a peer will never be heard from again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Departure {
+    Closed,
+    /// With how the loss showed.
+    Failed(Arc<str>),
+}
+
+/// What a transport reports while it is polled.
+pub(crate) trait Events {
+    /// The next frame from `peer`.
+    fn frame(&mut self, peer: Rank, frame: &[u8]);
+
+    /// The whole payload has reached the receiver's buffer, and this side's buffer is free.
+    fn placed(&mut self, token: u64, outcome: Result<()>);
+
+    /// Comes once, after the last frame from `peer` that can still be delivered, and after every
+    /// buffer placed for it has been recalled.
+    fn departed(&mut self, peer: Rank, host: Arc<str>, how: Departure);
+}
+
+/// How a rank with nothing to do may sleep.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Nap {
+    /// Becomes readable when there is work. It stays open as long as the transport does.
+    pub descriptor: Option<RawFd>,
+    /// The longest sleep that misses nothing which the descriptor does not show.
+    pub limit: Duration,
+}
+
+/// An ordered, reliable lane of frames to each peer. No call waits for a peer.
+pub(crate) trait Transport {
+    /// Prepares to send to `peer`. Called before the first [`send`](Self::send) to it.
+    fn connect(&mut self, peer: Rank) -> Result<Link>;
+
+    /// Has `fill` write a frame of `len` bytes in place, or returns false if there is no room.
+    fn send(&mut self, peer: Rank, class: Class, len: usize, fill: impl FnOnce(&mut [u8])) -> bool;
+
+    /// How many of the latest frames to `peer` still need this rank to poll before they can
+    /// arrive. Always zero on an [instant](Link::instant) link.
+    fn in_flight(&self, peer: Rank) -> u64;
+
+    /// Starts one side of a transfer. The receiver calls it first, then sends the frame that
+    /// makes the sender call it.
+    ///
+    /// # Safety
+    /// The buffer must stay valid, and otherwise unused if incoming, until the transfer is
+    /// reported or recalled, its peer has departed, or the transport is dropped.
+    unsafe fn place(&mut self, placement: Placement);
+
+    /// Takes a placed buffer back, within a bounded time whatever the peer does. Nothing more is
+    /// reported for `token`.
+    fn recall(&mut self, token: u64);
+
+    /// Does a bounded amount of work for each peer. Returns whether anything moved.
+    fn poll(&mut self, events: &mut impl Events) -> bool;
+
+    /// Looks after slow things, such as peers that have gone. Called about ten times a second
+    /// while the rank polls, with the peers that some operation is waiting for.
+    fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events);
+
+    /// Asks to be woken by work. `None` if there is some already.
+    fn prepare_nap(&mut self) -> Option<Nap>;
+
+    /// Whether every frame sent has reached its peer, or the peer is gone. Called repeatedly,
+    /// between polls and ticks, by a rank that is closing.
+    fn settled(&mut self) -> bool;
+
+    /// Tells the peers that this rank has closed. Dropped without this, it counts as failed.
+    fn close(&mut self);
+}
+
+/// The peers that unfinished operations depend on.
+#[derive(Debug, Default)]
+pub(crate) struct Awaited {
+    /// Named by an operation, without repeats.
+    pub ranks: Vec<Rank>,
+    /// A wildcard receive is pending, or the program has asked who has failed.
+    pub anyone: bool,
+}
