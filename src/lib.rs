@@ -3,7 +3,9 @@
 pub mod bootstrap;
 mod envelope;
 mod error;
+mod settings;
 mod transport;
 
 pub use envelope::{Rank, Tag};
 pub use error::{Error, Result};
+pub use settings::{Origin, Setting, Settings, TransportKind};
