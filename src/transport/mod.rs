@@ -100,6 +100,9 @@ pub(crate) trait Transport {
     /// Prepares to send to `peer`. Called before the first [`send`](Self::send) to it.
     fn connect(&mut self, peer: Rank) -> Result<Link>;
 
+    /// The name of `peer`'s host, for error messages.
+    fn host(&mut self, peer: Rank) -> Arc<str>;
+
     /// Has `fill` write a frame of `len` bytes in place, or returns false if there is no room.
     fn send(&mut self, peer: Rank, class: Class, len: usize, fill: impl FnOnce(&mut [u8])) -> bool;
 
