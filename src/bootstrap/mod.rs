@@ -1,6 +1,31 @@
 //! How the ranks of a job find each other before any transport exists.
+//!
+//! [`Endpoint::from_env`](crate::Endpoint::from_env) finds the [`Launcher`] by itself. A program
+//! whose ranks can already talk wraps that in an [`Exchange`], and ranks that are threads of one
+//! process use [`threads`].
+
+mod directory;
+mod exchange;
+mod launcher;
+mod pmi;
+mod pmi_wire;
+mod pmix;
+#[cfg(test)]
+mod tests;
+mod threads;
+
+pub use exchange::Exchange;
+pub use launcher::Launcher;
+pub(crate) use launcher::detect;
+pub use threads::threads;
 
 use crate::{Error, Rank, Result};
+
+/// The longest value, in bytes, that a rank may [`put`](Bootstrap::put).
+pub const MAX_VALUE: usize = 16 << 10;
+
+/// The longest key, in bytes.
+pub const MAX_KEY: usize = 32;
 
 /// A key-value store and a barrier shared by the ranks of a job, as launchers provide.
 ///
@@ -62,4 +87,38 @@ fn decode(bytes: &[u8]) -> Result<Vec<u8>, String> {
         [b'-', reason @ ..] => Err(String::from_utf8_lossy(reason).into_owned()),
         _ => Err("its start-up record is not one of nearwire's".into()),
     }
+}
+
+fn check_entry(key: &str, value: &[u8]) -> Result<()> {
+    if !(1..=MAX_KEY).contains(&key.len()) || !key.bytes().all(|b| b.is_ascii_alphanumeric()) {
+        return Err(Error::invalid(format!("key {key:?} is not 1 to {MAX_KEY} letters or digits")));
+    }
+    match value.len() {
+        ..=MAX_VALUE => Ok(()),
+        len => Err(Error::invalid(format!("{key} has {len} bytes: the limit is {MAX_VALUE}"))),
+    }
+}
+
+fn check_place(rank: Rank, size: u32) -> Result<()> {
+    const MOST: u32 = crate::envelope::Context::MAX_RANKS;
+    if rank.0 < size && size <= MOST {
+        return Ok(());
+    }
+    Err(Error::startup(format!(
+        "there is no rank {rank} of {size}: ranks count from 0, and a job has at most {MOST}"
+    )))
+}
+
+/// Feeds `bytes` to every parser of start-up traffic, for the fuzzer.
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub fn fuzz(bytes: &[u8]) {
+    let reply = pmi_wire::Reply::read(&mut &bytes[..], "get_result");
+    let mut value = Vec::new();
+    let _ = reply.and_then(|reply| pmi_wire::join(&mut value, reply.field("value")?));
+    assert!(value.len() <= MAX_VALUE);
+    for (key, value) in exchange::entries(bytes).unwrap_or_default() {
+        assert!(key.len() <= MAX_KEY && value.len() <= MAX_VALUE);
+    }
+    let _ = directory::Letter::parse(bytes);
 }

@@ -119,6 +119,11 @@ declare::declare! {
         size: Option<u32> = None,
         "NEARWIRE_SIZE" as Optional(Count(1..=Context::MAX_RANKS)),
         |ranks: u32| Some(ranks);
+
+        /// For a job with no launcher: how long a rank waits in the directory for the others.
+        rendezvous_timeout: Duration = Duration::from_secs(120),
+        "NEARWIRE_RENDEZVOUS_TIMEOUT" as Time(Duration::from_millis(1)),
+        |timeout: Duration| timeout;
     }
 }
 

@@ -1,0 +1,4 @@
+//! The `nearwire` command, run as a user would.
+
+mod process;
+mod run;
