@@ -84,6 +84,17 @@ fn the_job_key_is_never_shown() {
     assert!(!format!("{settings:?} {:?} {refusals:?}", settings.list()).contains("sesame"));
 }
 
+#[test]
+fn the_manual_lists_exactly_these_settings() {
+    let manual = include_str!("../../docs/settings.md");
+    let listed: Vec<_> = manual.lines().filter(|line| line.starts_with("| `NEARWIRE_")).collect();
+    let row = |Setting { name, value, choices, meaning, .. }| {
+        format!("| `{name}` | {value} | {meaning} | {choices} |")
+    };
+    let rows: Vec<_> = Settings::default().list().into_iter().map(row).collect();
+    assert!(listed == rows, "the table in docs/settings.md should be:\n{}", rows.join("\n"));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: proptest::test_runner::RngSeed::Fixed(1),
