@@ -53,6 +53,45 @@ pub enum Error {
         /// The length found.
         len: u64,
     },
+    /// The segment holds no ring, or not the ring that was asked for.
+    #[error("the ring has the wrong {what}: found {found}, expected {expected}")]
+    Mismatch {
+        /// One of `magic number`, `version`, `kind`, `payload`, `item size` and `length`.
+        what: &'static str,
+        /// What the segment has.
+        found: String,
+        /// What this program needs.
+        expected: String,
+    },
+    /// No ring can have this size.
+    #[error(
+        "cannot make a ring of {capacity} messages of {max_bytes} bytes: the capacity must be from \
+         1 to 16777216, a message at most 256 MiB, and an SPSC ring at most 1 GiB in all"
+    )]
+    Capacity {
+        /// The messages asked for.
+        capacity: usize,
+        /// The length of the longest.
+        max_bytes: usize,
+    },
+    /// The ring cannot take another producer, or another consumer.
+    #[error("the ring has no seat for another {side}: {rule}")]
+    NoSeat {
+        /// `producer` or `consumer`.
+        side: &'static str,
+        /// The limit of this kind of ring.
+        rule: &'static str,
+    },
+    /// A ring could not be offered or joined under a name.
+    #[error("cannot {action} the ring named {name:?}: {source}")]
+    Name {
+        /// What was tried.
+        action: &'static str,
+        /// The name.
+        name: String,
+        /// Why not: `AddrInUse`, `TimedOut` and `PermissionDenied` are the usual kinds.
+        source: io::Error,
+    },
     /// Any other system call failed.
     #[error("cannot {action}: {source}")]
     System {
@@ -61,6 +100,40 @@ pub enum Error {
         /// The system's answer.
         source: io::Error,
     },
+}
+
+/// Why a message was not sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SendError {
+    /// There was no room, at once or within the timeout.
+    #[error("the ring is full")]
+    Full,
+    /// The ring has had a consumer, and every one has left or died.
+    #[error("every consumer of the ring has gone")]
+    Gone,
+    /// The slice is longer than the ring's [`max_len`](crate::Ring::max_len).
+    #[error("the message is longer than the ring's maximum length")]
+    TooLong,
+    /// The producer was inherited through `fork`.
+    #[error("this producer belongs to the parent process: make another from the ring")]
+    Forked,
+}
+
+/// Why no message was received.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RecvError {
+    /// There was no message, at once or within the timeout.
+    #[error("the ring is empty")]
+    Empty,
+    /// The ring is empty, it has had a producer, and every one has left or died.
+    #[error("every producer of the ring has gone")]
+    Gone,
+    /// A message has a length that no producer could have given it.
+    #[error("the ring is corrupt: a message has an impossible length")]
+    Corrupt,
+    /// The consumer was inherited through `fork`.
+    #[error("this consumer belongs to the parent process: make another from the ring")]
+    Forked,
 }
 
 impl Error {

@@ -3,6 +3,9 @@
 #![forbid(unsafe_code)]
 
 pub mod doorbell;
+pub mod mpmc;
+pub mod roster;
+pub mod signal;
 pub mod spsc;
 
 use std::sync::atomic::Ordering;
@@ -34,6 +37,7 @@ pub trait Word {
     fn load(&self, order: Ordering) -> u64;
     fn store(&self, value: u64, order: Ordering);
     fn swap(&self, value: u64, order: Ordering) -> u64;
+    fn fetch_add(&self, value: u64, order: Ordering) -> u64;
     fn fetch_or(&self, bits: u64, order: Ordering) -> u64;
     fn fetch_and(&self, bits: u64, order: Ordering) -> u64;
     /// A strong compare-and-swap, relaxed when it fails. The error is the value found.

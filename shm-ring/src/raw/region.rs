@@ -8,7 +8,7 @@ use crate::protocol::{LINE, Memory, Word};
 
 /// `HEAD` bytes of head, followed by a body.
 #[derive(Clone, Debug)]
-pub(crate) struct Region<const HEAD: usize> {
+pub struct Region<const HEAD: usize> {
     body: NonNull<u8>,
     /// The size of the body, less one.
     mask: usize,
@@ -81,6 +81,11 @@ impl Word for AtomicU64 {
     #[inline]
     fn swap(&self, value: u64, order: Ordering) -> u64 {
         self.swap(value, order)
+    }
+
+    #[inline]
+    fn fetch_add(&self, value: u64, order: Ordering) -> u64 {
+        self.fetch_add(value, order)
     }
 
     #[inline]

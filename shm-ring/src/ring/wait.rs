@@ -1,0 +1,111 @@
+//! Blocking: spin, then yield, then sleep on a futex.
+
+use std::sync::atomic::AtomicU32;
+use std::time::{Duration, Instant};
+
+use rustix::thread::futex::{self, Flags};
+
+use crate::protocol::signal::{self, Signal};
+use crate::raw::fence;
+use crate::raw::region::Region;
+
+const SPIN_FOR: Duration = Duration::from_micros(5);
+const YIELD_UNTIL: Duration = Duration::from_micros(100);
+/// While spinning, the attempts between two readings of the clock.
+const ATTEMPTS_PER_READING: u32 = 16;
+
+/// The moment at which a wait gives up, if there is one.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Deadline(Option<Instant>);
+
+impl Deadline {
+    pub(super) fn after(timeout: Option<Duration>) -> Self {
+        Self(timeout.and_then(|timeout| Instant::now().checked_add(timeout)))
+    }
+
+    pub(super) fn remaining(self) -> Duration {
+        self.0.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()))
+    }
+}
+
+/// A signal, with the system calls that sleep on it and wake its sleepers.
+#[derive(Debug)]
+pub(super) struct Bell(pub(super) Signal<Region<{ signal::HEAD }>>);
+
+impl Bell {
+    #[inline]
+    pub(super) fn ring(&self) {
+        if self.0.notify() {
+            self.wake_all();
+        }
+    }
+
+    #[cold]
+    fn wake_all(&self) {
+        // Cannot fail on a mapped, aligned word.
+        let _ = futex::wake(self.futex(), Flags::empty(), i32::MAX as u32);
+    }
+
+    fn sleep(&self, armed: u64, limit: Duration) {
+        // However it ends, the caller looks again.
+        let _ =
+            futex::wait(self.futex(), Flags::empty(), armed as u32, limit.try_into().ok().as_ref());
+    }
+
+    /// The low half of the signal's word.
+    fn futex(&self) -> &AtomicU32 {
+        const { assert!(cfg!(target_endian = "little")) };
+        // SAFETY: aligned, and lives as long as `self`. Only the kernel reads it at this width.
+        unsafe { AtomicU32::from_ptr(self.0.word().as_ptr().cast()) }
+    }
+}
+
+/// The progress of one blocking call.
+pub(super) struct Wait {
+    timeout: Duration,
+    /// Set by the first failure, so that a call that succeeds at once never reads the clock.
+    start: Option<Instant>,
+    spins_left: u32,
+    armed: Option<u64>,
+}
+
+/// What happened between two attempts.
+#[derive(PartialEq)]
+pub(super) enum Pause {
+    Brief,
+    Slept,
+    TimedOut,
+}
+
+impl Wait {
+    #[inline]
+    pub(super) fn new(timeout: Option<Duration>) -> Self {
+        Self { timeout: timeout.unwrap_or(Duration::MAX), start: None, spins_left: 0, armed: None }
+    }
+
+    /// Passes the time after a failed attempt. A sleep lasts no longer than `nap`.
+    pub(super) fn pause(&mut self, bell: &Bell, nap: Duration) -> Pause {
+        if self.spins_left > 0 {
+            self.spins_left -= 1;
+            return Pause::Brief;
+        }
+        let now = Instant::now();
+        let waited = now - *self.start.get_or_insert(now);
+        if waited >= self.timeout {
+            return Pause::TimedOut;
+        }
+        if waited < SPIN_FOR {
+            self.spins_left = ATTEMPTS_PER_READING;
+        } else if waited < YIELD_UNTIL {
+            std::thread::yield_now();
+        } else if let Some(armed) = self.armed.take() {
+            bell.sleep(armed, nap.min(self.timeout - waited));
+            return Pause::Slept;
+        } else {
+            // The caller's next attempt is the last look before the sleep.
+            self.armed = Some(bell.0.arm());
+            fence::heavy();
+        }
+        Pause::Brief
+    }
+}
