@@ -1,0 +1,265 @@
+//! A reliable-datagram endpoint, with a domain, an address vector and a completion queue of its own.
+//!
+//! It shares nothing with any other endpoint, so dropping it takes back every buffer that the
+//! provider holds and disturbs no other traffic.
+
+use std::ffi::c_void;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr::{self, NonNull};
+
+use nearwire_libfabric_sys::{self as sys, fi_addr_t, fid_av, fid_cq, fid_ep};
+
+use crate::completion::{Completion, Operations};
+use crate::domain::{Domain, Region};
+use crate::error::{Error, Result, check};
+use crate::object::{Object, call};
+use crate::offer::Offer;
+
+/// The longest [name](Endpoint::name) of an endpoint, in bytes.
+pub const MAX_NAME_LEN: usize = 255;
+
+/// The most sends, and the most receives, that the provider is asked to have room for.
+const DEPTH: usize = 256;
+
+/// What an endpoint needs to know of its job.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// About how many peers it will talk to.
+    pub peers: usize,
+    /// The same for all endpoints that talk to each other.
+    pub job: u128,
+}
+
+/// A peer, as one endpoint knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address(u32);
+
+/// A tagged send or receive on the caller's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// At most [`Offer::max_message`] bytes.
+    pub buffer: NonNull<[u8]>,
+    /// Matched exactly. It must fit in [`Offer::tag_bits`].
+    pub tag: u64,
+    /// Comes back in the [`Completion`].
+    pub token: u64,
+}
+
+/// Whether a caller with nothing to do may sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// There is work: poll again.
+    Busy,
+    /// The endpoint's descriptor becomes readable when there is work.
+    Armed,
+    /// The provider cannot wake a sleeper.
+    Unknown,
+}
+
+/// An open endpoint. Nothing moves unless it is [polled](Self::poll).
+pub struct Endpoint {
+    // In the order of closing.
+    endpoint: Object<fid_ep>,
+    operations: Operations,
+    regions: Vec<Region>,
+    queue: Object<fid_cq>,
+    vector: Object<fid_av>,
+    domain: Domain,
+    addresses: Vec<fi_addr_t>,
+    name: Vec<u8>,
+    descriptor: Option<RawFd>,
+}
+
+// SAFETY: under `FI_THREAD_DOMAIN` any one thread at a time may use a domain, and the endpoint
+// owns its domain with everything in it.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    /// Opens and enables an endpoint.
+    pub fn open(offer: &Offer, options: Options) -> Result<Self> {
+        let domain = Domain::open(offer.tailored(DEPTH, options.job))?;
+        // SAFETY: locals drop in reverse, and fields in order: either way the endpoint closes
+        // first and the domain last. `FI_GETWAIT` writes an int for `FI_WAIT_FD`.
+        unsafe {
+            let vector = domain.address_vector(options.peers)?;
+            let mut descriptor: RawFd = -1;
+            let waitable = domain.queue(2 * DEPTH, sys::FI_WAIT_FD).and_then(|queue| {
+                queue.control("fi_control", sys::FI_GETWAIT, (&raw mut descriptor).cast())?;
+                Ok(queue)
+            });
+            // The sockets provider signals only what a poll has already found.
+            let wakes = waitable.is_ok() && descriptor >= 0 && offer.provider() != "sockets";
+            let queue = waitable.or_else(|_| domain.queue(2 * DEPTH, sys::FI_WAIT_NONE))?;
+
+            let endpoint = domain.endpoint()?;
+            endpoint.bind("fi_ep_bind", &vector, 0)?;
+            endpoint.bind("fi_ep_bind", &queue, (sys::FI_SEND | sys::FI_RECV).into())?;
+            endpoint.control("fi_enable", sys::FI_ENABLE, ptr::null_mut())?;
+            Ok(Self {
+                name: name_of(&endpoint)?,
+                endpoint,
+                operations: Operations::default(),
+                regions: Vec::new(),
+                queue,
+                vector,
+                domain,
+                addresses: Vec::new(),
+                descriptor: wakes.then_some(descriptor),
+            })
+        }
+    }
+
+    /// What a peer [inserts](Self::insert) to reach this endpoint.
+    pub fn name(&self) -> &[u8] {
+        &self.name
+    }
+
+    /// Makes the endpoint called `name` known. Nothing is sent.
+    pub fn insert(&mut self, name: &[u8]) -> Result<Address> {
+        let refused = Error::Call { call: "fi_av_insert", code: libc::EINVAL };
+        // The provider decides how much to read, by the format, and may expect alignment.
+        #[repr(align(8))]
+        struct Padded([u8; MAX_NAME_LEN + 1]);
+        let mut padded = Padded([0; MAX_NAME_LEN + 1]);
+        padded.0[..MAX_NAME_LEN].get_mut(..name.len()).ok_or(refused)?.copy_from_slice(name);
+
+        let (vector, name, mut address) = (self.vector.raw(), padded.0.as_ptr().cast(), 0);
+        // SAFETY: the vector is open, and the name is as long as any of the provider's.
+        let inserted =
+            unsafe { call!(vector, ops.insert(vector, name, 1, &mut address, 0, ptr::null_mut())) };
+        check("fi_av_insert", inserted)?;
+        if inserted != 1 {
+            return Err(refused);
+        }
+        self.addresses.push(address);
+        Ok(Address(self.addresses.len() as u32 - 1))
+    }
+
+    /// Starts a tagged send. Returns false if the provider cannot take it yet.
+    ///
+    /// # Safety
+    /// The buffer must stay readable until the send completes or the endpoint is dropped.
+    pub unsafe fn send_tagged(&mut self, transfer: Transfer, to: Address) -> Result<bool> {
+        let (Transfer { buffer, tag, token }, to) = (transfer, self.addresses[to.0 as usize]);
+        let (start, len) = (buffer.as_ptr().cast(), buffer.len());
+        // SAFETY: the caller keeps the buffer for as long as the operation and its registration.
+        unsafe {
+            let region = self.domain.register(buffer, sys::FI_SEND, &self.endpoint)?;
+            let descriptor = Region::descriptor(region.as_ref());
+            self.start("fi_tsend", token, region, |ep, context| {
+                call!(ep, tagged.send(ep, start, len, descriptor, to, tag, context))
+            })
+        }
+    }
+
+    /// Starts a tagged receive from any peer. Returns false if the provider cannot take it yet.
+    ///
+    /// # Safety
+    /// The buffer must stay writable, and otherwise unused, until the receive completes or the
+    /// endpoint is dropped.
+    pub unsafe fn receive_tagged(&mut self, transfer: Transfer) -> Result<bool> {
+        let (Transfer { buffer, tag, token }, from) = (transfer, sys::FI_ADDR_UNSPEC);
+        let (start, len) = (buffer.as_ptr().cast(), buffer.len());
+        // SAFETY: the caller keeps the buffer for as long as the operation and its registration.
+        unsafe {
+            let region = self.domain.register(buffer, sys::FI_RECV, &self.endpoint)?;
+            let descriptor = Region::descriptor(region.as_ref());
+            self.start("fi_trecv", token, region, |ep, context| {
+                call!(ep, tagged.recv(ep, start, len, descriptor, from, tag, 0, context))
+            })
+        }
+    }
+
+    /// Asks the provider to give up an operation. Only a completion says that it has.
+    pub fn cancel(&mut self, token: u64) {
+        if let Some(context) = self.operations.find(token) {
+            // SAFETY: the endpoint is open, and the context is that of one of its operations.
+            unsafe { call!(self.endpoint.raw(), ops.cancel(self.endpoint.fid(), context)) };
+        }
+    }
+
+    /// Lets the provider make progress, and passes on a bounded number of completions.
+    #[inline]
+    pub fn poll(&mut self, each: impl FnMut(Completion)) -> Result<()> {
+        // SAFETY: every operation of this endpoint goes through `start`.
+        unsafe { self.operations.collect(&self.queue, each) }
+    }
+
+    /// What to sleep on after [`Readiness::Armed`].
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the queue keeps it open.
+        self.descriptor.map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
+    }
+
+    /// Prepares for a sleep on the [descriptor](Self::descriptor).
+    pub fn arm(&mut self) -> Readiness {
+        match self.descriptor.map(|_| -self.domain.try_wait(&self.queue) as u32) {
+            Some(0) => Readiness::Armed,
+            Some(sys::FI_EAGAIN) => Readiness::Busy,
+            _ => Readiness::Unknown,
+        }
+    }
+
+    /// Registers memory until the endpoint closes, and gives its descriptor.
+    ///
+    /// # Safety
+    /// The memory must outlive the endpoint.
+    pub(crate) unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Result<*mut c_void> {
+        let access = sys::FI_SEND | sys::FI_RECV;
+        // SAFETY: as the caller promises, and `regions` drops before the domain.
+        let region = unsafe { self.domain.register(memory, access, &self.endpoint) }?;
+        let descriptor = Region::descriptor(region.as_ref());
+        self.regions.extend(region);
+        Ok(descriptor)
+    }
+
+    #[inline]
+    pub(crate) fn resolve(&self, address: Address) -> fi_addr_t {
+        self.addresses[address.0 as usize]
+    }
+
+    /// Has `post` start an operation on the endpoint, with a fresh context.
+    ///
+    /// # Safety
+    /// `post` must return zero only if the provider took the context.
+    #[inline]
+    pub(crate) unsafe fn start(
+        &mut self,
+        call: &'static str,
+        token: u64,
+        region: Option<Region>,
+        post: impl FnOnce(*mut fid_ep, *mut c_void) -> isize,
+    ) -> Result<bool> {
+        let context = self.operations.begin(token, region);
+        let returned = post(self.endpoint.raw(), context) as i32;
+        if returned == 0 {
+            return Ok(true);
+        }
+        // SAFETY: the provider did not take it.
+        unsafe { self.operations.end(context) };
+        if returned == -(sys::FI_EAGAIN as i32) {
+            return Ok(false);
+        }
+        Err(Error::Call { call, code: returned.abs() })
+    }
+}
+
+fn name_of(endpoint: &Object<fid_ep>) -> Result<Vec<u8>> {
+    let (mut name, mut len) = (vec![0; MAX_NAME_LEN], MAX_NAME_LEN);
+    // SAFETY: the endpoint is open, and `len` says how much room there is.
+    check("fi_getname", unsafe {
+        call!(endpoint.raw(), cm.getname(endpoint.fid(), name.as_mut_ptr().cast(), &mut len))
+    })?;
+    name.truncate(len);
+    Ok(name)
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // Operations must end before their registrations do. But under `FI_MR_ENDPOINT` a provider
+        // may refuse to close an endpoint that has any: then it closes as the fields drop.
+        self.endpoint.close();
+        self.operations.deregister();
+        self.regions.clear();
+    }
+}

@@ -1,0 +1,206 @@
+//! Discovery: which providers can give a reliable-datagram endpoint, on which devices.
+
+use std::ffi::{CStr, c_char};
+use std::net::IpAddr;
+use std::ptr::{self, NonNull};
+
+use nearwire_libfabric_sys::{self as sys, Library, fi_info};
+
+use crate::error::{Error, Result, check};
+
+/// The requirements that this crate can meet, should a provider have them.
+const MODES: u64 = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_ASYNC_IOV | sys::FI_RX_CQ_DATA;
+const REGISTRATION_MODES: u32 = sys::FI_MR_LOCAL
+    | sys::FI_MR_VIRT_ADDR
+    | sys::FI_MR_ALLOCATED
+    | sys::FI_MR_PROV_KEY
+    | sys::FI_MR_ENDPOINT;
+
+/// The major and minor version of the libfabric that this process uses.
+pub fn version() -> Result<(u32, u32)> {
+    let version = (Library::get().map_err(Error::Missing)?.fi_version)();
+    Ok((version >> 16, version & 0xffff))
+}
+
+/// Every way to open an endpoint with plain and tagged messages to other hosts, in libfabric's
+/// order of preference. `FI_PROVIDER` and libfabric's other variables narrow the list.
+pub fn discover() -> Result<Vec<Offer>> {
+    let library = Library::get().map_err(Error::Missing)?;
+    // SAFETY: null asks for an empty description.
+    let hints = unsafe { Offer::copy_of(library, ptr::null()) };
+    // SAFETY: `fi_dupinfo` allocated the description and its attributes, and nothing shares them.
+    unsafe {
+        let hints = &mut *hints.raw();
+        hints.caps = u64::from(sys::FI_MSG | sys::FI_TAGGED) | sys::FI_REMOTE_COMM;
+        hints.mode = MODES;
+        (*hints.ep_attr).type_ = sys::FI_EP_RDM;
+        let domain = &mut *hints.domain_attr;
+        domain.mr_mode = REGISTRATION_MODES as i32;
+        domain.threading = sys::FI_THREAD_DOMAIN;
+        domain.resource_mgmt = sys::FI_RM_ENABLED;
+        domain.data_progress = sys::FI_PROGRESS_MANUAL;
+    }
+
+    let mut list = ptr::null_mut();
+    // SAFETY: the hints are valid, and neither a node nor a service is required.
+    let returned = sys::keeping_signal_handlers(|| unsafe {
+        (library.fi_getinfo)(sys::API_VERSION, ptr::null(), ptr::null(), 0, hints.raw(), &mut list)
+    });
+    if returned != -(sys::FI_ENODATA as i32) {
+        check("fi_getinfo", returned)?;
+    }
+
+    let mut offers = Vec::new();
+    while let Some(info) = NonNull::new(list) {
+        // SAFETY: the list is ours, and an entry that is cut from it is freed on its own.
+        list = unsafe { ptr::replace(&raw mut (*info.as_ptr()).next, ptr::null_mut()) };
+        offers.push(Offer { library, info });
+    }
+    Ok(offers)
+}
+
+/// One provider on one device or address.
+pub struct Offer {
+    library: &'static Library,
+    info: NonNull<fi_info>,
+}
+
+// SAFETY: a description is plain heap memory, which the offer owns.
+unsafe impl Send for Offer {}
+// SAFETY: shared references only read it.
+unsafe impl Sync for Offer {}
+
+impl Offer {
+    /// # Safety
+    /// `info` is null or a valid description.
+    unsafe fn copy_of(library: &'static Library, info: *const fi_info) -> Self {
+        // SAFETY: as the caller promises.
+        let copy = unsafe { (library.fi_dupinfo)(info) };
+        Self { library, info: NonNull::new(copy).expect("memory for an fi_info") }
+    }
+
+    /// The provider's name, with any utility layer: `verbs;ofi_rxm`.
+    pub fn provider(&self) -> &str {
+        // SAFETY: every description has fabric attributes, which own their strings.
+        unsafe { text((*self.info().fabric_attr).prov_name) }
+    }
+
+    /// The device or network interface: `mlx5_0`, `eth0`.
+    pub fn domain(&self) -> &str {
+        // SAFETY: the domain's attributes own their strings.
+        unsafe { text(self.domain_attributes().name) }
+    }
+
+    /// The address that an endpoint would have, if the provider uses IP addresses.
+    pub fn ip(&self) -> Option<IpAddr> {
+        let info = self.info();
+        let formats = [sys::FI_SOCKADDR, sys::FI_SOCKADDR_IN, sys::FI_SOCKADDR_IN6];
+        if info.src_addr.is_null() || !formats.contains(&info.addr_format) {
+            return None;
+        }
+        // SAFETY: the description owns that many bytes of address.
+        let bytes: &[u8] =
+            unsafe { std::slice::from_raw_parts(info.src_addr.cast(), info.src_addrlen) };
+        match i32::from(u16::from_ne_bytes(*bytes.first_chunk()?)) {
+            libc::AF_INET => Some(IpAddr::from(*bytes.get(4..)?.first_chunk::<4>()?)),
+            libc::AF_INET6 => Some(IpAddr::from(*bytes.get(8..)?.first_chunk::<16>()?)),
+            _ => None,
+        }
+    }
+
+    /// The longest message, in bytes.
+    pub fn max_message(&self) -> usize {
+        self.endpoint_attributes().max_msg_size
+    }
+
+    /// How many of a tag's low bits the provider matches.
+    pub fn tag_bits(&self) -> u32 {
+        match self.endpoint_attributes().mem_tag_format {
+            0 => u64::BITS,
+            format => u64::BITS - format.leading_zeros(),
+        }
+    }
+
+    /// Whether the provider needs local buffers to be registered.
+    pub fn registers_memory(&self) -> bool {
+        self.has_registration_mode(sys::FI_MR_LOCAL)
+    }
+
+    pub(crate) fn has_registration_mode(&self, mode: u32) -> bool {
+        self.domain_attributes().mr_mode as u32 & mode != 0
+    }
+
+    /// A copy to open an endpoint with: queues of at most `depth`, and the job's identifier for
+    /// the providers that keep jobs apart by it.
+    pub(crate) fn tailored(&self, depth: usize, job: u128) -> Self {
+        let copy = self.clone();
+        // SAFETY: nothing shares the copy. `fi_freeinfo` frees the keys, so `malloc` makes them.
+        unsafe {
+            let info = &mut *copy.raw();
+            (*info.tx_attr).size = (*info.tx_attr).size.min(depth);
+            (*info.rx_attr).size = (*info.rx_attr).size.min(depth);
+            if matches!(self.provider(), "psm2" | "psm3") {
+                let (domain, endpoint) = (&mut *info.domain_attr, &mut *info.ep_attr);
+                for (key, size) in [
+                    (&mut domain.auth_key, &mut domain.auth_key_size),
+                    (&mut endpoint.auth_key, &mut endpoint.auth_key_size),
+                ] {
+                    let uuid = libc::realloc(key.cast(), size_of::<u128>()).cast::<[u8; 16]>();
+                    NonNull::new(uuid).expect("memory for a key").write(job.to_be_bytes());
+                    (*key, *size) = (uuid.cast(), size_of::<u128>());
+                }
+            }
+        }
+        copy
+    }
+
+    pub(crate) fn library(&self) -> &'static Library {
+        self.library
+    }
+
+    pub(crate) fn raw(&self) -> *mut fi_info {
+        self.info.as_ptr()
+    }
+
+    fn info(&self) -> &fi_info {
+        // SAFETY: the offer owns the description.
+        unsafe { self.info.as_ref() }
+    }
+
+    pub(crate) fn domain_attributes(&self) -> &sys::fi_domain_attr {
+        // SAFETY: every description has them.
+        unsafe { &*self.info().domain_attr }
+    }
+
+    fn endpoint_attributes(&self) -> &sys::fi_ep_attr {
+        // SAFETY: every description has them.
+        unsafe { &*self.info().ep_attr }
+    }
+}
+
+/// # Safety
+/// `string` is null, or a C string that lasts for `'a`.
+unsafe fn text<'a>(string: *const c_char) -> &'a str {
+    // SAFETY: as the caller promises.
+    if string.is_null() { "" } else { unsafe { CStr::from_ptr(string) }.to_str().unwrap_or("") }
+}
+
+impl Clone for Offer {
+    fn clone(&self) -> Self {
+        // SAFETY: the description is valid.
+        unsafe { Self::copy_of(self.library, self.raw()) }
+    }
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        // SAFETY: libfabric allocated the description, and it links to no other.
+        unsafe { (self.library.fi_freeinfo)(self.raw()) }
+    }
+}
+
+impl std::fmt::Debug for Offer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} on {}", self.provider(), self.domain())
+    }
+}
