@@ -3,7 +3,9 @@
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use nearwire_libfabric_sys::{self as sys, fid_av, fid_cq, fid_domain, fid_ep, fid_fabric, fid_mr};
+use nearwire_libfabric_sys::{
+    self as sys, fid_av, fid_cq, fid_domain, fid_ep, fid_fabric, fid_mr, fid_wait,
+};
 
 use crate::error::Result;
 use crate::object::{Object, call};
@@ -57,9 +59,27 @@ impl Domain {
         }
     }
 
-    pub unsafe fn queue(&self, size: usize, wait_obj: sys::fi_wait_obj) -> Result<Object<fid_cq>> {
-        let format = sys::FI_CQ_FORMAT_MSG;
-        let mut attributes = sys::fi_cq_attr { size, format, wait_obj, ..Default::default() };
+    pub unsafe fn wait_set(&self) -> Result<Object<fid_wait>> {
+        let mut attributes = sys::fi_wait_attr { wait_obj: sys::FI_WAIT_FD, flags: 0 };
+        let fabric = self.fabric.raw();
+        // SAFETY: the fabric is open, and outlives the result.
+        unsafe {
+            Object::open("fi_wait_open", |out| {
+                call!(fabric, ops.wait_open(fabric, &mut attributes, out))
+            })
+        }
+    }
+
+    pub unsafe fn queue(
+        &self,
+        size: usize,
+        wait_obj: sys::fi_wait_obj,
+        wait_set: Option<&Object<fid_wait>>,
+    ) -> Result<Object<fid_cq>> {
+        let (format, wait_set) =
+            (sys::FI_CQ_FORMAT_MSG, wait_set.map_or(ptr::null_mut(), Object::raw));
+        let mut attributes =
+            sys::fi_cq_attr { size, format, wait_obj, wait_set, ..Default::default() };
         let domain = self.domain.raw();
         // SAFETY: the domain is open, and outlives the result.
         unsafe {

@@ -4,16 +4,17 @@
 //! provider holds and disturbs no other traffic.
 
 use std::ffi::c_void;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 
-use nearwire_libfabric_sys::{self as sys, fi_addr_t, fid_av, fid_cq, fid_ep};
+use nearwire_libfabric_sys::{self as sys, fi_addr_t, fid_av, fid_ep};
 
 use crate::completion::{Completion, Operations};
 use crate::domain::{Domain, Region};
 use crate::error::{Error, Result, check};
 use crate::object::{Object, call};
 use crate::offer::Offer;
+use crate::queue::{Queue, Readiness};
 
 /// The longest [name](Endpoint::name) of an endpoint, in bytes.
 pub const MAX_NAME_LEN: usize = 255;
@@ -45,29 +46,17 @@ pub struct Transfer {
     pub token: u64,
 }
 
-/// Whether a caller with nothing to do may sleep.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Readiness {
-    /// There is work: poll again.
-    Busy,
-    /// The endpoint's descriptor becomes readable when there is work.
-    Armed,
-    /// The provider cannot wake a sleeper.
-    Unknown,
-}
-
 /// An open endpoint. Nothing moves unless it is [polled](Self::poll).
 pub struct Endpoint {
     // In the order of closing.
     endpoint: Object<fid_ep>,
     operations: Operations,
     regions: Vec<Region>,
-    queue: Object<fid_cq>,
+    queue: Queue,
     vector: Object<fid_av>,
     domain: Domain,
     addresses: Vec<fi_addr_t>,
     name: Vec<u8>,
-    descriptor: Option<RawFd>,
 }
 
 // SAFETY: under `FI_THREAD_DOMAIN` any one thread at a time may use a domain, and the endpoint
@@ -79,21 +68,13 @@ impl Endpoint {
     pub fn open(offer: &Offer, options: Options) -> Result<Self> {
         let domain = Domain::open(offer.tailored(DEPTH, options.job))?;
         // SAFETY: locals drop in reverse, and fields in order: either way the endpoint closes
-        // first and the domain last. `FI_GETWAIT` writes an int for `FI_WAIT_FD`.
+        // first and the domain last.
         unsafe {
             let vector = domain.address_vector(options.peers)?;
-            let mut descriptor: RawFd = -1;
-            let waitable = domain.queue(2 * DEPTH, sys::FI_WAIT_FD).and_then(|queue| {
-                queue.control("fi_control", sys::FI_GETWAIT, (&raw mut descriptor).cast())?;
-                Ok(queue)
-            });
-            // The sockets provider signals only what a poll has already found.
-            let wakes = waitable.is_ok() && descriptor >= 0 && offer.provider() != "sockets";
-            let queue = waitable.or_else(|_| domain.queue(2 * DEPTH, sys::FI_WAIT_NONE))?;
-
+            let queue = Queue::open(&domain, offer.provider(), 2 * DEPTH)?;
             let endpoint = domain.endpoint()?;
             endpoint.bind("fi_ep_bind", &vector, 0)?;
-            endpoint.bind("fi_ep_bind", &queue, (sys::FI_SEND | sys::FI_RECV).into())?;
+            endpoint.bind("fi_ep_bind", &queue.object, (sys::FI_SEND | sys::FI_RECV).into())?;
             endpoint.control("fi_enable", sys::FI_ENABLE, ptr::null_mut())?;
             Ok(Self {
                 name: name_of(&endpoint)?,
@@ -104,7 +85,6 @@ impl Endpoint {
                 vector,
                 domain,
                 addresses: Vec::new(),
-                descriptor: wakes.then_some(descriptor),
             })
         }
     }
@@ -182,22 +162,17 @@ impl Endpoint {
     #[inline]
     pub fn poll(&mut self, each: impl FnMut(Completion)) -> Result<()> {
         // SAFETY: every operation of this endpoint goes through `start`.
-        unsafe { self.operations.collect(&self.queue, each) }
+        unsafe { self.operations.collect(&self.queue.object, each) }
     }
 
     /// What to sleep on after [`Readiness::Armed`].
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        // SAFETY: the queue keeps it open.
-        self.descriptor.map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
+        self.queue.descriptor()
     }
 
     /// Prepares for a sleep on the [descriptor](Self::descriptor).
     pub fn arm(&mut self) -> Readiness {
-        match self.descriptor.map(|_| -self.domain.try_wait(&self.queue) as u32) {
-            Some(0) => Readiness::Armed,
-            Some(sys::FI_EAGAIN) => Readiness::Busy,
-            _ => Readiness::Unknown,
-        }
+        self.queue.arm(&self.domain)
     }
 
     /// Registers memory until the endpoint closes, and gives its descriptor.

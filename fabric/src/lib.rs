@@ -39,9 +39,11 @@ mod error;
 mod mailbox;
 mod object;
 mod offer;
+mod queue;
 
 pub use completion::Completion;
-pub use endpoint::{Address, Endpoint, MAX_NAME_LEN, Options, Readiness, Transfer};
+pub use endpoint::{Address, Endpoint, MAX_NAME_LEN, Options, Transfer};
 pub use error::{Error, Result};
 pub use mailbox::{Event, Mailbox, Packet, Pool};
 pub use offer::{Offer, discover, version};
+pub use queue::Readiness;

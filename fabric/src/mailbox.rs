@@ -12,10 +12,11 @@ use memmap2::{MmapMut, MmapRaw};
 use nearwire_libfabric_sys as sys;
 
 use crate::completion::{BATCH, Completion};
-use crate::endpoint::{Address, Endpoint, Options, Readiness};
+use crate::endpoint::{Address, Endpoint, Options};
 use crate::error::{Error, Result};
 use crate::object::call;
 use crate::offer::Offer;
+use crate::queue::Readiness;
 
 /// The size of a mailbox's pool.
 #[derive(Clone, Copy, Debug)]

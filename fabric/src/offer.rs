@@ -22,7 +22,7 @@ pub fn version() -> Result<(u32, u32)> {
     Ok((version >> 16, version & 0xffff))
 }
 
-/// Every way to open an endpoint with plain and tagged messages to other hosts, in libfabric's
+/// Every way to open an endpoint with plain and tagged messages, in libfabric's
 /// order of preference. `FI_PROVIDER` and libfabric's other variables narrow the list.
 pub fn discover() -> Result<Vec<Offer>> {
     let library = Library::get().map_err(Error::Missing)?;
@@ -31,7 +31,7 @@ pub fn discover() -> Result<Vec<Offer>> {
     // SAFETY: `fi_dupinfo` allocated the description and its attributes, and nothing shares them.
     unsafe {
         let hints = &mut *hints.raw();
-        hints.caps = u64::from(sys::FI_MSG | sys::FI_TAGGED) | sys::FI_REMOTE_COMM;
+        hints.caps = u64::from(sys::FI_MSG | sys::FI_TAGGED);
         hints.mode = MODES;
         (*hints.ep_attr).type_ = sys::FI_EP_RDM;
         let domain = &mut *hints.domain_attr;

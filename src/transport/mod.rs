@@ -1,5 +1,8 @@
 //! Transports move frames between ranks, in order and without loss. They know nothing of tags.
 
+#[allow(dead_code, reason = "until the engine uses it")]
+pub(crate) mod fabric;
+
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;

@@ -1,0 +1,364 @@
+//! Large payloads, moved between users' buffers by the provider's tagged calls.
+//!
+//! The receiver posts a receive with a fresh tag and says `Ready`; only then does the sender send,
+//! so the provider never sees an unexpected or a truncated message. A payload over the provider's
+//! limit goes piece by piece. The receiver ends with `Done`.
+//!
+//! A buffer that the provider will not give back is freed by closing the [`Port`]. The transfers
+//! that this interrupts, and any that the provider refuses, take a detour: they are copied through
+//! the lane, from their first byte. Nothing interrupts a detour, so every transfer ends.
+//!
+//! The provider has a transfer's buffer exactly while its stage is `Posted` or `Cancelling`.
+
+mod port;
+mod recall;
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Instant;
+
+use nearwire_fabric::{Completion, Endpoint, Mailbox, Offer};
+
+use self::port::{Port, part};
+use super::lanes::Lanes;
+use super::wire::packet::{Header, News, Note, Piece, Record};
+use crate::transport::{Class, Events, Job, Placement};
+use crate::{Error, Rank, Result};
+
+/// The most receives that are posted for one peer. Later ones wait their turn.
+const POSTED_FOR_PEER: usize = 8;
+
+/// The most operations in the provider's hands. Later ones take the detour, so that peers which
+/// do not poll cannot hold up the others.
+const POSTED: usize = 192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    /// For its turn, for the peer's next note, or for the provider to take it.
+    Waiting,
+    /// With this many bytes.
+    Posted(usize),
+    Cancelling,
+    Detour,
+}
+
+impl Stage {
+    fn is_with_provider(self) -> bool {
+        matches!(self, Self::Posted(_) | Self::Cancelling)
+    }
+}
+
+struct Transfer {
+    placement: Placement,
+    stage: Stage,
+    /// How many bytes have been moved.
+    offset: usize,
+    /// When the receiver said `Done`, if the provider still had the sender's buffer.
+    done_since: Option<Instant>,
+}
+
+/// The incoming transfers from one peer, by token.
+#[derive(Default)]
+struct Queue {
+    admitted: Vec<u64>,
+    waiting: VecDeque<u64>,
+}
+
+pub(super) struct Bulk {
+    port: Port,
+    /// By token.
+    transfers: HashMap<u64, Transfer>,
+    /// Tokens by peer, key and whether the transfer is incoming.
+    tokens: HashMap<(Rank, u64, bool), u64>,
+    queues: HashMap<Rank, Queue>,
+    /// What receivers have asked for and this side has not begun: a piece, or else the detour.
+    requests: HashMap<(Rank, u64), Option<Piece>>,
+    /// Outgoing transfers that may be able to move.
+    runnable: VecDeque<u64>,
+    posted: usize,
+    completions: Vec<Completion>,
+    /// Outcomes to report.
+    ended: Vec<(u64, Result<()>)>,
+}
+
+// SAFETY: whoever places a buffer keeps it valid, on whichever thread the transport is used.
+unsafe impl Send for Bulk {}
+
+impl Bulk {
+    pub fn new(offer: Offer, job: &Job) -> Self {
+        Self {
+            port: Port::new(offer, job),
+            transfers: HashMap::new(),
+            tokens: HashMap::new(),
+            queues: HashMap::new(),
+            requests: HashMap::new(),
+            runnable: VecDeque::new(),
+            posted: 0,
+            completions: Vec::new(),
+            ended: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.transfers.is_empty() && self.ended.is_empty()
+    }
+
+    /// Whether a transfer can do better than the detour.
+    pub fn is_direct(&self) -> bool {
+        self.port.usable
+    }
+
+    pub fn has_outcomes(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
+    pub fn endpoint(&mut self) -> Option<&mut Endpoint> {
+        self.port.endpoint()
+    }
+
+    /// # Safety
+    /// As for [`Transport::place`](crate::transport::Transport::place).
+    pub unsafe fn place(&mut self, placement: Placement, lanes: &mut Lanes) {
+        let Placement { peer, key, token, incoming, .. } = placement;
+        let transfer = Transfer { placement, stage: Stage::Waiting, offset: 0, done_since: None };
+        self.transfers.insert(token, transfer);
+        self.tokens.insert((peer, key, incoming), token);
+        if incoming {
+            self.queues.entry(peer).or_default().waiting.push_back(token);
+            self.admit(peer, lanes);
+        } else if !self.send_piece(token, lanes) {
+            self.runnable.push_back(token);
+        }
+    }
+
+    fn admit(&mut self, peer: Rank, lanes: &mut Lanes) {
+        while let Some(queue) = self.queues.get_mut(&peer)
+            && queue.admitted.len() < POSTED_FOR_PEER
+            && let Some(token) = queue.waiting.pop_front()
+        {
+            queue.admitted.push(token);
+            self.receive_piece(token, lanes);
+        }
+    }
+
+    fn receive_piece(&mut self, token: u64, lanes: &mut Lanes) {
+        let Some(transfer) = self.transfers.get_mut(&token) else { return };
+        let Placement { peer, key, buffer, .. } = transfer.placement;
+        if transfer.stage != Stage::Waiting {
+            return;
+        }
+        if self.port.usable && self.posted < POSTED
+            // SAFETY: a placed buffer is ours until its transfer ends, which one that is posted
+            // never does.
+            && let Ok(Some(piece)) = unsafe { self.port.receive(token, buffer, transfer.offset) }
+        {
+            transfer.stage = Stage::Posted(piece.len as usize);
+            self.posted += 1;
+            return lanes.note(peer, &Note { key, news: News::Ready(piece) });
+        }
+        self.detour(token, lanes);
+    }
+
+    /// Sends the piece that the receiver has asked for. Returns false if that must be tried again.
+    fn send_piece(&mut self, token: u64, lanes: &mut Lanes) -> bool {
+        let Some(transfer) = self.transfers.get_mut(&token) else { return true };
+        let Placement { peer, key, buffer, .. } = transfer.placement;
+        let (Stage::Waiting, Some(request)) = (transfer.stage, self.requests.get(&(peer, key)))
+        else {
+            return true;
+        };
+        if let Some(piece) = request
+            && self.posted < POSTED
+            && self.port.can_send(piece, buffer.len())
+            // SAFETY: as in `receive_piece`.
+            && let Ok(posted) = unsafe { self.port.send(token, buffer, peer, piece) }
+        {
+            if posted {
+                transfer.stage = Stage::Posted(piece.len as usize);
+                self.posted += 1;
+                self.requests.remove(&(peer, key));
+            }
+            return posted;
+        }
+        self.detour(token, lanes);
+        true
+    }
+
+    /// Restarts a transfer that the provider does not have, as a copy through the lane.
+    fn detour(&mut self, token: u64, lanes: &mut Lanes) {
+        let Some(transfer) = self.transfers.get_mut(&token) else { return };
+        if transfer.stage == Stage::Detour {
+            return;
+        }
+        (transfer.stage, transfer.offset) = (Stage::Detour, 0);
+        let Placement { peer, key, incoming, .. } = transfer.placement;
+        if transfer.done_since.is_some() {
+            self.end(token, Some(Ok(())), lanes);
+        } else if incoming {
+            lanes.note(peer, &Note { key, news: News::Detour });
+        } else {
+            self.runnable.push_back(token);
+        }
+    }
+
+    /// Copies chunks into the lane while it has room. Returns whether all are in.
+    fn send_chunks(transfer: &mut Transfer, lanes: &mut Lanes, mailbox: &mut Mailbox) -> bool {
+        let Placement { peer, key, buffer, .. } = transfer.placement;
+        let most = mailbox.pool().packet_len - Header::LEN - Record::CHUNK_PREFIX;
+        while transfer.offset < buffer.len() {
+            let (offset, len) = (transfer.offset, most.min(buffer.len() - transfer.offset));
+            // SAFETY: a placed buffer is valid until its transfer ends.
+            let bytes = unsafe { part(buffer, offset, len).as_ref() };
+            let fill =
+                |room: &mut [u8]| Record::chunk(room, key, offset as u64).copy_from_slice(bytes);
+            if !lanes.write(mailbox, peer, Class::Data, (Record::CHUNK_PREFIX + len, 0), fill) {
+                return false;
+            }
+            transfer.offset += len;
+        }
+        true
+    }
+
+    /// Takes a chunk from `peer`. `None` if it does not continue its transfer.
+    pub fn chunk(
+        &mut self,
+        (peer, key): (Rank, u64),
+        offset: u64,
+        bytes: &[u8],
+        lanes: &mut Lanes,
+    ) -> Option<()> {
+        let Some(&token) = self.tokens.get(&(peer, key, true)) else { return Some(()) };
+        self.cancel(&[token], lanes);
+        self.detour(token, lanes);
+        let transfer = self.transfers.get_mut(&token)?;
+        let buffer = transfer.placement.buffer;
+        if offset != transfer.offset as u64 || bytes.len() > buffer.len() - transfer.offset {
+            return None;
+        }
+        // SAFETY: a placed buffer is ours until its transfer ends, and the provider has let go.
+        unsafe { part(buffer, transfer.offset, bytes.len()).as_mut() }.copy_from_slice(bytes);
+        transfer.offset += bytes.len();
+        if transfer.offset == buffer.len() {
+            self.end(token, Some(Ok(())), lanes);
+        }
+        Some(())
+    }
+
+    /// Acts on a note from `peer`. A request may come before its transfer is placed.
+    pub fn note(&mut self, peer: Rank, Note { key, news }: Note, lanes: &mut Lanes) {
+        let token = self.tokens.get(&(peer, key, news == News::Withdrawn)).copied();
+        if matches!(news, News::Done | News::Declined) {
+            self.requests.remove(&(peer, key));
+        }
+        match (news, token) {
+            (News::Ready(piece), _) => {
+                self.requests.insert((peer, key), Some(piece));
+                self.runnable.extend(token);
+            }
+            (News::Detour, None) => drop(self.requests.insert((peer, key), None)),
+            (News::Detour, Some(token)) => {
+                self.cancel(&[token], lanes);
+                self.detour(token, lanes);
+            }
+            (News::Done, Some(token)) => match self.transfers.get_mut(&token) {
+                Some(Transfer { stage: Stage::Posted(_), done_since, .. }) => {
+                    *done_since = Some(Instant::now());
+                }
+                _ => self.end(token, Some(Ok(())), lanes),
+            },
+            (News::Declined | News::Withdrawn, Some(token)) => {
+                self.take_back(token, lanes);
+                self.end(token, Some(Err(Error::Withdrawn { rank: peer })), lanes);
+            }
+            (_, None) => {}
+        }
+    }
+
+    /// Moves every transfer along, and reports those that have ended.
+    pub fn poll(
+        &mut self,
+        lanes: &mut Lanes,
+        mailbox: &mut Mailbox,
+        events: &mut impl Events,
+    ) -> bool {
+        for _ in 0..self.runnable.len() {
+            let Some(token) = self.runnable.pop_front() else { break };
+            let ran = match self.transfers.get_mut(&token) {
+                Some(transfer) if transfer.placement.incoming => true,
+                Some(transfer) if transfer.stage == Stage::Detour => {
+                    Self::send_chunks(transfer, lanes, mailbox)
+                }
+                _ => self.send_piece(token, lanes),
+            };
+            if !ran {
+                self.runnable.push_back(token);
+            }
+        }
+        let moved = self.collect(lanes) || self.has_outcomes();
+        self.report(events);
+        moved
+    }
+
+    /// Polls the provider once. Returns whether anything completed.
+    fn collect(&mut self, lanes: &mut Lanes) -> bool {
+        let Some(endpoint) = self.port.endpoint() else { return false };
+        let mut completions = std::mem::take(&mut self.completions);
+        let healthy = endpoint.poll(|completion| completions.push(completion)).is_ok();
+        let moved = !completions.is_empty();
+        completions.drain(..).for_each(|completion| self.completed(completion, lanes));
+        self.completions = completions;
+        if !healthy {
+            self.close_port(lanes);
+        }
+        moved
+    }
+
+    fn completed(&mut self, Completion { token, outcome }: Completion, lanes: &mut Lanes) {
+        let Some(transfer) = self.transfers.get_mut(&token) else { return };
+        self.posted -= 1;
+        let Stage::Posted(len) = std::mem::replace(&mut transfer.stage, Stage::Waiting) else {
+            return;
+        };
+        let Placement { incoming, buffer, .. } = transfer.placement;
+        if !outcome.is_ok_and(|received| !incoming || received == len) {
+            return self.detour(token, lanes);
+        }
+        transfer.offset += len;
+        if transfer.done_since.is_some() || (incoming && transfer.offset == buffer.len()) {
+            self.end(token, Some(Ok(())), lanes);
+        } else if incoming {
+            self.receive_piece(token, lanes);
+        } else {
+            self.runnable.push_back(token);
+        }
+    }
+
+    /// Forgets a transfer that the provider does not have, and tells whoever needs to know.
+    fn end(&mut self, token: u64, outcome: Option<Result<()>>, lanes: &mut Lanes) {
+        let Some(transfer) = self.transfers.remove(&token) else { return };
+        debug_assert!(!transfer.stage.is_with_provider());
+        let Placement { peer, key, incoming, .. } = transfer.placement;
+        self.tokens.remove(&(peer, key, incoming));
+        let news = match (incoming, &outcome) {
+            (true, Some(Ok(()))) => Some(News::Done),
+            (true, _) => Some(News::Declined),
+            (false, None) => Some(News::Withdrawn),
+            (false, Some(_)) => None,
+        };
+        if let Some(news) = news {
+            lanes.note(peer, &Note { key, news });
+        }
+        self.ended.extend(outcome.map(|outcome| (token, outcome)));
+        if incoming && let Some(queue) = self.queues.get_mut(&peer) {
+            match queue.admitted.iter().position(|&each| each == token) {
+                Some(index) => drop(queue.admitted.swap_remove(index)),
+                None => queue.waiting.retain(|&each| each != token),
+            }
+            self.admit(peer, lanes);
+        }
+    }
+
+    fn report(&mut self, events: &mut impl Events) {
+        self.ended.drain(..).for_each(|(token, outcome)| events.placed(token, outcome));
+    }
+}

@@ -1,0 +1,106 @@
+//! Getting buffers back from the provider within a bounded time, whatever the peer does.
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use super::{Bulk, Stage, Transfer};
+use crate::Rank;
+use crate::transport::Events;
+use crate::transport::fabric::lanes::Lanes;
+
+/// How long the provider has to honour a cancellation.
+const CANCEL_PATIENCE: Duration = Duration::from_millis(20);
+
+/// How long a send may stay with the provider after its receiver has said `Done`.
+const COMPLETION_PATIENCE: Duration = Duration::from_millis(500);
+
+impl Bulk {
+    /// Ends a transfer without a report.
+    pub fn recall(&mut self, token: u64, lanes: &mut Lanes) {
+        self.take_back(token, lanes);
+        self.end(token, None, lanes);
+        self.ended.retain(|&(ended, _)| ended != token);
+    }
+
+    /// Ends every transfer with a peer that has gone. Only those that were complete are reported.
+    pub fn abandon(&mut self, peer: Rank, lanes: &mut Lanes, events: &mut impl Events) {
+        self.queues.remove(&peer);
+        self.requests.retain(|&(from, _), _| from != peer);
+        self.cut_short(|transfer| transfer.placement.peer == peer, lanes, events);
+    }
+
+    /// Gives the provider a turn while no transfer needs it, and ends the sends that have arrived
+    /// but whose completion waits for a receiver that no longer polls.
+    pub fn tick(&mut self, now: Instant, lanes: &mut Lanes, events: &mut impl Events) {
+        self.collect(lanes);
+        let overdue = |since| now.saturating_duration_since(since) > COMPLETION_PATIENCE;
+        self.cut_short(|transfer| transfer.done_since.is_some_and(overdue), lanes, events);
+    }
+
+    fn cut_short(
+        &mut self,
+        chosen: impl Fn(&Transfer) -> bool,
+        lanes: &mut Lanes,
+        events: &mut impl Events,
+    ) {
+        let tokens = self.tokens_where(chosen);
+        self.cancel(&tokens, lanes);
+        for token in tokens {
+            let done = self.transfers.get(&token).and_then(|transfer| transfer.done_since);
+            self.end(token, done.map(|_| Ok(())), lanes);
+        }
+        self.report(events);
+    }
+
+    /// Gets a buffer back while the peer may still be using its side.
+    pub(super) fn take_back(&mut self, token: u64, lanes: &mut Lanes) {
+        match self.transfers.get_mut(&token) {
+            // Were the receive just cancelled, its message would block the ones behind it.
+            Some(transfer) if transfer.placement.incoming && transfer.stage.is_with_provider() => {
+                transfer.stage = Stage::Cancelling;
+                self.close_port(lanes);
+            }
+            _ => self.cancel(&[token], lanes),
+        }
+    }
+
+    /// Gets buffers back by asking, or else by closing the port.
+    pub(super) fn cancel(&mut self, tokens: &[u64], lanes: &mut Lanes) {
+        for token in tokens {
+            if let Some(transfer) = self.transfers.get_mut(token)
+                && let (Stage::Posted(_), Some(endpoint)) = (transfer.stage, self.port.endpoint())
+            {
+                transfer.stage = Stage::Cancelling;
+                endpoint.cancel(*token);
+            }
+        }
+        let deadline = Instant::now() + CANCEL_PATIENCE;
+        let held = |transfer: &Transfer| transfer.stage == Stage::Cancelling;
+        while tokens.iter().any(|token| self.transfers.get(token).is_some_and(held)) {
+            if !self.collect(lanes) && Instant::now() > deadline {
+                self.close_port(lanes);
+            }
+        }
+    }
+
+    /// Takes every buffer back, and sends what that interrupts on the detour. A send that has
+    /// completed counts too: its bytes may have been in the endpoint still.
+    pub(super) fn close_port(&mut self, lanes: &mut Lanes) {
+        self.port.close();
+        self.posted = 0;
+        let interrupted = self.tokens_where(|transfer| match transfer.stage {
+            Stage::Posted(_) => true,
+            Stage::Waiting => !transfer.placement.incoming && transfer.offset > 0,
+            Stage::Cancelling | Stage::Detour => false,
+        });
+        for transfer in self.transfers.values_mut().filter(|each| each.stage.is_with_provider()) {
+            transfer.stage = Stage::Waiting;
+        }
+        interrupted.into_iter().for_each(|token| self.detour(token, lanes));
+    }
+
+    fn tokens_where(&self, chosen: impl Fn(&Transfer) -> bool) -> Vec<u64> {
+        let transfers = self.transfers.iter().filter(|(_, transfer)| chosen(transfer));
+        transfers.map(|(&token, _)| token).collect()
+    }
+}

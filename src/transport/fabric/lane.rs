@@ -1,0 +1,216 @@
+//! The packets on their way to one peer.
+//!
+//! Records go into the newest packet until the provider takes it, and a packet gets its header only
+//! then. A lane holds a bounded number of the pool's packets, so a peer that does not poll cannot
+//! starve the others.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+
+use nearwire_fabric::{Address, Mailbox, Packet};
+
+use super::sequence::{Inbox, WINDOW, Window};
+use super::wire::packet::{Header, Note};
+use crate::transport::Class;
+
+/// The most packets that data may hold. Control frames may hold one more, and an acknowledgement
+/// one more again.
+pub(super) const PACKETS_FOR_DATA: usize = 6;
+
+/// A packet that the provider does not have yet.
+struct Draft {
+    packet: Packet,
+    len: usize,
+    frames: u32,
+}
+
+/// A packet that the provider has, or that follows one which it has.
+struct Posted {
+    /// The sequence number after this packet.
+    end: u32,
+    /// How many frames in it still count as in flight.
+    frames: u32,
+    transmitted: bool,
+}
+
+pub(super) struct Lane {
+    address: Address,
+    /// What every packet of this lane says of its sender.
+    header: Header,
+    drafts: VecDeque<Draft>,
+    posted: VecDeque<Posted>,
+    /// How many packets have left `posted`.
+    retired: u32,
+    /// Encoded notes that have found no room yet.
+    notes: VecDeque<Vec<u8>>,
+    window: Window,
+    in_flight: u64,
+    /// A header must go out, even with no records.
+    header_due: bool,
+    pub inbox: Inbox,
+}
+
+impl Lane {
+    pub fn new(address: Address, header: Header) -> Self {
+        Self {
+            address,
+            header,
+            drafts: VecDeque::with_capacity(PACKETS_FOR_DATA + 2),
+            posted: VecDeque::with_capacity(PACKETS_FOR_DATA + 2),
+            retired: 0,
+            notes: VecDeque::new(),
+            window: Window::new(),
+            in_flight: 0,
+            header_due: false,
+            inbox: Inbox::new(),
+        }
+    }
+
+    /// How many of the latest frames are neither transmitted nor acknowledged.
+    #[inline]
+    pub fn in_flight(&self) -> u64 {
+        self.in_flight
+    }
+
+    /// Whether [`Self::flush`] has anything to do.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        !self.drafts.is_empty() || !self.notes.is_empty() || self.header_due
+    }
+
+    /// Whether the peer has every record.
+    pub fn is_settled(&self) -> bool {
+        let empty = |draft: &Draft| draft.len == Header::LEN;
+        self.window.unacknowledged() == 0 && self.notes.is_empty() && self.drafts.iter().all(empty)
+    }
+
+    /// Whether the newest packet is worth sending without waiting for more records.
+    #[inline]
+    pub fn is_ripe(&self, mailbox: &Mailbox) -> bool {
+        let half_full = |draft: &Draft| draft.len > mailbox.pool().packet_len / 2;
+        self.drafts.len() > 1 || self.drafts.back().is_some_and(half_full)
+    }
+
+    /// Room for a record of `len` bytes that holds `frames` frames, if the lane may have it.
+    #[inline]
+    pub fn append<'m>(
+        &mut self,
+        mailbox: &'m mut Mailbox,
+        class: Class,
+        len: usize,
+        frames: u32,
+    ) -> Option<&'m mut [u8]> {
+        if self.window.unacknowledged() >= WINDOW {
+            return None;
+        }
+        if self.drafts.back().is_none_or(|draft| draft.len + len > mailbox.pool().packet_len) {
+            self.begin_draft(mailbox, PACKETS_FOR_DATA + usize::from(class == Class::Control))?;
+        }
+        let draft = self.drafts.back_mut()?;
+        let start = draft.len;
+        draft.len += len;
+        draft.frames += frames;
+        self.in_flight += u64::from(frames);
+        Some(&mut mailbox.bytes_mut(&draft.packet)[start..draft.len])
+    }
+
+    #[inline]
+    fn begin_draft(&mut self, mailbox: &mut Mailbox, limit: usize) -> Option<()> {
+        if self.drafts.len() + self.posted.len() >= limit {
+            return None;
+        }
+        self.drafts.push_back(Draft { packet: mailbox.take()?, len: Header::LEN, frames: 0 });
+        Some(())
+    }
+
+    /// Queues a note, which is never refused.
+    pub fn note(&mut self, note: &Note) {
+        self.notes.push_back(note.encode());
+    }
+
+    /// Moves queued notes into packets, as far as there is room.
+    #[inline]
+    pub fn pack_notes(&mut self, mailbox: &mut Mailbox) {
+        while let Some(note) = self.notes.pop_front() {
+            let Some(room) = self.append(mailbox, Class::Control, note.len(), 0) else {
+                return self.notes.push_front(note);
+            };
+            room.copy_from_slice(&note);
+        }
+    }
+
+    /// Has the next flush acknowledge what has arrived.
+    pub fn acknowledge_soon(&mut self) {
+        self.header_due = true;
+    }
+
+    /// From now on, asks the peer to acknowledge everything at once.
+    pub fn urge(&mut self) {
+        self.header_due |= !self.header.urgent && !self.is_settled();
+        self.header.urgent = true;
+    }
+
+    /// Hands the provider all that it will take. Returns whether it took anything.
+    #[inline]
+    pub fn flush(&mut self, mailbox: &mut Mailbox, peer: u32) -> nearwire_fabric::Result<bool> {
+        self.pack_notes(mailbox);
+        if self.header_due && self.drafts.is_empty() {
+            self.begin_draft(mailbox, PACKETS_FOR_DATA + 2);
+        }
+        let before = self.posted.len();
+        while let Some(Draft { packet, len, frames }) = self.drafts.pop_front() {
+            let (sequence, acknowledged) = (self.window.next(), self.inbox.expected());
+            let header = Header { sequence, acknowledged, ..self.header };
+            mailbox.bytes_mut(&packet)[..Header::LEN].copy_from_slice(&header.encode());
+            let ordinal = self.retired.wrapping_add(self.posted.len() as u32);
+            let token = u64::from(peer) << 32 | u64::from(ordinal);
+            if let Some(packet) = mailbox.send(packet, len, self.address, token)? {
+                self.drafts.push_front(Draft { packet, len, frames });
+                break;
+            }
+            self.window.advance(len - Header::LEN);
+            self.posted.push_back(Posted { end: self.window.next(), frames, transmitted: false });
+            self.inbox.mark_reported();
+            self.header_due = false;
+        }
+        Ok(self.posted.len() > before)
+    }
+
+    /// Notes that the provider has sent the packet whose token ends in `ordinal`.
+    #[inline]
+    pub fn transmitted(&mut self, ordinal: u32) {
+        if let Some(posted) = self.posted.get_mut(ordinal.wrapping_sub(self.retired) as usize) {
+            posted.transmitted = true;
+        }
+        self.retire();
+    }
+
+    /// Notes that the peer has everything before `number`.
+    #[inline]
+    pub fn acknowledged(&mut self, number: u32) {
+        self.window.acknowledge(number);
+        self.retire();
+    }
+
+    /// An acknowledgement counts as well as a completion, which some providers give only with help
+    /// from a peer that may have closed since.
+    #[inline]
+    fn retire(&mut self) {
+        let window = &self.window;
+        let landed = |posted: &&mut Posted| posted.transmitted || window.has_arrived(posted.end);
+        for posted in self.posted.iter_mut().take_while(landed) {
+            self.in_flight -= u64::from(std::mem::take(&mut posted.frames));
+        }
+        while self.posted.front().is_some_and(|posted| posted.transmitted) {
+            self.posted.pop_front();
+            self.retired = self.retired.wrapping_add(1);
+        }
+    }
+
+    /// Gives up whatever the provider does not have. Its frames stay in flight for ever.
+    pub fn discard_unsent(&mut self, mailbox: &mut Mailbox) {
+        self.drafts.drain(..).for_each(|draft| mailbox.release(draft.packet));
+        self.notes.clear();
+        self.header_due = false;
+    }
+}

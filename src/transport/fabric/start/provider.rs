@@ -1,0 +1,174 @@
+//! Which providers this host can use, best first.
+#![forbid(unsafe_code)]
+
+use std::net::IpAddr;
+
+use nearwire_fabric::{Offer, Pool};
+
+use super::interface::{Interface, interfaces, rdma_device};
+use crate::{Error, Result, Settings};
+
+/// Providers for RDMA and tag-matching adapters, best first.
+const HARDWARE: [&str; 6] = ["cxi", "opx", "psm2", "efa", "verbs;ofi_rxm", "psm3"];
+
+/// Providers over the kernel's sockets, best first. `net` became `tcp` in libfabric 1.18.
+const SOFTWARE: [&str; 6] = ["net", "tcp", "tcp;ofi_rxm", "net;ofi_rxm", "sockets", "udp;ofi_rxd"];
+
+/// Providers that do not leave the host.
+const ONE_HOST: [&str; 2] = ["shm", "sm2"];
+
+const INSTALL: &str = "install libfabric 1.17 or later with its tcp provider \
+    (libfabric1 on Debian and Ubuntu, libfabric on Fedora, RHEL and conda-forge)";
+
+/// A libfabric provider on one device or address of this host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProviderInfo {
+    /// The name that `NEARWIRE_PROVIDER` takes, such as `verbs;ofi_rxm`.
+    pub name: String,
+    /// The device or interface, as `NEARWIRE_INTERFACE` takes it.
+    pub device: String,
+    /// The address, if the provider uses IP addresses.
+    pub address: Option<IpAddr>,
+    /// Whether it drives an RDMA or tag-matching adapter, rather than the kernel's sockets.
+    pub hardware: bool,
+    /// The major and minor version of libfabric.
+    pub libfabric: (u32, u32),
+}
+
+/// The providers that libfabric offers on this host, best first. This loads libfabric.
+///
+/// # Errors
+///
+/// [`Error::System`], saying what to install, if libfabric is missing.
+pub fn providers() -> Result<Vec<ProviderInfo>> {
+    let offers = ranked_offers().map_err(Error::system)?;
+    let libfabric = nearwire_fabric::version().map_err(Error::system)?;
+    let mut found = Vec::new();
+    for offer in offers {
+        let (name, device) = (offer.provider().to_owned(), offer.domain().to_owned());
+        let hardware = is_hardware(&name);
+        let info = ProviderInfo { name, device, address: offer.ip(), hardware, libfabric };
+        if !found.contains(&info) {
+            found.push(info);
+        }
+    }
+    Ok(found)
+}
+
+pub(super) fn is_hardware(provider: &str) -> bool {
+    !SOFTWARE.contains(&provider)
+}
+
+/// The pool for a provider. Every rank must come to the same packet length.
+pub(super) fn pool(provider: &str) -> Pool {
+    // Adapters turn to a rendezvous of their own past 16 KiB. Over sockets the cost is in the
+    // system calls, so 64 KiB and its headers go as one.
+    let (packet_len, receives) =
+        if is_hardware(provider) { (16 << 10, 128) } else { ((64 << 10) + 256, 16) };
+    Pool { packet_len, receives, sends: 64 }
+}
+
+/// Where `provider` stands in the order of preference, if it is one that nearwire knows.
+fn preference(provider: &str) -> Option<usize> {
+    // psm3 also runs over plain sockets, where tcp is better.
+    if provider == "psm3" && rdma_device().is_none() {
+        return None;
+    }
+    HARDWARE.iter().chain(&SOFTWARE).position(|&known| known == provider)
+}
+
+fn ranked_offers() -> Result<Vec<Offer>, String> {
+    let mut offers = nearwire_fabric::discover().map_err(|error| format!("{error}: {INSTALL}"))?;
+    offers.retain(|offer| !ONE_HOST.contains(&offer.provider()));
+    offers.sort_by_cached_key(|offer| preference(offer.provider()).unwrap_or(usize::MAX));
+    Ok(offers)
+}
+
+/// A way to open an endpoint, with the address that its lifelines would have.
+#[derive(Clone, Debug)]
+pub(super) struct Route {
+    pub offer: Offer,
+    pub ip: IpAddr,
+}
+
+/// The routes that the settings allow, the best provider and the best interface first.
+pub(super) fn routes(settings: &Settings, notices: &mut Vec<String>) -> Result<Vec<Route>, String> {
+    let mut offers = ranked_offers()?;
+    let filter = std::env::var("FI_PROVIDER").ok().filter(|filter| !filter.is_empty());
+    let narrowed = filter.as_ref().map_or(String::new(), |f| format!(" under FI_PROVIDER={f}"));
+    let offered = list(offers.iter().map(Offer::provider));
+
+    // libfabric's own filter lets a provider through both with and without a layer that it names.
+    let has = |name: &str| offers.iter().any(|offer| offer.provider() == name);
+    let named = settings.provider.as_deref().or(filter.as_deref().filter(|name| has(name)));
+    let exact = named.is_some_and(has);
+    offers.retain(|offer| match named {
+        Some(name) if exact => offer.provider() == name,
+        Some(name) => offer.provider().split(';').next() == Some(name),
+        None => filter.is_some() || preference(offer.provider()).is_some(),
+    });
+    if offers.iter().any(|offer| offer.provider() == "opx")
+        && std::env::var_os("FI_OPX_UUID").is_none()
+    {
+        let notice = "the opx provider needs FI_OPX_UUID set to one new UUID for the whole job";
+        offers.retain(|offer| offer.provider() != "opx");
+        if offers.is_empty() {
+            return Err(notice.into());
+        }
+        notices.push(notice.into());
+    }
+    if offers.is_empty() {
+        return Err(match named {
+            Some(name) => format!(
+                "libfabric has no provider {name}{narrowed}: \
+                 install it, or set NEARWIRE_PROVIDER to one of: {offered}"
+            ),
+            None => format!("libfabric has no usable provider{narrowed}: {INSTALL}"),
+        });
+    }
+
+    let interfaces = interfaces().map_err(|error| format!("cannot list interfaces: {error}"))?;
+    let choice = settings.interface.as_deref();
+    let mut routes = Vec::new();
+    for same in offers.chunk_by(|a, b| a.provider() == b.provider()) {
+        for interface in &interfaces {
+            let offer = same.iter().find(|offer| suits(offer, interface, choice, named.is_some()));
+            routes.extend(offer.map(|offer| Route { offer: offer.clone(), ip: interface.ip }));
+        }
+    }
+    if routes.is_empty() {
+        let providers = list(offers.iter().map(Offer::provider));
+        let known = interfaces.iter().map(|each| format!("{} ({})", each.name, each.ip));
+        return Err(format!(
+            "no device for {providers} matches NEARWIRE_INTERFACE={}: the devices are {}, and \
+             the interfaces {}",
+            choice.unwrap_or_default(),
+            list(offers.iter().map(Offer::domain)),
+            list(known),
+        ));
+    }
+    Ok(routes)
+}
+
+/// An adapter without IP addresses leaves lifelines the choice of any interface. Choosing an
+/// interface rules such an adapter out, unless its provider is `named`.
+fn suits(offer: &Offer, interface: &Interface, choice: Option<&str>, named: bool) -> bool {
+    let by_device = choice.is_none_or(|choice| choice == offer.domain());
+    let by_interface = choice.is_some_and(|choice| interface.matches(choice));
+    match offer.ip() {
+        Some(ip) => ip == interface.ip && (by_device || by_interface),
+        None => by_device || (by_interface && named),
+    }
+}
+
+/// The items without repeats, for a message.
+pub(super) fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    let mut distinct = Vec::new();
+    for item in items.into_iter().map(|item| item.to_string()) {
+        if !distinct.contains(&item) {
+            distinct.push(item);
+        }
+    }
+    if distinct.is_empty() { "none".into() } else { distinct.join(", ") }
+}

@@ -1,0 +1,147 @@
+//! Frames arrive whole, once and in order, and a peer that does not poll holds up only itself.
+
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{introduce, on_every_provider, pattern, run, run_for, start};
+use crate::Rank;
+use crate::transport::fabric::lane::PACKETS_FOR_DATA;
+use crate::transport::fabric::wire::packet::{Header, Record};
+use crate::transport::{Class, MAX_FRAME_HEADER, Transport};
+
+on_every_provider!(
+    frames_of_every_size_arrive_in_order_both_ways,
+    a_busy_peer_takes_a_bounded_share_and_loses_nothing,
+    packets_from_outside_the_job_are_dropped,
+);
+
+fn frames_of_every_size_arrive_in_order_both_ways(provider: &str) {
+    let mut job = start(provider, 2);
+    let link = job[0].fabric.connect(Rank(1)).unwrap();
+    assert_eq!(link.allowance, 1001);
+    assert!(link.max_payload >= 64 << 10);
+    let lens = [0, 1, 8, link.max_payload + MAX_FRAME_HEADER, 40, 20_000, 3, 16_384, 300];
+    let frame = |index: usize| pattern(index as u64, lens[index % lens.len()]);
+    // Over twice the window, which also crosses the wrap of the sequence numbers.
+    const COUNT: usize = 900;
+    let mut sent = [0, 0];
+    run(&mut job, |job| {
+        for (rank, sent) in sent.iter_mut().enumerate() {
+            while *sent < COUNT && job[rank].send(1 - rank as u32, &frame(*sent)) {
+                *sent += 1;
+            }
+        }
+        job.iter().all(|member| member.log.frames.len() >= COUNT)
+    });
+    for (member, peer) in job.iter().zip([Rank(1), Rank(0)]) {
+        assert!(member.log.frames.iter().cloned().eq((0..COUNT).map(|index| (peer, frame(index)))));
+    }
+    run(&mut job, |job| job[0].fabric.in_flight(Rank(1)) == 0);
+}
+
+fn a_busy_peer_takes_a_bounded_share_and_loses_nothing(provider: &str) {
+    let mut job = start(provider, 3);
+    introduce(&mut job, 0, 2);
+    let (mut sent, mut refusals) = (0, 0);
+    run(&mut job[..2], |awake| {
+        let taken = awake[0].send(2, &pattern(sent, 60_000));
+        (sent, refusals) = if taken { (sent + 1, 0) } else { (sent, refusals + 1) };
+        refusals > 200
+    });
+    assert!(sent < 100, "{sent} packets are more than the window");
+    introduce(&mut job[..2], 0, 1);
+
+    run(&mut job, |job| job[2].log.frames.len() as u64 >= sent);
+    let frames = job[2].log.frames.iter().map(|(_, frame)| frame.clone());
+    assert!(frames.eq((0..sent).map(|index| pattern(index, 60_000))));
+}
+
+fn packets_from_outside_the_job_are_dropped(provider: &str) {
+    let mut job = start(provider, 2);
+    let sequence = crate::transport::fabric::sequence::Window::new().next();
+    let honest = Header { key: 0xfeed, source: Rank(0), sequence, acknowledged: 0, urgent: false };
+    let mut frame = [7; Record::PREFIX + 5];
+    Record::frame(&mut frame);
+    let headers = [Header { key: 1, ..honest }, Header { source: Rank(2), ..honest }];
+    let mut strays = headers.map(|header| [&header.encode()[..], &frame].concat()).to_vec();
+    strays.push(b"GET /".to_vec());
+
+    let name = job[1].fabric.mailbox.name().to_vec();
+    let to = job[0].fabric.mailbox.insert(&name).unwrap();
+    for stray in strays {
+        let mut unsent = job[0].fabric.mailbox.take();
+        run(&mut job, |job| {
+            let (mailbox, packet) = (&mut job[0].fabric.mailbox, unsent.take().unwrap());
+            mailbox.bytes_mut(&packet)[..stray.len()].copy_from_slice(&stray);
+            unsent = mailbox.send(packet, stray.len(), to, 0).unwrap();
+            unsent.is_none()
+        });
+    }
+    assert!(job[0].send(1, b"real"));
+    run(&mut job, |job| !job[1].log.frames.is_empty());
+    assert_eq!(job[1].log.frames, [(Rank(0), b"real".to_vec())]);
+}
+
+#[test]
+fn a_lone_frame_leaves_at_once_and_a_burst_shares_packets() {
+    let mut job = start("net", 2);
+    introduce(&mut job, 0, 1);
+    assert!(job[0].send(1, b"lone"));
+    run(&mut job[1..], |receiver| receiver[0].log.frames.pop().is_some());
+
+    let free = job[0].fabric.mailbox.available();
+    assert!((0..1000u64).all(|index| job[0].send(1, &index.to_le_bytes())));
+    assert!(free - job[0].fabric.mailbox.available() <= 4);
+    assert_eq!(job[0].fabric.in_flight(Rank(1)), 1001);
+    run(&mut job[..1], |sender| sender[0].fabric.in_flight(Rank(1)) == 0);
+    run(&mut job[1..], |receiver| receiver[0].log.frames.len() == 1000);
+}
+
+#[test]
+fn control_frames_have_room_that_data_cannot_use() {
+    let mut job = start("net", 2);
+    let full = vec![0; job[0].fabric.mailbox.pool().packet_len - Header::LEN - Record::PREFIX];
+    assert_eq!((0..99).take_while(|_| job[0].send(1, &full)).count(), PACKETS_FOR_DATA);
+    assert!(job[0].fabric.send(Rank(1), Class::Control, 8, |room| room.fill(1)));
+}
+
+#[test]
+fn the_pool_grows_only_when_busy_peers_hold_all_of_it() {
+    let mut job = start("net", 14);
+    let before = job[0].fabric.mailbox.pool().sends;
+    introduce(&mut job, 0, 1);
+    run_for(&mut job[..2], Duration::from_millis(100));
+    assert_eq!(job[0].fabric.mailbox.pool().sends, before);
+
+    for busy in 2..14 {
+        while job[0].send(busy, &[0; 60_000]) {}
+    }
+    assert!(!job[0].send(1, b"starved"));
+    run(&mut job[..2], |awake| awake[0].send(1, b"served"));
+    run(&mut job[..2], |awake| !awake[1].log.frames.is_empty());
+    assert_eq!(job[0].fabric.mailbox.pool().sends, 2 * before);
+}
+
+#[test]
+fn a_frame_wakes_a_sleeping_rank() {
+    for provider in ["net", "tcp;ofi_rxm"] {
+        let mut job = start(provider, 2);
+        introduce(&mut job, 0, 1);
+        run_for(&mut job, Duration::from_millis(100));
+        let readable = |descriptor, seconds| {
+            // SAFETY: the transport keeps it open.
+            let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) };
+            let timeout = Timespec { tv_sec: seconds, tv_nsec: 0 };
+            poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&timeout)).unwrap() == 1
+        };
+        let mut quiet = None;
+        run(&mut job, |job| {
+            let descriptor = job[1].fabric.prepare_nap().and_then(|nap| nap.descriptor);
+            quiet = descriptor.filter(|&descriptor| !readable(descriptor, 0));
+            quiet.is_some()
+        });
+        assert!(job[0].send(1, b"wake up"));
+        assert!(readable(quiet.unwrap(), 30), "{provider}");
+    }
+}

@@ -1,0 +1,37 @@
+//! A job starts on the best provider that all ranks have, or every rank hears why not.
+
+use super::{loopback, try_start};
+use crate::Settings;
+
+fn refusal(settings: &[Settings]) -> String {
+    let refusals: Vec<_> =
+        try_start(settings).into_iter().map(|rank| rank.err().unwrap()).collect();
+    assert!(refusals.iter().all(|each| *each == refusals[0]));
+    refusals[0].to_string()
+}
+
+#[test]
+fn the_fastest_provider_is_the_default_and_gives_way_to_a_peer_without_it() {
+    let any = Settings::default().interface("127.0.0.0/8");
+    for (other, expected) in [(any.clone(), "net"), (loopback("tcp"), "tcp;ofi_rxm")] {
+        for rank in try_start(&[any.clone(), other]) {
+            assert_eq!(rank.unwrap().provider(), expected);
+        }
+    }
+    let listed = crate::providers().unwrap();
+    assert_eq!(listed.iter().find(|provider| !provider.hardware).unwrap().name, "net");
+}
+
+#[test]
+fn a_missing_provider_fails_every_rank_and_names_the_others() {
+    let refusal = refusal(&[loopback("net"), loopback("myrinet")]);
+    assert!(refusal.contains("rank 1: on host1, libfabric has no provider myrinet"), "{refusal}");
+    assert!(refusal.contains("sockets"), "{refusal}");
+}
+
+#[test]
+fn a_missing_interface_fails_every_rank_and_names_the_others() {
+    let refusal = refusal(&[loopback("net").interface("ib7"), loopback("net")]);
+    assert!(refusal.contains("NEARWIRE_INTERFACE=ib7"), "{refusal}");
+    assert!(refusal.contains("lo (127.0.0.1)"), "{refusal}");
+}

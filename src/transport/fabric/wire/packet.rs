@@ -1,0 +1,175 @@
+//! A packet is a header and any number of records. A record is a kind, a 24-bit length and a body.
+
+use super::{Reader, put_short};
+use crate::Rank;
+use crate::transport::WIRE_VERSION;
+
+/// Who sent a packet, and where it belongs in their lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    pub key: u128,
+    pub source: Rank,
+    pub sequence: u32,
+    /// The sequence number that the source expects next.
+    pub acknowledged: u32,
+    /// The source asks for an acknowledgement at once.
+    pub urgent: bool,
+}
+
+impl Header {
+    pub const LEN: usize = 32;
+    const URGENT: u32 = 1 << 31;
+
+    #[inline]
+    pub fn encode(self) -> [u8; Self::LEN] {
+        let source = self.source.0 | if self.urgent { Self::URGENT } else { 0 };
+        let mut out = [0; Self::LEN];
+        out[..4].copy_from_slice(&WIRE_VERSION.to_le_bytes());
+        out[4..20].copy_from_slice(&self.key.to_le_bytes());
+        out[20..24].copy_from_slice(&source.to_le_bytes());
+        out[24..28].copy_from_slice(&self.sequence.to_le_bytes());
+        out[28..].copy_from_slice(&self.acknowledged.to_le_bytes());
+        out
+    }
+
+    /// The header and the records of a packet of this version.
+    #[inline]
+    pub fn decode(packet: &[u8]) -> Option<(Self, &[u8])> {
+        let mut reader = Reader(packet);
+        if reader.u32()? != WIRE_VERSION {
+            return None;
+        }
+        let key = u128::from_le_bytes(reader.array()?);
+        let (source, sequence, acknowledged) = (reader.u32()?, reader.u32()?, reader.u32()?);
+        let (source, urgent) = (Rank(source & !Self::URGENT), source & Self::URGENT != 0);
+        Some((Self { key, source, sequence, acknowledged, urgent }, reader.0))
+    }
+}
+
+const FRAME: u8 = 0;
+const CHUNK: u8 = 1;
+const READY: u8 = 2;
+const DETOUR: u8 = 3;
+const DONE: u8 = 4;
+const DECLINED: u8 = 5;
+const WITHDRAWN: u8 = 6;
+
+/// One item of a packet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Record<'a> {
+    /// The protocol's.
+    Frame(&'a [u8]),
+    /// Part of a placed payload that goes in packets after all.
+    Chunk { key: u64, offset: u64, bytes: &'a [u8] },
+    /// About a placed payload.
+    Note(Note),
+}
+
+/// What one side of a placed transfer tells the other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Note {
+    pub key: u64,
+    pub news: News,
+}
+
+/// All but the last come from the receiver, whose final word is `Done` or `Declined`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum News {
+    /// A tagged receive is posted.
+    Ready(Piece),
+    /// Send the whole payload in chunks instead.
+    Detour,
+    /// The whole payload has arrived.
+    Done,
+    /// The receiver has taken its buffer back.
+    Declined,
+    /// The sender has taken its buffer back.
+    Withdrawn,
+}
+
+/// The part of a payload that one tagged receive waits for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Piece {
+    pub offset: u64,
+    pub len: u64,
+    pub tag: u64,
+    /// The name of the receiver's bulk endpoint.
+    pub name: Vec<u8>,
+}
+
+impl<'a> Record<'a> {
+    /// What a record takes besides its body.
+    pub const PREFIX: usize = 4;
+    /// What a chunk takes besides its bytes.
+    pub const CHUNK_PREFIX: usize = Self::PREFIX + 16;
+
+    /// Makes all of `record` a frame, and gives its body.
+    #[inline]
+    pub fn frame(record: &mut [u8]) -> &mut [u8] {
+        begin(FRAME, record)
+    }
+
+    /// Makes all of `record` a chunk, and gives the room for its bytes.
+    pub fn chunk(record: &mut [u8], key: u64, offset: u64) -> &mut [u8] {
+        let body = begin(CHUNK, record);
+        body[..8].copy_from_slice(&key.to_le_bytes());
+        body[8..16].copy_from_slice(&offset.to_le_bytes());
+        &mut body[16..]
+    }
+
+    /// Takes the first record off `records`. `None` if that is empty or malformed.
+    #[inline]
+    pub fn take(records: &mut &'a [u8]) -> Option<Self> {
+        let mut reader = Reader(records);
+        let prefix = reader.u32()?;
+        let (kind, body) = (prefix as u8, reader.bytes(prefix as usize >> 8)?);
+        let record = if kind == FRAME { Self::Frame(body) } else { Self::own(kind, Reader(body))? };
+        *records = reader.0;
+        Some(record)
+    }
+
+    fn own(kind: u8, mut body: Reader<'a>) -> Option<Self> {
+        let key = body.u64()?;
+        let news = match kind {
+            CHUNK => return Some(Self::Chunk { key, offset: body.u64()?, bytes: body.0 }),
+            READY => {
+                let (offset, len, tag) = (body.u64()?, body.u64()?, body.u64()?);
+                News::Ready(Piece { offset, len, tag, name: body.short()?.to_vec() })
+            }
+            DETOUR => News::Detour,
+            DONE => News::Done,
+            DECLINED => News::Declined,
+            WITHDRAWN => News::Withdrawn,
+            _ => return None,
+        };
+        body.0.is_empty().then_some(Self::Note(Note { key, news }))
+    }
+}
+
+impl Note {
+    /// The whole record.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut record = vec![0; Record::PREFIX];
+        record.extend(self.key.to_le_bytes());
+        let kind = match &self.news {
+            News::Ready(Piece { offset, len, tag, name }) => {
+                record.extend([offset, len, tag].iter().flat_map(|number| number.to_le_bytes()));
+                put_short(&mut record, name);
+                READY
+            }
+            News::Detour => DETOUR,
+            News::Done => DONE,
+            News::Declined => DECLINED,
+            News::Withdrawn => WITHDRAWN,
+        };
+        begin(kind, &mut record);
+        record
+    }
+}
+
+#[inline]
+fn begin(kind: u8, record: &mut [u8]) -> &mut [u8] {
+    let (prefix, body) = record.split_at_mut(Record::PREFIX);
+    prefix.copy_from_slice(&((body.len() as u32) << 8 | u32::from(kind)).to_le_bytes());
+    body
+}

@@ -1,0 +1,111 @@
+use std::net::{IpAddr, SocketAddr};
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use super::card::{Card, Doors, MAX_ADDRESSES};
+use super::hello::{Farewell, Hello};
+use super::packet::{Header, News, Note, Piece, Record};
+use super::parse_all;
+use crate::Rank;
+use crate::transport::fabric::tests::seeded;
+
+fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
+    vec(any::<u8>(), 0..=most)
+}
+
+fn addresses() -> impl Strategy<Value = Vec<SocketAddr>> {
+    vec(any::<(IpAddr, u16)>().prop_map(SocketAddr::from), 1..=MAX_ADDRESSES)
+}
+
+fn card() -> impl Strategy<Value = Card> {
+    let host = vec(any::<char>(), 0..60).prop_map(String::from_iter);
+    (any::<u64>(), host, bytes(255), addresses()).prop_map(|(allowance, host, name, listeners)| {
+        Card { allowance, host: host.into(), name, listeners }
+    })
+}
+
+fn note() -> impl Strategy<Value = Note> {
+    let ready = (any::<[u64; 3]>(), bytes(255))
+        .prop_map(|([offset, len, tag], name)| News::Ready(Piece { offset, len, tag, name }));
+    let plain = vec![News::Detour, News::Done, News::Declined, News::Withdrawn];
+    (any::<u64>(), prop_oneof![ready, prop::sample::select(plain)])
+        .prop_map(|(key, news)| Note { key, news })
+}
+
+fn header() -> impl Strategy<Value = Header> {
+    (any::<(u128, u32, u32, bool)>(), 0..1u32 << 20).prop_map(
+        |((key, sequence, acknowledged, urgent), source)| Header {
+            key,
+            source: Rank(source),
+            sequence,
+            acknowledged,
+            urgent,
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn cards_survive_the_wire(card in card(), stack: u64) {
+        let doors = Doors { stack, addresses: card.listeners.clone() };
+        prop_assert_eq!(Doors::decode(&doors.encode()), Some(doors));
+        prop_assert_eq!(Card::decode(&card.encode()), Ok(card));
+    }
+
+    #[test]
+    fn lifeline_messages_survive_the_wire(key: u128, from: u32, to: u32, last: Option<u32>) {
+        let hello = Hello { key, from: Rank(from), to: Rank(to) };
+        prop_assert_eq!(Hello::decode(&hello.encode()), Some(hello));
+        for farewell in [Farewell::Closed(last), Farewell::Spare] {
+            prop_assert_eq!(Farewell::decode(&farewell.encode()), Some(farewell));
+        }
+    }
+
+    #[test]
+    fn packets_survive_the_wire(header in header(), note in note(), body in bytes(300), key: u64) {
+        let mut frame = vec![0; Record::PREFIX + body.len()];
+        Record::frame(&mut frame).copy_from_slice(&body);
+        let mut chunk = vec![0; Record::CHUNK_PREFIX + body.len()];
+        Record::chunk(&mut chunk, key, !key).copy_from_slice(&body);
+        let packet = [&header.encode()[..], &frame, &note.encode(), &chunk].concat();
+
+        let (decoded, mut records) = Header::decode(&packet).unwrap();
+        prop_assert_eq!(decoded, header);
+        let records: Vec<_> = std::iter::from_fn(|| Record::take(&mut records)).collect();
+        let chunk = Record::Chunk { key, offset: !key, bytes: &body };
+        prop_assert_eq!(records, [Record::Frame(&body), Record::Note(note), chunk]);
+    }
+
+    #[test]
+    fn damaged_input_is_refused_or_read_consistently(
+        mut input in prop_oneof![
+            card().prop_map(|card| card.encode()),
+            note().prop_map(|note| note.encode()),
+            header().prop_map(|header| header.encode().to_vec()),
+            bytes(80),
+        ],
+        damage in vec(any::<(prop::sample::Index, u8)>(), 0..3),
+        end: prop::sample::Index,
+    ) {
+        input.push(0);
+        for (at, byte) in damage {
+            *at.get_mut(&mut input) = byte;
+        }
+        parse_all(&input[..input.len() - 1]);
+        parse_all(&input[..end.index(input.len())]);
+    }
+
+    #[test]
+    fn another_version_is_refused(card in card(), header in header()) {
+        let (mut card, mut header) = (card.encode(), header.encode());
+        let mut hello = Hello { key: 0, from: Rank(0), to: Rank(1) }.encode();
+        for version in [&mut card[0], &mut header[0], &mut hello[4]] {
+            *version += 1;
+        }
+        prop_assert!(Card::decode(&card).unwrap_err().contains("version"));
+        prop_assert_eq!((Header::decode(&header), Hello::decode(&hello)), (None, None));
+    }
+}
