@@ -104,25 +104,33 @@ pub(crate) struct Context(pub u64);
 
 impl Context {
     pub const WORLD: Self = Self(0);
+    /// Every node's own group. No two of them share a rank.
+    pub const NODE: Self = Self(2);
     const COLLECTIVE: u64 = 1;
     const SERIAL_SHIFT: u32 = 1;
     const FOUNDER_SHIFT: u32 = 35;
-    const FOREIGN: u64 = 1 << 55;
+    /// Past the 56 bits that a frame carries, so no peer can send into it.
+    const CLAIMED: u64 = 1 << 63;
 
-    /// The most ranks that a job may have, which is how many founders a context can name.
-    pub const MAX_RANKS: u32 = 1 << 20;
+    /// The most ranks that a job may have. A bit for each must fit in one start-up value.
+    pub const MAX_RANKS: u32 = 100_000;
 
     /// The `serial`th context that `founder` makes. No two ranks can make the same one, so none
     /// is ever negotiated or reused.
     pub fn founded(founder: Rank, serial: u64) -> Option<Self> {
-        let serial = (serial + 1) << Self::SERIAL_SHIFT;
+        let serial = (serial + 2) << Self::SERIAL_SHIFT;
         let founder = u64::from(founder.0) << Self::FOUNDER_SHIFT;
         (serial >> Self::FOUNDER_SHIFT == 0).then_some(Self(founder | serial))
     }
 
-    /// A context that a host runtime numbers itself. Its zero is [`Self::WORLD`].
-    pub fn foreign(number: u32) -> Self {
-        if number == 0 { Self::WORLD } else { Self(Self::FOREIGN | u64::from(number) << 1) }
+    /// The context of the `serial`th claimed message, and of nothing else.
+    pub fn claimed(serial: u64) -> Self {
+        Self(Self::CLAIMED | serial)
+    }
+
+    #[inline]
+    pub fn is_claimed(self) -> bool {
+        self.0 & Self::CLAIMED != 0
     }
 
     /// The twin in which this context's collectives travel.
@@ -157,6 +165,14 @@ impl Pattern {
         self.context == envelope.context
             && self.tags.contains(envelope.tag)
             && self.source.is_none_or(|source| source == envelope.source)
+    }
+
+    /// Whether this matches every envelope that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.context == other.context
+            && self.tags.mask & !other.tags.mask == 0
+            && self.tags.contains(Tag(other.tags.value))
+            && (self.source.is_none() || self.source == other.source)
     }
 
     /// The one envelope that this matches, unless it is a wildcard.

@@ -1,7 +1,9 @@
 //! Transports move frames between ranks, in order and without loss. They know nothing of tags.
 
-#[allow(dead_code, reason = "until the engine uses it")]
+mod connections;
 pub(crate) mod fabric;
+pub(crate) mod shm;
+mod sleep;
 
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
@@ -9,6 +11,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::{Rank, Result};
+pub(crate) use connections::Connections;
+pub(crate) use sleep::sleep;
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
 pub(crate) const WIRE_VERSION: u32 = 1;
@@ -41,6 +45,8 @@ pub(crate) struct Link {
     pub min_fragment: usize,
     /// Whether a frame needs nothing more of its sender once [`Transport::send`] has taken it.
     pub instant: bool,
+    /// Whether the peer can read this rank's loans in place.
+    pub shares_memory: bool,
     /// Payloads of at least this length are worth [placing](Transport::place). `usize::MAX` if
     /// the transport cannot.
     pub place_from: usize,

@@ -185,6 +185,7 @@ impl Transport for Fabric {
             max_payload,
             min_fragment: max_payload,
             instant: false,
+            shares_memory: false,
             place_from: if self.bulk.is_direct() { max_payload + 1 } else { usize::MAX },
         })
     }

@@ -1,0 +1,241 @@
+//! Messages whose bytes are not contiguous in memory: strided blocks, and lists of slices.
+//!
+//! A layout only ever describes memory inside the slices that it borrows.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use super::Region;
+use super::sealed::{Readable, Writable};
+use crate::{Error, Result};
+
+const MAX_DIMENSIONS: usize = 4;
+
+#[derive(Debug)]
+pub(super) enum Layout {
+    /// Blocks of `block` bytes; each dimension is a count and a stride in bytes, innermost first.
+    Strided {
+        base: *mut u8,
+        block: usize,
+        dimensions: [(usize, usize); MAX_DIMENSIONS],
+    },
+    Pieces(Vec<Piece>),
+}
+
+// SAFETY: the pointers stand for borrowed slices of plain bytes, which any thread may use.
+unsafe impl Send for Layout {}
+// SAFETY: a shared layout is only read, and so is the memory behind it.
+unsafe impl Sync for Layout {}
+
+#[derive(Debug)]
+pub(super) struct Piece {
+    base: *mut u8,
+    /// The piece's range of positions in the message.
+    start: usize,
+    end: usize,
+}
+
+impl Layout {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Strided { block, dimensions, .. } => {
+                dimensions.iter().fold(*block, |len, (count, _)| len * count)
+            }
+            Self::Pieces(pieces) => pieces.last().map_or(0, |last| last.end),
+        }
+    }
+
+    /// Visits the contiguous runs of a range that lies within [`len`](Self::len).
+    #[inline(never)]
+    pub fn runs(&self, at: usize, len: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        let mut done = 0;
+        match self {
+            Self::Strided { base, block, dimensions } => {
+                let (count, stride) = dimensions[0];
+                while done < len {
+                    let (nth, mut skip) = ((at + done) / block, (at + done) % block);
+                    let mut address = base.wrapping_add(offset_of_block(nth, dimensions));
+                    for _ in nth % count..count {
+                        let run = (block - skip).min(len - done);
+                        visit(address.wrapping_add(skip), done, run);
+                        (address, skip, done) = (address.wrapping_add(stride), 0, done + run);
+                        if done == len {
+                            break;
+                        }
+                    }
+                }
+            }
+            Self::Pieces(pieces) => {
+                let first = pieces.partition_point(|piece| piece.end <= at);
+                for piece in pieces[first..].iter().take_while(|piece| piece.start < at + len) {
+                    let run = (piece.end - (at + done)).min(len - done);
+                    visit(piece.base.wrapping_add(at + done - piece.start), done, run);
+                    done += run;
+                }
+            }
+        }
+    }
+
+    fn strided<T>(items: *mut [T], block: usize, repeats: &[(usize, usize)]) -> Result<Self> {
+        if repeats.len() > MAX_DIMENSIONS {
+            return Err(Error::invalid(format!("a layout has at most {MAX_DIMENSIONS} strides")));
+        }
+        if block == 0 || repeats.iter().any(|&(count, _)| count == 0) {
+            return Ok(Self::Pieces(Vec::new()));
+        }
+        let reach = repeats.iter().try_fold(block, |reach, &(count, stride)| {
+            (count - 1).checked_mul(stride)?.checked_add(reach)
+        });
+        let total = repeats.iter().try_fold(block, |total, &(count, _)| total.checked_mul(count));
+        let bytes = total.and_then(|total| total.checked_mul(size_of::<T>()));
+        if reach.is_none_or(|reach| reach > items.len()) || bytes.is_none() {
+            return Err(Error::invalid(format!(
+                "blocks of {block} items repeated by {repeats:?} do not fit a slice of {}",
+                items.len()
+            )));
+        }
+        let mut dimensions = [(1, 0); MAX_DIMENSIONS];
+        for (dimension, &(count, stride)) in dimensions.iter_mut().zip(repeats) {
+            // Only the stride of a single block can overflow, and that one is never taken.
+            *dimension = (count, stride.wrapping_mul(size_of::<T>()));
+        }
+        Ok(Self::Strided { base: items.cast(), block: block * size_of::<T>(), dimensions })
+    }
+
+    fn push<T>(&mut self, items: *mut [T]) {
+        let start = self.len();
+        let end = start.checked_add(items.len() * size_of::<T>()).expect("the list is too long");
+        if let Self::Pieces(pieces) = self {
+            pieces.push(Piece { base: items.cast(), start, end });
+        }
+    }
+}
+
+fn offset_of_block(mut nth: usize, dimensions: &[(usize, usize)]) -> usize {
+    let mut offset = 0;
+    for &(count, stride) in dimensions {
+        offset += nth % count * stride;
+        nth /= count;
+    }
+    offset
+}
+
+/// Equally spaced blocks of a slice, such as a column of a matrix or a face of a 3-D array.
+///
+/// They are packed straight into the ring or the wire buffer, and the other side may use any layout.
+///
+/// ```
+/// # use nearwire::{Endpoint, Rank, Strided, Tag};
+/// # let mut ep = Endpoint::from_env()?;
+/// let matrix = [1, 2, 3,
+///               4, 5, 6];
+/// let middle_column = Strided::new(&matrix[1..], 1, &[(2, 3)])?;
+/// ep.send(Rank(0), Tag(0), &middle_column)?;
+/// assert_eq!(ep.recv_vec::<i32>(Rank(0), Tag(0))?.0, [2, 5]);
+/// # Ok::<(), nearwire::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Strided<Slice> {
+    layout: Layout,
+    item: usize,
+    borrow: PhantomData<Slice>,
+}
+
+impl<'a, T: Pod> Strided<&'a [T]> {
+    /// Blocks of `block` items from the start of `items`, to send. `repeats` has up to four pairs
+    /// of a count and a stride in items, the innermost first.
+    pub fn new(items: &'a [T], block: usize, repeats: &[(usize, usize)]) -> Result<Self> {
+        let layout = Layout::strided(std::ptr::from_ref(items).cast_mut(), block, repeats)?;
+        Ok(Self { layout, item: size_of::<T>(), borrow: PhantomData })
+    }
+}
+
+impl<'a, T: Pod> Strided<&'a mut [T]> {
+    /// As [`new`](Strided::new), to receive into.
+    pub fn new_mut(items: &'a mut [T], block: usize, repeats: &[(usize, usize)]) -> Result<Self> {
+        let layout = Layout::strided(items, block, repeats)?;
+        Ok(Self { layout, item: size_of::<T>(), borrow: PhantomData })
+    }
+}
+
+impl<Slice> Readable for Strided<Slice> {
+    unsafe fn readable(&self) -> Region {
+        // SAFETY: `self` holds the slice's borrow, and the caller holds that of `self`.
+        unsafe { Region::laid_out(&self.layout, self.item) }
+    }
+}
+
+impl<T> Writable for Strided<&mut [T]> {
+    unsafe fn writable(&mut self) -> Region {
+        // SAFETY: `self` holds the slice's exclusive borrow, and the caller holds that of `self`.
+        unsafe { Region::laid_out(&self.layout, self.item) }
+    }
+}
+
+/// Several slices, of any item types, sent as one message.
+///
+/// ```
+/// # use nearwire::{Endpoint, Gather, Rank, Scatter, Tag};
+/// # let mut ep = Endpoint::from_env()?;
+/// ep.send(Rank(0), Tag(0), &Gather::new().and(&[7u32]).and(b"body"))?;
+///
+/// let (mut header, mut body) = ([0u32], [0u8; 4]);
+/// ep.recv(Rank(0), Tag(0), &mut Scatter::new().and(&mut header).and(&mut body))?;
+/// assert_eq!((header, &body), ([7], b"body"));
+/// # Ok::<(), nearwire::Error>(())
+/// ```
+#[derive(Debug, Default)]
+pub struct Gather<'a>(Layout, PhantomData<&'a [u8]>);
+
+/// Several slices, of any item types, filled in turn from one message. See [`Gather`].
+#[derive(Debug, Default)]
+pub struct Scatter<'a>(Layout, PhantomData<&'a mut [u8]>);
+
+impl Default for Layout {
+    fn default() -> Self {
+        Self::Pieces(Vec::new())
+    }
+}
+
+impl<'a> Gather<'a> {
+    /// An empty list.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Appends `items`.
+    #[must_use]
+    pub fn and<T: Pod>(mut self, items: &'a [T]) -> Self {
+        self.0.push(std::ptr::from_ref(items).cast_mut());
+        self
+    }
+}
+
+impl<'a> Scatter<'a> {
+    /// An empty list.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Appends `items`.
+    #[must_use]
+    pub fn and<T: Pod>(mut self, items: &'a mut [T]) -> Self {
+        self.0.push(items);
+        self
+    }
+}
+
+impl Readable for Gather<'_> {
+    unsafe fn readable(&self) -> Region {
+        // SAFETY: `self` holds every slice's borrow, and the caller holds that of `self`.
+        unsafe { Region::laid_out(&self.0, 1) }
+    }
+}
+
+impl Writable for Scatter<'_> {
+    unsafe fn writable(&mut self) -> Region {
+        // SAFETY: `self` holds every slice's exclusive borrow, and the caller holds that of `self`.
+        unsafe { Region::laid_out(&self.0, 1) }
+    }
+}

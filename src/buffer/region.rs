@@ -1,0 +1,133 @@
+//! A user's memory with its type and lifetime erased, so that the engine can hold on to it.
+//!
+//! Making a [`Region`] is unsafe and using one is not: whoever makes it keeps the memory borrowed
+//! until the operation that holds it has finished or been withdrawn.
+
+use std::ptr::{self, NonNull};
+
+use bytemuck::Pod;
+
+use super::layout::Layout;
+use crate::Rank;
+use crate::transport::{Placement, Transport};
+
+/// Bytes, contiguous or not, addressed by their position in the message.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    base: *mut u8,
+    len: usize,
+    item: usize,
+    layout: Option<NonNull<Layout>>,
+}
+
+// SAFETY: a region is plain bytes, borrowed from a thread that has promised to leave them alone.
+unsafe impl Send for Region {}
+
+impl Region {
+    pub(crate) const EMPTY: Self =
+        Self { base: ptr::dangling_mut(), len: 0, item: 1, layout: None };
+
+    /// # Safety
+    /// The region may only be read, and only while `items` is valid and unchanged.
+    #[inline]
+    pub(crate) unsafe fn of<T: Pod>(items: &[T]) -> Self {
+        Self::over(ptr::from_ref(items).cast_mut())
+    }
+
+    /// # Safety
+    /// The region may only be used while `items` is valid and otherwise untouched.
+    #[inline]
+    pub(crate) unsafe fn of_mut<T: Pod>(items: &mut [T]) -> Self {
+        Self::over(items)
+    }
+
+    /// No memory, but the item size of `T`, for a receive that allocates.
+    pub(crate) fn for_items<T>() -> Self {
+        Self { item: size_of::<T>().max(1), ..Self::EMPTY }
+    }
+
+    #[inline]
+    fn over<T>(items: *mut [T]) -> Self {
+        let len = items.len() * size_of::<T>();
+        Self { base: items.cast(), len, item: size_of::<T>().max(1), layout: None }
+    }
+
+    /// # Safety
+    /// As for [`of`](Self::of) or [`of_mut`](Self::of_mut), of `layout` and all that it describes.
+    pub(super) unsafe fn laid_out(layout: &Layout, item: usize) -> Self {
+        Self { len: layout.len(), item: item.max(1), layout: Some(layout.into()), ..Self::EMPTY }
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The size of one item, never zero.
+    #[inline]
+    pub(crate) fn item(&self) -> usize {
+        self.item
+    }
+
+    #[inline]
+    pub(crate) fn is_contiguous(&self) -> bool {
+        self.layout.is_none()
+    }
+
+    /// Fills `out` from position `at`.
+    #[inline(always)]
+    pub(crate) fn read(&self, at: usize, out: &mut [u8]) {
+        let to = out.as_mut_ptr();
+        self.runs(at, out.len(), |run, done, len| {
+            // SAFETY: the run is readable, and `done + len` is within `out`, which is exclusive.
+            unsafe { ptr::copy_nonoverlapping(run, to.add(done), len) }
+        });
+    }
+
+    /// Stores as much of `bytes` at position `at` as fits, and not a byte more.
+    #[inline(always)]
+    pub(crate) fn write(&self, at: usize, bytes: &[u8]) {
+        let Some(room) = self.len.checked_sub(at) else { return };
+        self.runs(at, bytes.len().min(room), |run, done, len| {
+            // SAFETY: only receives are written to, so the run is exclusively borrowed, and
+            // `done + len` is within `bytes`.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr().add(done), run, len) }
+        });
+    }
+
+    /// Copies as much of this region into `to` as fits.
+    pub(crate) fn copy_to(&self, to: &Self) {
+        self.runs(0, self.len.min(to.len), |run, done, len| {
+            // SAFETY: the run is readable, and nothing writes to a region that is being sent.
+            to.write(done, unsafe { std::slice::from_raw_parts(run, len) });
+        });
+    }
+
+    /// Lends the first `len` bytes to `wire`. The operation that holds this region must not finish
+    /// until `wire` has reported or recalled them.
+    pub(crate) fn place(
+        &self,
+        wire: &mut impl Transport,
+        (peer, key, token): (Rank, u64, u64),
+        len: usize,
+        incoming: bool,
+    ) {
+        assert!(self.is_contiguous() && len <= self.len);
+        let base = NonNull::new(self.base).expect("a region comes from a reference");
+        let buffer = NonNull::slice_from_raw_parts(base, len);
+        // SAFETY: the memory stays borrowed until its operation finishes, and a placed operation
+        // finishes only on `placed`, on `departed` or after `recall`.
+        unsafe { wire.place(Placement { peer, key, token, buffer, incoming }) }
+    }
+
+    /// Calls `visit(address, bytes before it, bytes in it)` for each contiguous run of a range.
+    #[inline(always)]
+    fn runs(&self, at: usize, len: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        assert!(at <= self.len && len <= self.len - at);
+        match self.layout {
+            None => visit(self.base.wrapping_add(at), 0, len),
+            // SAFETY: the layout is borrowed for as long as the memory that it describes.
+            Some(layout) => unsafe { layout.as_ref() }.runs(at, len, visit),
+        }
+    }
+}

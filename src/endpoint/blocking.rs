@@ -1,0 +1,190 @@
+//! Calls that return once their buffer is free again.
+//!
+//! Each makes a region of a borrowed buffer, and [`Endpoint::finish`] ends its operation before the
+//! call returns or unwinds.
+
+use std::any::Any;
+
+use bytemuck::Pod;
+
+use super::Endpoint;
+use crate::buffer::Region;
+use crate::protocol::{Held, Label, Mode, OpId, Protocol, Selector, Target};
+use crate::{Peer, Rank, RecvBuffer, Result, SendBuffer, Source, Status, Tag, Tags};
+
+/// A send whose destination has been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Outgoing {
+    pub to: Rank,
+    /// This rank, as the destination knows it.
+    pub shown: Rank,
+    pub label: Label,
+}
+
+impl Outgoing {
+    #[inline]
+    pub fn status(&self) -> Status {
+        Status { source: self.shown, tag: self.label.tag, len: self.label.len }
+    }
+}
+
+impl Endpoint {
+    /// Sends `data`, and returns once it may be changed and needs nothing more of this rank.
+    ///
+    /// A short message completes without its receive. One over the eager limit, or one for which
+    /// the receiver's budget has no room, waits for it.
+    #[inline(always)]
+    pub fn send<'a, B: SendBuffer + ?Sized>(
+        &mut self,
+        to: impl Into<Peer<'a>>,
+        tag: Tag,
+        data: &B,
+    ) -> Result<()> {
+        // SAFETY: `data` is borrowed until this call returns, and the operation ends before that.
+        let payload = unsafe { data.readable() };
+        let outgoing = self.address(to.into(), tag, payload.len())?;
+        if self.send_express(&outgoing, &payload) {
+            return Ok(());
+        }
+        self.send_and_wait(outgoing, Mode::Standard, (payload, Held::Nothing))
+    }
+
+    /// Sends `data`, and returns only once a receive has matched it.
+    pub fn ssend<'a, B: SendBuffer + ?Sized>(
+        &mut self,
+        to: impl Into<Peer<'a>>,
+        tag: Tag,
+        data: &B,
+    ) -> Result<()> {
+        // SAFETY: as in `send`.
+        let payload = unsafe { data.readable() };
+        let outgoing = self.address(to.into(), tag, payload.len())?;
+        self.send_and_wait(outgoing, Mode::Synchronous, (payload, Held::Nothing))
+    }
+
+    /// Receives the oldest message that matches into the start of `buffer`.
+    ///
+    /// # Errors
+    /// [`Truncated`](crate::Error::Truncated) if the message is longer than the buffer, and
+    /// [`ItemSize`](crate::Error::ItemSize) if it is no whole number of items. A receive from any
+    /// source reports each peer's failure once, and may then be repeated.
+    #[inline(always)]
+    pub fn recv<'a, B: RecvBuffer + ?Sized>(
+        &mut self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+        buffer: &mut B,
+    ) -> Result<Status> {
+        // SAFETY: `buffer` is borrowed until this call returns, and the operation ends before that.
+        let buffer = unsafe { buffer.writable() };
+        let selector = from.into().select(tags.into(), self.size)?;
+        match self.sole().and_then(|engine| engine.receive_express(&selector, &buffer, true)) {
+            Some(status) => Ok(status),
+            None => self.receive_and_wait(selector, buffer),
+        }
+    }
+
+    /// Receives a message of any length into a new vector.
+    pub fn recv_vec<'a, T: Pod + Send>(
+        &mut self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+    ) -> Result<(Vec<T>, Status)> {
+        let target = Target::Fresh(allocate::<T>);
+        let (held, status) = self.receive_held::<T>(from.into(), tags.into(), target)?;
+        Ok((held.into_vec(), status))
+    }
+
+    /// Sends and receives at once, so that ranks in a ring cannot block each other. Returns the
+    /// receive's status.
+    ///
+    /// ```
+    /// # use nearwire::{Endpoint, Rank, Tag};
+    /// # let mut ep = Endpoint::from_env()?;
+    /// let (rank, size) = (ep.rank().0, ep.size());
+    /// let (right, left) = (Rank((rank + 1) % size), Rank((rank + size - 1) % size));
+    /// let mut from_left = 0u32;
+    /// ep.send_recv(right, Tag(0), &rank, left, Tag(0), &mut from_left)?;
+    /// assert_eq!(from_left, left.0);
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn send_recv<'a, S: SendBuffer + ?Sized, R: RecvBuffer + ?Sized>(
+        &mut self,
+        to: impl Into<Peer<'a>>,
+        tag: Tag,
+        data: &S,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+        buffer: &mut R,
+    ) -> Result<Status> {
+        let to = to.into();
+        to.resolve(self.size)?;
+        self.scope(|scope| {
+            let received = scope.recv(from, tags, buffer)?;
+            scope.send(to, tag, data)?;
+            Ok(scope.conclude(received))
+        })?
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(&self, to: Peer<'_>, tag: Tag, len: usize) -> Result<Outgoing> {
+        let (context, rank) = to.resolve(self.size)?;
+        Ok(Outgoing { to: rank, shown: to.sees(self.rank), label: Label { context, tag, len } })
+    }
+
+    #[inline(always)]
+    pub(crate) fn send_express(&mut self, outgoing: &Outgoing, payload: &Region) -> bool {
+        self.sole().is_some_and(|engine| engine.send_express(outgoing.to, outgoing.label, payload))
+    }
+
+    #[inline(never)]
+    pub(crate) fn post_send(
+        &mut self,
+        outgoing: Outgoing,
+        mode: Mode,
+        payload: (Region, Held),
+    ) -> Result<OpId> {
+        Ok(self.engine()?.send((outgoing.to, outgoing.shown), outgoing.label, mode, payload))
+    }
+
+    #[inline(never)]
+    pub(crate) fn send_and_wait(
+        &mut self,
+        outgoing: Outgoing,
+        mode: Mode,
+        payload: (Region, Held),
+    ) -> Result<()> {
+        let id = self.post_send(outgoing, mode, payload)?;
+        self.finish(id, "in a send", Protocol::collect).map(drop)
+    }
+
+    #[inline(never)]
+    pub(crate) fn receive_and_wait(
+        &mut self,
+        selector: Selector<'_>,
+        buffer: Region,
+    ) -> Result<Status> {
+        let id = self.engine()?.receive(&selector, buffer, Target::Buffer);
+        self.finish(id, "in a receive", Protocol::collect)
+    }
+
+    pub(super) fn receive_held<T>(
+        &mut self,
+        from: Source<'_>,
+        tags: Tags,
+        target: Target,
+    ) -> Result<(Held, Status)> {
+        let selector = from.select(tags, self.size)?;
+        let id = self.engine()?.receive(&selector, Region::for_items::<T>(), target);
+        self.finish(id, "in a receive", Protocol::collect_held)
+    }
+}
+
+/// A vector for a message of `len` bytes, and the region that fills it.
+pub(super) fn allocate<T: Pod + Send>(len: usize) -> Option<(Box<dyn Any + Send>, Region)> {
+    let count = len.checked_div(size_of::<T>()).unwrap_or(0);
+    let mut vector = Box::new(bytemuck::try_zeroed_vec::<T>(count).ok()?);
+    // SAFETY: the operation owns the vector, and gives it up only once it has finished.
+    let region = unsafe { Region::of_mut(&mut vector) };
+    Some((vector, region))
+}

@@ -1,0 +1,86 @@
+//! Sending and receiving without a copy.
+
+use std::time::Duration;
+
+use bytemuck::Pod;
+
+use super::Endpoint;
+use super::blocking::allocate;
+use super::wait::Wait;
+use crate::buffer::Region;
+use crate::protocol::{Held, Mode, Target};
+use crate::{Error, Loan, Peer, Result, Source, Tag, Tags, View};
+
+impl Endpoint {
+    /// Shared memory for `count` items, to fill and [send](Self::send_loan). If the pool is full,
+    /// this waits for a receiver to drop a view.
+    ///
+    /// ```
+    /// # use nearwire::{Endpoint, Rank, Tag};
+    /// # let mut ep = Endpoint::from_env()?;
+    /// let mut loan = ep.loan::<f64>(1 << 20)?;
+    /// loan.fill(0.25);
+    /// ep.send_loan(Rank(0), Tag(0), loan)?;
+    ///
+    /// let view = ep.recv_view::<f64>(Rank(0), Tag(0))?;
+    /// assert!(view.is_in_place() && view.iter().all(|&x| x == 0.25));
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::PoolExhausted`] if waiting cannot help: the loan is larger than the pool, or this
+    /// rank itself holds all that is lent.
+    pub fn loan<T: Pod>(&mut self, count: usize) -> Result<Loan<T>> {
+        self.lend(count, None)
+    }
+
+    /// As [`loan`](Self::loan), but a full pool is [`Error::PoolExhausted`] at once.
+    pub fn try_loan<T: Pod>(&mut self, count: usize) -> Result<Loan<T>> {
+        self.lend(count, Some(Duration::ZERO))
+    }
+
+    /// Sends a loan, which any receive may match.
+    ///
+    /// A local peer gets the memory itself, at once. A remote peer gets a copy, which does not wait
+    /// for its receive while the receiver's budget has room.
+    pub fn send_loan<'a, T: Pod>(
+        &mut self,
+        to: impl Into<Peer<'a>>,
+        tag: Tag,
+        loan: Loan<T>,
+    ) -> Result<()> {
+        let own = self.observe()?.protocol.pools.is_own(loan.block());
+        let block = loan.into_block();
+        // SAFETY: the block outlives the operation, whether that owns it or this call does.
+        let payload = unsafe { Region::of(block.bytes()) };
+        let outgoing = self.address(to.into(), tag, payload.len())?;
+        let (held, _kept) =
+            if own { (Held::Block(block), None) } else { (Held::Nothing, Some(block)) };
+        self.send_and_wait(outgoing, Mode::Buffered, (payload, held))
+    }
+
+    /// Receives a message of any length: in place if it is a local peer's loan, or else as a copy.
+    pub fn recv_view<'a, T: Pod + Send>(
+        &mut self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+    ) -> Result<View<T>> {
+        self.receive_held::<T>(from.into(), tags.into(), Target::View(allocate::<T>)).map(View::new)
+    }
+
+    fn lend<T: Pod>(&mut self, count: usize, timeout: Option<Duration>) -> Result<Loan<T>> {
+        let needed = Loan::<T>::bytes_for(count)?;
+        let lent = self.wait_until(
+            Wait { silent: true, ..Wait::new("for room in its loan pool", timeout) },
+            |engine| engine.protocol.pools.lend(needed).transpose(),
+            |engine| !engine.protocol.pools.has_borrowers(),
+        );
+        match lent {
+            Ok(Some(block)) => block.map(Loan::new),
+            Ok(None) | Err(Error::Deadlock(_)) => {
+                Err(Error::PoolExhausted { needed, pool: self.observe()?.protocol.pools.size() })
+            }
+            Err(error) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! The progress engine: the protocol joined to the transports, and driven by whoever polls.
+#![forbid(unsafe_code)]
+
+mod backoff;
+mod callbacks;
+mod close;
+mod startup;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+pub(crate) use backoff::{Backoff, Pause};
+pub(crate) use callbacks::{Callbacks, Handler, Orphans, Work};
+
+use crate::bootstrap::Bootstrap;
+use crate::buffer::Region;
+use crate::envelope::Context;
+use crate::protocol::{Held, Label, Mode, OpId, Protocol, Selector, Snapshot, Target};
+use crate::transport::{Awaited, Connections, Transport};
+use crate::{Error, Rank, Result, Settings, Status};
+
+/// How often slow things are looked after, and so the longest nap.
+pub(crate) const TICK: Duration = Duration::from_millis(100);
+const POLLS_PER_CLOCK: u32 = 64;
+/// How many receives may go straight to one ring before everything else gets a turn.
+const EXPRESS_RUN: u32 = 64;
+/// How often such a receive looks at its ring before it becomes an ordinary one: a microsecond or two.
+const EXPRESS_SPINS: u32 = 2048;
+
+pub(crate) struct Engine {
+    pub protocol: Protocol,
+    pub wire: Connections,
+    pub callbacks: Callbacks,
+    pub orphans: Arc<Orphans>,
+    pub settings: Settings,
+    pub rank: Rank,
+    pub size: u32,
+    /// The ranks that share this one's segment.
+    pub node: Vec<Rank>,
+    /// Whether this machine has more ranks than CPUs for them.
+    pub crowded: bool,
+    /// Peers that no operation names, but that the program has asked about since the last tick.
+    pub asked_about: Awaited,
+    polls: u32,
+    express_left: u32,
+    coarse_time: Timespec,
+    next_tick: Instant,
+    contexts_founded: u64,
+    closed: bool,
+    /// Held until close, unless the fabric has it.
+    _bootstrap: Option<Box<dyn Bootstrap>>,
+}
+
+impl Engine {
+    /// One bounded round of work on every transport. Returns whether anything moved.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        self.adopt_orphans();
+        let moved = self.wire.poll(&mut self.protocol) | self.protocol.flush(&mut self.wire);
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(POLLS_PER_CLOCK) { self.watch_clock() | moved } else { moved }
+    }
+
+    /// As [`poll`](Self::poll), for a caller that may have been away for any length of time.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        self.watch_clock() | self.poll()
+    }
+
+    /// Ticks if it is time to. The coarse clock costs a few nanoseconds, and no system call.
+    #[inline]
+    pub fn watch_clock(&mut self) -> bool {
+        let coarse_time = clock_gettime(ClockId::MonotonicCoarse);
+        std::mem::replace(&mut self.coarse_time, coarse_time) != coarse_time && self.tick_if_due()
+    }
+
+    #[cold]
+    fn tick_if_due(&mut self) -> bool {
+        self.wire.hurry();
+        let now = Instant::now();
+        // A nap lasts a whole tick, and the next must be due when it ends.
+        if now + TICK / 10 < self.next_tick {
+            return false;
+        }
+        self.next_tick = now + TICK;
+        let mut awaited = Awaited::default();
+        if self.wire.fabric.is_some() {
+            awaited = self.protocol.awaited();
+            awaited.anyone |= std::mem::take(&mut self.asked_about.anyone);
+            awaited.ranks.append(&mut self.asked_about.ranks);
+            awaited.ranks.sort_unstable();
+            awaited.ranks.dedup();
+        }
+        let before = self.protocol.epoch();
+        self.wire.tick(now, &awaited, &mut self.protocol);
+        self.protocol.trim();
+        self.flush() | (self.protocol.epoch() != before)
+    }
+
+    /// Has the fabric watch `source` for a while, as it would for a pending receive.
+    pub fn ask_about(&mut self, source: Option<Rank>) {
+        match source {
+            _ if self.wire.fabric.is_none() => {}
+            None => self.asked_about.anyone = true,
+            Some(rank) if rank == self.rank || self.asked_about.ranks.contains(&rank) => {}
+            Some(rank) => self.asked_about.ranks.push(rank),
+        }
+    }
+
+    #[inline]
+    pub fn flush(&mut self) -> bool {
+        self.protocol.flush(&mut self.wire)
+    }
+
+    /// Sends a short message with no operation behind it, if it can complete here and now.
+    #[inline(always)]
+    pub fn send_express(&mut self, to: Rank, label: Label, payload: &Region) -> bool {
+        self.protocol.send_express(&mut self.wire, to, label, payload)
+    }
+
+    /// Starts a send to a rank that exists. `shown` is the sender in its status.
+    pub fn send(
+        &mut self,
+        (to, shown): (Rank, Rank),
+        label: Label,
+        mode: Mode,
+        payload: (Region, Held),
+    ) -> OpId {
+        self.adopt_orphans();
+        if self.protocol.is_short_of_credit(to, label.len) {
+            self.wire.hurry();
+            self.poll();
+        }
+        let id = self.protocol.send(&mut self.wire, (to, shown), label, mode, payload);
+        self.flush();
+        id
+    }
+
+    /// Receives straight from a local peer's ring, if nothing else is going on and the next frame
+    /// is the message, whole. With `spin`, it waits a moment for that frame.
+    #[inline(always)]
+    pub fn receive_express(
+        &mut self,
+        selector: &Selector<'_>,
+        buffer: &Region,
+        spin: bool,
+    ) -> Option<Status> {
+        let from = selector.pattern.source?;
+        if self.express_left == 0 {
+            self.end_express_run();
+        }
+        self.express_left -= 1;
+        if !self.protocol.is_idle_for(from) {
+            return None;
+        }
+        let spins = if spin && !self.crowded { EXPRESS_SPINS } else { 1 };
+        let protocol = &mut self.protocol;
+        let take = |frame: &[u8]| protocol.receive_express(from, frame, selector, buffer);
+        let status = self.wire.shm.take_next(from, spins, take)?;
+        self.flush();
+        Some(status)
+    }
+
+    #[cold]
+    fn end_express_run(&mut self) {
+        self.express_left = EXPRESS_RUN;
+        self.progress();
+    }
+
+    #[inline]
+    pub fn receive(&mut self, selector: &Selector<'_>, buffer: Region, target: Target) -> OpId {
+        let id = self.protocol.receive(selector, buffer, target);
+        self.flush();
+        id
+    }
+
+    /// Starts a persistent receive.
+    pub fn subscribe(
+        &mut self,
+        selector: &Selector<'_>,
+        items: Region,
+        target: Target,
+        handler: Handler,
+    ) -> OpId {
+        let id = self.receive(selector, items, target);
+        self.callbacks.subscribe(id, handler, &mut self.protocol);
+        id
+    }
+
+    /// Finishes `id` now and forgets it, so that its buffer is free.
+    pub fn abandon(&mut self, id: OpId) {
+        self.protocol.withdraw(&mut self.wire, id);
+        self.protocol.collect(id);
+        self.flush();
+    }
+
+    /// A context that no rank has made or will make.
+    pub fn found_context(&mut self) -> Result<Context> {
+        self.contexts_founded += 1;
+        Context::founded(self.rank, self.contexts_founded)
+            .ok_or_else(|| Error::system("this rank has made all the groups that it can"))
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.protocol.snapshot(|rank| (rank != self.rank).then(|| self.wire.route(rank)))
+    }
+
+    /// Says on stderr, in one write, what a wait that has stalled is waiting for.
+    pub fn report_stall(&self, what: &str) {
+        let (rank, after) = (self.rank, self.settings.stall_report);
+        let snapshot = self.snapshot();
+        print(&format!(
+            "nearwire: rank {rank} has waited {after:?} {what} with no progress\n{snapshot}\n"
+        ));
+    }
+
+    #[inline]
+    pub fn adopt_orphans(&mut self) {
+        if self.orphans.any() {
+            self.callbacks.adopt(&self.orphans, &mut self.protocol);
+        }
+    }
+}
+
+/// Unlike `eprint!`, this does not panic if stderr is closed.
+fn print(text: &str) {
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
+}

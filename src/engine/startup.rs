@@ -1,0 +1,212 @@
+//! Start-up: agree on the job, share a segment on each node, and open the fabric if it is needed.
+//!
+//! Each step ends in an agreement, so the ranks start together or all fail with one reason.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use bytemuck::{Pod, Zeroable};
+use rustix::thread::CpuSet;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{Callbacks, Engine};
+use crate::bootstrap::{Bootstrap, agree};
+use crate::envelope::Context;
+use crate::protocol::Protocol;
+use crate::transport::fabric::Fabric;
+use crate::transport::shm::meeting::{Meeting, Member};
+use crate::transport::shm::{Node, Shm};
+use crate::transport::{Awaited, Connections, Job, WIRE_VERSION};
+use crate::{Error, Result, Settings, TransportKind};
+
+const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
+
+impl Engine {
+    pub fn start(settings: Settings, mut bootstrap: Box<dyn Bootstrap>) -> Result<Self> {
+        let (job, crowded) = agree_on_job(&mut *bootstrap, &settings)?;
+        let (mut shm, node, pools) = share_node(&mut *bootstrap, &job, &settings)?;
+
+        let one_node = node.len() == job.size as usize;
+        let fabric_first = settings.transports.first() == Some(&TransportKind::Fabric);
+        let (mut fabric, bootstrap) = if job.size == 1 || one_node && !fabric_first {
+            (None, Some(bootstrap))
+        } else if !settings.transports.contains(&TransportKind::Fabric) {
+            return Err(Error::startup(
+                "the job spans several nodes, but NEARWIRE_TRANSPORTS does not allow the fabric",
+            ));
+        } else {
+            match Fabric::start(bootstrap, &job, &settings) {
+                Ok(fabric) => (Some(fabric), None),
+                Err(_) if one_node => (None, None),
+                Err(error) => return Err(error),
+            }
+        };
+        match &mut fabric {
+            Some(_) if fabric_first => shm.stand_down(),
+            Some(fabric) => node.iter().for_each(|&local| fabric.leave_out(local)),
+            None => {}
+        }
+
+        Ok(Self {
+            protocol: Protocol::new(job.rank, job.size, job.allowance, settings.eager_limit, pools),
+            wire: Connections::new(shm, fabric),
+            callbacks: Callbacks::default(),
+            orphans: Default::default(),
+            settings,
+            rank: job.rank,
+            size: job.size,
+            node,
+            crowded,
+            asked_about: Awaited::default(),
+            polls: 0,
+            express_left: 0,
+            coarse_time: clock_gettime(ClockId::MonotonicCoarse),
+            next_tick: Instant::now(),
+            contexts_founded: 0,
+            closed: false,
+            _bootstrap: bootstrap,
+        })
+    }
+}
+
+/// What each rank tells rank 0 first.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Introduction {
+    /// First in every version, so that a mismatch can be named.
+    version: u32,
+    /// How many CPUs' worth of time its cgroup allows, or `u32::MAX`.
+    quota: u32,
+    transports: u32,
+    /// Too little of the key to give it away.
+    key_digest: u32,
+    /// The same for ranks that compete for the same CPUs, whatever their node's label.
+    machine: u64,
+    cpus: [u64; CPU_WORDS],
+}
+
+impl Introduction {
+    fn new(settings: &Settings) -> Self {
+        let affinity = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+        let mut cpus = [0; CPU_WORDS];
+        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| affinity.is_set(cpu)) {
+            cpus[cpu / 64] |= 1 << (cpu % 64);
+        }
+        let usable = std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        Self {
+            version: WIRE_VERSION,
+            quota: if usable < affinity.count() { usable } else { u32::MAX },
+            transports: settings
+                .transports
+                .iter()
+                .fold(0, |all, &kind| all << 4 | (kind as u32 + 1)),
+            key_digest: settings
+                .job_key
+                .as_ref()
+                .map_or(0, |key| (digest(key.as_bytes()) >> 112) as u32 + 1),
+            machine: digest(&boot) as u64,
+            cpus,
+        }
+    }
+
+    fn read(bytes: &[u8]) -> Result<Self, String> {
+        match bytes.first_chunk().map(|version| u32::from_le_bytes(*version)) {
+            Some(version) if version != WIRE_VERSION => Err(format!(
+                "it speaks version {version} of nearwire, and rank 0 version {WIRE_VERSION}"
+            )),
+            _ => {
+                bytemuck::try_pod_read_unaligned(bytes).map_err(|_| "its card is malformed".into())
+            }
+        }
+    }
+}
+
+/// Returns the job, and whether this rank's machine is crowded.
+fn agree_on_job(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<(Job, bool)> {
+    let (rank, size) = (bootstrap.rank(), bootstrap.size());
+    if rank.0 >= size || size > Context::MAX_RANKS {
+        let most = Context::MAX_RANKS;
+        return Err(Error::startup(format!("rank {rank} of {size} is impossible, or over {most}")));
+    }
+    let ballot =
+        settings.validate().map(|()| bytemuck::bytes_of(&Introduction::new(settings)).into());
+    let verdict =
+        agree(bootstrap, "job", ballot.clone().map_err(|error| error.to_string()), found_job);
+    let verdict = ballot.and(verdict)?;
+
+    let malformed = || Error::startup("rank 0's description of the job is malformed");
+    let (random, crowded) = verdict.split_first_chunk::<32>().ok_or_else(malformed)?;
+    let crowded = crowded.get(rank.index() / 8).ok_or_else(malformed)? >> (rank.0 % 8) & 1 == 1;
+    let [id, random_key]: [u128; 2] = bytemuck::pod_read_unaligned(random);
+    let key = settings.job_key.as_ref().map_or(random_key, |key| digest(key.as_bytes()));
+    let host = rustix::system::uname().nodename().to_string_lossy().into();
+    let allowance = settings.unexpected_budget as u64 / u64::from(size - 1).max(1);
+    Ok((Job { rank, size, id, key, host, allowance }, crowded))
+}
+
+/// Rank 0's verdict: a random name and key, and a bit for each rank whose machine is crowded.
+pub(crate) fn found_job(ballots: Vec<Vec<u8>>) -> Result<Vec<u8>, String> {
+    let mut ranks: Vec<Introduction> = Vec::new();
+    for (rank, ballot) in ballots.iter().enumerate() {
+        let it = Introduction::read(ballot).map_err(|reason| format!("rank {rank}: {reason}"))?;
+        let first = ranks.first().unwrap_or(&it);
+        if it.transports != first.transports {
+            return Err(format!("NEARWIRE_TRANSPORTS differs between rank 0 and rank {rank}"));
+        } else if it.key_digest != first.key_digest {
+            return Err(format!("NEARWIRE_JOB_KEY differs between rank 0 and rank {rank}"));
+        }
+        ranks.push(it);
+    }
+
+    let mut machines: HashMap<u64, (u32, [u64; CPU_WORDS])> = HashMap::new();
+    for it in &ranks {
+        let (count, cpus) = machines.entry(it.machine).or_default();
+        *count += 1;
+        cpus.iter_mut().zip(it.cpus).for_each(|(all, own)| *all |= own);
+    }
+    let mut verdict = vec![0; 32 + ranks.len().div_ceil(8)];
+    rustix::rand::getrandom(&mut verdict[..32], rustix::rand::GetRandomFlags::empty())
+        .map_err(|error| format!("cannot draw a job key: {error}"))?;
+    for (rank, it) in ranks.iter().enumerate() {
+        let (count, cpus) = machines[&it.machine];
+        let cpus: u32 = cpus.iter().map(|word| word.count_ones()).sum();
+        verdict[32 + rank / 8] |= u8::from(count > cpus.min(it.quota)) << (rank % 8);
+    }
+    Ok(verdict)
+}
+
+/// A rank that may not use shared memory is a node by itself, with a segment for its loans.
+fn share_node(
+    bootstrap: &mut dyn Bootstrap,
+    job: &Job,
+    settings: &Settings,
+) -> Result<(Shm, Vec<crate::Rank>, crate::loan::Pools)> {
+    let me = Member::new(job, settings);
+    let meeting = if job.size > 1 && settings.transports.contains(&TransportKind::Shm) {
+        Meeting::begin(job, digest(settings.node.as_deref().unwrap_or_default().as_bytes()), &me)
+    } else {
+        Ok(Meeting::Alone)
+    };
+    bootstrap.barrier()?;
+    let shared = meeting
+        .and_then(|meeting| meeting.finish(job, me))
+        .map_err(|error| Error::system(format!("cannot share memory on {}: {error}", job.host)))
+        .and_then(|(roster, segment)| Node::attach(roster, segment, job.rank))
+        .and_then(|node| {
+            let (ranks, pools) = (node.ranks(), node.pools());
+            Ok((Shm::new(node, job)?, ranks, pools))
+        });
+    let ballot = shared.as_ref().map(|_| Vec::new()).map_err(Error::to_string);
+    agree(bootstrap, "node", ballot, |_| Ok(Vec::new()))?;
+    shared
+}
+
+/// FNV-1a, which unlike the standard hasher is the same in every build. The last round spreads
+/// the final bytes over the high bits.
+fn digest(bytes: &[u8]) -> u128 {
+    const BASIS: u128 = 0x6c62_272e_07bb_0142_62b8_2175_6295_c58d;
+    const PRIME: u128 = 0x0000_0000_0100_0000_0000_0000_0000_013b;
+    let padded = bytes.iter().chain(&[0; 16]);
+    padded.fold(BASIS, |hash, &byte| (hash ^ u128::from(byte)).wrapping_mul(PRIME))
+}

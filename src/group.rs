@@ -1,0 +1,205 @@
+//! Groups of ranks, and the ways to name where a message goes and where it may come from.
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::envelope::{Context, Pattern};
+use crate::protocol::Selector;
+use crate::{Error, Rank, Result, Tag, Tags};
+
+/// Some of the job's ranks, numbered from zero, with a context of their own: a message sent in a
+/// group is only ever matched in that group.
+///
+/// Get one from [`world`](crate::Endpoint::world), [`node`](crate::Endpoint::node),
+/// [`duplicate`](crate::Endpoint::duplicate) or [`split`](crate::Endpoint::split). Clones are the
+/// same group, which is freed with the last of them.
+///
+/// ```
+/// # use nearwire::{Endpoint, Rank, Tag};
+/// # let mut ep = Endpoint::from_env()?;
+/// let library = ep.duplicate(&ep.world())?;
+/// ep.send(library.at(Rank(0)), Tag(1), b"private")?;
+/// assert_eq!(ep.try_probe(Rank(0), Tag(1))?, None);
+/// assert_eq!(ep.recv_vec::<u8>(library.any(), Tag(1))?.0, b"private");
+/// # Ok::<(), nearwire::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Group {
+    context: Context,
+    table: Arc<Table>,
+}
+
+struct Table {
+    /// The job's rank for each of the group's.
+    members: Vec<Rank>,
+    /// Pairs of the job's rank and the group's, sorted.
+    reverse: Vec<(Rank, Rank)>,
+    rank: Rank,
+}
+
+impl Group {
+    /// `me` is one of `members`, and both are ranks of the job.
+    pub(crate) fn new(context: Context, members: Vec<Rank>, me: Rank) -> Self {
+        let mut reverse: Vec<_> = members.iter().copied().zip((0..).map(Rank)).collect();
+        reverse.sort_unstable();
+        let rank = members.iter().position(|&member| member == me).expect("a group has its maker");
+        Self { context, table: Arc::new(Table { members, reverse, rank: Rank(rank as u32) }) }
+    }
+
+    /// The same ranks in another context.
+    pub(crate) fn in_context(&self, context: Context) -> Self {
+        Self { context, table: self.table.clone() }
+    }
+
+    pub(crate) fn context(&self) -> Context {
+        self.context
+    }
+
+    /// This process's rank in the group.
+    pub fn rank(&self) -> Rank {
+        self.table.rank
+    }
+
+    /// How many ranks the group has.
+    pub fn size(&self) -> u32 {
+        self.table.members.len() as u32
+    }
+
+    /// The job's rank of each member, in the group's order.
+    pub fn members(&self) -> &[Rank] {
+        &self.table.members
+    }
+
+    /// The rank in this group of a rank of the job, if it is a member.
+    pub fn rank_of(&self, job_rank: Rank) -> Option<Rank> {
+        let reverse = &self.table.reverse;
+        reverse.binary_search_by_key(&job_rank, |pair| pair.0).ok().map(|nth| reverse[nth].1)
+    }
+
+    /// The member `rank`, to send to or receive from.
+    pub fn at(&self, rank: Rank) -> Peer<'_> {
+        Peer { rank, group: Some(self) }
+    }
+
+    /// Any member, to receive from.
+    pub fn any(&self) -> Source<'_> {
+        Source::AnyIn(self)
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}
+
+/// One rank: a [`Rank`] of the job converts into this, and [`Group::at`] gives one of a group.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer<'a> {
+    rank: Rank,
+    group: Option<&'a Group>,
+}
+
+impl From<Rank> for Peer<'_> {
+    #[inline]
+    fn from(rank: Rank) -> Self {
+        Self { rank, group: None }
+    }
+}
+
+impl Peer<'_> {
+    /// The context, and the rank in a job of `size`.
+    #[inline(always)]
+    pub(crate) fn resolve(self, size: u32) -> Result<(Context, Rank)> {
+        let (context, rank) = match self.group {
+            None => (Context::WORLD, self.rank),
+            Some(group) => match group.members().get(self.rank.index()) {
+                Some(&member) => (group.context, member),
+                None => return Err(Error::RankOutOfRange { rank: self.rank, size: group.size() }),
+            },
+        };
+        if rank.0 < size { Ok((context, rank)) } else { Err(Error::RankOutOfRange { rank, size }) }
+    }
+
+    /// The rank by which this peer knows `me`.
+    #[inline]
+    pub(crate) fn sees(self, me: Rank) -> Rank {
+        self.group.map_or(me, Group::rank)
+    }
+}
+
+/// Where a message may come from. A [`Rank`], a [`Peer`] and a `&`[`Claim`] convert into this.
+#[derive(Clone, Copy, Debug)]
+pub enum Source<'a> {
+    /// Any rank of the job, outside every group.
+    Any,
+    /// Any member of a group.
+    AnyIn(&'a Group),
+    /// One rank.
+    Peer(Peer<'a>),
+    /// The one message that a claim holds.
+    Claimed(&'a Claim),
+}
+
+impl From<Rank> for Source<'_> {
+    #[inline]
+    fn from(rank: Rank) -> Self {
+        Self::Peer(rank.into())
+    }
+}
+
+impl<'a> From<Peer<'a>> for Source<'a> {
+    #[inline]
+    fn from(peer: Peer<'a>) -> Self {
+        Self::Peer(peer)
+    }
+}
+
+impl<'a> From<&'a Claim> for Source<'a> {
+    fn from(claim: &'a Claim) -> Self {
+        Self::Claimed(claim)
+    }
+}
+
+impl<'a> Source<'a> {
+    #[inline(always)]
+    pub(crate) fn select(self, tags: Tags, size: u32) -> Result<Selector<'a>> {
+        let (context, source, tags, shown, group) = match self {
+            Self::Any => (Context::WORLD, None, tags, Rank(0), None),
+            Self::AnyIn(group) => (group.context, None, tags, Rank(0), Some(group)),
+            Self::Peer(peer) => {
+                let (context, rank) = peer.resolve(size)?;
+                (context, Some(rank), tags, peer.rank, None)
+            }
+            Self::Claimed(&Claim { envelope, status }) => {
+                // Naming the one tag keeps the lookup hashed.
+                let tags = if tags.contains(envelope.tag) { envelope.tag.into() } else { tags };
+                let (_, rank) = Peer::from(envelope.source).resolve(size)?;
+                (envelope.context, Some(rank), tags, status.source, None)
+            }
+        };
+        Ok(Selector { pattern: Pattern { context, tags, source }, shown, group })
+    }
+}
+
+/// A message that [`claim`](crate::Endpoint::claim) has set aside. Only a receive that gives the
+/// claim as its source can match it, and it stays queued until one does.
+#[derive(Debug)]
+#[must_use = "a claimed message stays queued until it is received"]
+pub struct Claim {
+    pub(crate) envelope: crate::envelope::Envelope,
+    pub(crate) status: crate::Status,
+}
+
+impl Claim {
+    /// The message's source, tag and length.
+    pub fn status(&self) -> crate::Status {
+        self.status
+    }
+
+    /// The message's tag.
+    pub fn tag(&self) -> Tag {
+        self.status.tag
+    }
+}

@@ -1,0 +1,296 @@
+//! Where receives meet messages, whichever comes first; and probes, which only look.
+
+use super::frame::Header;
+use super::operation::{Held, Notice, OpId, Selector, State, Target};
+use super::queue::Slot;
+use super::unexpected::{Body, Unexpected};
+use super::{Chore, Posted, Protocol};
+use crate::buffer::Region;
+use crate::envelope::{Context, Envelope, Pattern};
+use crate::{Claim, Error, Rank, Result, Status};
+
+impl Protocol {
+    /// Whether the next frame from `from` may go to [`receive_express`](Self::receive_express):
+    /// nothing older can claim it, and nothing else needs the engine.
+    #[inline(always)]
+    pub fn is_idle_for(&self, from: Rank) -> bool {
+        let between_messages =
+            |peer: &super::Peer| peer.assembly.is_none() && peer.error().is_none();
+        self.ops.is_empty()
+            && self.unexpected.is_empty()
+            && !self.has_output()
+            && self.peers.get(from.index()).is_some_and(between_messages)
+    }
+
+    /// Receives `frame` with no operation behind it, if it is a whole message that matches and fits.
+    #[inline(always)]
+    pub fn receive_express(
+        &mut self,
+        from: Rank,
+        frame: &[u8],
+        selector: &Selector<'_>,
+        buffer: &Region,
+    ) -> Option<Status> {
+        let (label, payload) = Header::read_whole(frame)?;
+        let Pattern { context, tags, .. } = selector.pattern;
+        if label.context != context || !tags.contains(label.tag) {
+            return None;
+        }
+        if label.len == buffer.len() {
+            // A length that the caller's code knows lets the copy compile to a few moves.
+            buffer.write(0, &payload[..buffer.len()]);
+        } else if label.len < buffer.len() && label.len.is_multiple_of(buffer.item()) {
+            buffer.write(0, payload);
+        } else {
+            return None;
+        }
+        self.peers[from.index()].messages_received += 1;
+        self.return_credit(from, label.len);
+        Some(Status { source: selector.shown, tag: label.tag, len: label.len })
+    }
+
+    /// Starts a receive. For a target that allocates, `buffer` is empty and gives the item size.
+    #[inline]
+    pub fn receive(&mut self, selector: &Selector<'_>, buffer: Region, target: Target) -> OpId {
+        let pattern = selector.pattern;
+        let told = self.told_in(pattern.context);
+        let (id, op) = self.ops.start(false, buffer);
+        (op.peer, op.context, op.target, op.told) = (pattern.source, pattern.context, target, told);
+        op.status.source = selector.shown;
+        if let Some(group) = selector.group {
+            op.group = Some(group.clone());
+        }
+        if !self.unexpected.is_empty() && self.take_unexpected(id, &pattern) {
+            return id;
+        }
+        match self.never_coming(&pattern) {
+            Some(error) => self.ops.fail(id, error),
+            None => {
+                self.ops[id].state = State::Posted(self.posted.push(Posted { pattern, op: id }))
+            }
+        }
+        id
+    }
+
+    /// The oldest message that a receive would match now.
+    pub fn probe(&mut self, selector: &Selector<'_>) -> Result<Option<Status>> {
+        let found = self.look_for(selector)?.map(|slot| self.unexpected.get(slot));
+        Ok(found.map(|message| selector.status(&message.envelope, message.len)))
+    }
+
+    /// Moves the oldest matching message into a context of its own, where no other receive sees it.
+    pub fn claim(&mut self, selector: &Selector<'_>) -> Result<Option<Claim>> {
+        let Some(slot) = self.look_for(selector)? else { return Ok(None) };
+        let mut message = self.unexpected.remove(slot);
+        self.claims = self.claims.wrapping_add(1);
+        message.envelope.context = Context::claimed(self.claims);
+        let status = selector.status(&message.envelope, message.len);
+        let claim = Claim { envelope: message.envelope, status };
+        self.unexpected.push(message);
+        Ok(Some(claim))
+    }
+
+    /// Starts to copy the first bytes of the oldest matching message, which stays queued.
+    pub fn peek(&mut self, selector: &Selector<'_>, buffer: Region) -> Result<Option<OpId>> {
+        let Some(slot) = self.look_for(selector)? else { return Ok(None) };
+        let message = self.unexpected.get(slot);
+        let (id, op) = self.ops.start(false, buffer);
+        (op.peer, op.context) = (Some(message.envelope.source), message.envelope.context);
+        (op.status, op.target) = (selector.status(&message.envelope, message.len), Target::Peek);
+        match &message.body {
+            &Body::Announced { send, contiguous } => self.fetch(id, send, contiguous),
+            Body::Lost(error) => self.ops.fail(id, error.clone()),
+            _ => {
+                buffer.write(0, message.payload().unwrap_or_default());
+                self.ops.succeed(id);
+            }
+        }
+        Ok(Some(id))
+    }
+
+    fn look_for(&mut self, selector: &Selector<'_>) -> Result<Option<Slot>> {
+        let found = self.find_unexpected(&selector.pattern);
+        if found.is_some() {
+            return Ok(found);
+        }
+        let error =
+            self.never_coming(&selector.pattern).or_else(|| self.failure_for_probe(selector));
+        error.map_or(Ok(None), Err)
+    }
+
+    #[inline]
+    pub(super) fn find_unexpected(&mut self, pattern: &Pattern) -> Option<Slot> {
+        self.unexpected.find(pattern.exact(), |message| pattern.matches(&message.envelope))
+    }
+
+    /// Why no message that is not already here can match.
+    #[inline]
+    fn never_coming(&self, pattern: &Pattern) -> Option<Error> {
+        if pattern.context.is_claimed() {
+            return Some(Error::invalid(
+                "the claimed message was already received, or has another tag",
+            ));
+        }
+        self.peers[pattern.source?.index()].error().cloned()
+    }
+
+    /// Gives a new receive what is waiting for it. Returns whether it wants nothing more.
+    fn take_unexpected(&mut self, id: OpId, pattern: &Pattern) -> bool {
+        while let Some(slot) = self.find_unexpected(pattern) {
+            let message = self.unexpected.get(slot);
+            let (envelope, len) = (message.envelope, message.len);
+            let lent = matches!(message.body, Body::Lent(_));
+            let Some(receiver) = self.accept(id, &envelope, len, lent) else { return true };
+            let message = self.unexpected.remove(slot);
+            self.deliver(receiver, message);
+            if receiver == id {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Delivers a message that has just arrived, or queues it.
+    pub(super) fn arrive(&mut self, message: Unexpected) {
+        if let Some(unmatched) = self.offer(message) {
+            self.unexpected.push(unmatched);
+        }
+    }
+
+    /// Delivers a message to the oldest receive that matches, or hands it back.
+    pub(super) fn offer(&mut self, message: Unexpected) -> Option<Unexpected> {
+        let lent = matches!(message.body, Body::Lent(_));
+        let Some(id) = self.match_posted(&message.envelope, message.len, lent) else {
+            return Some(message);
+        };
+        self.deliver(id, message);
+        None
+    }
+
+    /// The receive that takes this message, ready for its bytes.
+    #[inline(always)]
+    pub(super) fn match_posted(
+        &mut self,
+        envelope: &Envelope,
+        len: usize,
+        lent: bool,
+    ) -> Option<OpId> {
+        loop {
+            let slot =
+                self.posted.find(Some(*envelope), |posted| posted.pattern.matches(envelope))?;
+            let id = self.posted.get(slot).op;
+            let receiver = self.accept(id, envelope, len, lent);
+            if receiver.is_none_or(|receiver| receiver == id) {
+                self.posted.remove(slot);
+            }
+            if receiver.is_some() {
+                return receiver;
+            }
+        }
+    }
+
+    /// Binds a receive, or the child of a persistent one, to a message. A receive that cannot take
+    /// the message fails and leaves it for another.
+    #[inline(always)]
+    fn accept(&mut self, id: OpId, envelope: &Envelope, len: usize, lent: bool) -> Option<OpId> {
+        let op = &mut self.ops[id];
+        let whole_items = len == op.region.len() || len.is_multiple_of(op.region.item());
+        if whole_items && matches!(op.target, Target::Buffer) {
+            op.record_match(envelope, len);
+            return Some(id);
+        }
+        self.accept_allocating(id, envelope, len, lent)
+            .map_err(|error| self.ops.fail(id, error))
+            .ok()
+    }
+
+    #[inline(never)]
+    fn accept_allocating(
+        &mut self,
+        id: OpId,
+        envelope: &Envelope,
+        len: usize,
+        lent: bool,
+    ) -> Result<OpId> {
+        let op = &mut self.ops[id];
+        let item = op.region.item();
+        if !len.is_multiple_of(item) {
+            op.record_match(envelope, len);
+            return Err(Error::ItemSize { status: op.status, item });
+        }
+        let vector = match op.target {
+            Target::View(_) | Target::Each(_) if lent => None,
+            Target::Buffer | Target::Peek => None,
+            Target::Fresh(allocate) | Target::View(allocate) | Target::Each(allocate) => {
+                let refusal =
+                    || Error::system(format!("cannot allocate {len} bytes for a message"));
+                Some(allocate(len).ok_or_else(refusal)?)
+            }
+        };
+        let receiver = self.spawn_if_persistent(id, envelope.source);
+        let op = &mut self.ops[receiver];
+        op.record_match(envelope, len);
+        if let Some((vector, region)) = vector {
+            (op.held, op.region) = (Held::Vector(vector), region);
+        }
+        Ok(receiver)
+    }
+
+    fn spawn_if_persistent(&mut self, parent: OpId, source: Rank) -> OpId {
+        let from = &self.ops[parent];
+        let Target::Each(allocate) = from.target else { return parent };
+        let inherited = (from.peer, from.context, from.status, from.group.clone());
+        let (child, op) = self.ops.start(false, Region::EMPTY);
+        (op.peer, op.context, op.status, op.group) = inherited;
+        (op.target, op.notify) = (Target::View(allocate), true);
+        self.ops.notices.push_back(Notice::Spawned { parent, child, source });
+        child
+    }
+
+    #[inline]
+    fn deliver(&mut self, id: OpId, message: Unexpected) {
+        let op = &mut self.ops[id];
+        let from = message.envelope.source;
+        match message.body {
+            Body::Inline(bytes) => op.region.write(0, &bytes[..message.len]),
+            Body::Copied(bytes) => {
+                op.region.write(0, &bytes);
+                self.spares.give_back(bytes);
+            }
+            Body::Lent(block) => {
+                match op.target {
+                    Target::View(_) => op.held = Held::Block(block),
+                    _ => op.region.write(0, block.bytes()),
+                }
+                return self.ops.filled(id);
+            }
+            Body::Announced { send, contiguous } => return self.fetch(id, send, contiguous),
+            Body::Lost(error) => return self.ops.fail(id, error),
+        }
+        self.ops.filled(id);
+        if from != self.me {
+            self.let_go(from, message.len);
+        }
+    }
+
+    /// Gets an announced payload from its sender.
+    fn fetch(&mut self, receive: OpId, send: OpId, contiguous: bool) {
+        let op = &mut self.ops[receive];
+        let from = op.peer.expect("a matched receive has a peer");
+        let (buffer, peek) = (op.region, matches!(op.target, Target::Peek));
+        if let Some(error) = self.peers[from.index()].error() {
+            self.ops.fail(receive, error.clone());
+        } else if from != self.me {
+            (op.state, op.remote, op.arrived) = (State::Pulling, send, 0);
+            self.chores.push_back(Chore::Pull { receive, contiguous });
+        } else if let Some(own) = self.ops.expecting(send, from, State::Announced) {
+            own.region.copy_to(&buffer);
+            if !peek {
+                self.ops.succeed(send);
+            }
+            self.ops.filled(receive);
+        } else {
+            self.ops.fail(receive, Error::Withdrawn { rank: from });
+        }
+    }
+}

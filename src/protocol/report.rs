@@ -1,0 +1,226 @@
+//! A picture of the engine for a person: what it waits for, what it holds, and what it has moved.
+
+use std::fmt;
+
+use super::Protocol;
+use super::operation::State;
+use super::peer::PeerState;
+use super::unexpected::cost;
+use crate::{Failure, Rank, Tag, Tags, TransportKind};
+
+/// The most operations, and the most messages, that a snapshot lists.
+const LISTED: usize = 16;
+
+/// The state of an endpoint at one moment. Printed, it is the body of the stall report.
+///
+/// Ranks are those of the job.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// How many operations are unfinished.
+    pub pending_count: usize,
+    /// Up to 16 of them.
+    pub pending: Vec<Pending>,
+    /// How many messages no receive has matched.
+    pub unexpected_count: usize,
+    /// The oldest 16 of them.
+    pub unexpected: Vec<Waiting>,
+    /// How much of the budget they take.
+    pub unexpected_bytes: u64,
+    /// Each peer's share of the budget.
+    pub allowance: u64,
+    /// The peers whose share of our budget has no room for a message of the eager limit.
+    pub full_here: Vec<Rank>,
+    /// The peers in whose budget our share has no such room.
+    pub full_there: Vec<Rank>,
+    /// The peers that have failed.
+    pub failed: Vec<Failure>,
+    /// Messages over shared memory.
+    pub shm: Traffic,
+    /// Messages over the fabric.
+    pub fabric: Traffic,
+    /// Messages from this rank to itself.
+    pub own: Traffic,
+}
+
+/// Counts of messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Handed to the transport.
+    pub sent: u64,
+    /// Arrived, whether matched or not.
+    pub received: u64,
+}
+
+/// An unfinished operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pending {
+    /// How far it has got.
+    pub activity: Activity,
+    /// The other rank, or `None` for any.
+    pub peer: Option<Rank>,
+    /// Its tag, or the tags it accepts.
+    pub tags: Tags,
+    /// Its context, which is zero outside groups and collectives.
+    pub context: u64,
+}
+
+/// How far an operation has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activity {
+    /// A receive that no message has matched.
+    AwaitingMessage,
+    /// A send that no receive has matched.
+    AwaitingReceive,
+    /// A send for which the transport has no room until the peer polls.
+    AwaitingRoom,
+    /// A matched send.
+    Sending,
+    /// A matched receive.
+    Receiving,
+}
+
+/// An unexpected message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Waiting {
+    /// Its sender.
+    pub source: Rank,
+    /// Its tag.
+    pub tag: Tag,
+    /// Its length in bytes.
+    pub len: usize,
+    /// Its context, which is zero outside groups and collectives.
+    pub context: u64,
+}
+
+impl Protocol {
+    pub fn snapshot(&self, route: impl Fn(Rank) -> Option<TransportKind>) -> Snapshot {
+        let pending = self.ops.unfinished().map(|(_, op)| {
+            let (activity, tags) = match op.state {
+                State::Posted(slot) => {
+                    (Activity::AwaitingMessage, self.posted.get(slot).pattern.tags)
+                }
+                State::Announced => (Activity::AwaitingReceive, op.status.tag.into()),
+                State::Queued | State::InFlight => (Activity::AwaitingRoom, op.status.tag.into()),
+                _ if op.sending => (Activity::Sending, op.status.tag.into()),
+                _ => (Activity::Receiving, op.status.tag.into()),
+            };
+            Pending { activity, peer: op.peer, tags, context: op.context.0 }
+        });
+        let unexpected = self.unexpected.iter().map(|(_, message)| Waiting {
+            source: message.envelope.source,
+            tag: message.envelope.tag,
+            len: message.len,
+            context: message.envelope.context.0,
+        });
+        let mut snapshot = Snapshot {
+            pending_count: self.ops.unfinished().count(),
+            pending: pending.take(LISTED).collect(),
+            unexpected_count: self.unexpected.len(),
+            unexpected: unexpected.take(LISTED).collect(),
+            allowance: self.allowance,
+            failed: self.failures.iter().map(|failure| Failure::clone(failure)).collect(),
+            ..Snapshot::default()
+        };
+        let largest = cost(self.eager_below.saturating_sub(1).min(isize::MAX as usize));
+        let is_full = |used: u64, of: u64| used > of / 2 && used.saturating_add(largest) > of;
+        for (rank, peer) in (0..).map(Rank).zip(&self.peers) {
+            let traffic = match route(rank) {
+                Some(TransportKind::Shm) => &mut snapshot.shm,
+                Some(TransportKind::Fabric) => &mut snapshot.fabric,
+                None => &mut snapshot.own,
+            };
+            traffic.sent += peer.messages_sent;
+            traffic.received += peer.messages_received;
+            snapshot.unexpected_bytes += peer.held;
+            if is_full(peer.held + peer.owed, self.allowance) {
+                snapshot.full_here.push(rank);
+            }
+            let theirs = peer.link.allowance;
+            if matches!(peer.state, PeerState::Up) && is_full(theirs - peer.credit, theirs) {
+                snapshot.full_there.push(rank);
+            }
+        }
+        snapshot
+    }
+}
+
+impl fmt::Display for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        list(f, "pending operations", self.pending_count, &self.pending)?;
+        list(f, "unexpected messages", self.unexpected_count, &self.unexpected)?;
+        write!(
+            f,
+            "  budget: {} bytes held, {} allowed a peer",
+            self.unexpected_bytes, self.allowance
+        )?;
+        if self.full_here.is_empty() && self.full_there.is_empty() {
+            write!(f, "; not full")?;
+        }
+        for rank in self.full_here.iter().take(LISTED) {
+            write!(f, "; full for rank {rank}")?;
+        }
+        for rank in self.full_there.iter().take(LISTED) {
+            write!(f, "; full at rank {rank}")?;
+        }
+        writeln!(f)?;
+        for failure in &self.failed {
+            writeln!(f, "  {failure}")?;
+        }
+        let Self { shm, fabric, .. } = self;
+        write!(f, "  sent shm={} fabric={}, ", shm.sent, fabric.sent)?;
+        write!(f, "received shm={} fabric={}", shm.received, fabric.received)
+    }
+}
+
+fn list(
+    f: &mut fmt::Formatter<'_>,
+    what: &str,
+    count: usize,
+    some: &[impl fmt::Display],
+) -> fmt::Result {
+    writeln!(f, "  {what}: {count}")?;
+    some.iter().try_for_each(|item| writeln!(f, "    {item}"))?;
+    if count > some.len() { writeln!(f, "    and {} more", count - some.len()) } else { Ok(()) }
+}
+
+impl fmt::Display for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (what, why) = match self.activity {
+            Activity::AwaitingMessage => ("receive from", "no message yet"),
+            Activity::AwaitingReceive => ("send to", "no receive yet"),
+            Activity::AwaitingRoom => ("send to", "the peer is not polling"),
+            Activity::Sending => ("send to", "under way"),
+            Activity::Receiving => ("receive from", "under way"),
+        };
+        match self.peer {
+            Some(rank) => write!(f, "{what} rank {rank}")?,
+            None => write!(f, "{what} any rank")?,
+        }
+        write!(f, ", {}{}: {why}", self.tags, InContext(self.context))
+    }
+}
+
+impl fmt::Display for Waiting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { source, tag, len, context } = *self;
+        write!(f, "from rank {source}, tag {tag}{}: {len} bytes", InContext(context))
+    }
+}
+
+struct InContext(u64);
+
+impl fmt::Display for InContext {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match crate::envelope::Context(self.0) {
+            context if context.is_claimed() => write!(f, ", claimed"),
+            context if context.is_collective() => write!(f, ", in a collective"),
+            crate::envelope::Context::WORLD => Ok(()),
+            context => write!(f, ", in context {:#x}", context.0),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! A peer that sends any bytes at all. It may be expelled, but it must not crash the rank, write
+//! outside a buffer, or make it hold more than the allowance.
+
+use super::wire::Wire;
+use crate::buffer::Region;
+use crate::envelope::{Context, Pattern};
+use crate::protocol::{Held, Label, Mode, Selector, Target};
+use crate::transport::Events;
+use crate::{Rank, Tag, Tags};
+
+const ALLOWANCE: u64 = 2048;
+const GUARD: u8 = 0xa5;
+
+/// Feeds frames, each after a byte that gives its length, to a rank with operations under way.
+/// Returns whether the sender was expelled.
+pub fn frames(mut bytes: &[u8]) -> bool {
+    let peer = Rank(1);
+    let payload = [1u8; 400];
+    let mut buffers = [[GUARD; 401]; 4];
+    let mut wire = Wire::new(2, ALLOWANCE, false, 1000);
+    let mut protocol = super::protocol(Rank(0), 2, ALLOWANCE, 100);
+
+    for (nth, buffer) in buffers.iter_mut().enumerate() {
+        let label = Label { context: Context::WORLD, tag: Tag(0), len: payload.len() };
+        // SAFETY: both arrays outlive the protocol, and are left alone until it is dropped.
+        let (from, into) = unsafe { (Region::of(&payload), Region::of_mut(&mut buffer[..400])) };
+        protocol.send(&mut wire, (peer, Rank(0)), label, Mode::Standard, (from, Held::Nothing));
+        let pattern = Pattern {
+            context: Context::WORLD,
+            tags: Tags::masked(Tag(nth as u64), 3),
+            source: None,
+        };
+        protocol.receive(&Selector { pattern, shown: peer, group: None }, into, Target::Buffer);
+    }
+    while let Some((&len, rest)) = bytes.split_first() {
+        let frame;
+        (frame, bytes) = rest.split_at(rest.len().min(len.into()));
+        protocol.flush(&mut wire);
+        protocol.frame(peer, frame);
+        assert!(protocol.snapshot(|_| None).unexpected_bytes <= ALLOWANCE);
+    }
+    protocol.flush(&mut wire);
+    protocol.withdraw_all(&mut wire);
+    let expelled = !protocol.failures().is_empty();
+    drop(protocol);
+    assert!(wire.placements.is_empty() && buffers.iter().all(|buffer| buffer[400] == GUARD));
+    expelled
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    /// Close enough to a real frame to get past the first checks.
+    fn frame() -> impl Strategy<Value = Vec<u8>> {
+        let operation = (0..9u64).prop_map(|index| 1 << 32 | index);
+        let word = prop_oneof![3 => 0..4u64, 3 => 0..500u64, 3 => operation, 1 => any::<u64>()];
+        let payload = prop_oneof![3 => Just(0), 1 => 0..190usize];
+        (0..13u64, prop::array::uniform6(word), payload).prop_map(|(kind, words, payload)| {
+            let header = [kind].into_iter().chain(words).flat_map(u64::to_le_bytes);
+            [56 + payload as u8].into_iter().chain(header).chain(vec![7; payload]).collect()
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 4000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn no_frames_break_a_rank(frames in prop::collection::vec(frame(), 0..8)) {
+            super::frames(&frames.concat());
+        }
+    }
+
+    #[test]
+    fn a_malformed_frame_expels_its_sender_and_a_good_one_does_not() {
+        assert!(super::frames(&[3, 1, 2, 3]));
+        assert!(!super::frames(&[[16, 1].as_slice(), &[0; 15]].concat()));
+    }
+}

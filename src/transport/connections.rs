@@ -1,0 +1,181 @@
+//! The table of connections: each peer is reached by the first transport that can.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::fabric::Fabric;
+use super::shm::Shm;
+use super::{Awaited, Class, Events, Link, Nap, Placement, Transport};
+use crate::{Rank, Result, TransportKind};
+
+/// Polling the fabric can be a system call, so while it is idle and local peers are not, it is
+/// polled about this often.
+const IDLE_PERIOD: Duration = Duration::from_micros(25);
+/// It counts as idle this long after its last frame.
+const IDLE_AFTER: Duration = Duration::from_micros(500);
+const MAX_STRIDE: u32 = 4096;
+
+pub(crate) struct Connections {
+    pub shm: Shm,
+    /// Present if any peer is beyond shared memory.
+    pub fabric: Option<Box<Fabric>>,
+    pace: Pace,
+}
+
+/// Turns [`IDLE_PERIOD`] into a count of polls, which is cheaper to follow than a clock.
+struct Pace {
+    countdown: u32,
+    stride: u32,
+    used: bool,
+    last_poll: Instant,
+    last_use: Instant,
+}
+
+impl Connections {
+    pub fn new(shm: Shm, fabric: Option<Fabric>) -> Self {
+        let now = Instant::now();
+        let pace = Pace { countdown: 0, stride: 1, used: false, last_poll: now, last_use: now };
+        Self { shm, fabric: fabric.map(Box::new), pace }
+    }
+
+    pub fn route(&self, peer: Rank) -> TransportKind {
+        if self.shm.reaches(peer) { TransportKind::Shm } else { TransportKind::Fabric }
+    }
+
+    /// Has the next poll cover the fabric, because more time has passed than the count shows.
+    #[inline]
+    pub fn hurry(&mut self) {
+        self.pace.countdown = 0;
+    }
+
+    /// Undoes a [`prepare_nap`](Transport::prepare_nap) and its descriptors.
+    pub fn end_nap(&mut self) {
+        self.shm.end_nap();
+        self.hurry();
+    }
+
+    /// What to sleep on: one nap for each transport. `None` if there is work.
+    pub fn prepare_naps(&mut self) -> Option<[Nap; 2]> {
+        let remote = self.prepare_nap();
+        self.hurry();
+        Some([remote?, self.shm.prepare_nap()?])
+    }
+
+    fn remote(&mut self) -> &mut Fabric {
+        (self.pace.used, self.pace.countdown) = (true, 0);
+        self.fabric.as_mut().expect("a job with a remote peer has a fabric")
+    }
+
+    #[inline(never)]
+    fn send_remote(
+        &mut self,
+        peer: Rank,
+        class: Class,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        self.remote().send(peer, class, len, fill)
+    }
+
+    #[inline(never)]
+    fn poll_remote(&mut self, events: &mut impl Events) -> bool {
+        let moved = self.fabric.as_mut().is_some_and(|fabric| fabric.poll(events));
+        self.pace.used |= moved;
+        if !self.shm.is_quiet() {
+            self.pace.restart(Instant::now());
+        }
+        moved
+    }
+}
+
+impl Pace {
+    fn restart(&mut self, now: Instant) {
+        if std::mem::take(&mut self.used) {
+            self.last_use = now;
+        }
+        let elapsed = now - std::mem::replace(&mut self.last_poll, now);
+        self.stride = if now - self.last_use < IDLE_AFTER {
+            1
+        } else {
+            let fitting = self.stride as f32 * IDLE_PERIOD.div_duration_f32(elapsed);
+            (fitting as u32).clamp(1, MAX_STRIDE.min(2 * self.stride))
+        };
+        self.countdown = self.stride - 1;
+    }
+}
+
+impl Transport for Connections {
+    fn connect(&mut self, peer: Rank) -> Result<Link> {
+        if self.shm.reaches(peer) { self.shm.connect(peer) } else { self.remote().connect(peer) }
+    }
+
+    fn host(&mut self, peer: Rank) -> Arc<str> {
+        match &mut self.fabric {
+            Some(fabric) if !self.shm.reaches(peer) => fabric.host(peer),
+            _ => self.shm.host(),
+        }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, peer: Rank, class: Class, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        if self.shm.reaches(peer) {
+            self.shm.send(peer, class, len, fill)
+        } else {
+            self.send_remote(peer, class, len, fill)
+        }
+    }
+
+    fn in_flight(&self, peer: Rank) -> u64 {
+        let remote = self.fabric.as_ref().filter(|_| !self.shm.reaches(peer));
+        remote.map_or(0, |fabric| fabric.in_flight(peer))
+    }
+
+    unsafe fn place(&mut self, placement: Placement) {
+        // SAFETY: the caller's promise is passed on unchanged.
+        unsafe { self.remote().place(placement) }
+    }
+
+    fn recall(&mut self, token: u64) {
+        self.remote().recall(token);
+    }
+
+    #[inline]
+    fn poll(&mut self, events: &mut impl Events) -> bool {
+        let moved = self.shm.poll(events);
+        if self.fabric.is_none() {
+            return moved;
+        }
+        match self.pace.countdown.checked_sub(1) {
+            Some(left) => self.pace.countdown = left,
+            None => return self.poll_remote(events) | moved,
+        }
+        moved
+    }
+
+    fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
+        self.shm.tick(now, events);
+        if let Some(fabric) = &mut self.fabric {
+            let ranks = awaited.ranks.iter().copied().filter(|&rank| !self.shm.reaches(rank));
+            fabric.tick(now, &Awaited { ranks: ranks.collect(), anyone: awaited.anyone }, events);
+        }
+    }
+
+    /// The fabric's half of [`prepare_naps`](Self::prepare_naps).
+    fn prepare_nap(&mut self) -> Option<Nap> {
+        let nothing = Nap { descriptor: None, limit: Duration::MAX };
+        self.fabric.as_mut().map_or(Some(nothing), |fabric| fabric.prepare_nap())
+    }
+
+    /// A frame in a ring outlives its sender, so only the fabric has any to settle.
+    fn settled(&mut self) -> bool {
+        self.hurry();
+        self.fabric.as_mut().is_none_or(|fabric| fabric.settled())
+    }
+
+    fn close(&mut self) {
+        self.shm.close();
+        if let Some(fabric) = &mut self.fabric {
+            fabric.close();
+        }
+    }
+}

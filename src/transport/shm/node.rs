@@ -1,0 +1,216 @@
+//! The segment that the ranks of a node share, and where everything lies in it.
+//!
+//! ```text
+//! header | a status for each member | a doorbell for each | a ring for each ordered pair | pools
+//! ```
+//!
+//! The segment is sparse: a ring takes memory when its pair first talks, a pool as it is lent.
+//! A member's *seat* is its place in the roster.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use shm_ring::raw::{self, Doorbell, Reader, Writer};
+use shm_ring::{Mapping, Presence, Segment};
+
+use super::meeting::Member;
+use crate::loan::{self, Pools};
+use crate::transport::WIRE_VERSION;
+use crate::{Error, Rank, Result};
+
+/// What separates words that different ranks write.
+const LINE: usize = 128;
+/// Pools start on a boundary that suits every page size.
+const POOL_ALIGN: u64 = 64 << 10;
+const HEADER: u64 = u32::from_le_bytes(*b"nwsm") as u64 | (WIRE_VERSION as u64) << 32;
+
+/// What one rank's outgoing rings may add up to, within the limits on one ring.
+const RING_BUDGET: usize = 4 << 20;
+const SMALLEST_RING: usize = 16 << 10;
+const LARGEST_RING: usize = 256 << 10;
+
+/// Beyond a bit for each seat, a doorbell has one that says "a ring of yours has room" and one that
+/// says "a member has left".
+pub(super) const EXTRA_BELLS: usize = 2;
+
+/// What the other members should think of one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Standing {
+    Up = 0,
+    Closed = 1,
+    Panicked = 2,
+    Dead = 3,
+}
+
+pub(super) struct Layout {
+    members: usize,
+    pub ring_capacity: usize,
+    doorbells: usize,
+    rings: usize,
+    pools: Vec<Range<u64>>,
+}
+
+impl Layout {
+    pub fn of(roster: &[Member]) -> Self {
+        let members = roster.len();
+        let share = RING_BUDGET / members.saturating_sub(1).max(1);
+        let ring_capacity = (1 << share.ilog2()).clamp(SMALLEST_RING, LARGEST_RING);
+        let doorbells = LINE * (1 + members);
+        let rings = doorbells + members * doorbell_size(members);
+        let mut layout = Self { members, ring_capacity, doorbells, rings, pools: Vec::new() };
+        let mut end = layout.end_of_rings() as u64;
+        for member in roster {
+            let start = end.next_multiple_of(POOL_ALIGN);
+            end = start + loan::footprint(member.pool);
+            layout.pools.push(start..end);
+        }
+        layout
+    }
+
+    pub fn create_segment(&self) -> shm_ring::Result<Segment> {
+        let segment = Segment::create("nearwire", self.len())?;
+        let head = segment.map(0, self.rings)?;
+        head.commit(0..self.rings)?;
+        // The descriptor is passed on afterwards, which orders this before every load.
+        word(&head, 0).store(HEADER, Relaxed);
+        Ok(segment)
+    }
+
+    fn len(&self) -> u64 {
+        self.pools.last().map_or(0, |pool| pool.end)
+    }
+
+    fn end_of_rings(&self) -> usize {
+        self.ring(self.members, 0).start
+    }
+
+    fn ring(&self, reader: usize, writer: usize) -> Range<usize> {
+        let size = raw::footprint(self.ring_capacity);
+        let start = self.rings + (reader * self.members + writer) * size;
+        start..start + size
+    }
+}
+
+fn doorbell_size(members: usize) -> usize {
+    Doorbell::footprint(members + EXTRA_BELLS).next_multiple_of(LINE)
+}
+
+fn word(mapping: &Mapping, offset: usize) -> &AtomicU64 {
+    assert!(offset.is_multiple_of(8) && offset + 8 <= mapping.len());
+    // SAFETY: an aligned word within the mapping, which every rank only ever accesses atomically.
+    unsafe { AtomicU64::from_ptr(mapping.as_ptr().add(offset).cast()) }
+}
+
+/// This rank's hold on its node's segment.
+pub(crate) struct Node {
+    pub(super) roster: Vec<Member>,
+    pub(super) seat: usize,
+    pub(super) layout: Layout,
+    segment: Segment,
+    mapping: Mapping,
+    presence: Arc<Presence>,
+    /// For each seat, whether the writer to it, and the reader from it, has been made.
+    made: Vec<[bool; 2]>,
+}
+
+impl Node {
+    pub fn attach(roster: Vec<Member>, segment: Segment, me: Rank) -> Result<Self> {
+        let seat = roster.iter().position(|member| member.rank() == me).expect("the roster has us");
+        let layout = Layout::of(&roster);
+        if segment.len() != layout.len() {
+            let (found, needed) = (segment.len(), layout.len());
+            return Err(Error::startup(format!("the segment has {found} bytes, not {needed}")));
+        }
+        let mapping = segment.map(0, layout.end_of_rings()).map_err(Error::system)?;
+        let header = word(&mapping, 0).load(Relaxed);
+        if header != HEADER {
+            let found = header >> 32;
+            return Err(Error::startup(format!(
+                "the segment is version {found}, not {WIRE_VERSION}"
+            )));
+        }
+        let presence = Arc::new(segment.hold(seat as u32).map_err(Error::system)?);
+        Ok(Self {
+            made: vec![[false; 2]; roster.len()],
+            roster,
+            seat,
+            layout,
+            segment,
+            mapping,
+            presence,
+        })
+    }
+
+    /// The members' ranks, in order.
+    pub fn ranks(&self) -> Vec<Rank> {
+        self.roster.iter().map(Member::rank).collect()
+    }
+
+    pub fn pools(&self) -> Pools {
+        let extents = self.ranks().into_iter().zip(self.layout.pools.iter().cloned());
+        Pools::new(self.segment.clone(), self.presence.clone(), extents, self.seat)
+    }
+
+    pub(super) fn doorbell(&self, seat: usize) -> Doorbell {
+        let offset = self.layout.doorbells + seat * doorbell_size(self.layout.members);
+        // SAFETY: the layout keeps these bytes, zero at first, for this one doorbell.
+        unsafe { Doorbell::new(&self.mapping, offset, self.layout.members + EXTRA_BELLS) }
+    }
+
+    /// Backs the ring to `seat` with memory, and returns its only writer.
+    pub(super) fn writer(&mut self, seat: usize) -> Result<Writer> {
+        let ring = self.layout.ring(seat, self.seat);
+        self.mapping.commit(ring.clone()).map_err(Error::system)?;
+        assert!(!std::mem::replace(&mut self.made[seat][0], true));
+        // SAFETY: the layout keeps these bytes for this ring. Only the holder of our seat writes
+        // it, `made` allows one writer, and a forked child never uses the engine.
+        Ok(unsafe { Writer::new(&self.mapping, ring.start, self.layout.ring_capacity) })
+    }
+
+    /// The only reader of the ring from `seat`, whose writer has backed it.
+    pub(super) fn reader(&mut self, seat: usize) -> Reader {
+        let ring = self.layout.ring(self.seat, seat);
+        // The pages exist, so this cannot be refused. It saves a fault on each of them.
+        let _ = self.mapping.commit(ring.clone());
+        assert!(!std::mem::replace(&mut self.made[seat][1], true));
+        // SAFETY: as in `writer`.
+        unsafe { Reader::new(&self.mapping, ring.start, self.layout.ring_capacity) }
+    }
+
+    pub(super) fn standing(&self, seat: usize) -> Standing {
+        // Acquire: pairs with `leave`, so the member's last frames and bells are visible.
+        match self.status(seat, 0).load(Acquire) {
+            0 => Standing::Up,
+            1 => Standing::Closed,
+            2 => Standing::Panicked,
+            _ => Standing::Dead,
+        }
+    }
+
+    /// Records how `seat` has left, unless that is known already.
+    pub(super) fn leave(&self, seat: usize, how: Standing) {
+        // Release: pairs with the load in `standing`.
+        let _ = self.status(seat, 0).compare_exchange(
+            Standing::Up as u64,
+            how as u64,
+            Release,
+            Relaxed,
+        );
+    }
+
+    /// A counter that a member advances while it polls. It only spares others a system call.
+    pub(super) fn heartbeat(&self, seat: usize) -> &AtomicU64 {
+        self.status(seat, 1)
+    }
+
+    /// Asks the kernel, which answers for a process that is busy or stopped too.
+    pub(super) fn is_alive(&self, seat: usize) -> bool {
+        self.segment.is_held(seat as u32)
+    }
+
+    fn status(&self, seat: usize, nth: usize) -> &AtomicU64 {
+        word(&self.mapping, LINE * (1 + seat) + 8 * nth)
+    }
+}
