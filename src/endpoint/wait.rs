@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::Endpoint;
-use crate::engine::{Backoff, Engine, Pause};
+use crate::engine::{Backoff, Engine, Pause, give_way};
 use crate::envelope::Pattern;
 use crate::protocol::{OpId, Protocol};
 use crate::{Error, Result};
@@ -64,7 +64,7 @@ impl Endpoint {
             return Ok(Some(value));
         }
         let deadline = wait.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let mut backoff = Backoff::new(engine.crowded || engine.has_company(), deadline);
+        let mut backoff = Backoff::new(engine.competition, deadline);
         let mut moved = deadline.is_some() && engine.watch_clock();
         loop {
             moved |= engine.poll();
@@ -83,8 +83,9 @@ impl Endpoint {
                 Pause::Report => engine.report_stall(&wait.describe()),
                 Pause::Spin | Pause::Yield => {
                     drop(engine);
-                    std::thread::yield_now();
+                    let contended = give_way();
                     engine = self.observe()?;
+                    engine.competition.contended = contended;
                     engine.wire.hurry();
                 }
                 Pause::Sleep(limit) => {

@@ -6,10 +6,29 @@ use super::TICK;
 
 /// Polls between looks at the clock while spinning.
 const SPINS_PER_CLOCK: u32 = 256;
-/// Until when an idle wait spins, and until when it yields, with a CPU to itself.
+/// Until when an idle wait spins, and until when it yields, if there is a CPU for every rank.
 const ROOMY: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(5));
-/// The same where its spinning would take time from the rank or thread that it waits for.
+/// The same if there is not.
 const CROWDED: (Duration, Duration) = (Duration::ZERO, Duration::from_micros(300));
+/// A yield that takes longer than this has let another task run.
+const LONE_YIELD: Duration = Duration::from_nanos(1500);
+
+/// Who else wants this rank's CPU.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Competition {
+    /// The machine has more ranks than CPUs for them, though most may be asleep.
+    pub crowded: bool,
+    /// Another task was waiting at the last yield. It may be the very one that we wait for, so
+    /// there is no spinning until a yield finds the CPU free again.
+    pub contended: bool,
+}
+
+/// Yields, and returns whether the CPU is [contended](Competition::contended).
+pub(crate) fn give_way() -> bool {
+    let before = Instant::now();
+    std::thread::yield_now();
+    before.elapsed() > LONE_YIELD
+}
 
 /// What to do before the next poll.
 pub(crate) enum Pause {
@@ -24,7 +43,7 @@ pub(crate) enum Pause {
 }
 
 pub(crate) struct Backoff {
-    crowded: bool,
+    competition: Competition,
     spins_left: u32,
     idle_since: Option<Instant>,
     deadline: Option<Instant>,
@@ -33,9 +52,10 @@ pub(crate) struct Backoff {
 
 impl Backoff {
     #[inline]
-    pub fn new(crowded: bool, deadline: Option<Instant>) -> Self {
-        let spins_left = if crowded || deadline.is_some() { 0 } else { SPINS_PER_CLOCK };
-        Self { crowded, spins_left, idle_since: None, deadline, reported: false }
+    pub fn new(competition: Competition, deadline: Option<Instant>) -> Self {
+        let spins = !competition.contended && deadline.is_none();
+        let spins_left = if spins { SPINS_PER_CLOCK } else { 0 };
+        Self { competition, spins_left, idle_since: None, deadline, reported: false }
     }
 
     /// The pause after a poll that has, or has not, `moved` anything.
@@ -61,11 +81,11 @@ impl Backoff {
         let now = Instant::now();
         let left = self.deadline.map_or(TICK, |deadline| deadline - now);
         let idle = now - *self.idle_since.get_or_insert(now);
-        let (spin_until, yield_until) = if self.crowded { CROWDED } else { ROOMY };
+        let (spin_until, yield_until) = if self.competition.crowded { CROWDED } else { ROOMY };
         if left.is_zero() {
             Pause::GiveUp
-        } else if moved || idle < spin_until {
-            self.spins_left = Self::new(self.crowded, self.deadline).spins_left;
+        } else if moved || idle < spin_until && !self.competition.contended {
+            self.spins_left = Self::new(self.competition, self.deadline).spins_left;
             Pause::Spin
         } else if idle < yield_until {
             Pause::Yield

@@ -31,7 +31,7 @@ impl Engine {
     }
 
     fn settle(&mut self) {
-        let mut backoff = Backoff::new(self.crowded, None);
+        let mut backoff = Backoff::new(self.competition, None);
         self.flush();
         while self.protocol.has_output() || !self.wire.settled() {
             let moved = self.progress();

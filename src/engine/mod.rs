@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
-pub(crate) use backoff::{Backoff, Pause};
+pub(crate) use backoff::{Backoff, Competition, Pause, give_way};
 pub(crate) use callbacks::{Callbacks, Handler, Orphans, Work};
 
 use crate::bootstrap::Bootstrap;
@@ -39,8 +39,7 @@ pub(crate) struct Engine {
     pub size: u32,
     /// The ranks that share this one's segment.
     pub node: Vec<Rank>,
-    /// Whether this machine has more ranks than CPUs for them.
-    pub crowded: bool,
+    pub competition: Competition,
     /// Peers that no operation names, but that the program has asked about since the last tick.
     pub asked_about: Awaited,
     polls: u32,
@@ -155,7 +154,7 @@ impl Engine {
         if !self.protocol.is_idle_for(from) {
             return None;
         }
-        let spins = if spin && !self.crowded { EXPRESS_SPINS } else { 1 };
+        let spins = if spin && !self.competition.contended { EXPRESS_SPINS } else { 1 };
         let protocol = &mut self.protocol;
         let take = |frame: &[u8]| protocol.receive_express(from, frame, selector, buffer);
         let status = self.wire.shm.take_next(from, spins, take)?;

@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use rustix::thread::CpuSet;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{Callbacks, Engine};
+use super::{Callbacks, Competition, Engine};
 use crate::bootstrap::{Bootstrap, agree};
 use crate::envelope::Context;
 use crate::protocol::Protocol;
@@ -56,7 +56,7 @@ impl Engine {
             rank: job.rank,
             size: job.size,
             node,
-            crowded,
+            competition: Competition { crowded, contended: false },
             asked_about: Awaited::default(),
             polls: 0,
             express_left: 0,

@@ -1,0 +1,108 @@
+//! The processes of a benchmark. Rank 1 does the other half of each pattern; the rest stay idle.
+
+use std::env;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use nearwire::{Endpoint, Rank, Settings, Tag};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use tempfile::TempDir;
+
+use crate::patterns::Pattern;
+
+/// A pattern, a size and a count; or nothing, which ends the job.
+const ORDER: Tag = Tag(u64::MAX);
+const HELLO: Tag = Tag(u64::MAX - 1);
+
+/// How many ranks share rank 0's node, and how many are on another.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub local: u32,
+    pub remote: u32,
+}
+
+/// Starts on first use, so that a benchmark that is filtered out costs nothing.
+pub struct Job {
+    shape: Shape,
+    running: Option<Running>,
+}
+
+struct Running {
+    endpoint: Endpoint,
+    others: Vec<Child>,
+    cpus: CpuSet,
+    _rendezvous: TempDir,
+}
+
+impl Job {
+    pub fn new(shape: Shape) -> Self {
+        Self { shape, running: None }
+    }
+
+    /// The time for `messages` messages.
+    pub fn run(&mut self, pattern: Pattern, size: usize, messages: u64) -> Duration {
+        let endpoint = &mut self.running.get_or_insert_with(|| start(self.shape)).endpoint;
+        endpoint.send(Rank(1), ORDER, &[pattern as u64, size as u64, messages]).unwrap();
+        pattern.run(endpoint, size, messages).unwrap()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        for rank in 1..self.endpoint.size() {
+            self.endpoint.send(Rank(rank), ORDER, &[0u64; 0]).unwrap();
+        }
+        while self.others.iter_mut().any(|child| child.try_wait().unwrap().is_none()) {
+            self.endpoint.progress().unwrap();
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        assert!(self.others.iter_mut().all(|child| child.wait().unwrap().success()));
+        sched_setaffinity(None, &self.cpus).unwrap();
+    }
+}
+
+fn start(Shape { local, remote }: Shape) -> Running {
+    let (size, rendezvous) = (local + remote, TempDir::new().unwrap());
+    let spawn = |rank: u32| {
+        Command::new(env::current_exe().unwrap())
+            .env("NEARWIRE_RENDEZVOUS", rendezvous.path())
+            .env("NEARWIRE_SIZE", size.to_string())
+            .env("NEARWIRE_RANK", rank.to_string())
+            .env("NEARWIRE_NODE", if rank < local { "near" } else { "far" })
+            .spawn()
+            .unwrap()
+    };
+    let others = (1..size).map(spawn).collect();
+    let cpus = sched_getaffinity(None).unwrap();
+    let settings = Settings::from_env().unwrap().rendezvous(rendezvous.path());
+    let endpoint = join(settings.size(size).rank(0).node("near"));
+    Running { endpoint, others, cpus, _rendezvous: rendezvous }
+}
+
+/// Joins the job, pins the two ranks that work, and connects them to all the others.
+fn join(settings: Settings) -> Endpoint {
+    let mut endpoint = Endpoint::new(settings.interface("lo")).unwrap();
+    let (rank, size) = (endpoint.rank(), endpoint.size());
+    if rank.0 < 2 {
+        let allowed = sched_getaffinity(None).unwrap();
+        let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+        let mut own = CpuSet::new();
+        own.set(cpus.nth(rank.index()).expect("a benchmark needs two CPUs"));
+        sched_setaffinity(None, &own).unwrap();
+    }
+    for peer in (0..size).map(Rank).filter(|&peer| peer != rank && peer.min(rank).0 < 2) {
+        endpoint.send_recv(peer, HELLO, &0u8, peer, HELLO, &mut 0u8).unwrap();
+    }
+    endpoint
+}
+
+pub fn serve_if_started_as_a_rank() -> bool {
+    if env::var_os("NEARWIRE_RANK").is_none() {
+        return false;
+    }
+    let mut endpoint = join(Settings::from_env().unwrap());
+    while let [pattern, size, messages] = endpoint.recv_vec::<u64>(Rank(0), ORDER).unwrap().0[..] {
+        Pattern::ALL[pattern as usize].run(&mut endpoint, size as usize, messages).unwrap();
+    }
+    true
+}
