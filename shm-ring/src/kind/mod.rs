@@ -37,6 +37,14 @@ pub struct Grant {
     slot: usize,
 }
 
+impl Grant {
+    /// No bytes: a filler for arrays.
+    pub const NONE: Self = Self { start: std::ptr::null_mut(), len: 0, slot: 0 };
+}
+
+/// A batch is granted in groups, and then copied, so that its cache misses overlap.
+pub const MAX_GROUP: usize = 16;
+
 /// What a kind of ring provides. Not exported, so no other crate can implement or name it.
 pub trait Storage: Debug + 'static {
     /// Four letters, recorded in the segment.
@@ -47,6 +55,8 @@ pub trait Storage: Debug + 'static {
     const REUSES_SEATS: bool;
     /// The last two, for an error message.
     const SEAT_RULE: &str;
+    /// How many grants one end can hold at a time, from 1 to [`MAX_GROUP`].
+    const GROUP: usize;
 
     type Writer: Debug + Send;
     type Reader: Debug + Send;

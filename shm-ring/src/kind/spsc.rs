@@ -27,6 +27,7 @@ impl Storage for Spsc {
     const SEATS: u32 = 2;
     const REUSES_SEATS: bool = false;
     const SEAT_RULE: &str = "an SPSC ring has one in its whole life";
+    const GROUP: usize = 1;
 
     type Writer = Writer<Region<HEAD>>;
     type Reader = Reader<Region<HEAD>>;

@@ -246,7 +246,7 @@ impl<M: Memory> Reader<M> {
 
     /// Takes the oldest message: its slot and its unchecked length. A retry means that another
     /// reader has taken one.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self) -> Option<(usize, usize)> {
         let pool = &self.pool;
         loop {
@@ -267,6 +267,39 @@ impl<M: Memory> Reader<M> {
                 next = next.wrapping_sub(pool.lap_length());
             }
             self.position = pool.catch_up(READ_HINT, next);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Segment;
+    use crate::raw::region::Region;
+
+    const SLOTS: usize = 4;
+
+    #[test]
+    fn nothing_changes_when_positions_wrap() {
+        // Both the count of messages and the word that holds it cross each edge.
+        for bits in [16, 17, 18, 31, 32, 49, 50, 63] {
+            let mapping = Segment::create("test", 4096).unwrap().map(0, 4096).unwrap();
+            let pool = || Pool::new(Region::<HEAD>::new(&mapping, 0, body_size(SLOTS)));
+            pool().format((1 << bits) / SLOTS as u64 - 2);
+            let mut writers = [0, 2].map(|seat| Writer::new(pool(), seat));
+            let mut readers = [1, 3].map(|seat| Reader::new(pool(), seat));
+            // Ends take turns, so each is lapped while it rests.
+            for round in 0..8 {
+                let (writer, reader) = (&mut writers[round % 2], &mut readers[round / 2 % 2]);
+                let sent = (0..).map_while(|i| writer.claim().map(|slot| writer.publish(slot, i)));
+                assert_eq!(sent.count(), SLOTS);
+                for i in 0..SLOTS {
+                    let (slot, len) = reader.take().unwrap();
+                    assert_eq!(len, i);
+                    reader.pool().free(slot);
+                }
+                assert_eq!(reader.take(), None);
+            }
         }
     }
 }

@@ -291,3 +291,57 @@ impl<M: Memory> Reader<M> {
         self.memory.head(WRITER_WAITS).load(Relaxed) != 0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Segment;
+    use crate::raw::region::Region;
+
+    const SIZE: usize = 4096;
+
+    fn ring_at(position: u64) -> (Writer<Region<HEAD>>, Reader<Region<HEAD>>) {
+        let mapping = Segment::create("test", 2 * SIZE as u64).unwrap().map(0, 2 * SIZE).unwrap();
+        let memory = Region::new(&mapping, 0, SIZE);
+        memory.head(RETURNED).store(position, Relaxed);
+        let writer =
+            Writer { memory: memory.clone(), position, limit: position, clean_from: position };
+        (writer, Reader { memory, position, return_at: position })
+    }
+
+    /// The lengths and offsets of the messages of several fills of the ring.
+    fn history(start: u64) -> Vec<(usize, usize)> {
+        let (mut writer, mut reader) = ring_at(start);
+        let mut lengths = (0..).map(|i| i * i % 300);
+        let mut history = Vec::new();
+        for _ in 0..8 {
+            let mut send = |len| {
+                let offset = writer.reserve(len, 0)?;
+                for word in (offset..offset + len).step_by(8).map(|at| at as u64) {
+                    let next_lap = (writer.position | (SIZE as u64 - 1)).wrapping_add(1 + word);
+                    writer.memory.body(word).store(stamp(next_lap).into(), Relaxed);
+                }
+                writer.commit(len);
+                Some((len, offset))
+            };
+            let sent: Vec<_> = lengths.by_ref().map_while(&mut send).collect();
+            for &message in &sent {
+                let Extent { offset, len } = reader.peek().unwrap().unwrap();
+                assert_eq!((len, offset), message);
+                reader.release(len);
+            }
+            assert!(reader.is_empty());
+            history.extend(sent);
+        }
+        history
+    }
+
+    #[test]
+    fn nothing_changes_when_positions_wrap() {
+        let expected = history(0);
+        assert!(expected.len() > 100);
+        for edge in [1 << 16, 1 << 31, 1 << 32, 1 << 63, 0u64] {
+            assert_eq!(history(edge.wrapping_sub(2 * SIZE as u64)), expected, "at {edge:#x}");
+        }
+    }
+}

@@ -6,9 +6,10 @@ use std::slice;
 use std::time::Duration;
 
 use super::member::Member;
+use super::slip::Slip;
 use super::wait::Wait;
 use super::{Payload, Ring};
-use crate::kind::Grant;
+use crate::kind::{Grant, MAX_GROUP};
 use crate::protocol::roster::Side;
 use crate::{Kind, RecvError, Result};
 
@@ -18,6 +19,7 @@ use crate::{Kind, RecvError, Result};
 #[derive(Debug)]
 pub struct Consumer<T: ?Sized, K: Kind> {
     reader: K::Reader,
+    slip: Slip,
     member: Member<K>,
     payload: PhantomData<fn(&T)>,
 }
@@ -25,7 +27,12 @@ pub struct Consumer<T: ?Sized, K: Kind> {
 impl<T: Payload + ?Sized, K: Kind> Consumer<T, K> {
     pub(super) fn join(ring: &Ring<T, K>) -> Result<Self> {
         let member = Member::join(ring, Side::Consumer)?;
-        Ok(Self { reader: K::reader(&ring.place, member.seat()), member, payload: PhantomData })
+        Ok(Self {
+            reader: K::reader(&ring.place, member.seat()),
+            slip: Slip::default(),
+            member,
+            payload: PhantomData,
+        })
     }
 
     /// Takes the oldest message, to read in place.
@@ -52,7 +59,7 @@ impl<T: Payload + ?Sized, K: Kind> Consumer<T, K> {
     }
 
     /// Calls `read` with each of up to `most` messages, and returns how many. It is an error if
-    /// there is none.
+    /// there is none. An MPMC consumer takes up to 16 at a time, and if `read` panics they are lost.
     ///
     /// ```
     /// # use shm_ring::{Mpmc, Ring};
@@ -69,14 +76,22 @@ impl<T: Payload + ?Sized, K: Kind> Consumer<T, K> {
         most: usize,
         mut read: impl FnMut(&T),
     ) -> Result<usize, RecvError> {
-        for count in 0..most {
-            match self.try_recv() {
-                Ok(message) => read(&message),
-                Err(RecvError::Empty | RecvError::Gone) if count > 0 => return Ok(count),
+        let mut count = 0;
+        while count < most {
+            let mut group = Group { consumer: self, grants: [Grant::NONE; MAX_GROUP], len: 0 };
+            let outcome = group.gather(K::GROUP.min(most - count));
+            for grant in &group.grants[..group.len] {
+                // SAFETY: the grant is ours until the group is dropped.
+                read(T::view(unsafe { slice::from_raw_parts(grant.start, grant.len) }));
+            }
+            count += group.len;
+            match outcome {
+                Ok(()) => {}
+                Err(RecvError::Empty | RecvError::Gone) if count > 0 => break,
                 Err(error) => return Err(error),
             }
         }
-        Ok(most)
+        Ok(count)
     }
 
     /// As [`try_recv_batch`](Self::try_recv_batch), but waits for the first message.
@@ -89,7 +104,7 @@ impl<T: Payload + ?Sized, K: Kind> Consumer<T, K> {
         self.persist(timeout, |consumer| consumer.try_recv_batch(most, &mut read))
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self) -> Result<Grant, RecvError> {
         if !self.member.is_here() {
             return Err(RecvError::Forked);
@@ -97,6 +112,7 @@ impl<T: Payload + ?Sized, K: Kind> Consumer<T, K> {
         let grant = match K::take(&mut self.reader)? {
             Some(grant) => grant,
             None => {
+                self.slip.found_none();
                 self.member.note_failure();
                 if !self.member.is_deserted() {
                     return Err(RecvError::Empty);
@@ -108,6 +124,7 @@ impl<T: Payload + ?Sized, K: Kind> Consumer<T, K> {
             self.release(grant);
             return Err(RecvError::Corrupt);
         }
+        self.slip.found_message();
         Ok(grant)
     }
 
@@ -139,6 +156,31 @@ impl<T: ?Sized, K: Kind> Consumer<T, K> {
         if self.member.is_here() && K::release(&mut self.reader, grant) {
             self.member.wake_other_side();
         }
+    }
+}
+
+/// Messages taken together, and released together even on a panic.
+struct Group<'a, T: ?Sized, K: Kind> {
+    consumer: &'a mut Consumer<T, K>,
+    grants: [Grant; MAX_GROUP],
+    len: usize,
+}
+
+impl<T: Payload + ?Sized, K: Kind> Group<'_, T, K> {
+    #[inline]
+    fn gather(&mut self, most: usize) -> Result<(), RecvError> {
+        while self.len < most {
+            self.grants[self.len] = self.consumer.take()?;
+            self.len += 1;
+        }
+        Ok(())
+    }
+}
+
+impl<T: ?Sized, K: Kind> Drop for Group<'_, T, K> {
+    #[inline]
+    fn drop(&mut self) {
+        self.grants[..self.len].iter().for_each(|&grant| self.consumer.release(grant));
     }
 }
 

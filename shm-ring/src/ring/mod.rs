@@ -6,6 +6,7 @@ mod member;
 mod name;
 mod payload;
 mod producer;
+mod slip;
 mod wait;
 
 use std::marker::PhantomData;

@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use super::member::Member;
 use super::wait::Wait;
 use super::{Payload, Ring};
-use crate::kind::Grant;
+use crate::kind::{Grant, MAX_GROUP};
 use crate::protocol::roster::Side;
 use crate::{Kind, Result, SendError};
 
@@ -45,7 +45,11 @@ impl<T: Payload + ?Sized, K: Kind> Producer<T, K> {
     /// ```
     #[inline]
     pub fn try_send(&mut self, message: &T) -> Result<(), SendError> {
-        self.put(message)?;
+        let bytes = message.to_bytes();
+        let grant = self.claim(bytes.len())?;
+        // SAFETY: the grant was just claimed for these bytes.
+        unsafe { fill(grant, bytes) };
+        K::publish(&mut self.writer, grant);
         self.member.wake_other_side();
         Ok(())
     }
@@ -67,11 +71,13 @@ impl<T: Payload + ?Sized, K: Kind> Producer<T, K> {
     /// ```
     #[inline]
     pub fn try_send_batch(&mut self, messages: &[impl Borrow<T>]) -> Result<usize, SendError> {
-        let Some((first, rest)) = messages.split_first() else { return Ok(0) };
-        self.put(first.borrow())?;
-        let more = rest.iter().take_while(|&message| self.put(message.borrow()).is_ok()).count();
+        let mut sent = 0;
+        let outcome = messages.chunks(K::GROUP).try_for_each(|group| self.put(group, &mut sent));
+        if sent == 0 {
+            return outcome.map(|()| 0);
+        }
         self.member.wake_other_side();
-        Ok(1 + more)
+        Ok(sent)
     }
 
     /// As [`try_send_batch`](Self::try_send_batch), but waits for room for the first message.
@@ -89,17 +95,29 @@ impl<T: Payload + ?Sized, K: Kind> Producer<T, K> {
         self.member.patrol();
     }
 
+    /// Publishes as much of a group as fits, and counts it in `sent`.
     #[inline]
-    fn put(&mut self, message: &T) -> Result<(), SendError> {
-        let bytes = message.to_bytes();
-        let grant = self.claim(bytes.len())?;
-        // SAFETY: the grant is as long as the message, and ours alone, so the two do not overlap.
-        unsafe { grant.start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        K::publish(&mut self.writer, grant);
-        Ok(())
+    fn put(&mut self, group: &[impl Borrow<T>], sent: &mut usize) -> Result<(), SendError> {
+        // The caller's `borrow` runs first, so that no slot is held if it panics.
+        let mut parts = [(group[0].borrow(), Grant::NONE); MAX_GROUP];
+        let parts = &mut parts[..group.len().min(K::GROUP)];
+        parts.iter_mut().zip(group).for_each(|(part, message)| part.0 = message.borrow());
+        let mut claimed = 0;
+        let outcome = parts.iter_mut().try_for_each(|(message, grant)| {
+            *grant = self.claim(size_of_val(*message))?;
+            claimed += 1;
+            Ok(())
+        });
+        for &(message, grant) in &parts[..claimed] {
+            // SAFETY: the grant was just claimed for these bytes.
+            unsafe { fill(grant, message.to_bytes()) };
+        }
+        parts[..claimed].iter().for_each(|&(_, grant)| K::publish(&mut self.writer, grant));
+        *sent += claimed;
+        outcome
     }
 
-    #[inline]
+    #[inline(always)]
     fn claim(&mut self, len: usize) -> Result<Grant, SendError> {
         if T::IS_SLICE && len > self.max_bytes {
             return Err(SendError::TooLong);
@@ -134,6 +152,14 @@ impl<T: Payload + ?Sized, K: Kind> Producer<T, K> {
             }
         }
     }
+}
+
+/// # Safety
+/// The grant is as long as `bytes`, and is still held.
+#[inline]
+unsafe fn fill(grant: Grant, bytes: &[u8]) {
+    // SAFETY: a held grant is writable and ours alone, so it cannot overlap `bytes`.
+    unsafe { grant.start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
 }
 
 impl<T: Pod, K: Kind> Producer<T, K> {

@@ -1,0 +1,6 @@
+//! Rings between real processes. A child is this program again, running the test that started it.
+
+mod chaos;
+mod child;
+mod death;
+mod surroundings;
