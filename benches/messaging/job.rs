@@ -27,7 +27,7 @@ pub struct Job {
     running: Option<Running>,
 }
 
-struct Running {
+pub struct Running {
     endpoint: Endpoint,
     others: Vec<Child>,
     cpus: CpuSet,
@@ -39,9 +39,15 @@ impl Job {
         Self { shape, running: None }
     }
 
+    pub fn started(&mut self) -> &mut Running {
+        self.running.get_or_insert_with(|| start(self.shape))
+    }
+}
+
+impl Running {
     /// The time for `messages` messages.
     pub fn run(&mut self, pattern: Pattern, size: usize, messages: u64) -> Duration {
-        let endpoint = &mut self.running.get_or_insert_with(|| start(self.shape)).endpoint;
+        let endpoint = &mut self.endpoint;
         endpoint.send(Rank(1), ORDER, &[pattern as u64, size as u64, messages]).unwrap();
         pattern.run(endpoint, size, messages).unwrap()
     }

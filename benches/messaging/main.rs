@@ -55,6 +55,7 @@ fn measure(
     let mut group = criterion.benchmark_group(name.0);
     group.throughput(Throughput::Elements(1));
     group.bench_function(BenchmarkId::new(name.1, size), |bencher| {
+        let job = job.started();
         bencher.iter_custom(|messages| job.run(pattern, size, messages));
     });
 }
