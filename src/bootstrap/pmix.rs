@@ -131,8 +131,8 @@ impl Pmix {
         })?;
         let mut me = Proc { namespace: [0; 256], rank: 0 };
         // SAFETY: the list of directives is empty.
-        calls
-            .check("greeting the launcher", unsafe { (calls.init)(&mut me, ptr::null_mut(), 0) })?;
+        let status = unsafe { (calls.init)(&mut me, ptr::null_mut(), 0) };
+        calls.check("greeting the launcher", status)?;
         let mut pmix = Self { calls, me, size: 0, owner: process::id() };
         pmix.size = match pmix.fetch(RANK_WILDCARD, c"pmix.job.size", &[])? {
             Fetched::Number(size) => size,
