@@ -1,4 +1,14 @@
-//! The `nearwire` command, run as a user would.
+//! The `nearwire` command and the examples, run as a user would.
+//!
+//! The ignored tests need root or heavy packages. `scripts/checks/full/clusters` runs them.
 
+mod bench;
+mod check;
+mod cluster;
+mod examples;
+mod hosts;
+mod info;
+mod launchers;
 mod process;
 mod run;
+mod strangers;

@@ -14,7 +14,12 @@ const DEADLINE: Duration = Duration::from_secs(150);
 
 /// `nearwire` with the words of `arguments`.
 pub fn nearwire(arguments: &str) -> Command {
-    let mut command = Command::new(NEARWIRE);
+    program(NEARWIRE, arguments)
+}
+
+/// `path` with the words of `arguments`.
+pub fn program(path: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Command {
+    let mut command = Command::new(path);
     command.args(arguments.split_whitespace()).stdin(Stdio::null());
     command
 }
@@ -93,4 +98,25 @@ pub fn fails(command: &mut Command, code: i32, words: &str) -> Ended {
     let ended = Running::start(command).finish();
     assert!(ended.code == Some(code) && ended.stderr.contains(words), "{command:?}: {ended:#?}");
     ended
+}
+
+/// Runs `nearwire check` as `command` says, which must pass with these counts.
+#[track_caller]
+pub fn checks(command: &mut Command, ranks: u32, shm: u32, fabric: u32) -> String {
+    let stdout = output(command.args([NEARWIRE, "check"]));
+    let verdict = format!("ok: {ranks} ranks, {shm} shm pairs, {fabric} fabric pairs");
+    assert_eq!(stdout.lines().last(), Some(&*verdict), "{command:?}");
+    stdout
+}
+
+/// The command line that runs the calling test again, as a rank: see [`is_rank`].
+pub fn this_test() -> [String; 5] {
+    let program = std::env::current_exe().unwrap().display().to_string();
+    let name = thread::current().name().unwrap().into();
+    [program, name, "--exact".into(), "--include-ignored".into(), "--nocapture".into()]
+}
+
+/// Whether a launcher started this process.
+pub fn is_rank() -> bool {
+    std::env::var_os("PMI_FD").is_some()
 }
