@@ -25,7 +25,7 @@ impl Queue<1> for Iceoryx2 {
 fn service((process, number): (u32, u32)) -> PortFactory<ipc::Service, [u64; 1], ()> {
     let name = format!("ring-benches-{process}-{number}").as_str().try_into().unwrap();
     let node = NodeBuilder::new().signal_handling_mode(SignalHandlingMode::Disabled).create();
-    node.unwrap().service_builder(&name).publish_subscribe().open_or_create().unwrap()
+    node.unwrap().service_builder(&name).publish_subscribe::<[u64; 1]>().open_or_create().unwrap()
 }
 
 impl Sender<1> for Publisher<ipc::Service, [u64; 1], ()> {
