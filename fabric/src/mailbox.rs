@@ -25,7 +25,7 @@ pub struct Pool {
     pub packet_len: usize,
     /// How many buffers wait for packets from all peers.
     pub receives: usize,
-    /// How many buffers there are to send from, until the pool [grows](Mailbox::grow).
+    /// How many buffers there are to send from.
     pub sends: usize,
 }
 
@@ -56,6 +56,7 @@ pub enum Event {
 struct Buffer {
     start: NonNull<u8>,
     descriptor: *mut c_void,
+    for_receiving: bool,
     /// Whether a [`Packet`] stands for it.
     lent: bool,
     /// The caller's, while the buffer is being sent.
@@ -68,7 +69,6 @@ pub struct Mailbox {
     endpoint: Endpoint,
     memory: Vec<MmapRaw>,
     pool: Pool,
-    /// The first `pool.receives` are for receiving.
     buffers: Vec<Buffer>,
     /// The last to be freed is the first to be taken, while it is still in the cache.
     free: Vec<u32>,
@@ -85,28 +85,36 @@ impl Mailbox {
         let mut mailbox = Self {
             endpoint: Endpoint::open(offer, options)?,
             memory: Vec::new(),
-            pool: Pool { sends: 0, ..pool },
+            pool: Pool { receives: 0, sends: 0, ..pool },
             buffers: Vec::new(),
             free: Vec::new(),
             unposted: Vec::new(),
             completions: VecDeque::with_capacity(BATCH),
         };
-        mailbox.unposted = mailbox.map(pool.receives)?.collect();
-        mailbox.grow(pool.sends)?;
+        mailbox.add_receives(pool.receives)?;
+        mailbox.add_sends(pool.sends)?;
         mailbox.post_receives()?;
         Ok(mailbox)
     }
 
+    /// Adds buffers to receive into.
+    pub fn add_receives(&mut self, receives: usize) -> Result<()> {
+        let added = self.map(receives, true)?;
+        self.pool.receives += receives;
+        self.unposted.extend(added);
+        Ok(())
+    }
+
     /// Adds buffers to send from.
-    pub fn grow(&mut self, sends: usize) -> Result<()> {
-        let added = self.map(sends)?;
+    pub fn add_sends(&mut self, sends: usize) -> Result<()> {
+        let added = self.map(sends, false)?;
         self.pool.sends += sends;
         self.free.reserve(self.pool.sends);
         self.free.extend(added.rev());
         Ok(())
     }
 
-    fn map(&mut self, count: usize) -> Result<std::ops::Range<u32>> {
+    fn map(&mut self, count: usize, for_receiving: bool) -> Result<std::ops::Range<u32>> {
         let refused = Error::Call { call: "mmap", code: libc::ENOMEM };
         let stride = self.pool.packet_len.checked_next_multiple_of(64).ok_or(refused)?;
         let len = stride.checked_mul(count).ok_or(refused)?;
@@ -121,7 +129,7 @@ impl Mailbox {
         self.buffers.extend((0..count).map(|index| {
             // SAFETY: the mapping has room for `count` strides.
             let start = unsafe { base.add(index * stride) };
-            Buffer { start, descriptor, lent: false, token: 0 }
+            Buffer { start, descriptor, for_receiving, lent: false, token: 0 }
         }));
         Ok(first..end)
     }
@@ -233,7 +241,7 @@ impl Mailbox {
 
     #[inline]
     fn is_for_receiving(&self, index: u32) -> bool {
-        (index as usize) < self.pool.receives
+        self.buffers[index as usize].for_receiving
     }
 
     #[inline]

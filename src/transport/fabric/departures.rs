@@ -71,6 +71,10 @@ impl Fabric {
         for (peer, how) in self.roster.take_departed(now, expecting) {
             self.lifelines.forget(peer);
             self.bulk.abandon(peer, &mut self.lanes, events);
+            // Half a packet from a lost host can keep a receive buffer for ever.
+            if how != Departure::Closed && self.lanes.get(peer).is_some() {
+                let _ = self.mailbox.add_receives(1);
+            }
             events.departed(peer, self.host(peer), how);
         }
     }

@@ -256,7 +256,7 @@ impl Transport for Fabric {
         self.bulk.tick(now, &mut self.lanes, events);
         // Peers that do not poll hold every packet. If memory is refused, the others wait for them.
         if !std::mem::take(&mut self.pool_had_room) && self.mailbox.available() == 0 {
-            let _ = self.mailbox.grow(self.mailbox.pool().sends);
+            let _ = self.mailbox.add_sends(self.mailbox.pool().sends);
         }
         self.acknowledge_all();
     }
