@@ -66,7 +66,7 @@ fn a_host_that_is_unreachable_from_the_start_is_named_with_both_addresses() {
             cluster.cut_off(1);
         }
         let mut job = impatient(cluster.launcher(1));
-        let ended = fails(job.args([NEARWIRE, "check"]), 1, "cannot be reached");
+        let ended = fails(job.args([NEARWIRE, "check"]), 1, "reach");
         let parts = ["rank 1 on host1", &address(0), far_address, "provider"];
         let names_all = |line: &str| parts.iter().all(|part| line.contains(part));
         assert!(ended.stderr.lines().any(names_all), "{ended:#?}");

@@ -105,7 +105,8 @@ fn chatter() -> [Vec<u8>; 4] {
 
 /// The rows of one of the kernel's tables of this namespace's sockets.
 fn sockets(table: &str) -> Vec<Vec<String>> {
-    let text = fs::read_to_string(format!("/proc/thread-self/net/{table}")).unwrap();
+    let bytes = fs::read(format!("/proc/thread-self/net/{table}")).unwrap();
+    let text = String::from_utf8_lossy(&bytes);
     text.lines().skip(1).map(|row| row.split_whitespace().map(String::from).collect()).collect()
 }
 
