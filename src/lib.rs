@@ -50,7 +50,7 @@ mod transport;
 
 pub use buffer::{Gather, RecvBuffer, Scatter, SendBuffer, Strided};
 pub use bytemuck::Pod;
-pub use endpoint::{Endpoint, Poster, Request, Scope, Ticket};
+pub use endpoint::{Endpoint, Poster, Request, Scope, Ticket, WorkQueue};
 pub use envelope::{Rank, Status, Tag, Tags};
 pub use error::{Error, Failure, Result};
 pub use group::{Claim, Group, Peer, Source};

@@ -16,8 +16,24 @@ use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 use loom::sync::atomic::{AtomicU64, fence};
 use shm_ring::protocol::{Memory, Word};
 
+/// The file and line to weaken.
+static SITE: LazyLock<Option<(String, u32)>> = LazyLock::new(|| {
+    let site = std::env::var("WEAKEN").ok()?;
+    let (file, line) = site.split_once(':').expect("WEAKEN is FILE:LINE");
+    Some((format!("protocol/{file}"), line.parse().expect("WEAKEN is FILE:LINE")))
+});
+
 /// Checks `model` under every schedule with at most this many preemptions.
 pub fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+    if SITE.is_some() {
+        // One failure is the whole answer. A panic with no message is how loom ends a thread.
+        panic::set_hook(Box::new(|failure| {
+            if failure.payload().is::<String>() || failure.payload().is::<&str>() {
+                eprintln!("{failure}");
+                std::process::exit(1);
+            }
+        }));
+    }
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(preemptions);
     builder.max_branches = 10_000;
@@ -156,11 +172,6 @@ fn weaken(order: Ordering) -> Ordering {
 
 #[track_caller]
 fn is_weakened() -> bool {
-    static SITE: LazyLock<Option<(String, u32)>> = LazyLock::new(|| {
-        let site = std::env::var("WEAKEN").ok()?;
-        let (file, line) = site.split_once(':').expect("WEAKEN is FILE:LINE");
-        Some((format!("protocol/{file}"), line.parse().expect("WEAKEN is FILE:LINE")))
-    });
     let caller = Location::caller();
     SITE.as_ref()
         .is_some_and(|(file, line)| caller.line() == *line && caller.file().ends_with(file))

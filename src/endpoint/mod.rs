@@ -10,6 +10,7 @@ mod request;
 mod scope;
 mod subgroup;
 mod wait;
+mod work_queue;
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use shm_ring::Origin;
 pub use callback::Poster;
 pub use request::{Request, Ticket};
 pub use scope::Scope;
+pub use work_queue::WorkQueue;
 
 use crate::bootstrap::{self, Bootstrap};
 use crate::engine::{Engine, Orphans};
@@ -41,6 +43,7 @@ use access::Handle;
 /// | react to messages | [`on_complete`](Self::on_complete), [`subscribe`](Self::subscribe) |
 /// | avoid copies | [`loan`](Self::loan), [`send_loan`](Self::send_loan), [`recv_view`](Self::recv_view) |
 /// | work in groups | [`split`](Self::split), [`barrier`](Self::barrier), [`broadcast`](Self::broadcast), [`allreduce`](Self::allreduce), [`allgather`](Self::allgather) |
+/// | share tasks within a node | [`work_queue`](Self::work_queue) |
 /// | use several threads | [`share`](Self::share) |
 ///
 /// ```

@@ -16,7 +16,7 @@ const LAYOUTS: [&str; 7] =
 pub fn example(name: &str) -> PathBuf {
     static BUILD: Once = Once::new();
     BUILD.call_once(|| {
-        let mut cargo = program(env!("CARGO"), "build --workspace --example heat --example sort");
+        let mut cargo = program(env!("CARGO"), "build --workspace --examples");
         let built = cargo.args((!cfg!(debug_assertions)).then_some("--release")).output().unwrap();
         assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     });

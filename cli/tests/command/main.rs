@@ -12,3 +12,4 @@ mod launchers;
 mod process;
 mod run;
 mod strangers;
+mod tasks;

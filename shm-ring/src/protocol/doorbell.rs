@@ -42,6 +42,7 @@ impl<M: Memory> Doorbell<M> {
         // Release: pairs with the swap of the leaf in `take_bits`, for what the bell announces.
         self.leaf(leaf).fetch_or(1 << (writer % 64), Release);
         // Release: pairs with the swap of the summary in `take_bits`, for the leaf's bit.
+        // Beyond loom: it never reorders two read-modify-writes, as an Arm core may.
         self.memory.head(SUMMARY).fetch_or(1 << (leaf % GROUPS), Release) == ASLEEP
     }
 
@@ -66,6 +67,7 @@ impl<M: Memory> Doorbell<M> {
     #[cold]
     fn take_bits(&self, mut visit: impl FnMut(usize)) {
         // Acquire: pairs with the change to the summary in `ring`.
+        // Beyond loom: as there.
         let groups = self.memory.head(SUMMARY).swap(0, Acquire) & !ASLEEP;
         let leaves = self.writers.div_ceil(64);
         for leaf in ones(groups).flat_map(|group| (group..leaves).step_by(GROUPS)) {

@@ -109,3 +109,36 @@ impl Wait {
         Pause::Brief
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    use std::sync::{Arc, mpsc};
+    use std::thread;
+
+    use super::*;
+    use crate::Segment;
+
+    /// Through a ring, the patrol's short naps would hide a bell that did not work.
+    #[test]
+    fn a_bell_ends_the_sleep_of_every_waiter() {
+        fence::register();
+        let segment = Segment::create("test", 4096).unwrap();
+        let bell = || Bell(Signal(Region::new(&segment.map(0, 4096).unwrap(), 0, 8)));
+        let (news, (woke, awake)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
+        for _ in 0..2 {
+            let (bell, news, woke) = (bell(), news.clone(), woke.clone());
+            thread::spawn(move || {
+                let mut wait = Wait::new(None);
+                while !news.load(Relaxed) {
+                    wait.pause(&bell, Duration::from_secs(3600));
+                }
+                woke.send(())
+            });
+        }
+        thread::sleep(Duration::from_millis(50));
+        news.store(true, Relaxed);
+        bell().ring();
+        (0..2).for_each(|_| awake.recv_timeout(Duration::from_secs(30)).unwrap());
+    }
+}
