@@ -10,7 +10,10 @@ use tempfile::TempDir;
 
 pub const NEARWIRE: &str = env!("CARGO_BIN_EXE_nearwire");
 
-const DEADLINE: Duration = Duration::from_secs(150);
+/// How long anything may take. On a slow machine, `NW_TEST_DEADLINE` gives another number of seconds.
+pub fn deadline() -> Duration {
+    Duration::from_secs(std::env::var("NW_TEST_DEADLINE").map_or(150, |text| text.parse().unwrap()))
+}
 
 /// `nearwire` with the words of `arguments`.
 pub fn nearwire(arguments: &str) -> Command {
@@ -31,7 +34,7 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < DEADLINE, "gave up waiting for {what}");
+        assert!(start.elapsed() < deadline(), "gave up waiting for {what}");
         thread::sleep(Duration::from_millis(5));
     }
 }
@@ -72,6 +75,9 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("stdout:\n{}\nstderr:\n{}", self.log("out"), self.log("err"));
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

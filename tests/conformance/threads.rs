@@ -1,0 +1,104 @@
+//! An endpoint that moves between threads, and one that several share.
+
+use std::thread;
+
+use crate::prelude::*;
+
+/// Runs `body` on `count` threads at once, each with a handle of its own.
+fn on_threads<R: Send>(
+    ep: &mut Endpoint,
+    count: usize,
+    body: impl Fn(&mut Endpoint, usize) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let handles: Vec<_> = (0..count).map(|_| ep.share()).collect::<Result<_>>()?;
+    thread::scope(|threads| {
+        let body = &body;
+        let start = |(nth, mut ep)| threads.spawn(move || body(&mut ep, nth));
+        let running: Vec<_> = handles.into_iter().enumerate().map(start).collect();
+        running.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[apply(everywhere)]
+fn an_endpoint_moves_to_another_thread_with_its_requests(job: Job) {
+    job.run(2, &[], |mut ep| {
+        let peer = Rank(1 - ep.rank().0);
+        let mut both =
+            [ep.start_recv_vec(peer, DATA), ep.start_send(peer, DATA, payload(0, LARGE))];
+        let finish = move || {
+            ep.wait_all(&mut both, None)?;
+            assert_payload(both[0].buffer().unwrap(), 0, LARGE);
+            ep.close()
+        };
+        thread::spawn(finish).join().unwrap()
+    });
+}
+
+#[apply(everywhere)]
+fn threads_exchange_at_once_and_each_keeps_its_order(job: Job) {
+    let messages = |thread| LENGTHS.repeat(4).into_iter().zip(thread * 100..);
+    job.pair(
+        |ep, peer| {
+            let ask = |ep: &mut Endpoint, thread| {
+                messages(thread).try_for_each(|(len, seed)| {
+                    ep.send(peer, Tag(thread as u64), &payload(seed, len))?;
+                    expect(ep, peer, Tag(thread as u64), seed + 1, len)
+                })
+            };
+            on_threads(ep, 4, ask).map(drop)
+        },
+        |ep, peer| {
+            let answer = |ep: &mut Endpoint, thread| {
+                messages(thread).try_for_each(|(len, seed)| {
+                    expect(ep, peer, Tag(thread as u64), seed, len)?;
+                    ep.send(peer, Tag(thread as u64), &payload(seed + 1, len))
+                })
+            };
+            on_threads(ep, 4, answer).map(drop)
+        },
+    );
+}
+
+#[apply(everywhere)]
+fn blocked_threads_hold_up_no_other(job: Job) {
+    job.pair(
+        |ep, peer| {
+            (0..200).try_for_each(|_| hear(ep, peer).and_then(|()| signal(ep, peer)))?;
+            expect(ep, peer, DATA, 0, LARGE)
+        },
+        |ep, peer| {
+            let me = ep.rank();
+            let parts = |ep: &mut Endpoint, thread| match thread {
+                0 => ep.send(peer, DATA, &payload(0, LARGE)),
+                1 => expect(ep, me, OTHER, 1, 8),
+                _ => {
+                    thread::sleep(MOMENT);
+                    (0..200).try_for_each(|_| signal(ep, peer).and_then(|()| hear(ep, peer)))?;
+                    ep.ssend(me, OTHER, &payload(1, 8))
+                }
+            };
+            on_threads(ep, 3, parts).map(drop)
+        },
+    );
+}
+
+#[apply(everywhere)]
+fn threads_that_claim_from_one_stream_get_each_message_once(job: Job) {
+    job.pair(
+        |ep, to| (0..1200usize).try_for_each(|nth| ep.send(to, DATA, &vec![nth; 1 + nth % 50])),
+        |ep, _| {
+            let take_one = |ep: &mut Endpoint| {
+                let claim = ep.claim(Source::Any, DATA)?;
+                let mut numbers = vec![0usize; claim.status().count::<usize>()];
+                ep.recv(&claim, DATA, &mut numbers).map(|_| numbers[0])
+            };
+            let share = |ep: &mut Endpoint, _| (0..400).map(|_| take_one(ep)).collect();
+            let shares: Vec<Vec<_>> = on_threads(ep, 3, share)?;
+            assert!(shares.iter().all(|share| share.is_sorted()));
+            let mut all = shares.concat();
+            all.sort_unstable();
+            assert!(all.into_iter().eq(0..1200));
+            Ok(())
+        },
+    );
+}
