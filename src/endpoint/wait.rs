@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::Endpoint;
-use crate::engine::{Backoff, Engine, Pause, give_way};
+use crate::engine::{Backoff, Engine, Pause};
 use crate::envelope::Pattern;
 use crate::protocol::{OpId, Protocol};
 use crate::{Error, Result};
@@ -82,10 +82,11 @@ impl Endpoint {
                 Pause::GiveUp => return Ok(None),
                 Pause::Report => engine.report_stall(&wait.describe()),
                 Pause::Spin | Pause::Yield => {
+                    let competition = engine.competition;
                     drop(engine);
-                    let contended = give_way();
+                    let competition = competition.give_way();
                     engine = self.observe()?;
-                    engine.competition.contended = contended;
+                    engine.competition = competition;
                     engine.wire.hurry();
                 }
                 Pause::Sleep(limit) => {

@@ -12,6 +12,10 @@ const ROOMY: (Duration, Duration) = (Duration::from_micros(50), Duration::from_m
 const CROWDED: (Duration, Duration) = (Duration::ZERO, Duration::from_micros(300));
 /// A yield that takes longer than this has let another task run.
 const LONE_YIELD: Duration = Duration::from_nanos(1500);
+/// One that takes longer than this has given a whole time slice to a task that does not yield back.
+const LOST_SLICE: Duration = Duration::from_micros(700);
+/// How long waits then sleep where they would have yielded.
+const YIELDLESS: Duration = Duration::from_millis(50);
 
 /// Who else wants this rank's CPU.
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,13 +25,31 @@ pub(crate) struct Competition {
     /// Another task was waiting at the last yield. It may be the very one that we wait for, so
     /// there is no spinning until a yield finds the CPU free again.
     pub contended: bool,
+    /// Beside a task that computes, each yield costs milliseconds, but a sleeper that is woken gets
+    /// the CPU back at once. So until this time there are no yields.
+    yieldless_until: Option<Instant>,
 }
 
-/// Yields, and returns whether the CPU is [contended](Competition::contended).
-pub(crate) fn give_way() -> bool {
-    let before = Instant::now();
-    std::thread::yield_now();
-    before.elapsed() > LONE_YIELD
+impl Competition {
+    pub fn new(crowded: bool) -> Self {
+        Self { crowded, ..Self::default() }
+    }
+
+    /// Yields, and returns what that has shown.
+    pub fn give_way(self) -> Self {
+        let before = Instant::now();
+        std::thread::yield_now();
+        match before.elapsed() {
+            away if away > LOST_SLICE => {
+                Self { contended: true, yieldless_until: Some(before + away + YIELDLESS), ..self }
+            }
+            away => Self { contended: away > LONE_YIELD, ..self },
+        }
+    }
+
+    fn may_yield(&self, now: Instant) -> bool {
+        self.yieldless_until.is_none_or(|until| now >= until)
+    }
 }
 
 /// What to do before the next poll.
@@ -87,7 +109,7 @@ impl Backoff {
         } else if moved || idle < spin_until && !self.competition.contended {
             self.spins_left = Self::new(self.competition, self.deadline).spins_left;
             Pause::Spin
-        } else if idle < yield_until {
+        } else if idle < yield_until && self.competition.may_yield(now) {
             Pause::Yield
         } else if !self.reported && !stall_report.is_zero() && idle >= stall_report {
             self.reported = true;

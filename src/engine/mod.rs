@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
-pub(crate) use backoff::{Backoff, Competition, Pause, give_way};
+pub(crate) use backoff::{Backoff, Competition, Pause};
 pub(crate) use callbacks::{Callbacks, Handler, Orphans, Work};
 
 use crate::bootstrap::Bootstrap;

@@ -56,7 +56,7 @@ impl Engine {
             rank: job.rank,
             size: job.size,
             node,
-            competition: Competition { crowded, contended: false },
+            competition: Competition::new(crowded),
             asked_about: Awaited::default(),
             polls: 0,
             express_left: 0,
