@@ -123,6 +123,14 @@ impl Context {
         (serial >> Self::FOUNDER_SHIFT == 0).then_some(Self(founder | serial))
     }
 
+    /// The context that a host written in C knows by `number`. Its zero is the world.
+    #[cfg(feature = "capi")]
+    #[inline]
+    pub fn numbered(number: u32) -> Self {
+        const NUMBERED: u64 = 1 << 55;
+        if number == 0 { Self::WORLD } else { Self(NUMBERED | u64::from(number) << 1) }
+    }
+
     /// The context of the `serial`th claimed message, and of nothing else.
     pub fn claimed(serial: u64) -> Self {
         Self(Self::CLAIMED | serial)

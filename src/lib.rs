@@ -36,6 +36,8 @@
 
 pub mod bootstrap;
 mod buffer;
+#[cfg(feature = "capi")]
+mod capi;
 mod endpoint;
 mod engine;
 mod envelope;

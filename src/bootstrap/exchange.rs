@@ -9,7 +9,7 @@ use super::{Bootstrap, check_entry, check_place};
 use crate::{Error, Rank, Result};
 
 /// The most that one rank contributes to one allgather.
-pub(super) const MAX_CONTRIBUTION: usize = 1 << 20;
+pub(crate) const MAX_CONTRIBUTION: usize = 1 << 20;
 
 type Allgather = dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>> + Send;
 

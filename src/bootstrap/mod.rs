@@ -15,6 +15,8 @@ mod tests;
 mod threads;
 
 pub use exchange::Exchange;
+#[cfg(feature = "capi")]
+pub(crate) use exchange::MAX_CONTRIBUTION;
 pub use launcher::Launcher;
 pub(crate) use launcher::detect;
 pub use threads::threads;

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 const MAX_DIMENSIONS: usize = 4;
 
 #[derive(Debug)]
-pub(super) enum Layout {
+pub(crate) enum Layout {
     /// Blocks of `block` bytes; each dimension is a count and a stride in bytes, innermost first.
     Strided {
         base: *mut u8,
@@ -29,7 +29,7 @@ unsafe impl Send for Layout {}
 unsafe impl Sync for Layout {}
 
 #[derive(Debug)]
-pub(super) struct Piece {
+pub(crate) struct Piece {
     base: *mut u8,
     /// The piece's range of positions in the message.
     start: usize,
@@ -77,7 +77,7 @@ impl Layout {
         }
     }
 
-    fn strided<T>(items: *mut [T], block: usize, repeats: &[(usize, usize)]) -> Result<Self> {
+    pub fn strided<T>(items: *mut [T], block: usize, repeats: &[(usize, usize)]) -> Result<Self> {
         if repeats.len() > MAX_DIMENSIONS {
             return Err(Error::invalid(format!("a layout has at most {MAX_DIMENSIONS} strides")));
         }
@@ -103,7 +103,7 @@ impl Layout {
         Ok(Self::Strided { base: items.cast(), block: block * size_of::<T>(), dimensions })
     }
 
-    fn push<T>(&mut self, items: *mut [T]) {
+    pub fn push<T>(&mut self, items: *mut [T]) {
         let start = self.len();
         let end = start.checked_add(items.len() * size_of::<T>()).expect("the list is too long");
         if let Self::Pieces(pieces) = self {

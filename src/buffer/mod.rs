@@ -5,6 +5,8 @@ mod region;
 
 use bytemuck::Pod;
 
+#[cfg(feature = "capi")]
+pub(crate) use layout::Layout;
 pub use layout::{Gather, Scatter, Strided};
 pub(crate) use region::Region;
 

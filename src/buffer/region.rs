@@ -41,6 +41,14 @@ impl Region {
         Self::over(items)
     }
 
+    /// # Safety
+    /// `base` is not null, and the rest is as for [`of`](Self::of) or [`of_mut`](Self::of_mut).
+    #[cfg(feature = "capi")]
+    #[inline]
+    pub(crate) unsafe fn of_raw(base: *mut u8, len: usize) -> Self {
+        Self::over(ptr::slice_from_raw_parts_mut(base, len))
+    }
+
     /// No memory, but the item size of `T`, for a receive that allocates.
     pub(crate) fn for_items<T>() -> Self {
         Self { item: size_of::<T>().max(1), ..Self::EMPTY }
@@ -54,7 +62,7 @@ impl Region {
 
     /// # Safety
     /// As for [`of`](Self::of) or [`of_mut`](Self::of_mut), of `layout` and all that it describes.
-    pub(super) unsafe fn laid_out(layout: &Layout, item: usize) -> Self {
+    pub(crate) unsafe fn laid_out(layout: &Layout, item: usize) -> Self {
         Self { len: layout.len(), item: item.max(1), layout: Some(layout.into()), ..Self::EMPTY }
     }
 

@@ -181,7 +181,7 @@ impl Endpoint {
 }
 
 /// A vector for a message of `len` bytes, and the region that fills it.
-pub(super) fn allocate<T: Pod + Send>(len: usize) -> Option<(Box<dyn Any + Send>, Region)> {
+pub(crate) fn allocate<T: Pod + Send>(len: usize) -> Option<(Box<dyn Any + Send>, Region)> {
     let count = len.checked_div(size_of::<T>()).unwrap_or(0);
     let mut vector = Box::new(bytemuck::try_zeroed_vec::<T>(count).ok()?);
     // SAFETY: the operation owns the vector, and gives it up only once it has finished.

@@ -17,6 +17,9 @@ use std::sync::Arc;
 
 use shm_ring::Origin;
 
+#[cfg(feature = "capi")]
+pub(crate) use {blocking::Outgoing, blocking::allocate, wait::Wait};
+
 pub use callback::Poster;
 pub use request::{Request, Ticket};
 pub use scope::Scope;

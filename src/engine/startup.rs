@@ -22,6 +22,12 @@ use crate::{Error, Result, Settings, TransportKind};
 const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
 
 impl Engine {
+    /// Takes part in start-up only to say why this rank cannot, so that no other waits for it.
+    #[cfg(feature = "capi")]
+    pub fn decline(bootstrap: &mut dyn Bootstrap, reason: &Error) {
+        let _ = agree(bootstrap, "job", Err(reason.to_string()), found_job);
+    }
+
     pub fn start(settings: Settings, mut bootstrap: Box<dyn Bootstrap>) -> Result<Self> {
         let (job, crowded) = agree_on_job(&mut *bootstrap, &settings)?;
         let (mut shm, node, pools) = share_node(&mut *bootstrap, &job, &settings)?;

@@ -38,6 +38,10 @@ impl Protocol {
         let Peer { held, listed, messages_sent, messages_received, .. } = *peer;
         let state = PeerState::Gone(error.clone());
         *peer = Peer { state, held, listed, messages_sent, messages_received, ..Peer::default() };
+        #[cfg(feature = "capi")]
+        if !closed {
+            self.alert_host();
+        }
 
         for (id, state) in self.operations_with(rank) {
             match state {

@@ -10,6 +10,8 @@
 
 mod failure;
 mod frame;
+#[cfg(feature = "capi")]
+mod host;
 mod inbound;
 mod operation;
 mod outbound;
@@ -32,7 +34,7 @@ pub use report::{Activity, Pending, Snapshot, Traffic, Waiting};
 use crate::envelope::{Context, Envelope, Pattern};
 use crate::loan::Pools;
 use crate::{Error, Failure, Rank, Result, Status};
-use operation::{Operations, State};
+use operation::{Listener, Operations, State};
 use peer::Peer;
 use queue::{Keyed, Queue};
 use unexpected::{Spares, Unexpected};
@@ -158,7 +160,7 @@ impl Protocol {
     /// Asks for a [`Notice`] when `id` finishes, or now if it has.
     pub fn notify(&mut self, id: OpId) {
         if let Some(op) = self.ops.get_mut(id) {
-            op.notify = true;
+            op.listener = Listener::Callbacks;
         }
         if self.is_finished(id) {
             self.ops.notices.push_back(Notice::Finished(id));

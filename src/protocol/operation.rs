@@ -113,12 +113,25 @@ fn show(named: Option<Rank>, group: Option<&Group>, source: Rank) -> Rank {
     named.or_else(|| group?.rank_of(source)).unwrap_or(source)
 }
 
+/// Who hears that an operation has finished, without asking about it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Listener {
+    Nobody,
+    /// By a [`Notice`].
+    Callbacks,
+    /// The C API's queue of completions.
+    #[cfg(feature = "capi")]
+    Host,
+}
+
 pub(super) struct Operation {
     id: OpId,
     pub state: State,
     pub sending: bool,
-    /// Whether finishing gives a [`Notice`].
-    pub notify: bool,
+    pub listener: Listener,
+    /// What its host knows it by, if that is the listener.
+    #[cfg(feature = "capi")]
+    pub word: usize,
     /// The other rank of the job, unless this is a wildcard that nothing has matched.
     pub peer: Option<Rank>,
     pub region: Region,
@@ -172,6 +185,9 @@ pub(super) struct Operations {
     /// Counts the operations that have finished, so that a wait for many can skip idle rounds.
     pub finished: u64,
     pub notices: VecDeque<Notice>,
+    /// The operations that may have something to tell their host.
+    #[cfg(feature = "capi")]
+    pub news: VecDeque<OpId>,
 }
 
 impl Operations {
@@ -186,7 +202,8 @@ impl Operations {
     pub fn start(&mut self, sending: bool, region: Region) -> (OpId, &mut Operation) {
         let index = self.vacant.pop().unwrap_or_else(|| self.grow());
         let op = &mut self.all[index as usize];
-        (op.state, op.sending, op.notify, op.region) = (State::Queued, sending, false, region);
+        (op.state, op.sending, op.region) = (State::Queued, sending, region);
+        op.listener = Listener::Nobody;
         (op.id, op)
     }
 
@@ -211,8 +228,11 @@ impl Operations {
         let op = &mut self.all[id.index()];
         op.state = State::Done;
         self.finished = self.finished.wrapping_add(1);
-        if op.notify {
-            self.notices.push_back(Notice::Finished(id));
+        match op.listener {
+            Listener::Nobody => {}
+            Listener::Callbacks => self.notices.push_back(Notice::Finished(id)),
+            #[cfg(feature = "capi")]
+            Listener::Host => self.news.push_back(id),
         }
     }
 
@@ -262,7 +282,9 @@ impl Operations {
             id: OpId(index.into()).next_generation(),
             state: State::Vacant,
             sending: false,
-            notify: false,
+            listener: Listener::Nobody,
+            #[cfg(feature = "capi")]
+            word: 0,
             peer: None,
             region: Region::EMPTY,
             status: Status::default(),

@@ -1,7 +1,7 @@
 //! Where receives meet messages, whichever comes first; and probes, which only look.
 
 use super::frame::Header;
-use super::operation::{Held, Notice, OpId, Selector, State, Target};
+use super::operation::{Held, Listener, Notice, OpId, Selector, State, Target};
 use super::queue::Slot;
 use super::unexpected::{Body, Unexpected};
 use super::{Chore, Posted, Protocol};
@@ -242,7 +242,7 @@ impl Protocol {
         let inherited = (from.peer, from.context, from.status, from.group.clone());
         let (child, op) = self.ops.start(false, Region::EMPTY);
         (op.peer, op.context, op.status, op.group) = inherited;
-        (op.target, op.notify) = (Target::View(allocate), true);
+        (op.target, op.listener) = (Target::View(allocate), Listener::Callbacks);
         self.ops.notices.push_back(Notice::Spawned { parent, child, source });
         child
     }

@@ -137,7 +137,9 @@ impl Settings {
         Self::from_variables(std::env::vars_os())
     }
 
-    fn from_variables(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Self> {
+    pub(crate) fn from_variables(
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<Self> {
         let mut settings = Self::default();
         for (name, text) in variables {
             let name = name.to_string_lossy();

@@ -1,0 +1,406 @@
+// nearwire: tagged messages between the processes of a parallel job.
+//
+// - Messages from one rank to another, in one context, match in the order sent.
+// - Nothing moves unless a call on the endpoint is running.
+// - A handle to an endpoint is for one thread at a time. `nw_share` makes more.
+// - Null and stale handles are refused, and so is a null pointer where one is needed. Any other
+//   pointer must be valid, and a buffer must be left alone until its operation has finished.
+//
+// Made by scripts/generate-header from src/capi. Do not edit.
+
+#ifndef NEARWIRE_H
+#define NEARWIRE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// As the source of an `nw_match`: any rank.
+#define NW_ANY_SOURCE UINT32_MAX
+
+// As the `ignore` of an `nw_match`: any tag.
+#define NW_ANY_TAG UINT64_MAX
+
+// As a timeout, which is otherwise in nanoseconds: none. A timeout of 0 polls once.
+#define NW_FOREVER UINT64_MAX
+
+// As the flags of a send: it finishes only once a receive has matched it.
+#define NW_SYNCHRONOUS 1
+
+// The most handles that a process may have open at once.
+#define NW_MAX_HANDLES 4096
+
+// The longest value that nearwire puts in an `nw_store`.
+#define NW_MAX_VALUE 16384
+
+// How a call or an operation ended. Errors are negative, and `nw_error_message` explains them.
+typedef enum {
+    // Success.
+    NW_OK = 0,
+    // Not yet: the timeout passed, or the call would have had to wait. It may be repeated.
+    NW_AGAIN = 1,
+    // A null pointer, a rank out of range, or arguments that make no sense together.
+    NW_ERR_INVALID = -1,
+    // A handle is null, stale, or belongs to another endpoint.
+    NW_ERR_HANDLE = -2,
+    // A setting is misspelt or out of range.
+    NW_ERR_SETTING = -3,
+    // The ranks could not meet, or agree on how to connect.
+    NW_ERR_STARTUP = -4,
+    // The system refused memory or another resource.
+    NW_ERR_SYSTEM = -5,
+    // The status's source has died or cannot be reached. Operations with other peers go on.
+    NW_ERR_PEER_FAILED = -6,
+    // The status's source has closed its endpoint.
+    NW_ERR_PEER_CLOSED = -7,
+    // The buffer holds the start of a longer message, whose true length is in the status.
+    NW_ERR_TRUNCATED = -8,
+    // The status's source took back its side of the transfer.
+    NW_ERR_WITHDRAWN = -9,
+    // The operation was cancelled before anything matched it.
+    NW_ERR_CANCELLED = -10,
+    // The loan pool has no room until a loan or a view is released.
+    NW_ERR_POOL_EXHAUSTED = -11,
+    // Nobody is left who could end this wait.
+    NW_ERR_DEADLOCK = -12,
+    // The endpoint was inherited through fork, and belongs to the parent.
+    NW_ERR_FORKED = -13,
+    // A bug in nearwire. The handle has been closed.
+    NW_ERR_INTERNAL = -14,
+} nw_result;
+
+// A handle to one rank's connection to its job. Zero is the null handle.
+typedef struct {
+    uint64_t id;
+} nw_endpoint;
+
+// A host's allgather, through which ranks exchange their business cards, job key included.
+typedef struct {
+    // This process's rank.
+    uint32_t rank;
+    // How many ranks the job has.
+    uint32_t size;
+    // Passed to `gather`.
+    void *user;
+    // Fills `all` with the `len` bytes of each rank, in order of rank, and returns 0. It is
+    // called a few times, on all ranks alike, and only while the endpoint is being opened.
+    int (*gather)(void *user, const void *mine, size_t len, void *all);
+} nw_allgather;
+
+// A host's key-value store. Unlike an allgather, it lets a rank read only the cards that it
+// needs. Each function returns 0 on success, and must not use the endpoint.
+typedef struct {
+    // This process's rank.
+    uint32_t rank;
+    // How many ranks the job has.
+    uint32_t size;
+    // Passed to each function.
+    void *user;
+    // Publishes a value under this rank's `key`, which is up to 32 letters or digits.
+    int (*put)(void *user, const char *key, const void *value, size_t len);
+    // Waits for every rank, and makes all that they have put visible.
+    int (*barrier)(void *user);
+    // Copies what `rank` has put into `value`, which has room for `NW_MAX_VALUE` bytes. Any call
+    // on the endpoint may come here, and it must not need `rank`'s help.
+    int (*get)(void *user, uint32_t rank, const char *key, void *value, size_t *len);
+} nw_store;
+
+// Where a message goes.
+typedef struct {
+    // The receiver.
+    uint32_t rank;
+    // Any number. Only a receive with the same one can match the message.
+    uint32_t context;
+    // All 64 bits are the program's.
+    uint64_t tag;
+} nw_address;
+
+// The messages that a receive or a probe accepts.
+typedef struct {
+    // The sender, or `NW_ANY_SOURCE`.
+    uint32_t source;
+    // The context that the sender gave.
+    uint32_t context;
+    // The tag.
+    uint64_t tag;
+    // The bits of the tag that may differ.
+    uint64_t ignore;
+    // Zero, unless `nw_claim` has made this the match of one message.
+    uint64_t claim;
+} nw_match;
+
+// The message that a receive or a probe has found.
+typedef struct {
+    // Its sender, or the peer that an error is about.
+    uint32_t source;
+    // Its tag.
+    uint64_t tag;
+    // Its length in bytes.
+    size_t len;
+} nw_status;
+
+// A handle to a send or receive that has been started. All zeros is the null handle.
+typedef struct {
+    uint64_t endpoint;
+    uint64_t id;
+} nw_request;
+
+// Some contiguous bytes.
+typedef struct {
+    // The first of them.
+    void *base;
+    // How many there are.
+    size_t len;
+} nw_piece;
+
+// One dimension of a strided layout.
+typedef struct {
+    // How many times the dimensions inside it are repeated.
+    size_t count;
+    // The distance between repeats, in bytes.
+    size_t step;
+} nw_stride;
+
+// Memory that is not contiguous. The other side of a message may use any layout.
+typedef struct {
+    // The pieces of the message in turn; or with strides, the one piece that holds every block.
+    const nw_piece *pieces;
+    // How many pieces there are.
+    size_t piece_count;
+    // With strides, the length in bytes of each block. The first is at the start of the piece.
+    size_t block;
+    // How the block is repeated, the innermost dimension first.
+    const nw_stride *strides;
+    // From 0 to 4.
+    size_t stride_count;
+} nw_layout;
+
+// A loan, to be filled and sent; or a view of a message, to be read only.
+typedef struct {
+    // The bytes, aligned as by malloc.
+    void *data;
+    // How many there are.
+    size_t len;
+    // The handle. Zero is null.
+    uint64_t id;
+} nw_memory;
+
+// What an operation that was started with a `user` pointer has to report.
+typedef struct {
+    // That pointer.
+    void *user;
+    // The outcome.
+    nw_result result;
+    // Whether the operation goes on: it is a subscription, or a receive from any source that is
+    // reporting a peer's failure.
+    bool pending;
+    // The message, or the peer that the error is about.
+    nw_status status;
+    // A subscription's message, to be released. Otherwise null.
+    nw_memory view;
+} nw_completion;
+
+// How many messages an endpoint has moved, and what it holds.
+typedef struct {
+    // Sent over shared memory.
+    uint64_t shm_sent;
+    // Arrived over shared memory.
+    uint64_t shm_received;
+    // Sent over the fabric.
+    uint64_t fabric_sent;
+    // Arrived over the fabric.
+    uint64_t fabric_received;
+    // Sent by this rank to itself.
+    uint64_t own;
+    // Operations that have not finished.
+    uint64_t pending;
+    // Messages that no receive has matched.
+    uint64_t unexpected;
+} nw_counters;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Explains this thread's latest error. The text is never null, and lasts until its next error.
+const char *nw_error_message(void);
+
+// Joins the job that started this process: that of `nearwire run`, `mpirun` or `srun`, or with no
+// launcher a job of one rank. All ranks must call this.
+//
+// `settings` is null, or a null-terminated list such as `{"NEARWIRE_STATS=1", NULL}`, which
+// overrides the environment.
+nw_result nw_open(const char *const *settings, nw_endpoint *endpoint);
+
+// As `nw_open`, for ranks that meet through the host's allgather. They succeed or fail together.
+nw_result nw_open_with_allgather(const char *const *settings,
+                                 const nw_allgather *allgather,
+                                 nw_endpoint *endpoint);
+
+// As `nw_open`, for ranks that meet through the host's store. They succeed or fail together.
+nw_result nw_open_with_store(const char *const *settings,
+                             const nw_store *store,
+                             nw_endpoint *endpoint);
+
+// Makes another handle to the same endpoint, for another thread. From then on, calls take a lock.
+// A request may be waited for through any of the handles.
+nw_result nw_share(nw_endpoint endpoint, nw_endpoint *other);
+
+// Closes a handle, even if it returns an error. With the last handle the rank leaves the job:
+// unfinished operations are given up, and their buffers are free.
+//
+// This is no barrier. It waits only until finished sends are delivered.
+nw_result nw_close(nw_endpoint endpoint);
+
+// Sends `len` bytes, and returns once they may be changed and need nothing more of this rank.
+// A long message waits for its receive, and with `NW_SYNCHRONOUS` in `flags` so does any.
+nw_result nw_send(nw_endpoint endpoint,
+                  nw_address to,
+                  const void *data,
+                  size_t len,
+                  uint32_t flags);
+
+// Sends a short message if that can be done here and now. Otherwise it does nothing, and returns
+// `NW_AGAIN`. Repeating it need not help, so go on with `nw_send` or `nw_start_send`.
+nw_result nw_try_send(nw_endpoint endpoint, nw_address to, const void *data, size_t len);
+
+// Receives the oldest message that matches into the start of `buffer`. Here as everywhere,
+// `status` may be null. A receive from any source reports each peer's failure once.
+nw_result nw_recv(nw_endpoint endpoint,
+                  nw_match from,
+                  void *buffer,
+                  size_t capacity,
+                  nw_status *status);
+
+// Sends and receives at once, so that ranks in a ring cannot block each other.
+nw_result nw_send_recv(nw_endpoint endpoint,
+                       nw_address to,
+                       const void *data,
+                       size_t len,
+                       nw_match from,
+                       void *buffer,
+                       size_t capacity,
+                       nw_status *status);
+
+// Starts a send. `data` must not change until it has finished.
+//
+// With a `user` that is not null, `nw_poll` reports the end under that pointer, and `request` may
+// be null. Otherwise wait for `request`. An operation that could not be started reports nothing.
+nw_result nw_start_send(nw_endpoint endpoint,
+                        nw_address to,
+                        const void *data,
+                        size_t len,
+                        uint32_t flags,
+                        void *user,
+                        nw_request *request);
+
+// Starts a receive. `buffer` is nearwire's until it has finished. The rest is as for a send.
+nw_result nw_start_recv(nw_endpoint endpoint,
+                        nw_match from,
+                        void *buffer,
+                        size_t capacity,
+                        void *user,
+                        nw_request *request);
+
+// Cancels a receive that nothing has matched, or a send of which nothing has left, and says
+// whether it could. Either way the operation still reports its end, as `NW_ERR_CANCELLED` if so.
+nw_result nw_cancel(nw_endpoint endpoint, nw_request request, bool *cancelled);
+
+// Cancels every unmatched receive that accepts nothing outside `from`, and counts them.
+nw_result nw_cancel_receives(nw_endpoint endpoint, nw_match from, size_t *count);
+
+// Waits for an operation, returns its outcome, and makes `request` null.
+//
+// A request that is not null afterwards is still pending: after `NW_AGAIN`, after
+// `NW_ERR_DEADLOCK`, and when a receive from any source reports a peer's failure.
+nw_result nw_wait(nw_endpoint endpoint, nw_request *request, uint64_t timeout, nw_status *status);
+
+// As `nw_wait`, for whichever request is first to have an outcome, and gives its `index`. Null
+// requests are skipped, but not all may be null.
+nw_result nw_wait_any(nw_endpoint endpoint,
+                      nw_request *requests,
+                      size_t count,
+                      uint64_t timeout,
+                      size_t *index,
+                      nw_status *status);
+
+// As `nw_wait` with no timeout, for each request that is not null. It stops at the first error,
+// and may then be repeated. `statuses` is null, or has room for `count`.
+nw_result nw_wait_all(nw_endpoint endpoint,
+                      nw_request *requests,
+                      size_t count,
+                      nw_status *statuses);
+
+// As `nw_start_send`, from the memory that `layout` describes. The description is copied.
+nw_result nw_start_send_layout(nw_endpoint endpoint,
+                               nw_address to,
+                               const nw_layout *layout,
+                               uint32_t flags,
+                               void *user,
+                               nw_request *request);
+
+// As `nw_start_recv`, into the memory that `layout` describes. The description is copied.
+nw_result nw_start_recv_layout(nw_endpoint endpoint,
+                               nw_match from,
+                               const nw_layout *layout,
+                               void *user,
+                               nw_request *request);
+
+// Takes `len` bytes of shared memory, which a local peer can read in place. If the pool is full
+// this waits, or without `wait` returns `NW_ERR_POOL_EXHAUSTED`.
+nw_result nw_loan(nw_endpoint endpoint, size_t len, bool wait, nw_memory *loan);
+
+// Sends all of a loan and gives it up, even if the send fails.
+nw_result nw_send_loan(nw_endpoint endpoint, nw_address to, nw_memory loan);
+
+// Receives a message of any length as a view: in place if it is a local peer's loan, and
+// otherwise as a copy.
+nw_result nw_recv_view(nw_endpoint endpoint, nw_match from, nw_memory *view, nw_status *status);
+
+// Gives back a view, or a loan that was not sent. Both may outlive their endpoint.
+nw_result nw_release(nw_memory memory);
+
+// Does a bounded amount of work on every transport, without waiting. Then it writes up to
+// `capacity` completions and their `count`; with no capacity, both pointers may be null.
+//
+// A completion with an error is the last of its batch, so `nw_error_message` explains it.
+nw_result nw_poll(nw_endpoint endpoint, nw_completion *completions, size_t capacity, size_t *count);
+
+// Starts a persistent receive. `nw_poll` gives each message that it matches as a view, in order
+// for each source, and any errors. Once it is cancelled or its one source has gone, there is a
+// last completion, `NW_ERR_CANCELLED`. `request` may be null, and serves only to cancel.
+nw_result nw_subscribe(nw_endpoint endpoint, nw_match from, void *user, nw_request *request);
+
+// Waits for a message that a receive would match, and gives its source, tag and full length.
+nw_result nw_probe(nw_endpoint endpoint, nw_match from, uint64_t timeout, nw_status *status);
+
+// As `nw_probe`, and sets the message aside. From then on only a receive with the match written
+// to `claimed` sees it, and it stays queued until there is one.
+nw_result nw_claim(nw_endpoint endpoint,
+                   nw_match from,
+                   uint64_t timeout,
+                   nw_match *claimed,
+                   nw_status *status);
+
+// As `nw_probe` with no timeout, and copies as much of the message's start as fits in `buffer`.
+nw_result nw_peek(nw_endpoint endpoint,
+                  nw_match from,
+                  void *buffer,
+                  size_t capacity,
+                  nw_status *status);
+
+// Gives this process's rank, and how many ranks the job has.
+nw_result nw_place(nw_endpoint endpoint, uint32_t *rank, uint32_t *size);
+
+// Reads the counters.
+nw_result nw_count(nw_endpoint endpoint, nw_counters *counters);
+
+// Counts the peers known to have failed, and writes up to `capacity` of them, in the order
+// noticed. Remote peers are watched only while something waits for them or this is being asked.
+nw_result nw_failures(nw_endpoint endpoint, uint32_t *ranks, size_t capacity, size_t *count);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* NEARWIRE_H */

@@ -1,0 +1,97 @@
+//! Sends and receives that are over when the call returns.
+
+use std::ffi::c_void;
+
+use super::envelope::{conclude, mode, nw_address, nw_match, nw_status, region};
+use super::handle::nw_endpoint;
+use super::result::nw_result::{self, NW_AGAIN, NW_OK};
+use crate::protocol::{Held, Mode, Protocol, Target};
+
+/// Sends `len` bytes, and returns once they may be changed and need nothing more of this rank.
+/// A long message waits for its receive, and with `NW_SYNCHRONOUS` in `flags` so does any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_send(
+    endpoint: nw_endpoint,
+    to: nw_address,
+    data: *const c_void,
+    len: usize,
+    flags: u32,
+) -> nw_result {
+    endpoint.enter(|host| {
+        // SAFETY: the operation ends before this call returns.
+        let (payload, mode) = (unsafe { region(data, len) }?, mode(flags)?);
+        let outgoing = to.resolve(&host.endpoint, len)?;
+        if mode != Mode::Standard || !host.endpoint.send_express(&outgoing, &payload) {
+            host.endpoint.send_and_wait(outgoing, mode, (payload, Held::Nothing))?;
+        }
+        Ok(NW_OK)
+    })
+}
+
+/// Sends a short message if that can be done here and now. Otherwise it does nothing, and returns
+/// `NW_AGAIN`. Repeating it need not help, so go on with `nw_send` or `nw_start_send`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_try_send(
+    endpoint: nw_endpoint,
+    to: nw_address,
+    data: *const c_void,
+    len: usize,
+) -> nw_result {
+    endpoint.enter(|host| {
+        // SAFETY: the bytes are only read during this call.
+        let payload = unsafe { region(data, len) }?;
+        let outgoing = to.resolve(&host.endpoint, len)?;
+        Ok(if host.endpoint.send_express(&outgoing, &payload) { NW_OK } else { NW_AGAIN })
+    })
+}
+
+/// Receives the oldest message that matches into the start of `buffer`. Here as everywhere,
+/// `status` may be null. A receive from any source reports each peer's failure once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_recv(
+    endpoint: nw_endpoint,
+    from: nw_match,
+    buffer: *mut c_void,
+    capacity: usize,
+    status: Option<&mut nw_status>,
+) -> nw_result {
+    endpoint.enter(|host| {
+        let endpoint = &mut host.endpoint;
+        // SAFETY: the operation ends before this call returns.
+        let (buffer, selector) = (unsafe { region(buffer, capacity) }?, from.select(endpoint)?);
+        let express = endpoint.sole().and_then(|it| it.receive_express(&selector, &buffer, true));
+        Ok(conclude(
+            express.map_or_else(|| endpoint.receive_and_wait(selector, buffer), Ok),
+            status,
+        ))
+    })
+}
+
+/// Sends and receives at once, so that ranks in a ring cannot block each other.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_send_recv(
+    endpoint: nw_endpoint,
+    to: nw_address,
+    data: *const c_void,
+    len: usize,
+    from: nw_match,
+    buffer: *mut c_void,
+    capacity: usize,
+    status: Option<&mut nw_status>,
+) -> nw_result {
+    endpoint.enter(|host| {
+        let endpoint = &mut host.endpoint;
+        // SAFETY: both operations end before this call returns.
+        let (payload, buffer) = unsafe { (region(data, len)?, region(buffer, capacity)?) };
+        let (outgoing, selector) = (to.resolve(endpoint, len)?, from.select(endpoint)?);
+        let receive = endpoint.engine()?.receive(&selector, buffer, Target::Buffer);
+        if !endpoint.send_express(&outgoing, &payload)
+            && let Err(error) =
+                endpoint.send_and_wait(outgoing, Mode::Standard, (payload, Held::Nothing))
+        {
+            endpoint.engine()?.abandon(receive);
+            return Ok(conclude(Err(error), status));
+        }
+        Ok(conclude(endpoint.finish(receive, "in a receive", Protocol::collect), status))
+    })
+}

@@ -1,0 +1,140 @@
+//! Handles of endpoints: numbers that are never reused, so a stale one is known without a lock.
+//!
+//! A handle names a slot of a fixed table, and is good while that slot holds the same number.
+
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+
+use super::queue::Inbox;
+use super::result::nw_result::{self, NW_ERR_HANDLE, NW_ERR_INTERNAL};
+use super::result::{explain, guard};
+use crate::{Endpoint, Error, Result};
+
+/// The most handles that a process may have open at once.
+pub const NW_MAX_HANDLES: usize = 4096;
+
+/// A handle to one rank's connection to its job. Zero is the null handle.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct nw_endpoint {
+    id: u64,
+}
+
+/// What a handle stands for.
+pub(super) struct Host {
+    pub endpoint: Endpoint,
+    /// The same for all handles of one endpoint, and for no other. Never zero.
+    pub family: u64,
+    pub inbox: Arc<Inbox>,
+}
+
+struct Slot {
+    id: AtomicU64,
+    host: AtomicPtr<Host>,
+}
+
+static SLOTS: [Slot; NW_MAX_HANDLES] = [const { Slot::vacant() }; NW_MAX_HANDLES];
+
+/// A number that is not zero, and that this process has not had before.
+pub(super) fn fresh_number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    // Relaxed: the counter guards no memory.
+    NEXT.fetch_add(1, Relaxed)
+}
+
+impl Slot {
+    const fn vacant() -> Self {
+        Self { id: AtomicU64::new(0), host: AtomicPtr::new(ptr::null_mut()) }
+    }
+
+    #[inline(always)]
+    fn of(id: u64) -> &'static Self {
+        &SLOTS[id as usize % NW_MAX_HANDLES]
+    }
+}
+
+impl nw_endpoint {
+    pub(super) const NULL: Self = Self { id: 0 };
+
+    pub(super) fn new(host: Host) -> Result<Self> {
+        let host = Box::into_raw(Box::new(host));
+        let first = fresh_number() * NW_MAX_HANDLES as u64;
+        for id in first..first + NW_MAX_HANDLES as u64 {
+            let slot = Slot::of(id);
+            // Acquire: pairs with the swap in `take`, before which the slot's number was cleared.
+            if slot.host.compare_exchange(ptr::null_mut(), host, Acquire, Relaxed).is_ok() {
+                // Release: pairs with the load in `slot`.
+                slot.id.store(id, Release);
+                return Ok(Self { id });
+            }
+        }
+        // SAFETY: the box was made above, and no slot has it.
+        drop(unsafe { Box::from_raw(host) });
+        Err(Error::system(format_args!("a process may have {NW_MAX_HANDLES} handles open")))
+    }
+
+    /// Runs the body of a call. A panic leaves the engine in doubt, and so closes the handle.
+    #[inline(always)]
+    pub(super) fn enter(self, body: impl FnOnce(&mut Host) -> Result<nw_result>) -> nw_result {
+        let Some(slot) = self.slot() else { return self.refuse() };
+        // SAFETY: the slot has this handle's host. Handles come only from C, which uses each on
+        // one thread at a time, and no call made with one calls back.
+        let host = unsafe { &mut *slot.host.load(Relaxed) };
+        let code = guard(|| body(host));
+        if code == NW_ERR_INTERNAL { self.discard() } else { code }
+    }
+
+    /// Makes the handle stale, and gives its host.
+    pub(super) fn take(self) -> Option<Box<Host>> {
+        let slot = self.slot()?;
+        // Relaxed: this only picks one of several threads that close the same handle.
+        slot.id.compare_exchange(self.id, 0, Relaxed, Relaxed).ok()?;
+        // Release: pairs with the exchange in `new`.
+        let host = slot.host.swap(ptr::null_mut(), Release);
+        // SAFETY: `new` made the box, and with the number cleared nobody else reaches it.
+        Some(unsafe { Box::from_raw(host) })
+    }
+
+    #[cold]
+    pub(super) fn refuse(self) -> nw_result {
+        let how = if self.id == 0 { "is null" } else { "has been closed, or was never open" };
+        explain(NW_ERR_HANDLE, format_args!("the endpoint's handle {how}"))
+    }
+
+    #[inline(always)]
+    fn slot(self) -> Option<&'static Slot> {
+        // Acquire: pairs with the store in `new`.
+        Some(Slot::of(self.id)).filter(|slot| self.id != 0 && slot.id.load(Acquire) == self.id)
+    }
+
+    #[cold]
+    fn discard(self) -> nw_result {
+        guard(|| {
+            drop(self.take());
+            Ok(NW_ERR_INTERNAL)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CStr;
+
+    use super::super::result::nw_error_message;
+    use super::*;
+    use crate::{Settings, bootstrap};
+
+    #[test]
+    fn a_panic_becomes_an_error_and_closes_the_handle() {
+        let alone = Box::new(bootstrap::threads(1).into_iter().next().unwrap());
+        let endpoint = Endpoint::with_bootstrap(Settings::default(), alone).unwrap();
+        let handle = nw_endpoint::new(Host { endpoint, family: 1, inbox: Arc::default() }).unwrap();
+
+        assert_eq!(handle.enter(|_| panic!("on {}", "purpose")), NW_ERR_INTERNAL);
+        // SAFETY: the message is a C string until this thread's next error.
+        assert_eq!(unsafe { CStr::from_ptr(nw_error_message()) }, c"a bug in nearwire: on purpose");
+        assert_eq!(handle.enter(|_| Ok(nw_result::NW_OK)), NW_ERR_HANDLE);
+    }
+}

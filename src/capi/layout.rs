@@ -1,0 +1,114 @@
+//! Messages whose bytes are not contiguous. The operation keeps its own copy of the description.
+
+use std::ffi::c_void;
+
+use super::envelope::{array, nw_address, nw_match};
+use super::handle::nw_endpoint;
+use super::request::{Report, nw_request};
+use super::result::{nw_result, required};
+use crate::buffer::{Layout, Region};
+use crate::protocol::Held;
+use crate::{Error, Result};
+
+/// Some contiguous bytes.
+#[repr(C)]
+pub struct nw_piece {
+    /// The first of them.
+    pub base: *mut c_void,
+    /// How many there are.
+    pub len: usize,
+}
+
+/// One dimension of a strided layout.
+#[repr(C)]
+pub struct nw_stride {
+    /// How many times the dimensions inside it are repeated.
+    pub count: usize,
+    /// The distance between repeats, in bytes.
+    pub step: usize,
+}
+
+/// Memory that is not contiguous. The other side of a message may use any layout.
+#[repr(C)]
+pub struct nw_layout {
+    /// The pieces of the message in turn; or with strides, the one piece that holds every block.
+    pub pieces: *const nw_piece,
+    /// How many pieces there are.
+    pub piece_count: usize,
+    /// With strides, the length in bytes of each block. The first is at the start of the piece.
+    pub block: usize,
+    /// How the block is repeated, the innermost dimension first.
+    pub strides: *const nw_stride,
+    /// From 0 to 4.
+    pub stride_count: usize,
+}
+
+/// As `nw_start_send`, from the memory that `layout` describes. The description is copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_start_send_layout(
+    endpoint: nw_endpoint,
+    to: nw_address,
+    layout: Option<&nw_layout>,
+    flags: u32,
+    user: *mut c_void,
+    request: Option<&mut nw_request>,
+) -> nw_result {
+    endpoint.enter(|host| {
+        // SAFETY: the caller leaves the bytes alone until the operation has finished.
+        let payload = unsafe { required(layout, "layout")?.region() }?;
+        host.start_send(to, payload, flags, Report::new(user, request)?)
+    })
+}
+
+/// As `nw_start_recv`, into the memory that `layout` describes. The description is copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_start_recv_layout(
+    endpoint: nw_endpoint,
+    from: nw_match,
+    layout: Option<&nw_layout>,
+    user: *mut c_void,
+    request: Option<&mut nw_request>,
+) -> nw_result {
+    endpoint.enter(|host| {
+        // SAFETY: the caller leaves the bytes alone until the operation has finished.
+        let buffer = unsafe { required(layout, "layout")?.region() }?;
+        host.start_receive(&from, buffer, Report::new(user, request)?)
+    })
+}
+
+impl nw_layout {
+    /// # Safety
+    /// The arrays have their stated lengths. The region is used only while the memory described
+    /// is valid, and the other half of the pair is kept.
+    unsafe fn region(&self) -> Result<(Region, Held)> {
+        // SAFETY: the caller's promise.
+        let pieces = unsafe { &*array(self.pieces, self.piece_count, "pieces")? };
+        // SAFETY: the caller's promise.
+        let strides = unsafe { &*array(self.strides, self.stride_count, "strides")? };
+        // Unlike a box, a vector can move without disturbing pointers to its contents.
+        let layout = vec![describe(pieces, self.block, strides)?];
+        isize::try_from(layout[0].len()).map_err(|_| too_long())?;
+        // SAFETY: the caller's promise.
+        Ok((unsafe { Region::laid_out(&layout[0], 1) }, Held::Vector(Box::new(layout))))
+    }
+}
+
+fn describe(pieces: &[nw_piece], block: usize, strides: &[nw_stride]) -> Result<Layout> {
+    let bytes = |piece: &nw_piece| array(piece.base.cast::<u8>(), piece.len, "base");
+    match (pieces, strides) {
+        (_, []) => pieces.iter().try_fold(Layout::default(), |mut layout, piece| {
+            layout.len().checked_add(piece.len).ok_or_else(too_long)?;
+            layout.push(bytes(piece)?);
+            Ok(layout)
+        }),
+        ([piece], _) => {
+            let repeats: Vec<_> = strides.iter().map(|it| (it.count, it.step)).collect();
+            Layout::strided(bytes(piece)?, block, &repeats)
+        }
+        _ => Err(Error::invalid("a layout with strides has exactly one piece")),
+    }
+}
+
+fn too_long() -> Error {
+    Error::invalid("the layout is longer than any message can be")
+}

@@ -1,0 +1,118 @@
+//! Memory that nearwire lends to the program: loans to fill, and views to read. A table owns it
+//! meanwhile, since it may outlive its endpoint.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::{Mutex, PoisonError};
+
+use super::envelope::{conclude, nw_address, nw_match, nw_status};
+use super::handle::{fresh_number, nw_endpoint};
+use super::result::nw_result::{self, NW_ERR_HANDLE, NW_OK};
+use super::result::{explain, guard, required};
+use crate::buffer::Region;
+use crate::endpoint::allocate;
+use crate::envelope::Context;
+use crate::protocol::{Protocol, Target};
+use crate::{Loan, Rank, Tag, View};
+
+/// A loan, to be filled and sent; or a view of a message, to be read only.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct nw_memory {
+    /// The bytes, aligned as by malloc.
+    pub data: *mut c_void,
+    /// How many there are.
+    pub len: usize,
+    /// The handle. Zero is null.
+    pub id: u64,
+}
+
+/// Takes `len` bytes of shared memory, which a local peer can read in place. If the pool is full
+/// this waits, or without `wait` returns `NW_ERR_POOL_EXHAUSTED`.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_loan(
+    endpoint: nw_endpoint,
+    len: usize,
+    wait: bool,
+    loan: Option<&mut nw_memory>,
+) -> nw_result {
+    endpoint.enter(|host| {
+        let (out, endpoint) = (required(loan, "loan")?, &mut host.endpoint);
+        let mut loan = if wait { endpoint.loan(len) } else { endpoint.try_loan(len) }?;
+        *out = nw_memory::new(loan.as_mut_ptr(), len, Lent::Loan(loan));
+        Ok(NW_OK)
+    })
+}
+
+/// Sends all of a loan and gives it up, even if the send fails.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_send_loan(
+    endpoint: nw_endpoint,
+    to: nw_address,
+    loan: nw_memory,
+) -> nw_result {
+    endpoint.enter(|host| {
+        let Some(Lent::Loan(loan)) = loan.take(|lent| matches!(lent, Lent::Loan(_))) else {
+            return Ok(explain(NW_ERR_HANDLE, "the loan is null, sent, released, or a view"));
+        };
+        let group = host.endpoint.world().in_context(Context::numbered(to.context));
+        host.endpoint.send_loan(group.at(Rank(to.rank)), Tag(to.tag), loan).map(|()| NW_OK)
+    })
+}
+
+/// Receives a message of any length as a view: in place if it is a local peer's loan, and
+/// otherwise as a copy.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_recv_view(
+    endpoint: nw_endpoint,
+    from: nw_match,
+    view: Option<&mut nw_memory>,
+    status: Option<&mut nw_status>,
+) -> nw_result {
+    endpoint.enter(|host| {
+        let (view, endpoint) = (required(view, "view")?, &mut host.endpoint);
+        *view = nw_memory::NULL;
+        let selector = from.select(endpoint)?;
+        let id = endpoint.engine()?.receive(&selector, Region::EMPTY, Target::View(allocate::<u8>));
+        let received = endpoint.finish(id, "in a receive", Protocol::collect_held).map(View::new);
+        Ok(conclude(received.map(|received| view.show(received)), status))
+    })
+}
+
+/// Gives back a view, or a loan that was not sent. Both may outlive their endpoint.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_release(memory: nw_memory) -> nw_result {
+    guard(|| match memory.take(|_| true) {
+        Some(_) => Ok(NW_OK),
+        None => Ok(explain(NW_ERR_HANDLE, "the memory is null, sent, or already released")),
+    })
+}
+
+enum Lent {
+    Loan(Loan<u8>),
+    View { _kept: View<u8> },
+}
+
+static LENT: Mutex<BTreeMap<u64, Lent>> = Mutex::new(BTreeMap::new());
+
+impl nw_memory {
+    pub(super) const NULL: Self = Self { data: std::ptr::null_mut(), len: 0, id: 0 };
+
+    /// Makes this the handle of `view`.
+    pub(super) fn show(&mut self, view: View<u8>) -> crate::Status {
+        let status = view.status();
+        *self = Self::new(view.as_ptr().cast_mut(), view.len(), Lent::View { _kept: view });
+        status
+    }
+
+    fn new(data: *mut u8, len: usize, owner: Lent) -> Self {
+        let id = fresh_number();
+        LENT.lock().unwrap_or_else(PoisonError::into_inner).insert(id, owner);
+        Self { data: data.cast(), len, id }
+    }
+
+    fn take(self, wanted: impl Fn(&Lent) -> bool) -> Option<Lent> {
+        let mut all = LENT.lock().unwrap_or_else(PoisonError::into_inner);
+        all.get(&self.id).is_some_and(wanted).then(|| all.remove(&self.id))?
+    }
+}
