@@ -103,11 +103,13 @@ fn chatter() -> [Vec<u8>; 4] {
     [Vec::new(), b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n".into(), vec![0; 4096], noise]
 }
 
-/// The rows of one of the kernel's tables of this namespace's sockets.
-fn sockets(table: &str) -> Vec<Vec<String>> {
+/// This namespace's listening sockets: the rows of a kernel table with `mark` in the fourth column.
+fn listeners(table: &str, mark: &str) -> Vec<Vec<String>> {
     let bytes = fs::read(format!("/proc/thread-self/net/{table}")).unwrap();
     let text = String::from_utf8_lossy(&bytes);
-    text.lines().skip(1).map(|row| row.split_whitespace().map(String::from).collect()).collect()
+    let rows =
+        text.lines().map(str::split_whitespace).filter(|row| row.clone().nth(3) == Some(mark));
+    rows.map(|row| row.map(String::from).collect()).collect()
 }
 
 #[test]
@@ -117,7 +119,7 @@ fn stray_clients_of_the_nodes_socket_are_ignored() {
         let callers = Arc::new(Mutex::new(Vec::new()));
         let held = callers.clone();
         let call = move || {
-            for row in sockets("unix") {
+            for row in listeners("unix", "00010000") {
                 let Some(name) = row.last().unwrap().strip_prefix('@') else { continue };
                 let address = SocketAddr::from_abstract_name(name).unwrap();
                 for words in chatter() {
@@ -138,7 +140,7 @@ fn stray_clients_of_the_ranks_ports_are_ignored() {
     isolated(|| {
         let job = start(|_, _, _| {}, || {});
         let mut callers = Vec::new();
-        for listening in sockets("tcp").iter().filter(|row| row[3] == "0A") {
+        for listening in listeners("tcp", "0A") {
             let port = u16::from_str_radix(listening[1].split_once(':').unwrap().1, 16).unwrap();
             for words in chatter() {
                 callers.push(TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap());
