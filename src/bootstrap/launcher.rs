@@ -48,12 +48,14 @@ impl Launcher {
     ///
     /// If several tasks were started with no way to meet, or a rendezvous is half described.
     pub fn detect(settings: &Settings) -> Result<Self> {
+        let offered = || Self::from_variables(|name| env::var(name).ok());
         match (&settings.rendezvous, settings.rank, settings.size) {
             (Some(path), Some(rank), Some(size)) => {
                 Ok(Self::Directory { path: path.clone(), rank: Rank(rank), size })
             }
-            (None, None | Some(0), Some(1)) => Ok(Self::None),
-            (None, None, None) => Self::from_variables(|name| env::var(name).ok()),
+            // This excuses a missing PMI, but never splits a real job into jobs of one rank.
+            (None, None | Some(0), Some(1)) => Ok(offered().unwrap_or(Self::None)),
+            (None, None, None) => offered(),
             _ => Err(Error::Setting(
                 "set all of NEARWIRE_RENDEZVOUS, NEARWIRE_RANK and NEARWIRE_SIZE, or none".into(),
             )),

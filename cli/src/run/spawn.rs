@@ -28,6 +28,10 @@ pub fn spawn(options: &Options, rank: u32, cpus: Option<CpuSet>) -> Result<(Pid,
         .env("PMI_FD", theirs.as_raw_fd().to_string())
         .env("PMI_RANK", rank.to_string())
         .env("PMI_SIZE", options.ranks.to_string());
+    // These describe a job with no launcher, and would override this one.
+    for variable in ["NEARWIRE_RENDEZVOUS", "NEARWIRE_RANK", "NEARWIRE_SIZE"] {
+        command.env_remove(variable);
+    }
     if rank > 0 {
         command.stdin(Stdio::null());
     }

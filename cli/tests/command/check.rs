@@ -20,6 +20,13 @@ fn with_no_launcher_the_job_is_one_rank() {
 }
 
 #[test]
+fn a_size_of_one_excuses_a_missing_pmi_but_does_not_split_a_job() {
+    checks(&mut program("env", "SLURM_NTASKS=4 NEARWIRE_SIZE=1"), 1, 0, 0);
+    checks(&mut nearwire("run -n 2 -- env NEARWIRE_SIZE=1"), 2, 1, 0);
+    checks(nearwire("run -n 2 --").env("NEARWIRE_RANK", "5"), 2, 1, 0);
+}
+
+#[test]
 fn more_than_sixteen_ranks_use_shorter_messages_and_say_so_in_json() {
     let stdout = output(nearwire("run -n 32 --").args([NEARWIRE, "check", "--json"]));
     let expected = json!({
