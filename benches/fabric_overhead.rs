@@ -14,6 +14,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 const PING: Tag = Tag(1);
+const PAGE: usize = 4096;
 const ROUNDS: usize = 15;
 /// Each length in bytes, with the round trips in a round.
 const SIZES: [(usize, u32); 5] =
@@ -40,7 +41,7 @@ impl Bare {
     }
 
     /// One round trip, with the receive posted first.
-    fn trip(&mut self, first: bool, [incoming, outgoing]: &mut [Vec<u8>; 2]) -> Result<()> {
+    fn trip(&mut self, first: bool, [incoming, outgoing]: &mut [&mut [u8]; 2]) -> Result<()> {
         let transfer = |buffer: &mut [u8]| Transfer { buffer: buffer.into(), tag: 1, token: 0 };
         // SAFETY: the buffers are borrowed until both completions, and an error ends the process.
         assert!(unsafe { self.endpoint.receive_tagged(transfer(incoming)) }?);
@@ -62,7 +63,7 @@ impl Bare {
 fn our_trip(
     ours: &mut Endpoint,
     peer: Rank,
-    [incoming, outgoing]: &mut [Vec<u8>; 2],
+    [incoming, outgoing]: &mut [&mut [u8]; 2],
 ) -> Result<()> {
     if peer == Rank(1) {
         ours.send(peer, PING, &outgoing[..])?;
@@ -96,7 +97,13 @@ fn measure(mut ours: Endpoint) -> Result<()> {
         println!("| bytes | bare, µs | nearwire, µs | cost |\n|---|---|---|---|");
     }
     for (len, trips) in SIZES {
-        let (mut buffers, mut rounds) = ([vec![1u8; len], vec![2u8; len]], Vec::new());
+        let mut memory = [1u8, 2].map(|byte| vec![byte; len + PAGE]);
+        let mut buffers = memory.each_mut().map(|memory| {
+            // On some processors the kernel copies much more slowly from the start of a page.
+            let start = (PAGE / 2).wrapping_sub(memory.as_ptr().addr()) % PAGE;
+            &mut memory[start..][..len]
+        });
+        let mut rounds = Vec::new();
         for _ in 0..ROUNDS {
             let alone = time(trips, || bare.trip(first, &mut buffers))?;
             let layered = time(trips, || our_trip(&mut ours, peer, &mut buffers))?;

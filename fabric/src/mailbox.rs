@@ -18,6 +18,10 @@ use crate::object::call;
 use crate::offer::Offer;
 use crate::queue::Readiness;
 
+/// Keeps buffers off the start of a page. The kernel would copy them to just past the start of
+/// another, behind a provider's header, and some AMD processors do that several times slower.
+const SKEW: usize = 128;
+
 /// The size of a mailbox's pool.
 #[derive(Clone, Copy, Debug)]
 pub struct Pool {
@@ -116,8 +120,8 @@ impl Mailbox {
 
     fn map(&mut self, count: usize, for_receiving: bool) -> Result<std::ops::Range<u32>> {
         let refused = Error::Call { call: "mmap", code: libc::ENOMEM };
-        let stride = self.pool.packet_len.checked_next_multiple_of(64).ok_or(refused)?;
-        let len = stride.checked_mul(count).ok_or(refused)?;
+        let stride = self.pool.packet_len.checked_next_multiple_of(2 * SKEW).ok_or(refused)?;
+        let len = stride.checked_mul(count).and_then(|len| len.checked_add(SKEW)).ok_or(refused)?;
         let first = self.buffers.len() as u32;
         let end = u32::try_from(count).ok().and_then(|n| n.checked_add(first)).ok_or(refused)?;
         let memory = MmapRaw::from(MmapMut::map_anon(len).map_err(|_| refused)?);
@@ -127,8 +131,8 @@ impl Mailbox {
             unsafe { self.endpoint.register(NonNull::slice_from_raw_parts(base, len)) }?;
         self.memory.push(memory);
         self.buffers.extend((0..count).map(|index| {
-            // SAFETY: the mapping has room for `count` strides.
-            let start = unsafe { base.add(index * stride) };
+            // SAFETY: the mapping has room for the skew and `count` strides.
+            let start = unsafe { base.add(SKEW + index * stride) };
             Buffer { start, descriptor, for_receiving, lent: false, token: 0 }
         }));
         Ok(first..end)

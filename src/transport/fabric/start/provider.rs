@@ -132,8 +132,12 @@ pub(super) fn routes(settings: &Settings, notices: &mut Vec<String>) -> Result<V
     let choice = settings.interface.as_deref();
     let mut routes = Vec::new();
     for same in offers.chunk_by(|a, b| a.provider() == b.provider()) {
+        // verbs also offers each device by a native address, with which it cannot open a domain.
+        let addressed = same.iter().any(|offer| offer.ip().is_some());
+        let usable = same.iter().filter(|offer| offer.ip().is_some() == addressed);
         for interface in &interfaces {
-            let offer = same.iter().find(|offer| suits(offer, interface, choice, named.is_some()));
+            let offer =
+                usable.clone().find(|offer| suits(offer, interface, choice, named.is_some()));
             routes.extend(offer.map(|offer| Route { offer: offer.clone(), ip: interface.ip }));
         }
     }
