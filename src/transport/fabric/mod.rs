@@ -186,7 +186,7 @@ impl Transport for Fabric {
             min_fragment: max_payload,
             instant: false,
             shares_memory: false,
-            place_from: if self.bulk.is_direct() { max_payload + 1 } else { usize::MAX },
+            place_from: self.bulk.shortest_direct().max(max_payload + 1),
         })
     }
 

@@ -103,9 +103,9 @@ impl Bulk {
         self.transfers.is_empty() && self.ended.is_empty()
     }
 
-    /// Whether a transfer can do better than the detour.
-    pub fn is_direct(&self) -> bool {
-        self.port.usable
+    /// The shortest payload that does not take the detour.
+    pub fn shortest_direct(&self) -> usize {
+        self.port.shortest
     }
 
     pub fn has_outcomes(&self) -> bool {
@@ -147,7 +147,7 @@ impl Bulk {
         if transfer.stage != Stage::Waiting {
             return;
         }
-        if self.port.usable && self.posted < POSTED
+        if buffer.len() >= self.port.shortest && self.posted < POSTED
             // SAFETY: a placed buffer is ours until its transfer ends, which one that is posted
             // never does.
             && let Ok(Some(piece)) = unsafe { self.port.receive(token, buffer, transfer.offset) }

@@ -11,10 +11,16 @@ use crate::Rank;
 use crate::transport::Job;
 use crate::transport::fabric::wire::packet::Piece;
 
-/// Whether `offer` may be trusted with users' buffers. Before libfabric 1.18, rxm over tcp crashes
-/// when a connection ends in the middle of a large send.
-fn is_usable(offer: &Offer) -> bool {
-    offer.provider() != "tcp;ofi_rxm" || nearwire_fabric::version().is_ok_and(|v| v >= (1, 18))
+/// The shortest payload that `offer` may be trusted with.
+///
+/// When a connection ends, rxm does not clean up after a half-received message that it has cut into
+/// segments, as it does up to 128 KiB. Over tcp before libfabric 1.18, it crashes on longer ones.
+fn shortest(offer: &Offer) -> usize {
+    match offer.provider() {
+        "tcp;ofi_rxm" if nearwire_fabric::version().is_ok_and(|v| v < (1, 18)) => usize::MAX,
+        layered if layered.ends_with("ofi_rxm") => (128 << 10) + 1,
+        _ => 1,
+    }
 }
 
 /// Keeps each length within what providers that claim no limit can count.
@@ -22,7 +28,8 @@ const MAX_PIECE: usize = 1 << 30;
 
 pub(super) struct Port {
     offer: Offer,
-    pub usable: bool,
+    /// Shorter payloads must take the detour.
+    pub shortest: usize,
     options: Options,
     endpoint: Option<Endpoint>,
     /// The latest bulk endpoint of each peer, by name.
@@ -36,7 +43,7 @@ impl Port {
         let options = Options { peers: job.size as usize, job: job.id };
         let last_tag = (job.key ^ job.key >> 64) as u64;
         Self {
-            usable: is_usable(&offer),
+            shortest: shortest(&offer),
             offer,
             options,
             endpoint: None,
@@ -61,7 +68,7 @@ impl Port {
         self.addresses.clear();
     }
 
-    /// Posts a receive for as much of `buffer` from `offset` on as one message can hold.
+    /// Posts a receive for the piece of `buffer` that begins at `offset`.
     ///
     /// # Safety
     /// The buffer must be valid and otherwise unused until `token` completes or the port closes.
@@ -71,7 +78,9 @@ impl Port {
         buffer: NonNull<[u8]>,
         offset: usize,
     ) -> Result<Option<Piece>> {
-        let len = (buffer.len() - offset).min(self.offer.max_message()).min(MAX_PIECE);
+        // Pieces are of equal length, so that the last is not too short.
+        let left = buffer.len() - offset;
+        let len = left.div_ceil(left.div_ceil(self.offer.max_message().min(MAX_PIECE)));
         self.last_tag = self.last_tag.wrapping_add(1);
         // Some providers keep the top bit for themselves without saying so.
         let tag = self.last_tag & u64::MAX >> (u64::BITS - self.offer.tag_bits()).max(1);

@@ -62,10 +62,10 @@ pub(super) fn is_hardware(provider: &str) -> bool {
 
 /// The pool for a provider. Every rank must come to the same packet length.
 pub(super) fn pool(provider: &str) -> Pool {
-    // Adapters turn to a rendezvous of their own past 16 KiB. Over sockets the cost is in the
-    // system calls, so 64 KiB and its headers go as one.
-    let (packet_len, receives) =
-        if is_hardware(provider) { (16 << 10, 128) } else { ((64 << 10) + 256, 16) };
+    // Past 16 KiB, rxm and adapters segment a message or turn to a rendezvous of their own. Over
+    // plain sockets the cost is in the system calls, so 64 KiB and its headers go as one.
+    let short = is_hardware(provider) || provider.ends_with("ofi_rxm");
+    let (packet_len, receives) = if short { (16 << 10, 64) } else { ((64 << 10) + 256, 16) };
     Pool { packet_len, receives, sends: 64 }
 }
 

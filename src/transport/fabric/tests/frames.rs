@@ -7,6 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::{introduce, on_every_provider, pattern, run, run_for, start};
 use crate::Rank;
 use crate::transport::fabric::lane::PACKETS_FOR_DATA;
+use crate::transport::fabric::sequence::{WINDOW, Window};
 use crate::transport::fabric::wire::packet::{Header, Record};
 use crate::transport::{Class, MAX_FRAME_HEADER, Transport};
 
@@ -20,10 +21,10 @@ fn frames_of_every_size_arrive_in_order_both_ways(provider: &str) {
     let mut job = start(provider, 2);
     let link = job[0].fabric.connect(Rank(1)).unwrap();
     assert_eq!(link.allowance, 1001);
-    assert!(link.max_payload >= 64 << 10);
-    let lens = [0, 1, 8, link.max_payload + MAX_FRAME_HEADER, 40, 20_000, 3, 16_384, 300];
+    let lens =
+        [0, 1, 8, link.max_payload + MAX_FRAME_HEADER, 40, link.max_payload / 3, 3, 16_000, 300];
     let frame = |index: usize| pattern(index as u64, lens[index % lens.len()]);
-    // Over twice the window, which also crosses the wrap of the sequence numbers.
+    // More than the window, which also crosses the wrap of the sequence numbers.
     const COUNT: usize = 900;
     let mut sent = [0, 0];
     run(&mut job, |job| {
@@ -45,21 +46,21 @@ fn a_busy_peer_takes_a_bounded_share_and_loses_nothing(provider: &str) {
     introduce(&mut job, 0, 2);
     let (mut sent, mut refusals) = (0, 0);
     run(&mut job[..2], |awake| {
-        let taken = awake[0].send(2, &pattern(sent, 60_000));
+        let taken = awake[0].send(2, &pattern(sent, 16_000));
         (sent, refusals) = if taken { (sent + 1, 0) } else { (sent, refusals + 1) };
         refusals > 200
     });
-    assert!(sent < 100, "{sent} packets are more than the window");
+    assert!(sent * 16_000 < u64::from(WINDOW) * 5 / 4, "{sent} frames are more than the window");
     introduce(&mut job[..2], 0, 1);
 
     run(&mut job, |job| job[2].log.frames.len() as u64 >= sent);
     let frames = job[2].log.frames.iter().map(|(_, frame)| frame.clone());
-    assert!(frames.eq((0..sent).map(|index| pattern(index, 60_000))));
+    assert!(frames.eq((0..sent).map(|index| pattern(index, 16_000))));
 }
 
 fn packets_from_outside_the_job_are_dropped(provider: &str) {
     let mut job = start(provider, 2);
-    let sequence = crate::transport::fabric::sequence::Window::new().next();
+    let sequence = Window::new().next();
     let honest = Header { key: 0xfeed, source: Rank(0), sequence, acknowledged: 0, urgent: false };
     let mut frame = [7; Record::PREFIX + 5];
     Record::frame(&mut frame);
