@@ -42,9 +42,6 @@ impl Grant {
     pub const NONE: Self = Self { start: std::ptr::null_mut(), len: 0, slot: 0 };
 }
 
-/// A batch is granted in groups, and then copied, so that its cache misses overlap.
-pub const MAX_GROUP: usize = 16;
-
 /// What a kind of ring provides. Not exported, so no other crate can implement or name it.
 pub trait Storage: Debug + 'static {
     /// Four letters, recorded in the segment.
@@ -55,11 +52,14 @@ pub trait Storage: Debug + 'static {
     const REUSES_SEATS: bool;
     /// The last two, for an error message.
     const SEAT_RULE: &str;
-    /// How many grants one end can hold at a time, from 1 to [`MAX_GROUP`].
-    const GROUP: usize;
 
     type Writer: Debug + Send;
     type Reader: Debug + Send;
+    /// An array as long as the number of grants that one end can hold. A batch is granted a group
+    /// at a time, and only then copied, so that its cache misses overlap.
+    type Group<E: Copy>: AsRef<[E]> + AsMut<[E]>;
+
+    fn group_of<E: Copy>(filler: E) -> Self::Group<E>;
 
     /// The bytes needed for a shape within the general limits, unless this kind cannot have it.
     fn footprint(shape: Shape) -> Option<usize>;

@@ -1,7 +1,7 @@
 //! The MPMC protocol as the storage of a [`Ring`](crate::Ring). The payloads follow its words.
 #![forbid(unsafe_code)]
 
-use super::{Grant, Kind, MAX_GROUP, Place, Shape, Storage};
+use super::{Grant, Kind, Place, Shape, Storage};
 use crate::RecvError;
 use crate::protocol::LINE;
 use crate::protocol::mpmc::{HEAD, Pool, Reader, SEATS, Writer, body_size};
@@ -58,10 +58,15 @@ impl Storage for Mpmc {
     const SEATS: u32 = SEATS;
     const REUSES_SEATS: bool = true;
     const SEAT_RULE: &str = "an MPMC ring has at most 2048 at a time";
-    const GROUP: usize = MAX_GROUP;
 
     type Writer = End<Writer<Region<HEAD>>>;
     type Reader = End<Reader<Region<HEAD>>>;
+    type Group<E: Copy> = [E; 16];
+
+    #[inline]
+    fn group_of<E: Copy>(filler: E) -> Self::Group<E> {
+        [filler; 16]
+    }
 
     fn footprint(shape: Shape) -> Option<usize> {
         Some(words_size(shape) + slots(shape) * stride(shape))

@@ -27,10 +27,15 @@ impl Storage for Spsc {
     const SEATS: u32 = 2;
     const REUSES_SEATS: bool = false;
     const SEAT_RULE: &str = "an SPSC ring has one in its whole life";
-    const GROUP: usize = 1;
 
     type Writer = Writer<Region<HEAD>>;
     type Reader = Reader<Region<HEAD>>;
+    type Group<E: Copy> = [E; 1];
+
+    #[inline]
+    fn group_of<E: Copy>(filler: E) -> Self::Group<E> {
+        [filler; 1]
+    }
 
     fn footprint(shape: Shape) -> Option<usize> {
         Some(body_size(shape)).filter(|&size| size <= 1 << 30).map(|size| HEAD + size)

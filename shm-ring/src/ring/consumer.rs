@@ -9,13 +9,14 @@ use super::member::Member;
 use super::slip::Slip;
 use super::wait::Wait;
 use super::{Payload, Ring};
-use crate::kind::{Grant, MAX_GROUP};
+use crate::kind::Grant;
 use crate::protocol::roster::Side;
 use crate::{Kind, RecvError, Result};
 
 /// Receives messages. Dropping it, or the death of its process, tells the producers.
 ///
-/// Each `try_` call returns at once. Its twin waits for up to `timeout`, or without limit for `None`.
+/// Each `try_` call returns at once, or a microsecond later if it has just caught up with a stream.
+/// Its twin waits for up to `timeout`, or without limit for `None`.
 #[derive(Debug)]
 pub struct Consumer<T: ?Sized, K: Kind> {
     reader: K::Reader,
@@ -78,9 +79,9 @@ impl<T: Payload + ?Sized, K: Kind> Consumer<T, K> {
     ) -> Result<usize, RecvError> {
         let mut count = 0;
         while count < most {
-            let mut group = Group { consumer: self, grants: [Grant::NONE; MAX_GROUP], len: 0 };
-            let outcome = group.gather(K::GROUP.min(most - count));
-            for grant in &group.grants[..group.len] {
+            let mut group = Group { consumer: self, grants: K::group_of(Grant::NONE), len: 0 };
+            let outcome = group.gather(most - count);
+            for grant in &group.grants.as_ref()[..group.len] {
                 // SAFETY: the grant is ours until the group is dropped.
                 read(T::view(unsafe { slice::from_raw_parts(grant.start, grant.len) }));
             }
@@ -162,15 +163,15 @@ impl<T: ?Sized, K: Kind> Consumer<T, K> {
 /// Messages taken together, and released together even on a panic.
 struct Group<'a, T: ?Sized, K: Kind> {
     consumer: &'a mut Consumer<T, K>,
-    grants: [Grant; MAX_GROUP],
+    grants: K::Group<Grant>,
     len: usize,
 }
 
 impl<T: Payload + ?Sized, K: Kind> Group<'_, T, K> {
     #[inline]
     fn gather(&mut self, most: usize) -> Result<(), RecvError> {
-        while self.len < most {
-            self.grants[self.len] = self.consumer.take()?;
+        for grant in self.grants.as_mut().iter_mut().take(most) {
+            *grant = self.consumer.take()?;
             self.len += 1;
         }
         Ok(())
@@ -180,7 +181,7 @@ impl<T: Payload + ?Sized, K: Kind> Group<'_, T, K> {
 impl<T: ?Sized, K: Kind> Drop for Group<'_, T, K> {
     #[inline]
     fn drop(&mut self) {
-        self.grants[..self.len].iter().for_each(|&grant| self.consumer.release(grant));
+        self.grants.as_ref()[..self.len].iter().for_each(|&grant| self.consumer.release(grant));
     }
 }
 

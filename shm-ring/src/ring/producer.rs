@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use super::member::Member;
 use super::wait::Wait;
 use super::{Payload, Ring};
-use crate::kind::{Grant, MAX_GROUP};
+use crate::kind::Grant;
 use crate::protocol::roster::Side;
 use crate::{Kind, Result, SendError};
 
@@ -72,7 +72,8 @@ impl<T: Payload + ?Sized, K: Kind> Producer<T, K> {
     #[inline]
     pub fn try_send_batch(&mut self, messages: &[impl Borrow<T>]) -> Result<usize, SendError> {
         let mut sent = 0;
-        let outcome = messages.chunks(K::GROUP).try_for_each(|group| self.put(group, &mut sent));
+        let mut groups = messages.chunks(K::group_of(()).as_ref().len());
+        let outcome = groups.try_for_each(|group| self.put(group, &mut sent));
         if sent == 0 {
             return outcome.map(|()| 0);
         }
@@ -99,8 +100,8 @@ impl<T: Payload + ?Sized, K: Kind> Producer<T, K> {
     #[inline]
     fn put(&mut self, group: &[impl Borrow<T>], sent: &mut usize) -> Result<(), SendError> {
         // The caller's `borrow` runs first, so that no slot is held if it panics.
-        let mut parts = [(group[0].borrow(), Grant::NONE); MAX_GROUP];
-        let parts = &mut parts[..group.len().min(K::GROUP)];
+        let mut parts = K::group_of((group[0].borrow(), Grant::NONE));
+        let parts = &mut parts.as_mut()[..group.len()];
         parts.iter_mut().zip(group).for_each(|(part, message)| part.0 = message.borrow());
         let mut claimed = 0;
         let outcome = parts.iter_mut().try_for_each(|(message, grant)| {
