@@ -59,6 +59,13 @@ pub use group::{Claim, Group, Peer, Source};
 pub use loan::{Loan, View};
 pub use protocol::{Activity, Pending, Snapshot, Traffic, Waiting};
 pub use settings::{Origin, Setting, Settings, TransportKind};
-#[cfg(fuzzing)]
-pub use transport::fabric::parse_all as fuzz_fabric;
 pub use transport::fabric::{ProviderInfo, providers};
+
+/// What the targets in `fuzz/` call. Each takes any bytes, and panics only on a fault of ours.
+#[cfg(fuzzing)]
+pub mod fuzz {
+    pub use crate::bootstrap::fuzz as bootstrap;
+    pub use crate::simulation::hostile::frames;
+    pub use crate::simulation::startup::records as startup;
+    pub use crate::transport::fabric::parse_all as fabric;
+}

@@ -4,7 +4,7 @@
 mod backoff;
 mod callbacks;
 mod close;
-mod startup;
+pub(crate) mod startup;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

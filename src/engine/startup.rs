@@ -17,7 +17,7 @@ use crate::transport::fabric::Fabric;
 use crate::transport::shm::meeting::{Meeting, Member};
 use crate::transport::shm::{Node, Shm};
 use crate::transport::{Awaited, Connections, Job, WIRE_VERSION};
-use crate::{Error, Result, Settings, TransportKind};
+use crate::{Error, Rank, Result, Settings, TransportKind};
 
 const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
 
@@ -139,12 +139,8 @@ fn agree_on_job(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<(J
         settings.validate().map(|()| bytemuck::bytes_of(&Introduction::new(settings)).into());
     let verdict =
         agree(bootstrap, "job", ballot.clone().map_err(|error| error.to_string()), found_job);
-    let verdict = ballot.and(verdict)?;
-
-    let malformed = || Error::startup("rank 0's description of the job is malformed");
-    let (random, crowded) = verdict.split_first_chunk::<32>().ok_or_else(malformed)?;
-    let crowded = crowded.get(rank.index() / 8).ok_or_else(malformed)? >> (rank.0 % 8) & 1 == 1;
-    let [id, random_key]: [u128; 2] = bytemuck::pod_read_unaligned(random);
+    let ([id, random_key], crowded) = read_verdict(&ballot.and(verdict)?, rank)
+        .ok_or_else(|| Error::startup("rank 0's description of the job is malformed"))?;
     let key = settings.job_key.as_ref().map_or(random_key, |key| digest(key.as_bytes()));
     let host = rustix::system::uname().nodename().to_string_lossy().into();
     let allowance = settings.unexpected_budget as u64 / u64::from(size - 1).max(1);
@@ -182,12 +178,19 @@ pub(crate) fn found_job(ballots: Vec<Vec<u8>>) -> Result<Vec<u8>, String> {
     Ok(verdict)
 }
 
+/// The job's name and key, and whether `rank`'s machine is crowded.
+pub(crate) fn read_verdict(verdict: &[u8], rank: Rank) -> Option<([u128; 2], bool)> {
+    let (random, crowded) = verdict.split_first_chunk::<32>()?;
+    let crowded = crowded.get(rank.index() / 8)? >> (rank.0 % 8) & 1 == 1;
+    Some((bytemuck::pod_read_unaligned(random), crowded))
+}
+
 /// A rank that may not use shared memory is a node by itself, with a segment for its loans.
 fn share_node(
     bootstrap: &mut dyn Bootstrap,
     job: &Job,
     settings: &Settings,
-) -> Result<(Shm, Vec<crate::Rank>, crate::loan::Pools)> {
+) -> Result<(Shm, Vec<Rank>, crate::loan::Pools)> {
     let me = Member::new(job, settings);
     let meeting = if job.size > 1 && settings.transports.contains(&TransportKind::Shm) {
         Meeting::begin(job, digest(settings.node.as_deref().unwrap_or_default().as_bytes()), &me)

@@ -5,6 +5,7 @@ pub mod hostile;
 mod programs;
 #[cfg(test)]
 mod reference;
+pub mod startup;
 mod wire;
 
 use std::sync::Arc;

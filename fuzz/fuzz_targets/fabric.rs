@@ -1,0 +1,6 @@
+//! Business cards, lifeline handshakes and packets.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    nearwire::fuzz::fabric(bytes);
+});

@@ -1,0 +1,6 @@
+//! Introductions, rank 0's verdict, and a node's handshake and roster.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    nearwire::fuzz::startup(bytes);
+});
