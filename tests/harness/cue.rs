@@ -10,8 +10,12 @@ use super::process::eventually;
 /// The variable that names a job's directory of cues.
 pub(super) const DIRECTORY: &str = "NW_TEST_CUES";
 
+pub(super) fn directory() -> PathBuf {
+    std::env::var_os(DIRECTORY).unwrap().into()
+}
+
 fn path(cue: &str) -> PathBuf {
-    PathBuf::from(std::env::var_os(DIRECTORY).unwrap()).join(cue)
+    directory().join(cue)
 }
 
 pub fn give(cue: &str) {

@@ -1,5 +1,7 @@
 //! Both halves of a test's job: starting and judging it, and being one of its ranks.
 
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::Command;
 use std::{env, thread};
 
@@ -29,9 +31,13 @@ pub fn rank() -> Option<Rank> {
     Some(Rank(env::var("PMI_RANK").unwrap().parse().unwrap()))
 }
 
+pub fn has_passed(ended: &Ended, rank: u32) -> bool {
+    ended.stdout.contains(&format!("rank {rank} passed\n"))
+}
+
 pub struct Job {
     layout: Layout,
-    variables: Vec<(&'static str, String)>,
+    variables: Vec<(&'static str, OsString)>,
     /// What runs the launcher.
     wrapper: Vec<String>,
     keep_going: bool,
@@ -58,7 +64,7 @@ impl Job {
     }
 
     /// Sets an environment variable for the ranks.
-    pub fn set(mut self, name: &'static str, value: &str) -> Self {
+    pub fn set(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
         self.variables.push((name, value.into()));
         self
     }
@@ -72,6 +78,16 @@ impl Job {
     pub fn keep_going(mut self) -> Self {
         self.keep_going = true;
         self
+    }
+
+    /// A directory that lasts as long as the job, and has nothing in it but its cues.
+    pub fn directory(&self) -> PathBuf {
+        self.cues.as_ref().map_or_else(cue::directory, |cues| cues.path().into())
+    }
+
+    /// Gives the ranks a [`cue`] from outside the job.
+    pub fn give(&self, cue: &str) {
+        std::fs::write(self.directory().join(cue), "").unwrap();
     }
 
     /// Runs `body` on each rank. All must get through it, and none closes until all have.
@@ -109,7 +125,7 @@ impl Job {
         });
     }
 
-    /// Runs `body` on each rank. All but the `doomed` must get through it.
+    /// Runs `body` on each rank. All must get through it but the `doomed`, whom the rest outlive.
     pub fn run(
         self,
         ranks: u32,
@@ -126,9 +142,9 @@ impl Job {
         doomed: &[u32],
         body: impl FnOnce() -> Result<()>,
     ) -> Ended {
-        let ended = self.start(ranks, body).finish();
-        let passed = |rank: &u32| ended.stdout.contains(&format!("rank {rank} passed\n"));
-        let failed: Vec<_> = (0..ranks).filter(|rank| !passed(rank)).collect();
+        let job = Self { keep_going: self.keep_going || !doomed.is_empty(), ..self };
+        let ended = job.start(ranks, body).finish();
+        let failed: Vec<_> = (0..ranks).filter(|&rank| !has_passed(&ended, rank)).collect();
         assert!(
             failed == doomed && (ended.code == Some(0)) == doomed.is_empty(),
             "ranks {failed:?} did not pass, and the status is {:?}\n{}",
@@ -160,7 +176,7 @@ impl Job {
         command.args(["--exact", thread::current().name().unwrap()]);
         command.args(["--include-ignored", "--nocapture", "--quiet"]);
         command.envs(self.variables.iter().cloned()).stdin(std::process::Stdio::null());
-        command.env(cue::DIRECTORY, self.cues.as_ref().unwrap().path());
+        command.env(cue::DIRECTORY, self.directory());
         command
     }
 }

@@ -1,17 +1,16 @@
 //! Runs a test as a job of real processes.
 //!
 //! The test starts `nearwire run` on its own executable, so each rank runs the same test again, and
-//! takes its part where the test would have started the job. So a test has one job, and whatever
-//! comes before that job happens in every rank too.
+//! takes its part where the test would have started the job. So whatever comes before that job
+//! happens in every rank too, and a test of several jobs tells their ranks apart by a variable.
 
 pub mod cue;
 pub mod job;
 pub mod payload;
+pub mod prelude;
 #[path = "../../cli/tests/command/process.rs"]
 pub mod process;
 pub mod usage;
-
-pub use job::{Job, Layout};
 
 /// Makes a test of a scenario for each layout named.
 macro_rules! tests_of {
@@ -24,7 +23,7 @@ macro_rules! tests_of {
         #[test]
         $(#[$attribute])*
         fn $test() {
-            super::$scenario($crate::harness::Job::new($crate::harness::Layout::$layout));
+            super::$scenario($crate::prelude::Job::new($crate::prelude::Layout::$layout));
         }
     };
 }
@@ -38,7 +37,6 @@ macro_rules! on_each_transport {
 }
 
 /// Runs a scenario in every [`Layout`].
-#[allow(unused_macros, reason = "not every suite does")]
 macro_rules! everywhere {
     ($(#[$attribute:meta])* fn $scenario:ident $parameters:tt $body:block) => {
         fn $scenario $parameters $body
@@ -50,7 +48,6 @@ macro_rules! everywhere {
     };
 }
 
-#[allow(unused_imports, reason = "not every suite uses each")]
 pub(crate) use {everywhere, on_each_transport, tests_of};
 
 /// Asserts that an outcome is an error of the given shape, whose text has the given words.

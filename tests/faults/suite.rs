@@ -1,0 +1,24 @@
+//! Never hang, never lose, never litter: peers that die, stop, close or fork, hosts that refuse
+//! things, crowded nodes, and a soak test.
+//!
+//! `scripts/checks/full/faults` runs the tests that need root or much memory.
+
+#[path = "../harness/mod.rs"]
+#[allow(unused, reason = "each suite uses a part")]
+mod harness;
+
+mod busy;
+mod closing;
+mod crowds;
+mod deaths;
+mod detection;
+mod forks;
+mod reports;
+mod seccomp;
+mod signals;
+mod soak;
+mod surroundings;
+mod survivors;
+mod victim;
+
+use harness::prelude;
