@@ -63,6 +63,7 @@ impl Protocol {
                 wire.recall(id.0);
             }
         }
+        wire.disown(rank);
         self.on_departure(rank, wire.host(rank), Departure::Failed(cause.into()));
     }
 

@@ -166,6 +166,10 @@ impl Transport for Connections {
         self.fabric.as_mut().map_or(Some(nothing), |fabric| fabric.prepare_nap())
     }
 
+    fn disown(&mut self, peer: Rank) {
+        self.shm.disown(peer);
+    }
+
     /// A frame in a ring outlives its sender, so only the fabric has any to settle.
     fn settled(&mut self) -> bool {
         self.hurry();

@@ -141,6 +141,9 @@ pub(crate) trait Transport {
     /// Asks to be woken by work. `None` if there is some already.
     fn prepare_nap(&mut self) -> Option<Nap>;
 
+    /// Has `peer` count this rank as failed, if the transport can say so without a frame.
+    fn disown(&mut self, _peer: Rank) {}
+
     /// Whether every frame sent has reached its peer, or the peer is gone. Called repeatedly,
     /// between polls and ticks, by a rank that is closing.
     fn settled(&mut self) -> bool;

@@ -242,6 +242,13 @@ impl Shm {
         self.forget_refusals();
     }
 
+    /// The peer hears at its next tick.
+    pub fn disown(&self, peer: Rank) {
+        if let Some(Some(it)) = self.neighbours.get(peer.index()) {
+            self.node.disown(it.seat);
+        }
+    }
+
     pub fn close(&mut self) {
         self.leave(Standing::Closed);
     }
@@ -388,6 +395,9 @@ impl Shm {
                 continue;
             }
             let how = match self.node.standing(seat) {
+                Standing::Up if self.node.is_disowned_by(seat) => {
+                    Departure::Failed("it has given up on this rank".into())
+                }
                 Standing::Up => continue,
                 Standing::Closed => Departure::Closed,
                 Standing::Panicked => {

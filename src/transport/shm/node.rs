@@ -1,7 +1,7 @@
 //! The segment that the ranks of a node share, and where everything lies in it.
 //!
 //! ```text
-//! header | a status for each member | a doorbell for each | a ring for each ordered pair | pools
+//! header | a status and a doorbell for each member | a bit and a ring for each ordered pair | pools
 //! ```
 //!
 //! The segment is sparse: a ring takes memory when its pair first talks, a pool as it is lent.
@@ -48,6 +48,7 @@ pub(super) struct Layout {
     members: usize,
     pub ring_capacity: usize,
     doorbells: usize,
+    disowned: usize,
     rings: usize,
     pools: Vec<Range<u64>>,
 }
@@ -58,8 +59,10 @@ impl Layout {
         let share = RING_BUDGET / members.saturating_sub(1).max(1);
         let ring_capacity = (1 << share.ilog2()).clamp(SMALLEST_RING, LARGEST_RING);
         let doorbells = LINE * (1 + members);
-        let rings = doorbells + members * doorbell_size(members);
-        let mut layout = Self { members, ring_capacity, doorbells, rings, pools: Vec::new() };
+        let disowned = doorbells + members * doorbell_size(members);
+        let rings = disowned + (members * members).div_ceil(8).next_multiple_of(LINE);
+        let mut layout =
+            Self { members, ring_capacity, doorbells, disowned, rings, pools: Vec::new() };
         let mut end = layout.end_of_rings() as u64;
         for member in roster {
             let start = end.next_multiple_of(POOL_ALIGN);
@@ -198,6 +201,24 @@ impl Node {
             Release,
             Relaxed,
         );
+    }
+
+    /// Tells `seat`, with no need of a ring, that this rank counts it as failed.
+    pub(super) fn disown(&self, seat: usize) {
+        let (word, bit) = self.disowned(seat, self.seat);
+        // Release: pairs with the load in `is_disowned_by`.
+        word.fetch_or(bit, Release);
+    }
+
+    pub(super) fn is_disowned_by(&self, seat: usize) -> bool {
+        let (word, bit) = self.disowned(self.seat, seat);
+        // Acquire: pairs with `disown`, so the member's last frames and bells are visible.
+        word.load(Acquire) & bit != 0
+    }
+
+    fn disowned(&self, seat: usize, by: usize) -> (&AtomicU64, u64) {
+        let nth = seat * self.layout.members + by;
+        (word(&self.mapping, self.layout.disowned + nth / 64 * 8), 1 << (nth % 64))
     }
 
     /// A counter that a member advances while it polls. It only spares others a system call.
