@@ -88,7 +88,7 @@ fn memory_and_descriptors_stay_flat_over_a_long_job() {
     let ended = Job::new(Layout::Mixed).run(RANKS, &[], |ep| {
         let mut traffic = Traffic::new(ep, number(SEED, 1));
         let mut usage_after = |messages| {
-            while traffic.sent() < messages {
+            while traffic.sent() < messages && !traffic.is_ending() {
                 traffic.round()?;
             }
             let memory = [usage::private_memory(), usage::shared_memory()];

@@ -52,6 +52,11 @@ impl Traffic {
         self.peers.iter().map(|peer| peer.sent).sum()
     }
 
+    /// Once one rank has finished, the others must not start another round.
+    pub fn is_ending(&self) -> bool {
+        self.peers.iter().any(|peer| peer.ended)
+    }
+
     pub fn round(&mut self) -> Result<()> {
         self.round += 1;
         let me = self.ep.rank();
