@@ -100,7 +100,8 @@ fn memory_and_descriptors_stay_flat_over_a_long_job() {
         );
         // A rank's peak depends on which large messages happen to be in flight together.
         assert!(warm.0.iter().zip(worn.0).all(|(warm, worn)| worn < warm + 16 * KIB));
-        assert!(worn.1 <= warm.1 + 2 * RANKS as usize);
+        // Connections to the four remote peers open on first use, and each takes up to six.
+        assert!(worn.1 <= warm.1 + 4 * 6);
         traffic.finish()
     });
     assert!(!ended.stdout.contains("lost rank"));
