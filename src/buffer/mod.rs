@@ -1,10 +1,12 @@
 //! What can be sent from and received into: slices of plain data, and layouts over them.
 
+mod copy;
 mod layout;
 mod region;
 
 use bytemuck::Pod;
 
+pub(crate) use copy::Copier;
 #[cfg(feature = "capi")]
 pub(crate) use layout::Layout;
 pub use layout::{Gather, Scatter, Strided};

@@ -7,9 +7,13 @@ use std::ptr::{self, NonNull};
 
 use bytemuck::Pod;
 
+use super::copy::by_lines;
 use super::layout::Layout;
 use crate::Rank;
 use crate::transport::{Placement, Transport};
+
+/// From this length on, a fragment is copied [`by_lines`].
+const LONG_FRAGMENT: usize = 8 << 10;
 
 /// Bytes, contiguous or not, addressed by their position in the message.
 #[derive(Clone, Copy, Debug)]
@@ -82,25 +86,53 @@ impl Region {
         self.layout.is_none()
     }
 
+    /// The bytes of a region that is being sent, if they are contiguous.
+    #[inline(always)]
+    pub(super) fn as_bytes(&self) -> Option<&[u8]> {
+        // SAFETY: the region is readable, and nothing writes to one that is being sent.
+        self.is_contiguous().then(|| unsafe { std::slice::from_raw_parts(self.base, self.len) })
+    }
+
+    /// As [`write`](Self::write), for one fragment of a long message.
+    #[inline]
+    pub(crate) fn write_fragment(&self, at: usize, bytes: &[u8]) {
+        let fits = at.checked_add(bytes.len()).is_some_and(|end| end <= self.len);
+        if !(fits && self.is_contiguous() && bytes.len() >= LONG_FRAGMENT) {
+            return self.write(at, bytes);
+        }
+        // SAFETY: the range is within the region, which a receive has borrowed exclusively.
+        by_lines(bytes, unsafe { std::slice::from_raw_parts_mut(self.base.add(at), bytes.len()) });
+    }
+
     /// Fills `out` from position `at`.
     #[inline(always)]
     pub(crate) fn read(&self, at: usize, out: &mut [u8]) {
         let to = out.as_mut_ptr();
-        self.runs(at, out.len(), |run, done, len| {
-            // SAFETY: the run is readable, and `done + len` is within `out`, which is exclusive.
-            unsafe { ptr::copy_nonoverlapping(run, to.add(done), len) }
-        });
+        self.runs(
+            at,
+            out.len(),
+            #[inline(always)]
+            move |run, done, len| {
+                // SAFETY: the run is readable, and `done + len` is within `out`, which is exclusive.
+                unsafe { copy(run, to.add(done), len) }
+            },
+        );
     }
 
     /// Stores as much of `bytes` at position `at` as fits, and not a byte more.
     #[inline(always)]
     pub(crate) fn write(&self, at: usize, bytes: &[u8]) {
         let Some(room) = self.len.checked_sub(at) else { return };
-        self.runs(at, bytes.len().min(room), |run, done, len| {
-            // SAFETY: only receives are written to, so the run is exclusively borrowed, and
-            // `done + len` is within `bytes`.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr().add(done), run, len) }
-        });
+        self.runs(
+            at,
+            bytes.len().min(room),
+            #[inline(always)]
+            move |run, done, len| {
+                // SAFETY: only receives are written to, so the run is exclusively borrowed, and
+                // `done + len` is within `bytes`.
+                unsafe { copy(bytes.as_ptr().add(done), run, len) }
+            },
+        );
     }
 
     /// Copies as much of this region into `to` as fits.
@@ -136,6 +168,23 @@ impl Region {
             None => visit(self.base.wrapping_add(at), 0, len),
             // SAFETY: the layout is borrowed for as long as the memory that it describes.
             Some(layout) => unsafe { layout.as_ref() }.runs(at, len, visit),
+        }
+    }
+}
+
+/// Copies a word or two without a call.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: every copy is within the first `len` bytes of both.
+    unsafe {
+        if (8..=16).contains(&len) {
+            ptr::copy_nonoverlapping(from, to, 8);
+            ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
+        } else {
+            ptr::copy_nonoverlapping(from, to, len);
         }
     }
 }

@@ -42,11 +42,27 @@ impl Endpoint {
     ) -> Result<()> {
         // SAFETY: `data` is borrowed until this call returns, and the operation ends before that.
         let payload = unsafe { data.readable() };
-        let outgoing = self.address(to.into(), tag, payload.len())?;
+        let to = to.into();
+        let outgoing = self.address(to, tag, payload.len())?;
         if self.send_express(&outgoing, &payload) {
             return Ok(());
         }
-        self.send_and_wait(outgoing, Mode::Standard, (payload, Held::Nothing))
+        self.send_in_mode(to, tag, data, Mode::Standard)
+    }
+
+    /// Starts again from the caller's arguments, so that the fast path need not store its own.
+    #[inline(never)]
+    fn send_in_mode<B: SendBuffer + ?Sized>(
+        &mut self,
+        to: Peer<'_>,
+        tag: Tag,
+        data: &B,
+        mode: Mode,
+    ) -> Result<()> {
+        // SAFETY: as in `send`.
+        let payload = unsafe { data.readable() };
+        let outgoing = self.address(to, tag, payload.len())?;
+        self.send_and_wait(outgoing, mode, (payload, Held::Nothing))
     }
 
     /// Sends `data`, and returns only once a receive has matched it.
@@ -56,10 +72,7 @@ impl Endpoint {
         tag: Tag,
         data: &B,
     ) -> Result<()> {
-        // SAFETY: as in `send`.
-        let payload = unsafe { data.readable() };
-        let outgoing = self.address(to.into(), tag, payload.len())?;
-        self.send_and_wait(outgoing, Mode::Synchronous, (payload, Held::Nothing))
+        self.send_in_mode(to.into(), tag, data, Mode::Synchronous)
     }
 
     /// Receives the oldest message that matches into the start of `buffer`.
@@ -76,12 +89,27 @@ impl Endpoint {
         buffer: &mut B,
     ) -> Result<Status> {
         // SAFETY: `buffer` is borrowed until this call returns, and the operation ends before that.
-        let buffer = unsafe { buffer.writable() };
-        let selector = from.into().select(tags.into(), self.size)?;
-        match self.sole().and_then(|engine| engine.receive_express(&selector, &buffer, true)) {
-            Some(status) => Ok(status),
-            None => self.receive_and_wait(selector, buffer),
+        let region = unsafe { buffer.writable() };
+        let (from, tags) = (from.into(), tags.into());
+        let selector = from.select(tags, self.size)?;
+        if let Some(engine) = self.sole()
+            && let Some(status) = engine.receive_express(&selector, &region, true)
+        {
+            return Ok(status);
         }
+        self.post_and_wait(from, tags, buffer)
+    }
+
+    /// Like [`send_in_mode`](Self::send_in_mode), it starts again from the caller's arguments.
+    #[inline(never)]
+    fn post_and_wait<B: RecvBuffer + ?Sized>(
+        &mut self,
+        from: Source<'_>,
+        tags: Tags,
+        buffer: &mut B,
+    ) -> Result<Status> {
+        // SAFETY: as in `recv`.
+        self.receive_and_wait(from.select(tags, self.size)?, unsafe { buffer.writable() })
     }
 
     /// Receives a message of any length into a new vector.
@@ -134,7 +162,8 @@ impl Endpoint {
 
     #[inline(always)]
     pub(crate) fn send_express(&mut self, outgoing: &Outgoing, payload: &Region) -> bool {
-        self.sole().is_some_and(|engine| engine.send_express(outgoing.to, outgoing.label, payload))
+        let Some(engine) = self.sole() else { return false };
+        engine.send_express(outgoing.to, outgoing.label, payload)
     }
 
     #[inline(never)]

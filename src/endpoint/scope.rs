@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 
 use super::Endpoint;
 use super::wait::{Wait, give_up_on_failure};
-use crate::buffer::Region;
+
 use crate::protocol::{Held, Mode, OpId, Protocol, Target};
 use crate::{Error, Peer, RecvBuffer, Result, SendBuffer, Source, Status, Tag, Tags, Ticket};
 
@@ -102,8 +102,13 @@ impl<'buffers> Scope<'_, 'buffers> {
         tag: Tag,
         data: &'buffers B,
     ) -> Result<Ticket> {
-        // SAFETY: `data` outlives the scope, which ends the operation.
-        self.start_send(to.into(), tag, unsafe { data.readable() }, Mode::Standard)
+        // SAFETY: `data` is borrowed for this call, and an express send is over when it returns.
+        let (to, payload) = (to.into(), unsafe { data.readable() });
+        let outgoing = self.endpoint.address(to, tag, payload.len())?;
+        if self.endpoint.send_express(&outgoing, &payload) {
+            return Ok(self.endpoint.ticket(OpId::NONE, outgoing.status()));
+        }
+        self.post_send(to, tag, data, Mode::Standard)
     }
 
     /// Starts an [`Endpoint::ssend`].
@@ -113,8 +118,7 @@ impl<'buffers> Scope<'_, 'buffers> {
         tag: Tag,
         data: &'buffers B,
     ) -> Result<Ticket> {
-        // SAFETY: as in `send`.
-        self.start_send(to.into(), tag, unsafe { data.readable() }, Mode::Synchronous)
+        self.post_send(to.into(), tag, data, Mode::Synchronous)
     }
 
     /// Starts an [`Endpoint::recv`].
@@ -177,18 +181,17 @@ impl<'buffers> Scope<'_, 'buffers> {
         }
     }
 
-    #[inline(always)]
-    fn start_send(
+    #[inline(never)]
+    fn post_send<B: SendBuffer + ?Sized>(
         &mut self,
         to: Peer<'_>,
         tag: Tag,
-        payload: Region,
+        data: &'buffers B,
         mode: Mode,
     ) -> Result<Ticket> {
+        // SAFETY: `data` outlives the scope, which ends the operation.
+        let payload = unsafe { data.readable() };
         let outgoing = self.endpoint.address(to, tag, payload.len())?;
-        if mode == Mode::Standard && self.endpoint.send_express(&outgoing, &payload) {
-            return Ok(self.endpoint.ticket(OpId::NONE, outgoing.status()));
-        }
         let id = self.endpoint.post_send(outgoing, mode, (payload, Held::Nothing))?;
         Ok(self.enlist(id))
     }

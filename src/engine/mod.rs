@@ -17,9 +17,9 @@ pub(crate) use callbacks::{Callbacks, Handler, Orphans, Work};
 use crate::bootstrap::Bootstrap;
 use crate::buffer::Region;
 use crate::envelope::Context;
-use crate::protocol::{Held, Label, Mode, OpId, Protocol, Selector, Snapshot, Target};
+use crate::protocol::{Held, Label, Mode, ONE_LINE, OpId, Protocol, Selector, Snapshot, Target};
 use crate::transport::{Awaited, Connections, Transport};
-use crate::{Error, Rank, Result, Settings, Status};
+use crate::{Error, Rank, Result, Settings, Status, Tag};
 
 /// How often slow things are looked after, and so the longest nap.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
@@ -116,7 +116,18 @@ impl Engine {
     /// Sends a short message with no operation behind it, if it can complete here and now.
     #[inline(always)]
     pub fn send_express(&mut self, to: Rank, label: Label, payload: &Region) -> bool {
-        self.protocol.send_express(&mut self.wire, to, label, payload)
+        // Only the one-line case is worth its size at every call site.
+        if label.len <= ONE_LINE {
+            return self.wire.shm.reaches(to)
+                && self.protocol.send_express(&mut self.wire, to, label, payload);
+        }
+        self.send_express_long(to, label.context, label.tag, *payload)
+    }
+
+    #[inline(never)]
+    fn send_express_long(&mut self, to: Rank, context: Context, tag: Tag, payload: Region) -> bool {
+        let label = Label { context, tag, len: payload.len() };
+        self.protocol.send_express(&mut self.wire, to, label, &payload)
     }
 
     /// Starts a send to a rank that exists. `shown` is the sender in its status.
@@ -156,8 +167,12 @@ impl Engine {
         }
         let spins = if spin && !self.competition.contended { EXPRESS_SPINS } else { 1 };
         let protocol = &mut self.protocol;
-        let take = |frame: &[u8]| protocol.receive_express(from, frame, selector, buffer);
-        let status = self.wire.shm.take_next(from, spins, take)?;
+        let status = self.wire.shm.take_next(
+            from,
+            spins,
+            #[inline(always)]
+            |frame| protocol.receive_express(from, frame, selector, buffer),
+        )?;
         self.flush();
         Some(status)
     }
@@ -168,7 +183,7 @@ impl Engine {
         self.progress();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, selector: &Selector<'_>, buffer: Region, target: Target) -> OpId {
         let id = self.protocol.receive(selector, buffer, target);
         self.flush();

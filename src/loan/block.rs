@@ -25,7 +25,8 @@ impl Arena {
     /// Whether the block at `offset` has been dropped, by whoever had it last.
     pub fn is_released(&self, offset: usize) -> bool {
         // Acquire: pairs with the store in `Block::drop`, so the last owner is done with the bytes.
-        self.header(offset).in_use.load(Acquire) == 0
+        // It is a write so that one trip fetches the line both for this and for `claim`.
+        self.header(offset).in_use.fetch_add(0, Acquire) == 0
     }
 
     /// The rank to which the block at `offset` was sent, if it was.

@@ -6,10 +6,12 @@
 use super::operation::OpId;
 use crate::envelope::{Context, Tag};
 
-/// The header of a [`Header::Whole`] frame: with a ring's own word, 40 bytes share its cache line.
-pub(super) const SHORT: usize = 16;
+/// The header of a [`Header::Whole`] frame that fits in one cache line with a ring's own word.
+const SHORT: usize = 16;
 /// Every other header. With a ring's own word, the payload starts on a cache line.
 const LONG: usize = 56;
+/// The longest payload of such a frame.
+pub(crate) const ONE_LINE: usize = LONG - SHORT;
 /// No buffer is longer than this.
 const MAX_LEN: u64 = isize::MAX as u64;
 
@@ -77,12 +79,15 @@ mod kind {
 impl Header {
     #[inline(always)]
     pub fn len(&self) -> usize {
-        if matches!(self, Self::Whole(_)) { SHORT } else { LONG }
+        if matches!(self, Self::Whole(label) if label.len <= ONE_LINE) { SHORT } else { LONG }
     }
 
-    /// Writes the header at the start of `frame`, and returns the room for the payload.
+    /// Fills a frame. The header goes last: the reader is polling its cache line, and would take
+    /// that line away again while the payload is being written.
     #[inline(always)]
-    pub fn write<'a>(&self, frame: &'a mut [u8]) -> &'a mut [u8] {
+    pub fn write(&self, frame: &mut [u8], write_payload: impl FnOnce(&mut [u8])) {
+        let (header, payload) = frame.split_at_mut(self.len());
+        write_payload(payload);
         let begin = |kind: u64, label: Label, fourth: u64, fifth: u64| {
             [kind | label.context.0 << 8, label.tag.0, label.len as u64, fourth, fifth, 0, 0]
         };
@@ -104,23 +109,25 @@ impl Header {
             Self::Abandon { send } => plain(kind::ABANDON, send.0),
             Self::Credit(bytes) => plain(kind::CREDIT, bytes),
         };
-        let (header, payload) = frame.split_at_mut(self.len());
-        for (bytes, word) in header.as_chunks_mut().0.iter_mut().zip(words) {
-            *bytes = word.to_le_bytes();
+        let (short, rest) = header.split_at_mut(SHORT);
+        let words = words.map(u64::to_le_bytes);
+        short.copy_from_slice(words[..2].as_flattened());
+        if !rest.is_empty() {
+            rest.copy_from_slice(words[2..].as_flattened());
         }
-        payload
     }
 
     /// Reads the commonest frame, and no other.
     #[inline(always)]
     pub fn read_whole(frame: &[u8]) -> Option<(Label, &[u8])> {
-        let (header, payload) = frame.split_first_chunk::<SHORT>()?;
-        let [first, tag] = words(header);
+        let [first, tag] = words(frame.first_chunk::<SHORT>()?);
+        let payload = if frame.len() <= LONG { &frame[SHORT..] } else { &frame[LONG..] };
         let label = Label { context: Context(first >> 8), tag: Tag(tag), len: payload.len() };
         (first & 0xff == kind::WHOLE).then_some((label, payload))
     }
 
     /// Splits a frame into header and payload, unless it is malformed.
+    #[inline(always)]
     pub fn read(frame: &[u8]) -> Option<(Self, &[u8])> {
         if let Some((label, payload)) = Self::read_whole(frame) {
             return Some((Self::Whole(label), payload));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::frame::{Delivery, Header, Label};
-use super::operation::{OpId, State};
+use super::operation::{OpId, State, Target};
 use super::peer::{Assembly, PeerState, Sink, Stream};
 use super::unexpected::{Body, Unexpected, cost};
 use super::{Chore, Protocol};
@@ -15,17 +15,11 @@ use crate::{Error, Rank, Result};
 type Violation = &'static str;
 
 impl Events for Protocol {
-    #[inline]
+    #[inline(always)]
     fn frame(&mut self, from: Rank, frame: &[u8]) {
-        let peer = &self.peers[from.index()];
-        if matches!(peer.state, PeerState::Expelled | PeerState::Gone(_)) {
-            return;
-        }
-        let outcome = match Header::read_whole(frame) {
-            Some((label, payload)) => self.on_whole(from, label, payload),
-            None => self.on_other(from, frame),
-        };
-        if let Err(violation) = outcome {
+        if self.fill_oldest_receive(from, frame).is_none()
+            && let Err(violation) = self.on_frame(from, frame)
+        {
             self.on_violation(from, violation);
         }
     }
@@ -49,6 +43,27 @@ impl Events for Protocol {
 }
 
 impl Protocol {
+    /// The commonest case by far: a whole message that exactly fills the oldest posted receive.
+    #[inline(always)]
+    fn fill_oldest_receive(&mut self, from: Rank, frame: &[u8]) -> Option<()> {
+        let (Label { context, tag, len }, payload) = Header::read_whole(frame)?;
+        let envelope = Envelope { context, tag, source: from };
+        let (slot, posted) = self.posted.oldest()?;
+        let (id, peer) = (posted.op, &mut self.peers[from.index()]);
+        let op = &mut self.ops[id];
+        let fills = matches!(op.target, Target::Buffer) && op.region.len() == len;
+        if !(fills && posted.pattern.matches(&envelope) && peer.is_between_messages()) {
+            return None;
+        }
+        op.region.write(0, payload);
+        op.record_match(&envelope, len);
+        peer.messages_received += 1;
+        self.ops.succeed(id);
+        self.posted.remove(slot);
+        self.return_credit(from, len);
+        Some(())
+    }
+
     #[inline(always)]
     fn on_whole(&mut self, from: Rank, label: Label, payload: &[u8]) -> Result<(), Violation> {
         let envelope = self.begin_message(from, label)?;
@@ -65,7 +80,10 @@ impl Protocol {
     }
 
     #[inline(never)]
-    fn on_other(&mut self, from: Rank, frame: &[u8]) -> Result<(), Violation> {
+    fn on_frame(&mut self, from: Rank, frame: &[u8]) -> Result<(), Violation> {
+        if self.peers[from.index()].is_ignored() {
+            return Ok(());
+        }
         let (header, payload) = Header::read(frame).ok_or("a malformed frame")?;
         match header {
             Header::Whole(label) => self.on_whole(from, label, payload)?,
@@ -137,7 +155,7 @@ impl Protocol {
             Sink::Buffer(buffer) => buffer.extend_from_slice(payload),
             Sink::Receive(id) => {
                 if let Some(op) = self.ops.expecting(*id, from, State::Filling) {
-                    op.region.write(assembly.arrived, payload);
+                    op.region.write_fragment(assembly.arrived, payload);
                 }
             }
         }
@@ -212,7 +230,7 @@ impl Protocol {
         if payload.len() > op.wanted() - op.arrived {
             return Err("more bytes than were pulled");
         }
-        op.region.write(op.arrived, payload);
+        op.region.write_fragment(op.arrived, payload);
         op.arrived += payload.len();
         if op.arrived == op.wanted() {
             self.ops.filled(receive);
@@ -259,8 +277,13 @@ impl Protocol {
         let peer = &mut self.peers[from.index()];
         peer.owed += cost(len);
         if peer.owed > self.allowance / 4 {
-            let owed = std::mem::take(&mut peer.owed);
-            self.answer(from, Header::Credit(owed));
+            self.send_credit(from);
         }
+    }
+
+    #[cold]
+    fn send_credit(&mut self, to: Rank) {
+        let owed = std::mem::take(&mut self.peers[to.index()].owed);
+        self.answer(to, Header::Credit(owed));
     }
 }

@@ -26,7 +26,7 @@ mod withdraw;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-pub(crate) use frame::{Header, Label};
+pub(crate) use frame::{Header, Label, ONE_LINE};
 pub(crate) use operation::{Held, Notice, OpId, Selector, Target};
 pub(crate) use peer::Mode;
 pub use report::{Activity, Pending, Snapshot, Traffic, Waiting};

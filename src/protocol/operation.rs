@@ -151,11 +151,18 @@ pub(super) struct Operation {
 
 impl Operation {
     /// Notes which message a receive has matched.
-    #[inline]
+    #[inline(always)]
     pub fn record_match(&mut self, envelope: &Envelope, len: usize) {
         let named = self.peer.replace(envelope.source).map(|_| self.status.source);
         let source = show(named, self.group.as_ref(), envelope.source);
         self.status = Status { source, tag: envelope.tag, len };
+    }
+
+    /// Drops what it holds, and takes its outcome.
+    #[inline(never)]
+    fn clear(&mut self) -> Result<Status> {
+        (self.group, self.held) = (None, Held::Nothing);
+        self.error.take().map_or(Ok(self.status), Err)
     }
 
     /// How many bytes of its message a receive has room for.
@@ -198,7 +205,7 @@ impl Operations {
     }
 
     /// Starts an operation. A vacant one holds nothing, so only plain fields need setting.
-    #[inline]
+    #[inline(always)]
     pub fn start(&mut self, sending: bool, region: Region) -> (OpId, &mut Operation) {
         let index = self.vacant.pop().unwrap_or_else(|| self.grow());
         let op = &mut self.all[index as usize];
@@ -223,7 +230,7 @@ impl Operations {
         self.get_mut(id).filter(|op| op.state == state && op.peer == Some(peer))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn succeed(&mut self, id: OpId) {
         let op = &mut self.all[id.index()];
         op.state = State::Done;
@@ -254,18 +261,13 @@ impl Operations {
     }
 
     /// Forgets a finished operation, and returns its outcome.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, id: OpId) -> Result<Status> {
+        self.vacant.push(id.index() as u32);
         let op = &mut self.all[id.index()];
         (op.id, op.state) = (id.next_generation(), State::Vacant);
-        self.vacant.push(id.index() as u32);
-        if op.group.is_some() || !matches!(op.held, Held::Nothing) {
-            (op.group, op.held) = (None, Held::Nothing);
-        }
-        if op.error.is_some() {
-            return op.error.take().map_or(Ok(op.status), Err);
-        }
-        Ok(op.status)
+        let plain = op.error.is_none() && op.group.is_none() && matches!(op.held, Held::Nothing);
+        if plain { Ok(op.status) } else { op.clear() }
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = (OpId, &Operation)> {

@@ -25,6 +25,7 @@ impl Protocol {
         !(self.listed.is_empty() && self.chores.is_empty())
     }
 
+    #[inline(never)]
     fn flush_output(&mut self, wire: &mut impl Transport) -> bool {
         let mut moved = !self.chores.is_empty();
         while let Some(chore) = self.chores.pop_front() {
@@ -238,11 +239,23 @@ impl<W: Transport> Output<'_, W> {
         at: usize,
         len: usize,
     ) -> Option<()> {
-        let fill = |frame: &mut [u8]| from.read(at, header.write(frame));
-        self.wire.send(self.to, class, header.len() + len, fill).then(|| {
-            self.peer.frames_sent = self.peer.frames_sent.wrapping_add(1);
-            self.moved = true;
-        })
+        let Peer { link, copier, .. } = self.peer;
+        let copy = |out: &mut [u8]| {
+            if link.shares_memory { copier.copy(from, at, out) } else { from.read(at, out) }
+        };
+        let frame_len = header.len() + len;
+        self.wire
+            .send(
+                self.to,
+                class,
+                frame_len,
+                #[inline(always)]
+                |frame| header.write(frame, copy),
+            )
+            .then(|| {
+                self.peer.frames_sent = self.peer.frames_sent.wrapping_add(1);
+                self.moved = true;
+            })
     }
 
     /// The transport has a send's last frame. The sender may not poll again for an hour, so the

@@ -5,7 +5,11 @@ use std::collections::VecDeque;
 use super::frame::{Header, Label};
 use super::operation::OpId;
 use crate::Error;
+use crate::buffer::Copier;
 use crate::transport::Link;
+
+/// The shortest fragment that is worth a fence of its own.
+const DISTANT_FRAGMENT: usize = 16 << 10;
 
 #[derive(Default)]
 pub(super) enum PeerState {
@@ -75,6 +79,7 @@ pub(super) struct Peer {
     pub messages_received: u64,
     pub state: PeerState,
     pub link: Link,
+    pub copier: Copier,
     /// Whether it is on the list of peers with output.
     pub listed: bool,
     /// Messages in the order sent. A new one never passes them.
@@ -97,6 +102,17 @@ impl Peer {
         }
     }
 
+    #[inline(always)]
+    pub fn is_ignored(&self) -> bool {
+        !matches!(self.state, PeerState::Unconnected | PeerState::Up)
+    }
+
+    /// Whether its next frame may begin a message.
+    #[inline(always)]
+    pub fn is_between_messages(&self) -> bool {
+        self.assembly.is_none() && !self.is_ignored()
+    }
+
     pub fn has_output(&self) -> bool {
         !(self.lane.is_empty()
             && self.control.is_empty()
@@ -106,6 +122,8 @@ impl Peer {
 
     /// How much of a payload of `len` bytes goes in each frame.
     pub fn fragment(&self, len: usize) -> usize {
-        (len / 4).next_multiple_of(64).max(self.link.min_fragment).min(self.link.max_payload)
+        let least =
+            if self.copier.is_distant() { DISTANT_FRAGMENT } else { self.link.min_fragment };
+        (len / 4).next_multiple_of(64).max(least).min(self.link.max_payload)
     }
 }

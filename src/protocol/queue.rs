@@ -60,7 +60,7 @@ pub(super) struct Queue<T> {
 impl List {
     const EMPTY: Self = Self { head: NIL, tail: NIL };
 
-    #[inline]
+    #[inline(always)]
     fn append<T>(&mut self, nodes: &mut [Node<T>], which: usize, at: u32) {
         nodes[at as usize].links[which] = Links { previous: self.tail, next: NIL };
         match nodes.get_mut(self.tail as usize) {
@@ -70,7 +70,7 @@ impl List {
         self.tail = at;
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink<T>(&mut self, nodes: &mut [Node<T>], which: usize, at: u32) {
         let Links { previous, next } = nodes[at as usize].links[which];
         match nodes.get_mut(previous as usize) {
@@ -109,7 +109,7 @@ impl<T: Keyed> Queue<T> {
         self.len == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, entry: T) -> Slot {
         if self.vacant == NIL {
             self.grow();
@@ -126,7 +126,7 @@ impl<T: Keyed> Queue<T> {
         Slot(at)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, Slot(at): Slot) -> T {
         let Node { bucket, links, .. } = self.nodes[at as usize];
         if let Some(bucket) = self.buckets.get_mut(bucket as usize) {
@@ -147,7 +147,6 @@ impl<T: Keyed> Queue<T> {
     }
 
     /// The oldest entry that `fits`. With a `key`, only wildcards and entries of that key may fit.
-    #[inline]
     pub fn find(&mut self, key: Option<Envelope>, fits: impl Fn(&T) -> bool) -> Option<Slot> {
         let mut at = self.order.head;
         for _ in 0..SHALLOW {
@@ -158,6 +157,11 @@ impl<T: Keyed> Queue<T> {
             at = node.links[ORDER].next;
         }
         self.find_deep(key, fits)
+    }
+
+    #[inline(always)]
+    pub fn oldest(&self) -> Option<(Slot, &T)> {
+        Some((Slot(self.order.head), self.nodes.get(self.order.head as usize)?.entry.as_ref()?))
     }
 
     /// Every entry, the oldest first.
@@ -172,7 +176,6 @@ impl<T: Keyed> Queue<T> {
         }
     }
 
-    #[inline(never)]
     fn find_deep(&mut self, key: Option<Envelope>, fits: impl Fn(&T) -> bool) -> Option<Slot> {
         let Some(key) = key else {
             return self.iter().find(|(_, entry)| fits(entry)).map(|(slot, _)| slot);

@@ -4,22 +4,20 @@ use super::frame::Header;
 use super::operation::{Held, Listener, Notice, OpId, Selector, State, Target};
 use super::queue::Slot;
 use super::unexpected::{Body, Unexpected};
-use super::{Chore, Posted, Protocol};
+use super::{Chore, Peer, Posted, Protocol};
 use crate::buffer::Region;
 use crate::envelope::{Context, Envelope, Pattern};
-use crate::{Claim, Error, Rank, Result, Status};
+use crate::{Claim, Error, Rank, Result, Status, Tags};
 
 impl Protocol {
     /// Whether the next frame from `from` may go to [`receive_express`](Self::receive_express):
     /// nothing older can claim it, and nothing else needs the engine.
     #[inline(always)]
     pub fn is_idle_for(&self, from: Rank) -> bool {
-        let between_messages =
-            |peer: &super::Peer| peer.assembly.is_none() && peer.error().is_none();
         self.ops.is_empty()
             && self.unexpected.is_empty()
             && !self.has_output()
-            && self.peers.get(from.index()).is_some_and(between_messages)
+            && self.peers.get(from.index()).is_some_and(Peer::is_between_messages)
     }
 
     /// Receives `frame` with no operation behind it, if it is a whole message that matches and fits.
@@ -50,7 +48,7 @@ impl Protocol {
     }
 
     /// Starts a receive. For a target that allocates, `buffer` is empty and gives the item size.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, selector: &Selector<'_>, buffer: Region, target: Target) -> OpId {
         let pattern = selector.pattern;
         let told = self.told_in(pattern.context);
@@ -60,7 +58,9 @@ impl Protocol {
         if let Some(group) = selector.group {
             op.group = Some(group.clone());
         }
-        if !self.unexpected.is_empty() && self.take_unexpected(id, &pattern) {
+        if !self.unexpected.is_empty()
+            && self.take_unexpected(id, pattern.context, pattern.tags, pattern.source)
+        {
             return id;
         }
         match self.never_coming(&pattern) {
@@ -124,7 +124,7 @@ impl Protocol {
     }
 
     /// Why no message that is not already here can match.
-    #[inline]
+    #[inline(always)]
     fn never_coming(&self, pattern: &Pattern) -> Option<Error> {
         if pattern.context.is_claimed() {
             return Some(Error::invalid(
@@ -135,7 +135,15 @@ impl Protocol {
     }
 
     /// Gives a new receive what is waiting for it. Returns whether it wants nothing more.
-    fn take_unexpected(&mut self, id: OpId, pattern: &Pattern) -> bool {
+    #[inline(never)]
+    fn take_unexpected(
+        &mut self,
+        id: OpId,
+        context: Context,
+        tags: Tags,
+        source: Option<Rank>,
+    ) -> bool {
+        let pattern = &Pattern { context, tags, source };
         while let Some(slot) = self.find_unexpected(pattern) {
             let message = self.unexpected.get(slot);
             let (envelope, len) = (message.envelope, message.len);

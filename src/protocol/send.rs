@@ -1,7 +1,7 @@
 //! Starting a send: straight into the transport, into the peer's lane, or to this rank itself.
 
 use super::Protocol;
-use super::frame::{Header, Label, SHORT};
+use super::frame::{Header, Label};
 use super::operation::{Held, OpId, State};
 use super::peer::{Mode, PeerState, Queued};
 use super::unexpected::{Body, Unexpected, cost};
@@ -24,12 +24,27 @@ impl Protocol {
         if label.len >= peer.express_below {
             return false;
         }
-        let Some(credit) = peer.credit.checked_sub(cost(label.len)) else { return false };
-        let fill = |frame: &mut [u8]| payload.read(0, Header::Whole(label).write(frame));
-        if !wire.send(to, Class::Data, SHORT + label.len, fill) {
+        if peer.credit < cost(label.len) {
             return false;
         }
-        peer.credit = credit;
+        let (len, payload) = (Header::Whole(label).len() + label.len, *payload);
+        let sent = wire.send(
+            to,
+            Class::Data,
+            len,
+            #[inline(always)]
+            move |frame| {
+                Header::Whole(label).write(
+                    frame,
+                    #[inline(always)]
+                    |out| payload.read(0, out),
+                );
+            },
+        );
+        if !sent {
+            return false;
+        }
+        peer.credit -= cost(label.len);
         peer.messages_sent += 1;
         true
     }

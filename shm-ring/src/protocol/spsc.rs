@@ -83,7 +83,7 @@ impl<M: Memory> Writer<M> {
     }
 
     /// Finds room for `len` bytes, with `keep_free` to spare, and gives their offset in the body.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize, keep_free: usize) -> Option<usize> {
         if len <= CELL - PREFIX {
             if !self.has_free(CELL.saturating_add(keep_free)) {
@@ -106,6 +106,12 @@ impl<M: Memory> Writer<M> {
     #[inline]
     pub fn commit(&mut self, len: usize) {
         self.publish(len, span(len));
+    }
+
+    /// The offset in the body at which the next message would start.
+    #[inline]
+    pub fn next_offset(&self) -> usize {
+        offset(&self.memory, self.position)
     }
 
     /// Whether the reader must be told of what was just committed.
@@ -162,7 +168,7 @@ impl<M: Memory> Writer<M> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, len: usize, span: usize) {
         let start = self.position;
         let end = start.wrapping_add(span as u64);
@@ -220,7 +226,7 @@ impl<M: Memory> Reader<M> {
     }
 
     /// The oldest message. Its extent lies within the body, whatever the writer did.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Extent>, BadLength> {
         let Some(mut len) = self.length_at(self.position) else { return Ok(None) };
         if len > CELL - PREFIX && !self.fits(len) {

@@ -16,6 +16,7 @@
 
 mod doorbell;
 pub mod fence;
+mod prefetch;
 pub(crate) mod region;
 mod ring;
 

@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::slice;
 
+use super::prefetch;
 use super::region::Region;
 use crate::protocol::spsc::{self, BadLength, Extent, HEAD};
 use crate::{Error, Mapping, Result};
@@ -35,7 +36,7 @@ impl Writer {
     ///
     /// A message takes its length plus 8, rounded up to 64. Once the reader has drained the ring,
     /// any `len` up to `capacity / 4 + 64` fits, with any `keep_free` up to `capacity / 16`.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize, keep_free: usize) -> Option<Reservation<'_>> {
         let offset = self.0.reserve(len, keep_free)?;
         Some(Reservation { start: self.0.memory().bytes(offset), len, writer: self })
@@ -45,6 +46,13 @@ impl Writer {
     #[inline]
     pub fn has_room(&mut self, len: usize, keep_free: usize) -> bool {
         self.0.has_room(len, keep_free)
+    }
+
+    /// Starts to take the next message's cache line from the reader, for a message that is only
+    /// some tens of nanoseconds away. Any later, and the reader's polling has taken it back.
+    #[inline]
+    pub fn prefetch(&self) {
+        prefetch::to_write(self.0.memory().bytes(self.0.next_offset()));
     }
 
     /// Whether the reader must be told of what was just committed. True for a new ring.
@@ -71,7 +79,7 @@ pub struct Reservation<'a> {
 
 impl Reservation<'_> {
     /// Publishes the message.
-    #[inline]
+    #[inline(always)]
     pub fn commit(self) {
         self.writer.0.commit(self.len);
     }
@@ -109,7 +117,7 @@ impl Reader {
     }
 
     /// The oldest message, if any. Its length is read once, and checked.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Message<'_>>> {
         match self.0.peek() {
             Ok(Some(Extent { offset, len })) => {

@@ -23,7 +23,9 @@ use node::Standing;
 const FRAMES_PER_POLL: usize = 64;
 /// Room in each ring that only control frames may use.
 const CONTROL_ROOM: usize = 1024;
-const MIN_FRAGMENT: usize = 1024;
+/// The longest frame that shares a cache line with the ring's own word.
+const ONE_LINE: usize = 56;
+const MIN_FRAGMENT: usize = 2048;
 const MAX_FRAGMENT: usize = 32 << 10;
 /// Polling this many idle rings costs less than cooling them.
 const FEW_RINGS: usize = 4;
@@ -165,6 +167,13 @@ impl Shm {
         let reader = neighbour.reader.as_mut()?;
         for _ in 0..spins {
             if let Some(frame) = reader.peek().ok()? {
+                // A short message is often answered at once, and the line for that takes as long to
+                // fetch as all the work in between.
+                if frame.len() <= ONE_LINE
+                    && let Some(writer) = &neighbour.writer
+                {
+                    writer.prefetch();
+                }
                 let taken = take(&frame)?;
                 if frame.release() {
                     self.ring(peer, self.room_bell());
@@ -308,7 +317,7 @@ impl Shm {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn drain(&mut self, peer: Rank, most: usize, events: &mut impl Events) {
         let from = neighbour(&mut self.neighbours, peer);
         let Some(reader) = &mut from.reader else { return };

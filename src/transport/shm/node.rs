@@ -29,7 +29,7 @@ const HEADER: u64 = u32::from_le_bytes(*b"nwsm") as u64 | (WIRE_VERSION as u64) 
 /// What one rank's outgoing rings may add up to, within the limits on one ring.
 const RING_BUDGET: usize = 4 << 20;
 const SMALLEST_RING: usize = 16 << 10;
-const LARGEST_RING: usize = 256 << 10;
+const LARGEST_RING: usize = 1 << 20;
 
 /// Beyond a bit for each seat, a doorbell has one that says "a ring of yours has room" and one that
 /// says "a member has left".
