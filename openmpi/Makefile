@@ -5,13 +5,16 @@ MPICC ?= $(firstword $(shell command -v mpicc.openmpi) mpicc)
 COMPONENTS ?= $(HOME)/.openmpi/components
 BUILD ?= $(or $(CARGO_TARGET_DIR),../target)/release/openmpi
 CFLAGS ?= -O2 -g
+# The source tree of the same Open MPI, for the internal headers that it did not install.
+OMPI_SOURCE ?=
 # A libnearwire.a to use in place of one built here.
 LIBRARY ?= $(shell ../scripts/build-c-library)/libnearwire.a
 
 plugin = $(BUILD)/mca_mtl_nearwire.so
 # As system headers, Open MPI's own are exempt from the warnings. The internal ones are one level
 # below mpi.h.
-includes = $(foreach dir,$(shell $(MPICC) --showme:incdirs),-isystem $(dir) -isystem $(dir)/openmpi)
+includes = $(foreach dir,$(shell $(MPICC) --showme:incdirs),-isystem $(dir) -isystem $(dir)/openmpi) \
+	$(if $(OMPI_SOURCE),$(addprefix -idirafter $(OMPI_SOURCE),/ /opal/include /ompi/include /orte/include))
 flags = -std=gnu11 -Wall -Wextra -Werror -I../include $(includes) \
 	$(shell pkg-config --silence-errors --cflags pmix) \
 	$(if $(filter x86_64%,$(shell $(MPICC) -dumpmachine)),-mcx16)

@@ -6,8 +6,10 @@
 #if (OMPI_MAJOR_VERSION != 4 || OMPI_MINOR_VERSION != 1) && \
     (OMPI_MAJOR_VERSION != 5 || OMPI_MINOR_VERSION != 0)
 #error "The plug-in supports Open MPI 4.1 and 5.0. Set MPICC to the mpicc of one of those."
-#elif !__has_include("ompi/mca/mtl/mtl.h")
-#error "This Open MPI has no internal headers. Use one configured --with-devel-headers."
+#elif !__has_include("opal_config.h")
+#error "This Open MPI has no internal headers. Set OMPI_SOURCE to the tree in which it was built."
+#elif OMPI_MAJOR_VERSION == 5 && !__has_include("opal/mca/threads/pthreads/threads_pthreads.h")
+#error "Open MPI 5 leaves some headers uninstalled. Set OMPI_SOURCE to its unpacked source."
 #else
 
 #include "ompi_config.h"
