@@ -96,7 +96,7 @@ fn three_hundred_ranks_exchange_values_within_1024_descriptors() {
 #[test]
 fn bad_requests_are_refused() {
     let script = r#"for request in dance "get key=absent" "put key=k"; do pmi $request; echo $reply
-        done; printf %5000s >&$PMI_FD; read -r <&$PMI_FD || exit 9"#;
+        done; trap '' PIPE; printf %5000s >&$PMI_FD; read -r <&$PMI_FD || exit 9"#;
     let ended = fails(&mut job("-n 1", script), 9, "request of over 2048 bytes");
     assert_eq!(ended.stdout.matches("rc=-1").count(), 3, "{ended:?}");
 }
