@@ -19,6 +19,7 @@
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_tagged.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,7 +33,7 @@ static const int MR_MODES = FI_MR_LOCAL | FI_MR_ENDPOINT;
 static const uint64_t TAG_MASK = (1ull << 48) - 1;
 static atomic_ulong tagged, overtaken;
 
-static void require(int met, const char *what) {
+static void require(bool met, const char *what) {
     if (met) return;
     fprintf(stderr, "strict libfabric: %s\n", what);
     abort();
@@ -196,6 +197,9 @@ static struct fi_info *lenient(const struct fi_info *info) {
 
 static int endpoint_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep **ep,
                          void *context) {
+    /* The provider opens its own connections through this table too. */
+    if (info->ep_attr->type != FI_EP_RDM)
+        return ORIGINAL(domain->ops)->endpoint(domain, info, ep, context);
     int status = ORIGINAL(domain->ops)->endpoint(domain, lenient(info), ep, context);
     if (status) return status;
     PATCH((*ep)->fid.ops, sizeof(int))->close = endpoint_close;

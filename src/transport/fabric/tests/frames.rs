@@ -14,6 +14,7 @@ use crate::transport::{Class, MAX_FRAME_HEADER, Transport};
 on_every_provider!(
     frames_of_every_size_arrive_in_order_both_ways,
     a_busy_peer_takes_a_bounded_share_and_loses_nothing,
+    frames_that_have_left_need_no_more_polling_even_behind_a_flood,
     packets_from_outside_the_job_are_dropped,
 );
 
@@ -56,6 +57,19 @@ fn a_busy_peer_takes_a_bounded_share_and_loses_nothing(provider: &str) {
     run(&mut job, |job| job[2].log.frames.len() as u64 >= sent);
     let frames = job[2].log.frames.iter().map(|(_, frame)| frame.clone());
     assert!(frames.eq((0..sent).map(|index| pattern(index, 16_000))));
+}
+
+fn frames_that_have_left_need_no_more_polling_even_behind_a_flood(provider: &str) {
+    let mut job = start(provider, 2);
+    introduce(&mut job, 0, 1);
+    let (mut sent, mut stalls) = (0, 0);
+    run(&mut job[..1], |sender| {
+        let taken = sender[0].fabric.in_flight(Rank(1)) == 0 && sender[0].send(1, &[1; 8000]);
+        (sent, stalls) = if taken { (sent + 1, 0) } else { (sent, stalls + 1) };
+        stalls > 200
+    });
+    let left = sent - job[0].fabric.in_flight(Rank(1));
+    run(&mut job[1..], |receiver| receiver[0].log.frames.len() as u64 >= left);
 }
 
 fn packets_from_outside_the_job_are_dropped(provider: &str) {
