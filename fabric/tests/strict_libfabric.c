@@ -152,7 +152,8 @@ struct held {
 static ssize_t queue_read(struct fid_cq *queue, void *room, size_t count) {
     struct held *held = EXTRA(queue->ops);
     struct fi_cq_msg_entry *entries = room;
-    require(count > 1, "a read has no room for a completion that was held back");
+    /* The provider itself asks in this way whether the queue is empty. */
+    if (!count) return held->reads_left ? 0 : ORIGINAL(queue->ops)->read(queue, room, 0);
     ssize_t read = ORIGINAL(queue->ops)->read(queue, entries, count - 1);
     if (read < 0 && read != -FI_EAGAIN) return read;
     if (read < 0) read = 0;

@@ -167,7 +167,7 @@ impl Transport for Connections {
     }
 
     fn disown(&mut self, peer: Rank) {
-        self.shm.disown(peer);
+        if self.shm.reaches(peer) { self.shm.disown(peer) } else { self.remote().disown(peer) }
     }
 
     /// A frame in a ring outlives its sender, so only the fabric has any to settle.

@@ -282,6 +282,12 @@ impl Transport for Fabric {
         Some(self.alarm.nap(shows_all && self.mailbox.available() == self.mailbox.pool().sends))
     }
 
+    fn disown(&mut self, peer: Rank) {
+        self.lanes.sever(&mut self.mailbox, peer);
+        self.roster.strike_off(peer);
+        self.lifelines.forget(peer);
+    }
+
     fn settled(&mut self) -> bool {
         self.closing = true;
         self.learn_fates(Instant::now());

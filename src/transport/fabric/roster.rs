@@ -65,6 +65,7 @@ impl Roster {
 
     pub fn strike_off(&mut self, peer: Rank) {
         self.standings[peer.index()] = Standing::Gone;
+        self.leavers.retain(|leaver| leaver.peer != peer);
     }
 
     /// Notes that `peer` is leaving. A clean close overrides a failure that is not yet reported.

@@ -214,9 +214,12 @@ impl Lifelines {
                 let how = format!("its host has been silent for {:?}", self.host_timeout);
                 Some((peer, Fate::Lost(how)))
             }
-            (Heard::End | Heard::Hello(_), Some(peer)) => {
-                Some((peer, Fate::Lost("its process has ended without closing".into())))
-            }
+            (Heard::End | Heard::Hello(_), Some(peer)) => Some((
+                peer,
+                Fate::Lost(
+                    "its process has ended without closing, or has given this rank up".into(),
+                ),
+            )),
         };
         self.fates.extend(fate);
         self.hang_up(number, None);

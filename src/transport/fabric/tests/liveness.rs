@@ -123,6 +123,15 @@ fn a_peer_that_is_left_out_is_never_reported() {
 }
 
 #[test]
+fn a_peer_that_is_disowned_counts_this_rank_as_failed() {
+    let mut job = start("net", 2);
+    introduce(&mut job, 0, 1);
+    job[1].fabric.disown(Rank(0));
+    job[0].awaited.anyone = true;
+    assert!(matches!(departure(&mut job), (Rank(1), Departure::Failed(_))));
+}
+
+#[test]
 fn strangers_at_the_listener_are_turned_away() {
     let mut job = start("net", 2);
     let listener = job[0].fabric.lifelines.addresses()[0];
