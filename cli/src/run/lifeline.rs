@@ -1,10 +1,12 @@
 //! Sees to it that no process of a job outlives the launcher, even if that is killed outright.
 //!
 //! The launcher is two processes: a front, which the user started, and its child, the supervisor,
-//! which starts the ranks. Both adopt orphans. Whichever outlives the other kills every descendant.
+//! which starts the ranks. Both adopt orphans. The supervisor kills what is left of the job when it
+//! ends, and the front does so if the supervisor is killed.
 
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
@@ -12,7 +14,7 @@ use nix::libc::SI_KERNEL;
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, getpid, getppid};
 
 /// A request to stop.
@@ -52,15 +54,17 @@ impl AsFd for Signals {
 pub fn supervise(job: impl FnOnce(&Signals) -> Result<ExitCode>) -> Result<ExitCode> {
     // SAFETY: no handler is installed. An inherited SIG_IGN would discard the ranks' statuses.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
-    let watched = Signal::SIGINT | Signal::SIGTERM | Signal::SIGCHLD;
+    let mut watched = SigSet::from(Signal::SIGCHLD);
+    watched.extend([Signal::SIGINT, Signal::SIGTERM].into_iter().filter(|&it| !is_ignored(it)));
     watched.thread_block()?;
     let queue = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC)?;
     let signals = Signals { queue, front: getpid() };
     prctl::set_child_subreaper(true)?;
-    let _sweep = Sweep;
+    // A shell's children stay across exec, such as the reader in `> >(tee log)`.
+    let inherited: Vec<_> = children().collect();
     // SAFETY: the process has one thread, so the child may do anything.
     match unsafe { fork() }.context("cannot start the job's supervisor")? {
-        ForkResult::Parent { child } => relay(&signals, child),
+        ForkResult::Parent { child } => relay(&signals, child).inspect_err(|_| sweep(&inherited)),
         ForkResult::Child => {
             // These end the front, and the supervisor must live to clean up.
             SigSet::from_iter([Signal::SIGHUP, Signal::SIGQUIT]).thread_block()?;
@@ -68,9 +72,19 @@ pub fn supervise(job: impl FnOnce(&Signals) -> Result<ExitCode>) -> Result<ExitC
             prctl::set_pdeathsig(Signal::SIGCHLD)?;
             // The front may have died already: have the first wait look.
             kill(getpid(), Signal::SIGCHLD)?;
-            job(&signals)
+            let outcome = catch_unwind(AssertUnwindSafe(|| job(&signals)));
+            sweep(&[]);
+            outcome.unwrap_or_else(|panic| resume_unwind(panic))
         }
     }
+}
+
+/// A script's background jobs ignore SIGINT, but a blocked signal is queued even so.
+fn is_ignored(which: Signal) -> bool {
+    // SAFETY: no handler is installed.
+    let ignored = matches!(unsafe { signal(which, SigHandler::SigDfl) }, Ok(SigHandler::SigIgn));
+    // SAFETY: as above.
+    ignored && unsafe { signal(which, SigHandler::SigIgn) }.is_ok()
 }
 
 /// The front's whole life: passes interrupts on until the supervisor ends.
@@ -87,20 +101,16 @@ fn relay(signals: &Signals, supervisor: Pid) -> Result<ExitCode> {
     }
 }
 
-/// Kills every descendant when dropped. Each death hands this process the next generation.
-struct Sweep;
-
-impl Drop for Sweep {
-    fn drop(&mut self) {
-        loop {
-            let killed = children().filter(|&child| kill(child, Signal::SIGKILL).is_ok());
-            let killed: Vec<_> = killed.collect();
-            if killed.is_empty() {
-                return;
-            }
-            for child in killed {
-                let _ = waitpid(child, None);
-            }
+/// Kills all children but the `spared`. Each death hands this process the next generation.
+fn sweep(spared: &[Pid]) {
+    loop {
+        let doomed = children().filter(|child| !spared.contains(child));
+        let killed: Vec<_> = doomed.filter(|&child| kill(child, Signal::SIGKILL).is_ok()).collect();
+        if killed.is_empty() {
+            return;
+        }
+        for child in killed {
+            let _ = waitpid(child, None);
         }
     }
 }
@@ -112,7 +122,7 @@ fn children() -> impl Iterator<Item = Pid> {
     // /proc may number processes for another PID namespace; waiting tells which ids are ours.
     let ours = |&id: &Pid| {
         let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
-        nix::sys::wait::waitid(nix::sys::wait::Id::Pid(id), peek) != Err(nix::Error::ECHILD)
+        waitid(Id::Pid(id), peek) != Err(nix::Error::ECHILD)
     };
     ids.into_iter().map(Pid::from_raw).filter(ours)
 }

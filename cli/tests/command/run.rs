@@ -131,6 +131,24 @@ fn no_process_outlives_a_launcher_that_is_killed() {
 }
 
 #[test]
+fn children_inherited_from_a_shell_are_not_ended_with_the_job() {
+    // The reader goes on only once the launcher, which has the shell's id, has ended.
+    let script =
+        r#"exec "$0" run -n 1 echo kept > >(while [ -e /proc/$$/exe ]; do sleep 0.01; done; cat)"#;
+    assert_eq!(
+        Running::start(Command::new("bash").args(["-c", script, NEARWIRE])).lines(1),
+        ["kept"]
+    );
+}
+
+#[test]
+fn an_interrupt_that_the_launcher_was_told_to_ignore_ends_nothing() {
+    let mut command = Command::new("env");
+    command.args(["--ignore-signal=INT", NEARWIRE, "run", "-n", "1"]);
+    assert_eq!(output(command.args(["sh", "-c", "kill -INT $PPID; echo on"])), "on\n");
+}
+
+#[test]
 fn impossible_jobs_are_refused_with_the_reason() {
     fails(&mut nearwire("run -n 2 -- /no/such/program"), 1, "cannot start /no/such/program");
     fails(&mut nearwire("run -n 2 --nodes 3 -- true"), 1, "--nodes 3 needs at least 3 ranks");
