@@ -23,7 +23,7 @@ use crate::{Error, Rank, Result};
 ///
 /// # Panics
 ///
-/// If `size` is over 2<sup>20</sup>, the most ranks that a job may have.
+/// If `size` is over 100,000, the most ranks that a job may have.
 pub fn threads(size: u32) -> Vec<impl Bootstrap + 'static> {
     let round = Round { offers: vec![Vec::new(); size as usize], ..Round::default() };
     let table = Arc::new(Table { round: Mutex::new(round), changed: Condvar::new() });
