@@ -48,7 +48,7 @@ enum Watcher {
 
 impl Handle {
     #[inline(always)]
-    fn sole(&mut self, origin: Origin) -> Option<&mut Engine> {
+    pub fn sole(&mut self, origin: Origin) -> Option<&mut Engine> {
         match self {
             Self::Sole(engine) if origin.is_here() => Some(engine),
             _ => None,

@@ -4,6 +4,7 @@ mod access;
 mod blocking;
 mod callback;
 mod collective;
+mod deferred;
 mod loans;
 mod probe;
 mod request;
@@ -31,6 +32,7 @@ use crate::envelope::Context;
 use crate::protocol::OpId;
 use crate::{Error, Failure, Group, Rank, Result, Settings, Snapshot, TransportKind};
 use access::Handle;
+use deferred::Deferred;
 
 /// One rank's connection to its job.
 ///
@@ -72,6 +74,7 @@ pub struct Endpoint {
     orphans: Arc<Orphans>,
     /// The operations of the current scope. Kept between scopes, so that they allocate nothing.
     scoped: Vec<OpId>,
+    deferred: Deferred,
 }
 
 impl Endpoint {
@@ -101,6 +104,7 @@ impl Endpoint {
             world: Group::new(Context::WORLD, (0..size).map(Rank).collect(), rank),
             orphans: engine.orphans.clone(),
             scoped: Vec::new(),
+            deferred: Deferred::default(),
             handle: Handle::Sole(engine),
         })
     }
@@ -158,6 +162,7 @@ impl Endpoint {
             world: self.world(),
             orphans: self.orphans.clone(),
             scoped: Vec::new(),
+            deferred: Deferred::default(),
             ..*self
         })
     }

@@ -5,6 +5,7 @@
 //! outlives.
 
 use std::marker::PhantomData;
+use std::time::Duration;
 
 use super::Endpoint;
 use super::wait::{Wait, give_up_on_failure};
@@ -86,6 +87,7 @@ impl Endpoint {
         let mut scope = Scope { endpoint: self, buffers: PhantomData };
         let outcome = body(&mut scope);
         if outcome.is_err() {
+            scope.endpoint.deferred.reset();
             scope.give_up(|protocol, id| !protocol.is_matched(id));
         }
         let finished = scope.finish_all();
@@ -132,6 +134,10 @@ impl<'buffers> Scope<'_, 'buffers> {
         // SAFETY: `buffer` is borrowed for longer than the scope, which ends the operation.
         let buffer = unsafe { buffer.writable() };
         let selector = from.into().select(tags.into(), self.endpoint.size)?;
+        if let Some(id) = self.endpoint.defer(&selector, buffer) {
+            return Ok(self.endpoint.ticket(id, Status::default()));
+        }
+        self.endpoint.post_deferred()?;
         let id = self.endpoint.engine()?.receive(&selector, buffer, Target::Buffer);
         Ok(self.enlist(id))
     }
@@ -140,13 +146,15 @@ impl<'buffers> Scope<'_, 'buffers> {
     ///
     /// If a receive from any source reports a failed peer, it is still pending afterwards.
     pub fn wait(&mut self, ticket: Ticket) -> Result<Status> {
+        let ticket = self.endpoint.undefer(ticket)?;
         let outcome = self.endpoint.wait_for_ticket(&ticket, None)?;
         outcome.map(|(_, status)| status).ok_or(Error::Cancelled)
     }
 
     /// Polls once, and takes the operation's outcome if it has one.
     pub fn test(&mut self, ticket: Ticket) -> Result<Option<Status>> {
-        let outcome = self.endpoint.wait_for_ticket(&ticket, Some(std::time::Duration::ZERO))?;
+        let ticket = self.endpoint.undefer(ticket)?;
+        let outcome = self.endpoint.wait_for_ticket(&ticket, Some(Duration::ZERO))?;
         Ok(outcome.map(|(_, status)| status))
     }
 
@@ -154,13 +162,18 @@ impl<'buffers> Scope<'_, 'buffers> {
     pub fn wait_any(
         &mut self,
         tickets: &[Ticket],
-        timeout: Option<std::time::Duration>,
+        timeout: Option<Duration>,
     ) -> Result<Option<usize>> {
-        self.endpoint.wait_any(tickets, timeout)
+        let known = tickets
+            .iter()
+            .map(|&ticket| self.endpoint.undefer(ticket))
+            .collect::<Result<Vec<_>>>()?;
+        self.endpoint.wait_any(&known, timeout)
     }
 
     /// As [`Endpoint::cancel`]. A cancelled operation does not fail the scope.
     pub fn cancel(&mut self, ticket: Ticket) -> Result<bool> {
+        let ticket = self.endpoint.undefer(ticket)?;
         let cancelled = self.endpoint.cancel(ticket)?;
         if cancelled {
             self.endpoint.engine()?.protocol.collect(ticket.id);
@@ -170,12 +183,13 @@ impl<'buffers> Scope<'_, 'buffers> {
 
     /// As [`Endpoint::progress`]. Call it during long work, to keep large transfers moving.
     pub fn progress(&mut self) -> Result<bool> {
+        self.endpoint.post_deferred()?;
         self.endpoint.progress()
     }
 
     /// Waits for an operation, which is over afterwards whatever it reports.
     pub(super) fn conclude(&mut self, ticket: Ticket) -> Result<Status> {
-        match ticket.id {
+        match self.endpoint.undefer(ticket)?.id {
             OpId::NONE => Ok(ticket.status),
             id => self.endpoint.finish(id, "in an exchange", Protocol::collect),
         }
@@ -192,6 +206,7 @@ impl<'buffers> Scope<'_, 'buffers> {
         // SAFETY: `data` outlives the scope, which ends the operation.
         let payload = unsafe { data.readable() };
         let outgoing = self.endpoint.address(to, tag, payload.len())?;
+        self.endpoint.post_deferred()?;
         let id = self.endpoint.post_send(outgoing, mode, (payload, Held::Nothing))?;
         Ok(self.enlist(id))
     }
@@ -233,6 +248,7 @@ impl<'buffers> Scope<'_, 'buffers> {
     }
 
     fn finish_all(&mut self) -> Result<()> {
+        self.endpoint.complete_deferred()?;
         let mut first_error = None;
         let mut next = 0;
         // The list stays in the endpoint, where a drop during a callback's panic finds it.
@@ -264,6 +280,7 @@ impl<'buffers> Scope<'_, 'buffers> {
 impl Drop for Scope<'_, '_> {
     #[inline]
     fn drop(&mut self) {
+        self.endpoint.deferred.reset();
         if !self.endpoint.scoped.is_empty() {
             self.give_up(|_, _| true);
             self.endpoint.scoped.clear();

@@ -157,11 +157,42 @@ impl Engine {
         buffer: &Region,
         spin: bool,
     ) -> Option<Status> {
-        let from = selector.pattern.source?;
         if self.express_left == 0 {
             self.end_express_run();
         }
         self.express_left -= 1;
+        self.take_from_ring(selector, buffer, spin, true)
+    }
+
+    /// As [`receive_express`](Self::receive_express) for each in turn. Returns how many it could.
+    #[inline]
+    pub fn receive_run<'a>(
+        &mut self,
+        mut receives: impl ExactSizeIterator<Item = (Selector<'a>, &'a Region)>,
+    ) -> usize {
+        let mut done = 0;
+        while let Some((selector, buffer)) = receives.next() {
+            if self.take_from_ring(&selector, buffer, true, receives.len() == 0).is_none() {
+                return done;
+            }
+            done += 1;
+        }
+        self.express_left = self.express_left.saturating_sub(done as u32);
+        if self.express_left == 0 {
+            self.end_express_run();
+        }
+        done
+    }
+
+    #[inline(always)]
+    fn take_from_ring(
+        &mut self,
+        selector: &Selector<'_>,
+        buffer: &Region,
+        spin: bool,
+        last: bool,
+    ) -> Option<Status> {
+        let from = selector.pattern.source?;
         if !self.protocol.is_idle_for(from) {
             return None;
         }
@@ -170,6 +201,7 @@ impl Engine {
         let status = self.wire.shm.take_next(
             from,
             spins,
+            last,
             #[inline(always)]
             |frame| protocol.receive_express(from, frame, selector, buffer),
         )?;

@@ -19,6 +19,17 @@ impl OpId {
     /// Never names an operation. It stands for one that finished as it started.
     pub const NONE: Self = Self(0);
 
+    /// A name that no operation has, for the `nth` receive that a scope has yet to post.
+    #[inline]
+    pub fn placeholder(nth: usize) -> Self {
+        Self(nth as u64 + 1)
+    }
+
+    /// Undoes [`placeholder`](Self::placeholder). Real names are far larger.
+    pub fn place_held(self) -> Option<usize> {
+        u32::try_from(self.0).ok()?.checked_sub(1).map(|nth| nth as usize)
+    }
+
     #[inline]
     fn index(self) -> usize {
         self.0 as u32 as usize

@@ -14,10 +14,12 @@ impl Protocol {
     /// nothing older can claim it, and nothing else needs the engine.
     #[inline(always)]
     pub fn is_idle_for(&self, from: Rank) -> bool {
-        self.ops.is_empty()
-            && self.unexpected.is_empty()
-            && !self.has_output()
-            && self.peers.get(from.index()).is_some_and(Peer::is_between_messages)
+        self.is_idle() && self.peers.get(from.index()).is_some_and(Peer::is_between_messages)
+    }
+
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.ops.is_empty() && self.unexpected.is_empty() && !self.has_output()
     }
 
     /// Receives `frame` with no operation behind it, if it is a whole message that matches and fits.

@@ -155,11 +155,13 @@ impl Shm {
     }
 
     /// Looks up to `spins` times for the next frame from `peer`, and removes it if `take` wants it.
+    /// It is the `last` if the caller will then return to the program.
     #[inline(always)]
     pub fn take_next<R>(
         &mut self,
         peer: Rank,
         spins: u32,
+        last: bool,
         take: impl FnOnce(&[u8]) -> Option<R>,
     ) -> Option<R> {
         let neighbour = self.neighbours.get_mut(peer.index())?.as_mut().filter(|it| it.hot)?;
@@ -169,7 +171,8 @@ impl Shm {
             if let Some(frame) = reader.peek().ok()? {
                 // A short message is often answered at once, and the line for that takes as long to
                 // fetch as all the work in between.
-                if frame.len() <= ONE_LINE
+                if last
+                    && frame.len() <= ONE_LINE
                     && let Some(writer) = &neighbour.writer
                 {
                     writer.prefetch();
