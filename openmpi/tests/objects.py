@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from mpi4py import MPI  # type: ignore
+from mpi4py import MPI
 
 THREADS = 4
 ROUNDS = 20
