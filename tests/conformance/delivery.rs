@@ -49,13 +49,14 @@ fn messages_of_every_length_wait_for_a_late_receive(job: Job) {
 #[apply(everywhere)]
 fn short_and_large_messages_keep_their_order_behind_a_full_ring(job: Job) {
     const FILLERS: usize = 6000;
-    let len = |nth: usize| if nth >= FILLERS && nth % 2 == 1 { LARGE } else { 8 };
+    let len = |nth: usize| if nth < FILLERS { 1000 } else { [8, LARGE][nth % 2] };
     let count = FILLERS + 12;
     job.pair(
         |ep, to| {
             cue::poll_until(ep, "the receiver has stopped polling")?;
             let mut sends: Vec<_> =
                 (0..count).map(|nth| ep.start_send(to, DATA, payload(nth, len(nth)))).collect();
+            assert!(sends[FILLERS - 1].buffer().is_none(), "the ring must be full");
             cue::give("all are queued");
             // These find room as the receiver drains the ring, and must not pass the backlog.
             (count..count + 100).try_for_each(|nth| ep.send(to, DATA, &payload(nth, 8)))?;

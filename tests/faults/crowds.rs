@@ -52,16 +52,19 @@ fn waits_give_way_and_idle_ranks_use_under_1_percent_of_a_cpu_with_the_fabric_to
 
 /// The most shared memory that a node of `ranks` has for each, by docs/guarantees.md.
 fn documented_shared_memory(ranks: usize) -> usize {
-    let ring = (1 << (4 * MIB / (ranks - 1)).ilog2()).clamp(16 * KIB, 256 * KIB);
+    let ring = (1 << (4 * MIB / (ranks - 1)).ilog2()).clamp(16 * KIB, MIB);
     (ranks - 1) * (ring + 256) + 16 * KIB
 }
 
-/// Every pair talks. Prints the memory that this takes.
+/// Every pair talks. Prints how long the start took, and the memory that each rank has then.
 fn fits(ranks: u32) {
     let job = Job::new(Layout::Shm).under(&["prlimit", "--nofile=1024"]);
     let ended = job.run_unjoined(ranks, &[], || {
         let (before, descriptors) = (usage::private_memory(), usage::descriptors().count());
+        let started = Instant::now();
         let mut ep = Endpoint::from_env()?;
+        // Rank 0 is started first, so its wait covers the start of all the others.
+        let start = started.elapsed();
         let (me, size) = (ep.rank().index(), ep.size() as usize);
         others(&ep).for_each(|to| post(&mut ep, to, DATA, payload(me, 100)));
         others(&ep).try_for_each(|from| expect(&mut ep, from, DATA, from.index(), 100))?;
@@ -73,7 +76,9 @@ fn fits(ranks: u32) {
         assert!(private <= MIB + 2 * KIB * size && descriptors <= 4, "{private}, {descriptors}");
         if me == 0 {
             let (shared, private) = (shared / KIB, private / KIB);
-            println!("{size} ranks, each: {shared} KiB shared, {private} KiB private");
+            println!(
+                "{size} ranks in {start:.0?}, each: {shared} KiB shared, {private} KiB private"
+            );
         }
         Ok(())
     });

@@ -7,8 +7,24 @@ pub const MIB: usize = 1 << 20;
 
 /// Lengths on both sides of each change of protocol: kept in the queue's entry, one cache line,
 /// one frame, several frames, and rendezvous.
-pub const LENGTHS: [usize; 14] =
-    [0, 1, 8, 32, 33, 40, 41, 1024, 1025, 4096, 20_000, 64 * KIB, 64 * KIB + 1, MIB + 3];
+pub const LENGTHS: [usize; 16] = [
+    0,
+    1,
+    8,
+    32,
+    33,
+    40,
+    41,
+    1024,
+    1025,
+    2048,
+    2049,
+    4096,
+    20_000,
+    64 * KIB,
+    64 * KIB + 1,
+    MIB + 3,
+];
 
 /// A length that waits for its receive, and that no ring holds.
 pub const LARGE: usize = 4 * MIB;
