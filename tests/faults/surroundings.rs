@@ -160,10 +160,10 @@ fn nothing_is_left_when_every_rank_or_the_launcher_is_killed() {
             let mut ep = Endpoint::from_env()?;
             pass_around(&mut ep)?;
             assert_holds_no_named_memory();
-            Victim::report(&mut ep)?;
+            Victim::report(ep.rank());
             await_death(&mut ep)
         });
-        let ranks = Victim::all_of(&running);
+        let ranks = Victim::all_of(&running, 4);
         if launcher {
             nix::sys::signal::kill(running.id(), nix::sys::signal::SIGKILL).unwrap();
         } else {

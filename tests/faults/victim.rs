@@ -26,19 +26,18 @@ impl Victim {
         ep.barrier(&ep.world()).map(|()| all)
     }
 
-    /// Lets the test outside the job find this rank with [`all_of`](Self::all_of).
-    pub fn report(ep: &mut Endpoint) -> Result<()> {
-        let ids = ep.allgather(&ep.world(), &[std::process::id()])?;
-        if ep.rank() == Rank(0) {
-            println!("processes {ids:?}");
-        }
-        Ok(())
+    /// Tells [`all_of`](Self::all_of), outside the job, that this rank is ready for the worst.
+    pub fn report(rank: Rank) {
+        println!("rank {rank} is process {}", std::process::id());
     }
 
-    pub fn all_of(job: &Running) -> Vec<Self> {
-        let listed = |line: &String| line.strip_prefix("processes ").map(serde_json::from_str);
-        let ids = eventually("the ranks", || job.lines(1).iter().find_map(listed)?.ok());
-        Vec::into_iter(ids).map(Self::new).collect()
+    pub fn all_of(job: &Running, ranks: u32) -> Vec<Self> {
+        let find = |rank| {
+            let report = format!("rank {rank} is process ");
+            let id = |line: &String| line.strip_prefix(&report)?.parse().ok();
+            Self::new(eventually(&report, || job.lines(1).iter().find_map(id)))
+        };
+        (0..ranks).map(find).collect()
     }
 
     /// Does nothing to a process that has ended.

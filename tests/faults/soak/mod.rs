@@ -40,7 +40,7 @@ fn job_with_kills(seed: u64) -> u64 {
     let job = Job::new(Layout::Mixed).keep_going().set(SEED, seed.to_string());
     let running = job.start(RANKS, || {
         let mut ep = Endpoint::from_env()?;
-        Victim::report(&mut ep)?;
+        Victim::report(ep.rank());
         let mut traffic = Traffic::new(ep, seed);
         while !cue::is_given("stop") {
             traffic.round()?;
@@ -48,7 +48,7 @@ fn job_with_kills(seed: u64) -> u64 {
         traffic.finish()
     });
 
-    let (ranks, mut random) = (Victim::all_of(&running), Rng::with_seed(seed));
+    let (ranks, mut random) = (Victim::all_of(&running, RANKS), Rng::with_seed(seed));
     let pause = |random: &mut Rng| sleep(Duration::from_micros(1 << random.u32(..19)));
     let mut alive: Vec<_> = (0..RANKS).collect();
     random.shuffle(&mut alive);
