@@ -39,7 +39,7 @@ fn survivors_lose_nothing_while_ranks_are_stopped_and_killed() {
 fn job_with_kills(seed: u64) -> u64 {
     let job = Job::new(Layout::Mixed).keep_going().set(SEED, seed.to_string());
     let running = job.start(RANKS, || {
-        let mut ep = Endpoint::from_env()?;
+        let ep = Endpoint::from_env()?;
         Victim::report(ep.rank());
         let mut traffic = Traffic::new(ep, seed);
         while !cue::is_given("stop") {
