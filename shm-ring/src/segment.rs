@@ -14,6 +14,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, Presence, Result};
 
+const COMMIT_STEP: usize = 256 << 10;
 const FIXED_LENGTH: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
 
 /// Zeroed, sparse shared memory, freed when its last descriptor and mapping go.
@@ -122,8 +123,12 @@ impl Mapping {
             return Ok(());
         }
         let Mapped { map, segment, offset } = &*self.0;
-        retry_on_intr(|| fs::fallocate(segment, FallocateFlags::empty(), offset + start, len))
-            .map_err(Error::memory("commit", len))?;
+        // Before Linux 6.11 any signal undoes the whole call, so a long one might never finish.
+        for done in (0..len).step_by(COMMIT_STEP) {
+            let (from, step) = (offset + start + done, (len - done).min(COMMIT_STEP as u64));
+            retry_on_intr(|| fs::fallocate(segment, FallocateFlags::empty(), from, step))
+                .map_err(Error::memory("commit", len))?;
+        }
         // Only a hint, unknown before Linux 5.14: it saves a page fault on each first touch.
         let _ = map.advise_range(Advice::PopulateWrite, range.start, range.len());
         Ok(())

@@ -7,7 +7,9 @@
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
-use super::wait::{Bell, Pause, Wait};
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+use super::wait::{Bell, Wait};
 use super::{Ring, layout};
 use crate::kind::Place;
 use crate::protocol::roster::{self, Roster, Side};
@@ -19,9 +21,6 @@ use crate::{Error, Kind, Origin, Presence, Result, Segment};
 const PATROL_EVERY: Duration = Duration::from_millis(50);
 /// The longest sleep where the system refuses the fence, and so a bell can be missed.
 const UNFENCED_NAP: Duration = Duration::from_millis(1);
-/// A caller that fails more often than this reads the clock only once in `FAILURES_PER_READING`.
-const SPINNING: Duration = Duration::from_millis(1);
-const FAILURES_PER_READING: u32 = 1024;
 
 #[derive(Debug)]
 pub(super) struct Member<K: Kind> {
@@ -33,9 +32,8 @@ pub(super) struct Member<K: Kind> {
     own_bell: Bell,
     other_bell: Bell,
     nap: Duration,
-    /// Failed attempts still to come before the clock is read.
-    countdown: u32,
-    last_reading: Instant,
+    /// The coarse clock at the last failed attempt.
+    last_reading: Timespec,
     last_patrol: Option<Instant>,
     side: Side,
     seat: u32,
@@ -64,8 +62,7 @@ impl<K: Kind> Member<K> {
             own_bell: Bell(layout::signal(&place, side)),
             other_bell: Bell(layout::signal(&place, other(side))),
             nap,
-            countdown: 0,
-            last_reading: Instant::now(),
+            last_reading: Timespec::default(),
             last_patrol: None,
             side,
             seat,
@@ -110,20 +107,13 @@ impl<K: Kind> Member<K> {
     /// Notes a failed attempt, and now and then patrols. True if it did.
     #[inline]
     pub(super) fn note_failure(&mut self) -> bool {
-        if self.countdown > 0 {
-            self.countdown -= 1;
-            return false;
-        }
-        self.patrol_if_due()
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        std::mem::replace(&mut self.last_reading, now) != now && self.patrol_if_due()
     }
 
     /// Passes the time after a failed attempt. False once the time is up.
     pub(super) fn pause(&mut self, wait: &mut Wait) -> bool {
-        let pause = wait.pause(&self.own_bell, self.nap);
-        if pause != Pause::Brief {
-            self.countdown = 0;
-        }
-        pause != Pause::TimedOut
+        wait.pause(&self.own_bell, self.nap)
     }
 
     /// Clears up after the dead: a system call for each member asked about.
@@ -143,11 +133,7 @@ impl<K: Kind> Member<K> {
 
     #[cold]
     fn patrol_if_due(&mut self) -> bool {
-        let now = Instant::now();
-        if now - std::mem::replace(&mut self.last_reading, now) < SPINNING {
-            self.countdown = FAILURES_PER_READING;
-        }
-        let due = self.last_patrol.is_none_or(|last| now - last >= PATROL_EVERY);
+        let due = self.last_patrol.is_none_or(|last| last.elapsed() >= PATROL_EVERY);
         if due {
             self.patrol();
             self.last_patrol = Some(Instant::now());

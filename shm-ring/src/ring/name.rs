@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::wait::Deadline;
 use crate::{Error, Result, Segment, descriptor};
@@ -19,7 +20,8 @@ const LONGEST_NAME: usize = 80;
 /// How often a joiner looks for a name that is not yet offered.
 const RETRY: Duration = Duration::from_millis(5);
 
-/// A ring on offer under a name, which is free again once this is dropped or the process ends.
+/// A ring on offer under a name, which is free again once this is dropped or the process ends,
+/// and the same has happened in any forked child.
 ///
 /// Its descriptor is readable while a process waits to be admitted.
 #[derive(Debug)]
@@ -84,11 +86,17 @@ pub(super) fn request(name: &str, timeout: Option<Duration>) -> Result<OwnedFd> 
     ask().map_err(failed("join", name))
 }
 
+/// A blocking connect would wait without limit once the host's backlog is full.
 fn connect(address: &SocketAddr, deadline: Deadline) -> io::Result<UnixStream> {
+    let address =
+        SocketAddrUnix::new_abstract_name(address.as_abstract_name().unwrap_or_default())?;
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     loop {
-        match UnixStream::connect_addr(address) {
-            Err(error) if error.kind() == ErrorKind::ConnectionRefused => {}
-            connected => return connected,
+        match net::connect(&socket, &address) {
+            Ok(()) => return Ok(socket.into()),
+            Err(Errno::CONNREFUSED | Errno::AGAIN) => {}
+            Err(error) => return Err(error.into()),
         }
         match deadline.remaining() {
             Duration::ZERO => return Err(io::Error::new(ErrorKind::TimedOut, "nobody offers it")),

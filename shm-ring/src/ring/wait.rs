@@ -69,30 +69,23 @@ pub(super) struct Wait {
     armed: Option<u64>,
 }
 
-/// What happened between two attempts.
-#[derive(PartialEq)]
-pub(super) enum Pause {
-    Brief,
-    Slept,
-    TimedOut,
-}
-
 impl Wait {
     #[inline]
     pub(super) fn new(timeout: Option<Duration>) -> Self {
         Self { timeout: timeout.unwrap_or(Duration::MAX), start: None, spins_left: 0, armed: None }
     }
 
-    /// Passes the time after a failed attempt. A sleep lasts no longer than `nap`.
-    pub(super) fn pause(&mut self, bell: &Bell, nap: Duration) -> Pause {
+    /// Passes the time after a failed attempt. A sleep lasts no longer than `nap`. False once the
+    /// time is up.
+    pub(super) fn pause(&mut self, bell: &Bell, nap: Duration) -> bool {
         if self.spins_left > 0 {
             self.spins_left -= 1;
-            return Pause::Brief;
+            return true;
         }
         let now = Instant::now();
         let waited = now - *self.start.get_or_insert(now);
         if waited >= self.timeout {
-            return Pause::TimedOut;
+            return false;
         }
         if waited < SPIN_FOR {
             self.spins_left = ATTEMPTS_PER_READING;
@@ -100,13 +93,12 @@ impl Wait {
             std::thread::yield_now();
         } else if let Some(armed) = self.armed.take() {
             bell.sleep(armed, nap.min(self.timeout - waited));
-            return Pause::Slept;
         } else {
             // The caller's next attempt is the last look before the sleep.
             self.armed = Some(bell.0.arm());
             fence::heavy();
         }
-        Pause::Brief
+        true
     }
 }
 

@@ -79,3 +79,21 @@ fn a_blocked_producer_gets_the_slots_of_the_dead() {
     [3, 4].iter().for_each(|item| producer.send(item, PATIENCE).unwrap());
     assert_eq!([(); 4].map(|()| *consumer.try_recv().unwrap()), [1, 2, 3, 4]);
 }
+
+#[test]
+fn a_caller_that_spun_and_then_polls_seldom_notices_a_death_at_its_next_poll() {
+    if child::role().is_some() {
+        let mut producer =
+            Ring::<u64, Spsc>::from_fd(child::inherit()).unwrap().producer().unwrap();
+        producer.send(&1, PATIENCE).unwrap();
+        child::linger();
+    }
+    let ring = Ring::<u64, Spsc>::new(4).unwrap();
+    let mut consumer = ring.consumer().unwrap();
+    let mut producer = Child::start(0, &[ring.as_fd()]);
+    consumer.recv(PATIENCE).unwrap();
+    (0..10).for_each(|_| assert_eq!(consumer.try_recv().err(), Some(RecvError::Empty)));
+    producer.kill();
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    assert_eq!(consumer.try_recv().err(), Some(RecvError::Gone));
+}
