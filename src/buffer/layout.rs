@@ -89,7 +89,9 @@ impl Layout {
         });
         let total = repeats.iter().try_fold(block, |total, &(count, _)| total.checked_mul(count));
         let bytes = total.and_then(|total| total.checked_mul(size_of::<T>()));
-        if reach.is_none_or(|reach| reach > items.len()) || bytes.is_none() {
+        if reach.is_none_or(|reach| reach > items.len())
+            || bytes.is_none_or(|bytes| bytes > isize::MAX as usize)
+        {
             return Err(Error::invalid(format!(
                 "blocks of {block} items repeated by {repeats:?} do not fit a slice of {}",
                 items.len()

@@ -124,7 +124,7 @@ impl Endpoint {
     }
 
     /// Sends and receives at once, so that ranks in a ring cannot block each other. Returns the
-    /// receive's status.
+    /// receive's status. If the send fails, a receive that has not matched yet is cancelled.
     ///
     /// ```
     /// # use nearwire::{Endpoint, Rank, Tag};
@@ -149,9 +149,13 @@ impl Endpoint {
         to.resolve(self.size)?;
         self.scope(|scope| {
             let received = scope.recv(from, tags, buffer)?;
-            scope.send(to, tag, data)?;
-            Ok(scope.conclude(received))
-        })?
+            let sent = scope.send(to, tag, data)?;
+            match scope.conclude(sent) {
+                // The awaited message may be the answer to the one that failed.
+                Err(error) if scope.cancel(received)? => Err(error),
+                sent => scope.conclude(received).and_then(|status| sent.map(|_| status)),
+            }
+        })
     }
 
     #[inline(always)]

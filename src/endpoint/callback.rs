@@ -10,7 +10,7 @@ use crate::engine::{Engine, Handler, Work};
 use crate::protocol::{OpId, Target};
 use crate::{Peer, Rank, Request, Result, Source, Status, Tag, Tags, Ticket, View};
 
-/// What a callback may do with its endpoint: everything that does not wait.
+/// What a callback may do with its endpoint: send, post and cancel, but never wait.
 ///
 /// Each method is that of [`Endpoint`].
 #[derive(Debug)]
@@ -20,7 +20,8 @@ impl Endpoint {
     /// Has `callback` run with the outcome and the buffer once `request` has finished.
     ///
     /// Callbacks run from [`progress`](Self::progress) and from calls that wait, never from the call
-    /// that registers them. One that is still waiting at close is dropped.
+    /// that registers them. One that is still waiting at close is dropped. A receive from any source
+    /// ends with the first failure of a peer.
     ///
     /// ```
     /// # use nearwire::{Endpoint, Rank, Source, Tag};

@@ -30,7 +30,7 @@ mod kind {
 impl Endpoint {
     /// Returns once every member of `group` has called it.
     pub fn barrier(&mut self, group: &Group) -> Result<()> {
-        let mut steps = Steps::new(self, group, kind::BARRIER);
+        let mut steps = Steps::new(self, group, kind::BARRIER)?;
         let (rank, size) = (group.rank().0, group.size());
         for distance in doublings(size) {
             let (to, from) = ((rank + distance) % size, (rank + size - distance) % size);
@@ -42,7 +42,7 @@ impl Endpoint {
     /// Copies `data` from the member `root` to every other, whose slices must be as long.
     pub fn broadcast<T: Pod>(&mut self, group: &Group, root: Rank, data: &mut [T]) -> Result<()> {
         group.at(root).resolve(self.size)?;
-        let mut steps = Steps::new(self, group, kind::BROADCAST);
+        let mut steps = Steps::new(self, group, kind::BROADCAST)?;
         let size = group.size();
         let place = (group.rank().0 + size - root.0) % size;
         for distance in doublings(size) {
@@ -73,7 +73,7 @@ impl Endpoint {
         data: &mut [T],
         combine: impl Fn(T, T) -> T,
     ) -> Result<()> {
-        let mut steps = Steps::new(self, group, kind::ALLREDUCE);
+        let mut steps = Steps::new(self, group, kind::ALLREDUCE)?;
         let (rank, size) = (group.rank().0, group.size());
         // The first ranks pair up, until a power of two are left.
         let core = 1 << size.ilog2();
@@ -108,7 +108,7 @@ impl Endpoint {
 
     /// Every member's `data`, end to end in rank order. All must give the same number of items.
     pub fn allgather<T: Pod>(&mut self, group: &Group, data: &[T]) -> Result<Vec<T>> {
-        let mut steps = Steps::new(self, group, kind::ALLGATHER);
+        let mut steps = Steps::new(self, group, kind::ALLGATHER)?;
         let (rank, size) = (group.rank().0, group.size());
         let items = |ranks: u32| ranks as usize * data.len();
         // Until the end, this rank's part comes first and those of the following ranks after it.
@@ -138,13 +138,12 @@ struct Steps<'a> {
 }
 
 impl<'a> Steps<'a> {
-    fn new(endpoint: &'a mut Endpoint, group: &Group, kind: u64) -> Self {
-        Self {
-            endpoint,
-            group: group.in_context(group.context().collective()),
-            kind,
-            trouble: None,
+    fn new(endpoint: &'a mut Endpoint, group: &Group, kind: u64) -> Result<Self> {
+        if group.members()[group.rank().index()] != endpoint.rank {
+            return Err(Error::invalid("this group belongs to another endpoint"));
         }
+        let group = group.in_context(group.context().collective());
+        Ok(Self { endpoint, group, kind, trouble: None })
     }
 
     fn exchange<T: Pod>(&mut self, send: Option<(u32, &[T])>, receive: Option<(u32, &mut [T])>) {

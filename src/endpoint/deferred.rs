@@ -9,7 +9,7 @@ use super::Endpoint;
 use crate::buffer::Region;
 use crate::envelope::Pattern;
 use crate::protocol::{OpId, Selector, Target};
-use crate::{Rank, Result, Ticket};
+use crate::{Error, Rank, Result, Ticket};
 
 /// Only a message in one frame can be taken straight from a ring.
 const LONGEST: usize = 2048;
@@ -75,6 +75,9 @@ impl Endpoint {
 
     /// Posts the noted receives, and gives the ticket by which the engine knows `ticket`.
     pub(super) fn undefer(&mut self, mut ticket: Ticket) -> Result<Ticket> {
+        if !ticket.scoped {
+            return Err(Error::invalid("this operation was not started by a scope"));
+        }
         self.post_deferred()?;
         if let Some(&id) = ticket.id.place_held().and_then(|nth| self.deferred.posted.get(nth)) {
             ticket.id = id;
@@ -95,7 +98,7 @@ impl Endpoint {
     #[inline(never)]
     fn post_deferred_from(&mut self, first: usize) -> Result<()> {
         let Self { handle, origin, deferred, scoped, .. } = self;
-        let engine = handle.sole(*origin).ok_or(crate::Error::Forked)?;
+        let engine = handle.sole(*origin).ok_or(Error::Forked)?;
         for receive in &deferred.receives[first..] {
             let id = engine.receive(&receive.selector(), receive.buffer, Target::Buffer);
             deferred.posted.push(id);

@@ -23,6 +23,7 @@ use crate::{Error, Peer, Result, Source, Status, Tag, Tags};
 pub struct Ticket {
     pub(super) id: OpId,
     endpoint: usize,
+    pub(super) scoped: bool,
     /// The status of an operation that finished as it started.
     pub(super) status: Status,
 }
@@ -35,7 +36,8 @@ impl AsRef<Ticket> for Ticket {
 
 /// A send or a receive that owns its buffer, and so may outlive any scope.
 ///
-/// If it is dropped unfinished, a receive is cancelled and a send goes on.
+/// If it is dropped unfinished, a send goes on, and a receive is cancelled or, if it has
+/// matched already, discards its message.
 ///
 /// ```
 /// # use nearwire::{Endpoint, Rank, Source, Tag};
@@ -77,7 +79,10 @@ impl<T: Pod + Send> Request<T> {
 
     /// The buffer, once a wait or a test has seen the request finish, well or not.
     pub fn buffer(&self) -> Option<&[T]> {
-        matches!(self.progress, Progress::Finished(_)).then_some(&self.buffer)
+        match self.progress {
+            Progress::Pending(_) => None,
+            Progress::Finished(_) => Some(&self.buffer),
+        }
     }
 
     /// Takes the [`buffer`](Self::buffer) back.
@@ -246,7 +251,7 @@ impl Endpoint {
 
     #[inline(always)]
     pub(super) fn ticket(&self, id: OpId, status: Status) -> Ticket {
-        Ticket { id, endpoint: Arc::as_ptr(&self.orphans).addr(), status }
+        Ticket { id, endpoint: Arc::as_ptr(&self.orphans).addr(), scoped: false, status }
     }
 
     pub(super) fn id(&self, ticket: &Ticket) -> Result<OpId> {

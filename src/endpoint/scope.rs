@@ -108,7 +108,7 @@ impl<'buffers> Scope<'_, 'buffers> {
         let (to, payload) = (to.into(), unsafe { data.readable() });
         let outgoing = self.endpoint.address(to, tag, payload.len())?;
         if self.endpoint.send_express(&outgoing, &payload) {
-            return Ok(self.endpoint.ticket(OpId::NONE, outgoing.status()));
+            return Ok(self.ticket(OpId::NONE, outgoing.status()));
         }
         self.post_send(to, tag, data, Mode::Standard)
     }
@@ -135,7 +135,7 @@ impl<'buffers> Scope<'_, 'buffers> {
         let buffer = unsafe { buffer.writable() };
         let selector = from.into().select(tags.into(), self.endpoint.size)?;
         if let Some(id) = self.endpoint.defer(&selector, buffer) {
-            return Ok(self.endpoint.ticket(id, Status::default()));
+            return Ok(self.ticket(id, Status::default()));
         }
         self.endpoint.post_deferred()?;
         let id = self.endpoint.engine()?.receive(&selector, buffer, Target::Buffer);
@@ -212,13 +212,20 @@ impl<'buffers> Scope<'_, 'buffers> {
     }
 
     #[inline(always)]
+    fn ticket(&self, id: OpId, status: Status) -> Ticket {
+        let mut ticket = self.endpoint.ticket(id, status);
+        ticket.scoped = true;
+        ticket
+    }
+
+    #[inline(always)]
     fn enlist(&mut self, id: OpId) -> Ticket {
         let full = self.endpoint.scoped.len() == self.endpoint.scoped.capacity();
         if full {
             self.make_room();
         }
         self.endpoint.scoped.push(id);
-        self.endpoint.ticket(id, Status::default())
+        self.ticket(id, Status::default())
     }
 
     /// Forgets operations that have been waited for, so that a long scope does not grow.

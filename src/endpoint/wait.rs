@@ -90,7 +90,10 @@ impl Endpoint {
                     engine.wire.hurry();
                 }
                 Pause::Sleep(limit) => {
-                    let unaided = !engine.has_company() && engine.callbacks.is_empty();
+                    // No callback is due, and only another rank can make one so.
+                    let no_callbacks =
+                        engine.callbacks.is_empty() || engine.protocol.is_alone(None, None);
+                    let unaided = no_callbacks && !engine.has_company();
                     if deadline.is_none() && unaided && forsaken(&engine) {
                         return Err(deadlock(wait));
                     }

@@ -84,6 +84,7 @@ impl Callbacks {
         } else {
             self.waiting.insert(id, callback);
             protocol.notify(id);
+            protocol.end_on_failure(id);
         }
     }
 
@@ -120,6 +121,7 @@ impl Callbacks {
                     }
                 }
                 Notice::PeerFailed => {
+                    self.waiting.keys().for_each(|&id| protocol.end_on_failure(id));
                     for id in self.subscriptions.keys().copied().collect::<Vec<_>>() {
                         Self::tell_of_failures(
                             id,

@@ -92,6 +92,7 @@ impl Engine {
             awaited.ranks.sort_unstable();
             awaited.ranks.dedup();
         }
+        self.adopt_orphans();
         let before = self.protocol.epoch();
         self.wire.tick(now, &awaited, &mut self.protocol);
         self.protocol.trim();

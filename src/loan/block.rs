@@ -14,6 +14,10 @@ use crate::Rank;
 /// The bytes before each payload, and the alignment of both.
 pub(super) const HEADER: usize = 128;
 
+/// The values of a header's first word, besides zero.
+const LENT: u64 = 1;
+const OPENED: u64 = 2;
+
 /// One rank's pool, mapped. While it lives, this rank counts as alive, so its views stay valid.
 pub(super) struct Arena {
     pub mapping: Mapping,
@@ -27,6 +31,12 @@ impl Arena {
         // Acquire: pairs with the store in `Block::drop`, so the last owner is done with the bytes.
         // It is a write so that one trip fetches the line both for this and for `claim`.
         self.header(offset).in_use.fetch_add(0, Acquire) == 0
+    }
+
+    /// Whether the block at `offset` has been lent, and no receiver has taken it up.
+    pub fn is_unopened(&self, offset: usize) -> bool {
+        // It is asked only once the holder has closed, and learning that has ordered its `open`.
+        self.header(offset).in_use.load(Relaxed) == LENT
     }
 
     /// The rank to which the block at `offset` was sent, if it was.
@@ -71,8 +81,13 @@ impl Block {
     pub(super) fn claim(&self) {
         // The frame that hands the block over publishes both.
         let header = self.arena.header(self.offset);
-        header.in_use.store(1, Relaxed);
+        header.in_use.store(LENT, Relaxed);
         header.holder.store(0, Relaxed);
+    }
+
+    /// Marks a block that was handed over as taken up, so that it survives this rank's close.
+    pub(super) fn open(&self) {
+        self.arena.header(self.offset).in_use.store(OPENED, Relaxed);
     }
 
     pub(super) fn is_in(&self, arena: &Arc<Arena>) -> bool {

@@ -26,6 +26,8 @@ struct Lender {
     extent: Range<u64>,
     /// Mapped on first use.
     arena: Option<Arc<Arena>>,
+    /// It will open no more blocks, though it may still hold some.
+    closed: bool,
 }
 
 pub(crate) struct Pools {
@@ -47,7 +49,9 @@ impl Pools {
         extents: impl Iterator<Item = (Rank, Range<u64>)>,
         seat: usize,
     ) -> Self {
-        let lenders = extents.map(|(rank, extent)| Lender { rank, extent, arena: None }).collect();
+        let lenders = extents
+            .map(|(rank, extent)| Lender { rank, extent, arena: None, closed: false })
+            .collect();
         Self {
             segment,
             presence,
@@ -84,8 +88,8 @@ impl Pools {
         }
         let offset = self.cursor();
         self.behind.push(offset..offset + span);
-        // SAFETY: the gap is committed, and every block that overlapped it was released, or belongs
-        // to a process that no longer exists. It stays listed until the same is true of this one.
+        // SAFETY: the gap is committed, and every block that overlapped it was released, or went
+        // to a process that no longer exists or closed without it. This one stays listed until then.
         let block = unsafe { Block::at(&arena, offset, len) };
         Ok(block.inspect(Block::claim))
     }
@@ -95,7 +99,13 @@ impl Pools {
         let stray = || Error::invalid(format!("rank {from} sent a loan that is not in its pool"));
         let arena = self.arena(self.seat_of(from).ok_or_else(stray)?)?;
         // SAFETY: peers of a job are trusted to hand over only blocks that they own, once.
-        unsafe { Block::at(arena, offset as usize, len) }.ok_or_else(stray)
+        unsafe { Block::at(arena, offset as usize, len) }.inspect(Block::open).ok_or_else(stray)
+    }
+
+    pub fn note_closed(&mut self, rank: Rank) {
+        if let Some(seat) = self.seat_of(rank) {
+            self.lenders[seat].closed = true;
+        }
     }
 
     /// Whether `block` is from this rank's pool, so that a peer could open it.
@@ -124,7 +134,10 @@ impl Pools {
             let Some(block) = self.ahead.pop() else { return false };
             let orphaned = || {
                 let seat = arena.holder(block.start).and_then(|holder| self.seat_of(holder));
-                seat.is_some_and(|seat| !self.segment.is_held(seat as u32))
+                seat.is_some_and(|seat| {
+                    self.lenders[seat].closed && arena.is_unopened(block.start)
+                        || !self.segment.is_held(seat as u32)
+                })
             };
             if !(arena.is_released(block.start) || bury && orphaned()) {
                 self.behind.push(block);

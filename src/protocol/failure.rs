@@ -38,21 +38,19 @@ impl Protocol {
         let Peer { held, listed, messages_sent, messages_received, .. } = *peer;
         let state = PeerState::Gone(error.clone());
         *peer = Peer { state, held, listed, messages_sent, messages_received, ..Peer::default() };
+        if closed {
+            self.pools.note_closed(rank);
+        }
         #[cfg(feature = "capi")]
         if !closed {
             self.alert_host();
         }
 
         for (id, state) in self.operations_with(rank) {
-            match state {
-                // The peer may have received it and closed before we heard that it had gone out.
-                State::InFlight if closed => self.ops.succeed(id),
-                State::Posted(slot) => {
-                    self.posted.remove(slot);
-                    self.ops.fail(id, error.clone());
-                }
-                _ => self.ops.fail(id, error.clone()),
+            if let State::Posted(slot) = state {
+                self.posted.remove(slot);
             }
+            self.ops.fail(id, error.clone());
         }
     }
 
@@ -106,6 +104,15 @@ impl Protocol {
         let nth = self.untold_to(id)?;
         self.ops[id].told = nth + 1;
         Some(self.tell(self.ops[id].context, nth))
+    }
+
+    /// Ends the pending wildcard `id` with the next failure, if there is one.
+    pub fn end_on_failure(&mut self, id: OpId) {
+        if let Some(error) = self.take_failure_for(id)
+            && self.cancel(id)
+        {
+            self.ops[id].error = Some(error);
+        }
     }
 
     pub(super) fn failure_for_probe(&mut self, selector: &Selector<'_>) -> Option<Error> {

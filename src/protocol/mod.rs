@@ -106,7 +106,8 @@ impl Protocol {
             chores: VecDeque::new(),
             failures: Vec::new(),
             told: HashMap::new(),
-            claims: 0,
+            // Far from any other rank's, so that a claim given to the wrong endpoint finds nothing.
+            claims: u64::from(me.0) << 46,
             pools,
         }
     }

@@ -107,7 +107,10 @@ impl Protocol {
                 self.ops.succeed(send);
                 Body::Lent(block)
             }
-            _ => Body::Announced { send, contiguous: false },
+            other => {
+                op.held = other;
+                Body::Announced { send, contiguous: false }
+            }
         };
         let Some(mut message) = self.offer(Unexpected { envelope, len: label.len, body }) else {
             return;

@@ -18,6 +18,7 @@ mod layouts;
 mod load;
 mod loans;
 mod matching;
+mod misuse;
 mod probes;
 mod requests;
 mod scopes;

@@ -91,3 +91,98 @@ fn a_close_fails_what_is_directed_at_that_rank_but_no_wildcard(job: Job) {
         }
     });
 }
+
+/// Rank 1 does `last` and closes, and rank 0 goes on once that process has ended.
+fn after_a_close(
+    job: Job,
+    before: impl FnOnce(&mut Endpoint) -> Result<()>,
+    last: impl FnOnce(&mut Endpoint) -> Result<()>,
+    after: impl FnOnce(&mut Endpoint) -> Result<()>,
+) {
+    job.run(2, &[], |mut ep| {
+        let processes = Victim::all(&mut ep)?;
+        if ep.rank() == Rank(1) {
+            cue::take("go");
+            return last(&mut ep);
+        }
+        before(&mut ep)?;
+        cue::give("go");
+        processes[1].await_end();
+        std::thread::sleep(Duration::from_millis(200));
+        after(&mut ep)
+    });
+}
+
+#[test]
+fn a_dropped_receive_does_not_take_the_last_message_of_a_rank_that_has_closed() {
+    after_a_close(
+        Job::new(Layout::Shm),
+        |ep| {
+            drop(ep.start_recv_vec::<u8>(Rank(1), DATA));
+            Ok(())
+        },
+        |ep| ep.send(Rank(0), DATA, &payload(0, 8)),
+        |ep| ep.progress().and_then(|_| expect(ep, Rank(1), DATA, 0, 8)),
+    );
+}
+
+#[test]
+fn a_subscription_does_not_hide_that_nobody_is_left() {
+    after_a_close(
+        Job::new(Layout::Shm),
+        |ep| ep.subscribe::<u8>(Source::Any, OTHER, |_, _| {}).map(drop),
+        |_| Ok(()),
+        |ep| {
+            assert_fails!(ep.recv(Source::Any, DATA, &mut 0u8), Error::Deadlock(_));
+            Ok(())
+        },
+    );
+}
+
+#[apply(on_each_transport)]
+fn an_exchange_ends_when_its_send_fails(job: Job) {
+    job.run(3, &[], |mut ep| match ep.rank() {
+        Rank(0) => {
+            assert_fails!(ep.probe(Rank(2), DATA), Error::PeerClosed { .. });
+            let exchanged = ep.send_recv(Rank(2), DATA, &0u8, Source::Any, DATA, &mut 0u8);
+            assert_fails!(exchanged, Error::PeerClosed { .. });
+            signal(&mut ep, Rank(1))
+        }
+        Rank(1) => hear(&mut ep, Rank(0)),
+        _ => Ok(()),
+    });
+}
+
+#[test]
+fn a_first_send_to_a_remote_rank_that_closed_long_ago_fails() {
+    Job::new(Layout::Fabric).run(2, &[], |mut ep| {
+        if ep.rank() == Rank(1) {
+            return ep.close().map(|()| cue::give("closed"));
+        }
+        cue::take("closed");
+        assert_fails!(ep.send(Rank(1), DATA, &0u8), Error::PeerClosed { .. });
+        Ok(())
+    });
+}
+
+#[test]
+fn a_loan_that_a_closed_rank_never_opened_comes_back_but_its_view_does_not() {
+    Job::new(Layout::Shm).set("NEARWIRE_LOAN_POOL", "1MiB").run(2, &[], |mut ep| {
+        if ep.rank() == Rank(1) {
+            let view = ep.recv_view::<u8>(Rank(0), DATA)?;
+            cue::give("viewed");
+            cue::take("lent");
+            ep.close()?;
+            cue::take("lent again");
+            assert!(view.iter().all(|&byte| byte == 1));
+            return Ok(());
+        }
+        let lend =
+            |ep: &mut Endpoint, len, byte| ep.loan::<u8>(len).map(|mut it| (it.fill(byte), it).1);
+        lend(&mut ep, KIB, 1).and_then(|loan| ep.send_loan(Rank(1), DATA, loan))?;
+        cue::take("viewed");
+        lend(&mut ep, 700 * KIB, 2).and_then(|loan| ep.send_loan(Rank(1), DATA, loan))?;
+        cue::give("lent");
+        lend(&mut ep, 700 * KIB, 3).map(|_| cue::give("lent again"))
+    });
+}

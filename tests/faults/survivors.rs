@@ -155,3 +155,21 @@ fn a_rank_that_dies_at_any_step_of_the_start_fails_the_others() {
         assert!(passed == 1 && ended.stderr.contains("SIGSYS"), "call {call}: {ended:#?}");
     }
 }
+
+#[apply(on_each_transport)]
+fn a_wildcard_with_a_callback_ends_with_the_failure(job: Job) {
+    with_two_deaths(job, |ep| {
+        let (report, reports) = channel();
+        let wildcard = ep.start_recv_vec::<u8>(Source::Any, DATA);
+        ep.on_complete(wildcard, move |_, outcome, _| {
+            report.send(outcome).unwrap();
+            cue::give("called");
+        })?;
+        let doomed = condemn(2);
+        cue::poll_until(ep, "called")?;
+        assert_lost(reports.recv().unwrap(), doomed);
+        condemn(3);
+        signal(ep, Rank(1))?;
+        ep.recv_vec::<u8>(Rank(1), DATA).map(drop)
+    });
+}

@@ -335,6 +335,7 @@ impl Shm {
                 }
                 Err(error) => {
                     (from.reader, from.gone) = (None, true);
+                    self.node.disown(from.seat);
                     let cause = Departure::Failed(error.to_string().into());
                     return events.departed(peer, self.host.clone(), cause);
                 }
