@@ -76,6 +76,11 @@ impl Operations {
         Some(token)
     }
 
+    /// Whether the provider has none.
+    pub fn is_empty(&self) -> bool {
+        self.free.len() == self.all.len()
+    }
+
     /// The context of the unfinished operation that has `token`.
     pub fn find(&self, token: u64) -> Option<*mut c_void> {
         // SAFETY: the contexts are allocated, and the provider touches only their scratch space.

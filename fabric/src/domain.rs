@@ -47,6 +47,16 @@ impl Domain {
         }
     }
 
+    pub fn provider(&self) -> &str {
+        self.offer.provider()
+    }
+
+    /// Leaves the domain open for good. After that it may only be dropped.
+    pub fn leak(&mut self) {
+        self.domain.leak();
+        self.fabric.leak();
+    }
+
     pub unsafe fn address_vector(&self, count: usize) -> Result<Object<fid_av>> {
         let type_ = self.offer.domain_attributes().av_type;
         let mut attributes = sys::fi_av_attr { type_, count, ..Default::default() };

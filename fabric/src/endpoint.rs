@@ -4,6 +4,7 @@
 //! provider holds and disturbs no other traffic.
 
 use std::ffi::c_void;
+use std::mem;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 
@@ -175,6 +176,23 @@ impl Endpoint {
         self.queue.arm(&self.domain)
     }
 
+    /// Leaves the endpoint open until the process ends, if closing it could crash. Returns whether
+    /// it did, and after that the endpoint may only be dropped.
+    ///
+    /// rxm reposts the buffer of an unread message to the connection that it has just freed, and
+    /// an adapter can deliver such a message at any moment.
+    pub(crate) fn leak_if_fragile(&mut self) -> bool {
+        let fragile = self.domain.provider() == "verbs;ofi_rxm";
+        if fragile {
+            self.endpoint.leak();
+            self.queue.object.leak();
+            self.vector.leak();
+            self.domain.leak();
+            mem::forget((mem::take(&mut self.operations), mem::take(&mut self.regions)));
+        }
+        fragile
+    }
+
     /// Registers memory until the endpoint closes, and gives its descriptor.
     ///
     /// # Safety
@@ -231,6 +249,16 @@ fn name_of(endpoint: &Object<fid_ep>) -> Result<Vec<u8>> {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        if self.operations.is_empty() && self.leak_if_fragile() {
+            return;
+        }
+        // So that rxm has no unread message, as far as that is in our hands.
+        for _ in 0..DEPTH {
+            let mut quiet = true;
+            if self.poll(|_| quiet = false).is_err() || quiet {
+                break;
+            }
+        }
         // Operations must end before their registrations do. But under `FI_MR_ENDPOINT` a provider
         // may refuse to close an endpoint that has any: then it closes as the fields drop.
         self.endpoint.close();

@@ -296,3 +296,11 @@ impl Mailbox {
         }
     }
 }
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        if self.endpoint.leak_if_fragile() {
+            std::mem::forget(std::mem::take(&mut self.memory));
+        }
+    }
+}

@@ -61,6 +61,11 @@ impl<T> Object<T> {
         check(call, unsafe { call!(self.fid(), ops.control(self.fid(), command as i32, argument)) })
     }
 
+    /// Leaves the object open for good. After that it may only be dropped.
+    pub fn leak(&mut self) {
+        self.0 = ptr::null_mut();
+    }
+
     /// Closes the object now, unless the provider refuses. After that it may only be dropped.
     pub fn close(&mut self) {
         // SAFETY: the object is open while the pointer is not null.
