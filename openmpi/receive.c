@@ -1,8 +1,9 @@
 // Receives, probes and matched probes.
 #include "envelope.h"
 
-static inline int post(request_t *request, ompi_communicator_t *comm, nw_match from,
-                       opal_convertor_t *convertor) {
+// Inlined, so that the match is written once, where nearwire reads it.
+__attribute__((always_inline)) static inline int
+post(request_t *request, ompi_communicator_t *comm, nw_match from, opal_convertor_t *convertor) {
     payload_t *payload = &request->payload;
     int error = prepare_payload(convertor, payload);
     if (error) return error;

@@ -71,8 +71,8 @@ pub unsafe extern "C" fn nw_start_recv_layout(
 ) -> nw_result {
     endpoint.enter(|host| {
         // SAFETY: the caller leaves the bytes alone until the operation has finished.
-        let buffer = unsafe { required(layout, "layout")?.region() }?;
-        host.start_receive(&from, buffer, Report::new(user, request)?)
+        let (buffer, held) = unsafe { required(layout, "layout")?.region() }?;
+        host.start_receive(&from, buffer, Some(held), Report::new(user, request)?)
     })
 }
 

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -15,7 +16,7 @@ use super::result::{null, required};
 use crate::buffer::Region;
 use crate::endpoint::allocate;
 use crate::engine::Handler;
-use crate::protocol::Target;
+use crate::protocol::{Protocol, Target};
 use crate::{Error, Result, View};
 
 /// What an operation that was started with a `user` pointer has to report.
@@ -54,15 +55,20 @@ pub unsafe extern "C" fn nw_poll(
 
         let Host { endpoint, inbox, .. } = host;
         let mut engine = endpoint.observe()?;
-        while *count < capacity {
-            let news = engine.protocol.next_news();
-            let news = news.map(|it| nw_completion::new(it.word, it.pending, |_| it.outcome));
-            let Some(completion) = news.or_else(|| inbox.take()) else { break };
-            let failed = completion.result != NW_OK;
+        for nth in 0..capacity {
             // SAFETY: the caller has room for `capacity` completions.
-            unsafe { completions.add(*count).write(completion) };
+            let slot = unsafe { &mut *completions.add(nth).cast::<MaybeUninit<nw_completion>>() };
+            let result = if let Some((word, status)) = engine.protocol.next_success() {
+                slot.write(nw_completion::new(word, false, |_| Ok(status))).result
+            } else if (engine.protocol.has_news() || inbox.any.load(Relaxed))
+                && let Some(other) = next_other(&mut engine.protocol, inbox)
+            {
+                slot.write(other).result
+            } else {
+                break;
+            };
             *count += 1;
-            if failed {
+            if result != NW_OK {
                 break;
             }
         }
@@ -94,6 +100,13 @@ pub extern "C" fn nw_subscribe(
         }
         Ok(NW_OK)
     })
+}
+
+/// An error, or a subscription's message.
+#[inline(never)]
+fn next_other(protocol: &mut Protocol, inbox: &Inbox) -> Option<nw_completion> {
+    let news = protocol.next_news();
+    news.map(|it| nw_completion::new(it.word, it.pending, |_| it.outcome)).or_else(|| inbox.take())
 }
 
 impl nw_completion {
@@ -130,13 +143,7 @@ impl Inbox {
         self.any.store(true, Relaxed);
     }
 
-    #[inline]
     fn take(&self) -> Option<nw_completion> {
-        if self.any.load(Relaxed) { self.take_slowly() } else { None }
-    }
-
-    #[inline(never)]
-    fn take_slowly(&self) -> Option<nw_completion> {
         let mut deliveries = self.deliveries.lock().unwrap_or_else(PoisonError::into_inner);
         self.any.store(deliveries.len() > 1, Relaxed);
         let Delivery { word, pending, message } = deliveries.pop_front()?;

@@ -53,8 +53,8 @@ pub unsafe extern "C" fn nw_start_recv(
 ) -> nw_result {
     endpoint.enter(|host| {
         // SAFETY: the caller leaves the bytes alone until the operation has finished.
-        let buffer = (unsafe { region(buffer, capacity) }?, Held::Nothing);
-        host.start_receive(&from, buffer, Report::new(user, request)?)
+        let buffer = unsafe { region(buffer, capacity) }?;
+        host.start_receive(&from, buffer, None, Report::new(user, request)?)
     })
 }
 
@@ -170,13 +170,16 @@ impl Host {
     pub(super) fn start_receive(
         &mut self,
         from: &nw_match,
-        (buffer, held): (Region, Held),
+        buffer: Region,
+        held: Option<Held>,
         report: Report<'_>,
     ) -> Result<nw_result> {
         let selector = from.select(&self.endpoint)?;
         let mut engine = self.endpoint.engine()?;
         let id = engine.receive(&selector, buffer, Target::Buffer);
-        engine.protocol.keep_with(id, held);
+        if let Some(held) = held {
+            engine.protocol.keep_with(id, held);
+        }
         Ok(report.attach(self.family, id, &mut engine))
     }
 }

@@ -15,7 +15,7 @@ pub(crate) struct News {
 
 impl Protocol {
     /// Has [`next_news`](Self::next_news) report on `id`, under `word`.
-    #[inline]
+    #[inline(always)]
     pub fn report_to_host(&mut self, id: OpId, word: usize) {
         let op = &mut self.ops[id];
         (op.listener, op.word) = (Listener::Host, word);
@@ -24,8 +24,22 @@ impl Protocol {
         }
     }
 
+    /// The oldest news, if it is a plain success.
+    #[inline(always)]
+    pub fn next_success(&mut self) -> Option<(usize, Status)> {
+        let id = *self.ops.news.front()?;
+        let op = self.ops.get(id).filter(|op| op.state == State::Done && op.error.is_none())?;
+        let success = (op.word, op.status);
+        self.ops.news.pop_front();
+        self.ops.release(id).ok().map(|_| success)
+    }
+
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        !self.ops.news.is_empty()
+    }
+
     /// The oldest news. An operation that has finished is forgotten.
-    #[inline]
     pub fn next_news(&mut self) -> Option<News> {
         loop {
             let id = self.ops.news.pop_front()?;
@@ -41,11 +55,8 @@ impl Protocol {
     }
 
     /// Keeps `held` until the operation `id` is collected.
-    #[inline]
     pub fn keep_with(&mut self, id: OpId, held: Held) {
-        if !matches!(held, Held::Nothing) {
-            self.ops[id].held = held;
-        }
+        self.ops[id].held = held;
     }
 
     /// Gives each of the host's wildcards its chance to report a new failure.
