@@ -267,7 +267,7 @@ nw_result nw_try_send(nw_endpoint endpoint, nw_address to, const void *data, siz
 // Receives the oldest message that matches into the start of `buffer`. Here as everywhere,
 // `status` may be null. A receive from any source reports each peer's failure once.
 nw_result nw_recv(nw_endpoint endpoint,
-                  nw_match from,
+                  const nw_match *from,
                   void *buffer,
                   size_t capacity,
                   nw_status *status);
@@ -277,7 +277,7 @@ nw_result nw_send_recv(nw_endpoint endpoint,
                        nw_address to,
                        const void *data,
                        size_t len,
-                       nw_match from,
+                       const nw_match *from,
                        void *buffer,
                        size_t capacity,
                        nw_status *status);
@@ -296,7 +296,7 @@ nw_result nw_start_send(nw_endpoint endpoint,
 
 // Starts a receive. `buffer` is nearwire's until it has finished. The rest is as for a send.
 nw_result nw_start_recv(nw_endpoint endpoint,
-                        nw_match from,
+                        const nw_match *from,
                         void *buffer,
                         size_t capacity,
                         void *user,
@@ -307,7 +307,7 @@ nw_result nw_start_recv(nw_endpoint endpoint,
 nw_result nw_cancel(nw_endpoint endpoint, nw_request request, bool *cancelled);
 
 // Cancels every unmatched receive that accepts nothing outside `from`, and counts them.
-nw_result nw_cancel_receives(nw_endpoint endpoint, nw_match from, size_t *count);
+nw_result nw_cancel_receives(nw_endpoint endpoint, const nw_match *from, size_t *count);
 
 // Waits for an operation, returns its outcome, and makes `request` null.
 //
@@ -341,7 +341,7 @@ nw_result nw_start_send_layout(nw_endpoint endpoint,
 
 // As `nw_start_recv`, into the memory that `layout` describes. The description is copied.
 nw_result nw_start_recv_layout(nw_endpoint endpoint,
-                               nw_match from,
+                               const nw_match *from,
                                const nw_layout *layout,
                                void *user,
                                nw_request *request);
@@ -355,7 +355,10 @@ nw_result nw_send_loan(nw_endpoint endpoint, nw_address to, nw_memory loan);
 
 // Receives a message of any length as a view: in place if it is a local peer's loan, and
 // otherwise as a copy.
-nw_result nw_recv_view(nw_endpoint endpoint, nw_match from, nw_memory *view, nw_status *status);
+nw_result nw_recv_view(nw_endpoint endpoint,
+                       const nw_match *from,
+                       nw_memory *view,
+                       nw_status *status);
 
 // Gives back a view, or a loan that was not sent. Both may outlive their endpoint.
 nw_result nw_release(nw_memory memory);
@@ -369,22 +372,22 @@ nw_result nw_poll(nw_endpoint endpoint, nw_completion *completions, size_t capac
 // Starts a persistent receive. `nw_poll` gives each message that it matches as a view, in order
 // for each source, and any errors. Once it is cancelled or its one source has gone, there is a
 // last completion, `NW_ERR_CANCELLED`. `request` may be null, and serves only to cancel.
-nw_result nw_subscribe(nw_endpoint endpoint, nw_match from, void *user, nw_request *request);
+nw_result nw_subscribe(nw_endpoint endpoint, const nw_match *from, void *user, nw_request *request);
 
 // Waits for a message that a receive would match, and gives its source, tag and full length.
-nw_result nw_probe(nw_endpoint endpoint, nw_match from, uint64_t timeout, nw_status *status);
+nw_result nw_probe(nw_endpoint endpoint, const nw_match *from, uint64_t timeout, nw_status *status);
 
 // As `nw_probe`, and sets the message aside. From then on only a receive with the match written
-// to `claimed` sees it, and it stays queued until there is one.
+// to `claimed`, which is not `from`, sees it. It stays queued until there is one.
 nw_result nw_claim(nw_endpoint endpoint,
-                   nw_match from,
+                   const nw_match *from,
                    uint64_t timeout,
                    nw_match *claimed,
                    nw_status *status);
 
 // As `nw_probe` with no timeout, and copies as much of the message's start as fits in `buffer`.
 nw_result nw_peek(nw_endpoint endpoint,
-                  nw_match from,
+                  const nw_match *from,
                   void *buffer,
                   size_t capacity,
                   nw_status *status);

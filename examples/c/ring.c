@@ -23,11 +23,11 @@ int main(void) {
     nw_address next = {(rank + 1) % size, CONTEXT, TOKEN};
     nw_match previous = {(rank + size - 1) % size, CONTEXT, TOKEN, 0, 0};
     unsigned visits = 0;
-    if (rank != 0) check(nw_recv(endpoint, previous, &visits, sizeof visits, NULL));
+    if (rank != 0) check(nw_recv(endpoint, &previous, &visits, sizeof visits, NULL));
     visits++;
     check(nw_send(endpoint, next, &visits, sizeof visits, 0));
     if (rank == 0) {
-        check(nw_recv(endpoint, previous, &visits, sizeof visits, NULL));
+        check(nw_recv(endpoint, &previous, &visits, sizeof visits, NULL));
         printf("the token visited %u ranks\n", visits);
     }
     check(nw_close(endpoint));

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::envelope::{conclude, mode, nw_address, nw_match, nw_status, region};
+use super::envelope::{conclude, mode, nw_address, nw_match, nw_status, region, select};
 use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_AGAIN, NW_OK};
 use crate::protocol::{Held, Mode, Protocol, Target};
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn nw_try_send(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_recv(
     endpoint: nw_endpoint,
-    from: nw_match,
+    from: Option<&nw_match>,
     buffer: *mut c_void,
     capacity: usize,
     status: Option<&mut nw_status>,
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn nw_recv(
     endpoint.enter(|host| {
         let endpoint = &mut host.endpoint;
         // SAFETY: the operation ends before this call returns.
-        let (buffer, selector) = (unsafe { region(buffer, capacity) }?, from.select(endpoint)?);
+        let (buffer, selector) = (unsafe { region(buffer, capacity) }?, select(from, endpoint)?);
         let express = endpoint.sole().and_then(|it| it.receive_express(&selector, &buffer, true));
         Ok(conclude(
             express.map_or_else(|| endpoint.receive_and_wait(selector, buffer), Ok),
@@ -74,7 +74,7 @@ pub unsafe extern "C" fn nw_send_recv(
     to: nw_address,
     data: *const c_void,
     len: usize,
-    from: nw_match,
+    from: Option<&nw_match>,
     buffer: *mut c_void,
     capacity: usize,
     status: Option<&mut nw_status>,
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn nw_send_recv(
         let endpoint = &mut host.endpoint;
         // SAFETY: both operations end before this call returns.
         let (payload, buffer) = unsafe { (region(data, len)?, region(buffer, capacity)?) };
-        let (outgoing, selector) = (to.resolve(endpoint, len)?, from.select(endpoint)?);
+        let (outgoing, selector) = (to.resolve(endpoint, len)?, select(from, endpoint)?);
         let receive = endpoint.engine()?.receive(&selector, buffer, Target::Buffer);
         if !endpoint.send_express(&outgoing, &payload)
             && let Err(error) =

@@ -5,7 +5,7 @@ use std::ptr;
 use std::time::Duration;
 
 use super::result::nw_result::{self, NW_OK};
-use super::result::{fail, null};
+use super::result::{fail, null, required};
 use crate::buffer::Region;
 use crate::endpoint::Outgoing;
 use crate::envelope::{Context, Pattern};
@@ -71,20 +71,19 @@ impl nw_address {
     }
 }
 
-impl nw_match {
-    #[inline(always)]
-    pub(super) fn select(&self, endpoint: &Endpoint) -> Result<Selector<'static>> {
-        let source = match self.source {
-            NW_ANY_SOURCE => None,
-            rank => Some(Peer::from(Rank(rank)).resolve(endpoint.size())?.1),
-        };
-        let context = match self.claim {
-            0 => Context::numbered(self.context),
-            claim => Context::claimed(claim),
-        };
-        let pattern = Pattern { context, tags: Tags::masked(Tag(self.tag), !self.ignore), source };
-        Ok(Selector { pattern, shown: source.unwrap_or_default(), group: None })
-    }
+#[inline(always)]
+pub(super) fn select(from: Option<&nw_match>, endpoint: &Endpoint) -> Result<Selector<'static>> {
+    let from = required(from, "from")?;
+    let source = match from.source {
+        NW_ANY_SOURCE => None,
+        rank => Some(Peer::from(Rank(rank)).resolve(endpoint.size())?.1),
+    };
+    let context = match from.claim {
+        0 => Context::numbered(from.context),
+        claim => Context::claimed(claim),
+    };
+    let pattern = Pattern { context, tags: Tags::masked(Tag(from.tag), !from.ignore), source };
+    Ok(Selector { pattern, shown: source.unwrap_or_default(), group: None })
 }
 
 impl From<Status> for nw_status {

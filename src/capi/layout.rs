@@ -64,7 +64,7 @@ pub unsafe extern "C" fn nw_start_send_layout(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_start_recv_layout(
     endpoint: nw_endpoint,
-    from: nw_match,
+    from: Option<&nw_match>,
     layout: Option<&nw_layout>,
     user: *mut c_void,
     request: Option<&mut nw_request>,
@@ -72,7 +72,7 @@ pub unsafe extern "C" fn nw_start_recv_layout(
     endpoint.enter(|host| {
         // SAFETY: the caller leaves the bytes alone until the operation has finished.
         let (buffer, held) = unsafe { required(layout, "layout")?.region() }?;
-        host.start_receive(&from, buffer, Some(held), Report::new(user, request)?)
+        host.start_receive(from, buffer, Some(held), Report::new(user, request)?)
     })
 }
 

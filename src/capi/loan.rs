@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};
 
-use super::envelope::{conclude, nw_address, nw_match, nw_status};
+use super::envelope::{conclude, nw_address, nw_match, nw_status, select};
 use super::handle::{fresh_number, nw_endpoint};
 use super::result::nw_result::{self, NW_ERR_HANDLE, NW_OK};
 use super::result::{explain, guard, required};
@@ -65,14 +65,14 @@ pub extern "C" fn nw_send_loan(
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_recv_view(
     endpoint: nw_endpoint,
-    from: nw_match,
+    from: Option<&nw_match>,
     view: Option<&mut nw_memory>,
     status: Option<&mut nw_status>,
 ) -> nw_result {
     endpoint.enter(|host| {
         let (view, endpoint) = (required(view, "view")?, &mut host.endpoint);
         *view = nw_memory::NULL;
-        let selector = from.select(endpoint)?;
+        let selector = select(from, endpoint)?;
         let id = endpoint.engine()?.receive(&selector, Region::EMPTY, Target::View(allocate::<u8>));
         let received = endpoint.finish(id, "in a receive", Protocol::collect_held).map(View::new);
         Ok(conclude(received.map(|received| view.show(received)), status))

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::envelope::{array, conclude, nw_match, nw_status};
+use super::envelope::{array, conclude, nw_match, nw_status, select};
 use super::handle::{Host, nw_endpoint};
 use super::loan::nw_memory;
 use super::request::nw_request;
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn nw_poll(
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_subscribe(
     endpoint: nw_endpoint,
-    from: nw_match,
+    from: Option<&nw_match>,
     user: *mut c_void,
     request: Option<&mut nw_request>,
 ) -> nw_result {
@@ -90,7 +90,7 @@ pub extern "C" fn nw_subscribe(
         if user.is_null() {
             return Err(null("user"));
         }
-        let selector = from.select(&host.endpoint)?;
+        let selector = select(from, &host.endpoint)?;
         let subscriber = Subscriber { inbox: host.inbox.clone(), word: user.expose_provenance() };
         let handler: Handler = Box::new(move |_, message| subscriber.hear(message.map(View::new)));
         let target = Target::Each(allocate::<u8>);

@@ -3,7 +3,7 @@
 
 use std::ffi::c_void;
 
-use super::envelope::{mode, nw_address, nw_match, region};
+use super::envelope::{mode, nw_address, nw_match, region, select};
 use super::handle::{Host, nw_endpoint};
 use super::result::nw_result::{self, NW_ERR_HANDLE, NW_OK};
 use super::result::{explain, null};
@@ -45,7 +45,7 @@ pub unsafe extern "C" fn nw_start_send(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_start_recv(
     endpoint: nw_endpoint,
-    from: nw_match,
+    from: Option<&nw_match>,
     buffer: *mut c_void,
     capacity: usize,
     user: *mut c_void,
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn nw_start_recv(
     endpoint.enter(|host| {
         // SAFETY: the caller leaves the bytes alone until the operation has finished.
         let buffer = unsafe { region(buffer, capacity) }?;
-        host.start_receive(&from, buffer, None, Report::new(user, request)?)
+        host.start_receive(from, buffer, None, Report::new(user, request)?)
     })
 }
 
@@ -83,11 +83,11 @@ pub extern "C" fn nw_cancel(
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_cancel_receives(
     endpoint: nw_endpoint,
-    from: nw_match,
+    from: Option<&nw_match>,
     count: Option<&mut usize>,
 ) -> nw_result {
     endpoint.enter(|host| {
-        let pattern = from.select(&host.endpoint)?.pattern;
+        let pattern = select(from, &host.endpoint)?.pattern;
         let cancelled = host.endpoint.engine()?.protocol.cancel_receives(&pattern);
         if let Some(count) = count {
             *count = cancelled;
@@ -169,12 +169,12 @@ impl Host {
     #[inline(always)]
     pub(super) fn start_receive(
         &mut self,
-        from: &nw_match,
+        from: Option<&nw_match>,
         buffer: Region,
         held: Option<Held>,
         report: Report<'_>,
     ) -> Result<nw_result> {
-        let selector = from.select(&self.endpoint)?;
+        let selector = select(from, &self.endpoint)?;
         let mut engine = self.endpoint.engine()?;
         let id = engine.receive(&selector, buffer, Target::Buffer);
         if let Some(held) = held {

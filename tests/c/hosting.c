@@ -29,15 +29,15 @@ static void null_stale_and_foreign_requests_are_refused(void) {
     OK(nw_open(NULL, &ep));
     OK(nw_open(NULL, &other));
     EXPECT(NW_ERR_HANDLE, nw_wait(ep, &request, 0, NULL));
-    OK(nw_start_recv(ep, ANYTHING, NULL, 0, NULL, &request));
-    OK(nw_start_recv(other, ANYTHING, NULL, 0, NULL, &foreign));
+    OK(nw_start_recv(ep, &ANYTHING, NULL, 0, NULL, &request));
+    OK(nw_start_recv(other, &ANYTHING, NULL, 0, NULL, &foreign));
     EXPECT(NW_ERR_HANDLE, nw_cancel(ep, foreign, NULL));
     EXPECT(NW_ERR_DEADLOCK, nw_wait(ep, &request, NW_FOREVER, NULL));
 
     nw_request stale = request;
     OK(nw_send(ep, SELF, NULL, 0, 0));
     OK(nw_wait(ep, &request, NW_FOREVER, NULL));
-    OK(nw_start_recv(ep, ANYTHING, NULL, 0, NULL, &request));
+    OK(nw_start_recv(ep, &ANYTHING, NULL, 0, NULL, &request));
     EXPECT(NW_ERR_HANDLE, nw_cancel(ep, stale, NULL));
     EXPECT(NW_ERR_HANDLE, nw_wait(ep, &stale, 0, NULL));
     OK(nw_close(ep));
@@ -60,8 +60,9 @@ static void bad_arguments_are_named(void) {
     EXPECT(NW_ERR_INVALID, nw_send(ep, SELF, NULL, 1, 0));
     EXPECT(NW_ERR_INVALID, nw_send(ep, SELF, "x", SIZE_MAX, 0));
     EXPECT(NW_ERR_INVALID, nw_send(ep, SELF, "x", 1, 6));
-    EXPECT(NW_ERR_INVALID, nw_start_recv(ep, ANYTHING, NULL, 0, NULL, NULL));
+    EXPECT(NW_ERR_INVALID, nw_start_recv(ep, &ANYTHING, NULL, 0, NULL, NULL));
     MESSAGE_HAS("`request`");
+    EXPECT(NW_ERR_INVALID, nw_recv(ep, NULL, NULL, 0, NULL));
     EXPECT(NW_ERR_INVALID, nw_poll(ep, NULL, 1, &(size_t){0}));
     OK(nw_poll(ep, NULL, 0, NULL));
     OK(nw_close(ep));
@@ -120,7 +121,7 @@ static void *ranks_meet_through_an_allgather(void *argument) {
     uint32_t got;
     OK(join(me, &ep));
     nw_address next = {.rank = (me->rank + 1) % RANKS};
-    OK(nw_send_recv(ep, next, &me->rank, sizeof got, ANYTHING, &got, sizeof got, NULL));
+    OK(nw_send_recv(ep, next, &me->rank, sizeof got, &ANYTHING, &got, sizeof got, NULL));
     CHECK((got + 1) % RANKS == me->rank);
     OK(nw_close(ep));
     return NULL;

@@ -8,13 +8,13 @@ static nw_endpoint ep;
 static uint32_t rank, peer;
 
 static nw_address to(uint64_t tag) { return (nw_address){.rank = peer, .tag = tag}; }
-static nw_match from(uint64_t tag) { return (nw_match){.source = peer, .tag = tag}; }
+#define from(wanted) (&(nw_match){.source = peer, .tag = (wanted)})
 
 static void meet(void) {
     enum { MEETINGS = 99 };
     nw_address there = {.rank = peer, .context = MEETINGS};
     nw_match here = {.source = peer, .context = MEETINGS};
-    OK(nw_send_recv(ep, there, NULL, 0, here, NULL, 0, NULL));
+    OK(nw_send_recv(ep, there, NULL, 0, &here, NULL, 0, NULL));
 }
 
 static nw_completion next_completion(void) {
@@ -66,9 +66,9 @@ static void contexts_and_ignored_bits_select_messages(void) {
     OK(nw_send(ep, to(0x17), "c", 1, 0));
     char got[4] = "";
     nw_status status;
-    OK(nw_recv(ep, (nw_match){NW_ANY_SOURCE, 0, 0x10, 0x0f, 0}, got, 1, &status));
-    OK(nw_recv(ep, (nw_match){.source = peer, .ignore = NW_ANY_TAG}, got + 1, 1, NULL));
-    OK(nw_recv(ep, (nw_match){peer, UINT32_MAX, 0x15, 0, 0}, got + 2, 1, NULL));
+    OK(nw_recv(ep, &(nw_match){NW_ANY_SOURCE, 0, 0x10, 0x0f, 0}, got, 1, &status));
+    OK(nw_recv(ep, &(nw_match){.source = peer, .ignore = NW_ANY_TAG}, got + 1, 1, NULL));
+    OK(nw_recv(ep, &(nw_match){peer, UINT32_MAX, 0x15, 0, 0}, got + 2, 1, NULL));
     CHECK(!strcmp(got, "cba") && status.source == peer && status.tag == 0x17);
 }
 
@@ -118,7 +118,7 @@ static void a_cancelled_receive_leaves_the_message(void) {
     OK(nw_cancel(ep, request, &cancelled));
     EXPECT(NW_ERR_CANCELLED, nw_wait(ep, &request, 0, NULL));
     OK(nw_start_recv(ep, from(1), &got, 1, &got, NULL));
-    OK(nw_cancel_receives(ep, (nw_match){.source = NW_ANY_SOURCE, .ignore = NW_ANY_TAG}, &count));
+    OK(nw_cancel_receives(ep, &(nw_match){.source = NW_ANY_SOURCE, .ignore = NW_ANY_TAG}, &count));
     CHECK(cancelled && count == 1 && next_completion().result == NW_ERR_CANCELLED);
     meet();
     OK(nw_send(ep, to(1), "x", 1, 0));
@@ -140,9 +140,9 @@ static void a_claimed_message_is_seen_by_its_claim_alone(void) {
     CHECK(status.len == 5 && !strcmp(got, "he"));
     OK(nw_claim(ep, from(1), 0, &claimed, NULL));
     EXPECT(NW_AGAIN, nw_probe(ep, from(1), 0, NULL));
-    OK(nw_recv(ep, claimed, got, 5, &status));
+    OK(nw_recv(ep, &claimed, got, 5, &status));
     CHECK(!strcmp(got, "hello") && status.source == peer);
-    EXPECT(NW_ERR_INVALID, nw_recv(ep, claimed, got, 5, NULL));
+    EXPECT(NW_ERR_INVALID, nw_recv(ep, &claimed, got, 5, NULL));
 }
 
 static void a_column_lands_in_a_list_of_pieces(void) {
@@ -171,7 +171,7 @@ static void a_loan_arrives_as_a_view(void) {
         for (size_t at = 0; at < LEN; at++) ((uint8_t *)memory.data)[at] = pattern_at(at, 3);
         OK(nw_send_loan(ep, (nw_address){peer, CONTEXT, 1}, memory));
     } else {
-        OK(nw_recv_view(ep, (nw_match){peer, CONTEXT, 1, 0, 0}, &memory, NULL));
+        OK(nw_recv_view(ep, &(nw_match){peer, CONTEXT, 1, 0, 0}, &memory, NULL));
         CHECK(memory.len == LEN && has_pattern(memory.data, LEN, 3));
         EXPECT(NW_ERR_HANDLE, nw_send_loan(ep, to(1), memory));
         OK(nw_release(memory));
@@ -240,7 +240,7 @@ static void a_dead_peer_is_an_error_and_a_wildcard_goes_on(void) {
         OK(nw_recv(ep, from(2), NULL, 0, NULL));
         raise(SIGKILL);
     }
-    OK(nw_start_recv(ep, anyone, &got, 1, &got, NULL));
+    OK(nw_start_recv(ep, &anyone, &got, 1, &got, NULL));
     OK(nw_send(ep, to(2), NULL, 0, 0));
     nw_completion news = next_completion();
     CHECK(news.result == NW_ERR_PEER_FAILED && news.pending && news.status.source == 1);
