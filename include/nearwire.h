@@ -65,7 +65,7 @@ typedef enum {
     NW_ERR_DEADLOCK = -12,
     // The endpoint was inherited through fork, and belongs to the parent.
     NW_ERR_FORKED = -13,
-    // A bug in nearwire. The handle has been closed.
+    // A bug in nearwire. The handle has been closed, and with the last one this rank has failed.
     NW_ERR_INTERNAL = -14,
 } nw_result;
 
@@ -260,10 +260,6 @@ nw_result nw_send(nw_endpoint endpoint,
                   size_t len,
                   uint32_t flags);
 
-// Sends a short message if that can be done here and now. Otherwise it does nothing, and returns
-// `NW_AGAIN`. Repeating it need not help, so go on with `nw_send` or `nw_start_send`.
-nw_result nw_try_send(nw_endpoint endpoint, nw_address to, const void *data, size_t len);
-
 // Receives the oldest message that matches into the start of `buffer`. Here as everywhere,
 // `status` may be null. A receive from any source reports each peer's failure once.
 nw_result nw_recv(nw_endpoint endpoint,
@@ -273,6 +269,9 @@ nw_result nw_recv(nw_endpoint endpoint,
                   nw_status *status);
 
 // Sends and receives at once, so that ranks in a ring cannot block each other.
+//
+// If the send fails, that is the error, and the receive is cancelled unless it has matched. The
+// status is always the receive's, and after a cancel its source is `NW_ANY_SOURCE`.
 nw_result nw_send_recv(nw_endpoint endpoint,
                        nw_address to,
                        const void *data,
@@ -373,6 +372,19 @@ nw_result nw_poll(nw_endpoint endpoint, nw_completion *completions, size_t capac
 // for each source, and any errors. Once it is cancelled or its one source has gone, there is a
 // last completion, `NW_ERR_CANCELLED`. `request` may be null, and serves only to cancel.
 nw_result nw_subscribe(nw_endpoint endpoint, const nw_match *from, void *user, nw_request *request);
+
+// Sends a short message if that can be done here and now. Otherwise it does nothing, and returns
+// `NW_AGAIN`. Repeating it need not help, so go on with `nw_send` or `nw_start_send`.
+nw_result nw_try_send(nw_endpoint endpoint, nw_address to, const void *data, size_t len);
+
+// Receives a short message if it is the next from a local peer, and nothing else is pending.
+// With `linger`, it looks for a microsecond or two. Otherwise it is like `nw_try_send`.
+nw_result nw_try_recv(nw_endpoint endpoint,
+                      const nw_match *from,
+                      void *buffer,
+                      size_t capacity,
+                      bool linger,
+                      nw_status *status);
 
 // Waits for a message that a receive would match, and gives its source, tag and full length.
 nw_result nw_probe(nw_endpoint endpoint, const nw_match *from, uint64_t timeout, nw_status *status);

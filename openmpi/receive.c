@@ -1,8 +1,7 @@
 // Receives, probes and matched probes.
 #include "envelope.h"
 
-static inline int post(request_t *request, ompi_communicator_t *comm, const nw_match *from,
-                       opal_convertor_t *convertor) {
+static inline int post(request_t *request, ompi_communicator_t *comm, opal_convertor_t *convertor) {
     payload_t *payload = &request->payload;
     int error = prepare_payload(convertor, payload);
     if (error) return error;
@@ -11,8 +10,7 @@ static inline int post(request_t *request, ompi_communicator_t *comm, const nw_m
     request->lost_peer = false;
 
     OPAL_THREAD_LOCK(&lock);
-    nw_result result =
-        nw_start_recv(endpoint, from, payload->bytes, payload->len, request, &request->handle);
+    nw_result result = post_or_note(request);
     OPAL_THREAD_UNLOCK(&lock);
     if (result == NW_OK) return OMPI_SUCCESS;
     free_payload(payload);
@@ -21,8 +19,9 @@ static inline int post(request_t *request, ompi_communicator_t *comm, const nw_m
 
 int start_receive(mca_mtl_base_module_t *mtl UNUSED, ompi_communicator_t *comm, int from, int tag,
                   opal_convertor_t *convertor, mca_mtl_request_t *base) {
-    nw_match match = match_of(comm, from, tag);
-    return post((request_t *)base, comm, &match, convertor);
+    request_t *request = (request_t *)base;
+    request->match = match_of(comm, from, tag);
+    return post(request, comm, convertor);
 }
 
 // Looks once for a message, and sets it aside if there is a `claimed` to write its match to.
@@ -30,8 +29,10 @@ static int look(ompi_communicator_t *comm, nw_match from, nw_match *claimed, int
                 ompi_status_public_t *status) {
     nw_status seen = {0};
     OPAL_THREAD_LOCK(&lock);
-    nw_result result = claimed ? nw_claim(endpoint, &from, 0, claimed, &seen)
-                               : nw_probe(endpoint, &from, 0, &seen);
+    nw_result result = post_noted();
+    if (result == NW_OK)
+        result = claimed ? nw_claim(endpoint, &from, 0, claimed, &seen)
+                         : nw_probe(endpoint, &from, 0, &seen);
     OPAL_THREAD_UNLOCK(&lock);
 
     *found = result == NW_OK;
@@ -77,7 +78,9 @@ int claim(mca_mtl_base_module_t *mtl UNUSED, ompi_communicator_t *comm, int from
 int receive_claimed(mca_mtl_base_module_t *mtl UNUSED, opal_convertor_t *convertor,
                     ompi_message_t **message, mca_mtl_request_t *base) {
     nw_match *claimed = (*message)->req_ptr;
-    int error = post((request_t *)base, (*message)->comm, claimed, convertor);
+    request_t *request = (request_t *)base;
+    request->match = *claimed;
+    int error = post(request, (*message)->comm, convertor);
     if (error) return error;
     free(claimed);
     ompi_message_return(*message);

@@ -153,6 +153,21 @@ static void long_and_short_messages_keep_their_order_and_the_largest_tag(void) {
     free(out), free(in);
 }
 
+static void receives_match_in_the_order_posted(void) {
+    enum { MESSAGES = 700, ROOMY = 1000 };
+    static int got[MESSAGES][ROOMY];
+    MPI_Request requests[MESSAGES];
+    int found;
+    for (int n = 0; n < MESSAGES; n++) {
+        int source = n == 5 ? MPI_ANY_SOURCE : peer, room = n == 10 ? ROOMY : 1;
+        OK(MPI_Irecv(got[n], room, MPI_INT, source, 1, WORLD, &requests[n]));
+    }
+    for (int n = 0; n < MESSAGES; n++) OK(MPI_Send(&n, 1, MPI_INT, peer, 1, WORLD));
+    OK(MPI_Iprobe(peer, 1, WORLD, &found, NO_STATUS));
+    OK(MPI_Waitall(MESSAGES, requests, MPI_STATUSES_IGNORE));
+    for (int n = 0; n < MESSAGES; n++) CHECK(!found && got[n][0] == n);
+}
+
 static void a_wildcard_sees_no_collective_and_no_other_communicator(void) {
     MPI_Comm backwards;
     MPI_Request request;
@@ -293,6 +308,7 @@ int main(int argc, char **argv) {
         persistent_requests_carry_new_data_each_time,
         a_buffered_send_restarts_before_it_is_received,
         long_and_short_messages_keep_their_order_and_the_largest_tag,
+        receives_match_in_the_order_posted,
         a_wildcard_sees_no_collective_and_no_other_communicator,
         an_intercommunicator_names_ranks_of_the_other_side,
         a_probe_looks_and_a_matched_probe_takes,

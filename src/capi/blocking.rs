@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use super::envelope::{conclude, mode, nw_address, nw_match, nw_status, region, select};
 use super::handle::nw_endpoint;
-use super::result::nw_result::{self, NW_AGAIN, NW_OK};
+use super::result::nw_result::{self, NW_OK};
 use crate::protocol::{Held, Mode, Protocol, Target};
 
 /// Sends `len` bytes, and returns once they may be changed and need nothing more of this rank.
@@ -25,23 +25,6 @@ pub unsafe extern "C" fn nw_send(
             host.endpoint.send_and_wait(outgoing, mode, (payload, Held::Nothing))?;
         }
         Ok(NW_OK)
-    })
-}
-
-/// Sends a short message if that can be done here and now. Otherwise it does nothing, and returns
-/// `NW_AGAIN`. Repeating it need not help, so go on with `nw_send` or `nw_start_send`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn nw_try_send(
-    endpoint: nw_endpoint,
-    to: nw_address,
-    data: *const c_void,
-    len: usize,
-) -> nw_result {
-    endpoint.enter(|host| {
-        // SAFETY: the bytes are only read during this call.
-        let payload = unsafe { region(data, len) }?;
-        let outgoing = to.resolve(&host.endpoint, len)?;
-        Ok(if host.endpoint.send_express(&outgoing, &payload) { NW_OK } else { NW_AGAIN })
     })
 }
 
@@ -68,6 +51,9 @@ pub unsafe extern "C" fn nw_recv(
 }
 
 /// Sends and receives at once, so that ranks in a ring cannot block each other.
+///
+/// If the send fails, that is the error, and the receive is cancelled unless it has matched. The
+/// status is always the receive's, and after a cancel its source is `NW_ANY_SOURCE`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_send_recv(
     endpoint: nw_endpoint,
@@ -89,8 +75,9 @@ pub unsafe extern "C" fn nw_send_recv(
             && let Err(error) =
                 endpoint.send_and_wait(outgoing, Mode::Standard, (payload, Held::Nothing))
         {
-            endpoint.engine()?.abandon(receive);
-            return Ok(conclude(Err(error), status));
+            endpoint.engine()?.protocol.cancel(receive);
+            conclude(endpoint.finish(receive, "in a receive", Protocol::collect), status);
+            return Err(error);
         }
         Ok(conclude(endpoint.finish(receive, "in a receive", Protocol::collect), status))
     })

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use super::queue::Inbox;
-use super::result::nw_result::{self, NW_ERR_HANDLE, NW_ERR_INTERNAL};
+use super::result::nw_result::{self, NW_ERR_HANDLE};
 use super::result::{explain, guard};
 use crate::{Endpoint, Error, Result};
 
@@ -28,6 +28,14 @@ pub(super) struct Host {
     /// The same for all handles of one endpoint, and for no other. Never zero.
     pub family: u64,
     pub inbox: Arc<Inbox>,
+    /// How many tries have sent a message since this handle last looked for one.
+    pub burst: usize,
+}
+
+impl Host {
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self { endpoint, family: fresh_number(), inbox: Arc::default(), burst: 0 }
+    }
 }
 
 struct Slot {
@@ -75,15 +83,18 @@ impl nw_endpoint {
         Err(Error::system(format_args!("a process may have {NW_MAX_HANDLES} handles open")))
     }
 
-    /// Runs the body of a call. A panic leaves the engine in doubt, and so closes the handle.
+    /// Runs the body of a call.
     #[inline(always)]
     pub(super) fn enter(self, body: impl FnOnce(&mut Host) -> Result<nw_result>) -> nw_result {
         let Some(slot) = self.slot() else { return self.refuse() };
-        // SAFETY: the slot has this handle's host. Handles come only from C, which uses each on
-        // one thread at a time, and no call made with one calls back.
-        let host = unsafe { &mut *slot.host.load(Relaxed) };
-        let code = guard(|| body(host));
-        if code == NW_ERR_INTERNAL { self.discard() } else { code }
+        guard(|| {
+            let on_panic = Discard(self);
+            // SAFETY: the slot has this handle's host. Handles come only from C, which uses each
+            // on one thread at a time, and no call made with one calls back.
+            let outcome = body(unsafe { &mut *slot.host.load(Relaxed) });
+            std::mem::forget(on_panic);
+            outcome
+        })
     }
 
     /// Makes the handle stale, and gives its host.
@@ -108,13 +119,15 @@ impl nw_endpoint {
         // Acquire: pairs with the store in `new`.
         Some(Slot::of(self.id)).filter(|slot| self.id != 0 && slot.id.load(Acquire) == self.id)
     }
+}
 
-    #[cold]
-    fn discard(self) -> nw_result {
-        guard(|| {
-            drop(self.take());
-            Ok(NW_ERR_INTERNAL)
-        })
+/// A panic leaves the engine in doubt. Dropped while it unwinds, the endpoint waits for nothing,
+/// and its peers see a failure.
+struct Discard(nw_endpoint);
+
+impl Drop for Discard {
+    fn drop(&mut self) {
+        drop(self.0.take());
     }
 }
 
@@ -124,17 +137,20 @@ mod tests {
 
     use super::super::result::nw_error_message;
     use super::*;
-    use crate::{Settings, bootstrap};
+    use crate::{Settings, Source, Tag, bootstrap};
 
     #[test]
-    fn a_panic_becomes_an_error_and_closes_the_handle() {
-        let alone = Box::new(bootstrap::threads(1).into_iter().next().unwrap());
-        let endpoint = Endpoint::with_bootstrap(Settings::default(), alone).unwrap();
-        let handle = nw_endpoint::new(Host { endpoint, family: 1, inbox: Arc::default() }).unwrap();
+    fn a_panic_is_an_error_that_closes_the_handle_and_fails_the_rank() {
+        let join = |it| Endpoint::with_bootstrap(Settings::default(), Box::new(it)).unwrap();
+        let mut bootstraps = bootstrap::threads(2).into_iter();
+        let (mine, theirs) = (bootstraps.next().unwrap(), bootstraps.next().unwrap());
+        let peer = std::thread::spawn(move || join(theirs).recv(Source::Any, Tag(0), &mut 0u8));
+        let handle = nw_endpoint::new(Host::new(join(mine))).unwrap();
 
-        assert_eq!(handle.enter(|_| panic!("on {}", "purpose")), NW_ERR_INTERNAL);
+        assert_eq!(handle.enter(|_| panic!("on purpose")), nw_result::NW_ERR_INTERNAL);
         // SAFETY: the message is a C string until this thread's next error.
         assert_eq!(unsafe { CStr::from_ptr(nw_error_message()) }, c"a bug in nearwire: on purpose");
         assert_eq!(handle.enter(|_| Ok(nw_result::NW_OK)), NW_ERR_HANDLE);
+        assert!(matches!(peer.join().unwrap(), Err(Error::PeerFailed(_))));
     }
 }

@@ -27,6 +27,8 @@ mod loan;
 
 mod queue;
 
+mod express;
+
 mod probe;
 
 mod inspect;

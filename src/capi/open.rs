@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 
-use super::handle::{Host, fresh_number, nw_endpoint};
+use super::handle::{Host, nw_endpoint};
 use super::result::nw_result::{self, NW_OK};
 use super::result::{guard, required};
 use crate::bootstrap::{self, Bootstrap, Exchange};
@@ -121,7 +121,7 @@ pub extern "C" fn nw_share(endpoint: nw_endpoint, other: Option<&mut nw_endpoint
     endpoint.enter(|host| {
         let other = required(other, "other")?;
         let (endpoint, inbox) = (host.endpoint.share()?, host.inbox.clone());
-        *other = nw_endpoint::new(Host { endpoint, inbox, family: host.family })?;
+        *other = nw_endpoint::new(Host { endpoint, inbox, ..*host })?;
         Ok(NW_OK)
     })
 }
@@ -142,8 +142,7 @@ fn open(handle: Option<&mut nw_endpoint>, start: impl FnOnce() -> Result<Endpoin
     guard(|| {
         let handle = required(handle, "endpoint")?;
         *handle = nw_endpoint::NULL;
-        let (endpoint, family) = (start()?, fresh_number());
-        *handle = nw_endpoint::new(Host { endpoint, family, inbox: Default::default() })?;
+        *handle = nw_endpoint::new(Host::new(start()?))?;
         Ok(NW_OK)
     })
 }

@@ -50,7 +50,7 @@ pub unsafe extern "C" fn nw_poll(
         array(completions, capacity, "completions")?;
         let mut unwanted = 0;
         let count = required(count.or((capacity == 0).then_some(&mut unwanted)), "count")?;
-        *count = 0;
+        (*count, host.burst) = (0, 0);
         host.endpoint.progress()?;
 
         let Host { endpoint, inbox, .. } = host;

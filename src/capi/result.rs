@@ -41,7 +41,7 @@ pub enum nw_result {
     NW_ERR_DEADLOCK = -12,
     /// The endpoint was inherited through fork, and belongs to the parent.
     NW_ERR_FORKED = -13,
-    /// A bug in nearwire. The handle has been closed.
+    /// A bug in nearwire. The handle has been closed, and with the last one this rank has failed.
     NW_ERR_INTERNAL = -14,
 }
 

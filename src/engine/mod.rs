@@ -186,7 +186,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn take_from_ring(
+    pub fn take_from_ring(
         &mut self,
         selector: &Selector<'_>,
         buffer: &Region,

@@ -163,6 +163,29 @@ static void a_column_lands_in_a_list_of_pieces(void) {
     EXPECT(NW_ERR_INVALID, nw_start_send_layout(ep, to(1), &column, 0, NULL, requests));
 }
 
+static void a_list_can_be_sent_to_the_rank_itself(void) {
+    char got[7] = "";
+    nw_layout list = {.pieces = (nw_piece[]){{"abc", 3}, {"def", 3}}, .piece_count = 2};
+    nw_request request;
+    OK(nw_start_send_layout(ep, (nw_address){.rank = rank}, &list, NW_SYNCHRONOUS, NULL, &request));
+    OK(nw_recv(ep, &(nw_match){.source = rank}, got, 6, NULL));
+    OK(nw_wait(ep, &request, NW_FOREVER, NULL));
+    CHECK(!strcmp(got, "abcdef"));
+}
+
+static void a_try_moves_a_message_or_does_nothing(void) {
+    enum { ROUNDS = 1000 };
+    int got = -1;
+    EXPECT(NW_AGAIN, nw_try_recv(ep, from(1), &got, sizeof got, true, NULL));
+    meet();
+    for (int n = 0; n < ROUNDS; n++) {
+        if (nw_try_send(ep, to(1), &n, sizeof n) != NW_OK) OK(nw_send(ep, to(1), &n, sizeof n, 0));
+        if (nw_try_recv(ep, from(1), &got, sizeof got, true, NULL) != NW_OK)
+            OK(nw_recv(ep, from(1), &got, sizeof got, NULL));
+        CHECK(got == n);
+    }
+}
+
 static void a_loan_arrives_as_a_view(void) {
     enum { LEN = 200000, CONTEXT = 5 };
     nw_memory memory;
@@ -248,6 +271,14 @@ static void a_dead_peer_is_an_error_and_a_wildcard_goes_on(void) {
     OK(nw_send(ep, (nw_address){.rank = 0, .tag = 1}, "x", 1, 0));
     CHECK(next_completion().result == NW_OK && got == 'x');
 
+    // A send that fails neither loses the message that its receive has, nor waits for one.
+    nw_match myself = {.source = 0};
+    OK(nw_send(ep, (nw_address){.rank = 0}, "y", 1, 0));
+    EXPECT(NW_ERR_PEER_FAILED, nw_send_recv(ep, to(1), NULL, 0, &myself, &got, 1, &status));
+    CHECK(status.source == 0 && status.len == 1 && got == 'y');
+    EXPECT(NW_ERR_PEER_FAILED, nw_send_recv(ep, to(1), NULL, 0, &myself, &got, 1, &status));
+    CHECK(status.source == NW_ANY_SOURCE);
+
     EXPECT(NW_ERR_PEER_FAILED, nw_recv(ep, from(1), &got, 1, &status));
     uint32_t failed[2];
     size_t count;
@@ -272,6 +303,8 @@ int main(int argc, char **argv) {
         a_cancelled_receive_leaves_the_message,
         a_claimed_message_is_seen_by_its_claim_alone,
         a_column_lands_in_a_list_of_pieces,
+        a_list_can_be_sent_to_the_rank_itself,
+        a_try_moves_a_message_or_does_nothing,
         a_loan_arrives_as_a_view,
         a_subscription_gets_each_message_in_order,
         threads_use_shared_handles,

@@ -114,6 +114,12 @@ impl<M: Memory> Writer<M> {
         offset(&self.memory, self.position)
     }
 
+    /// The offset of the cell that is `cells` after that one.
+    #[inline]
+    pub fn offset_ahead(&self, cells: usize) -> usize {
+        offset(&self.memory, self.position.wrapping_add(cells.wrapping_mul(CELL) as u64))
+    }
+
     /// Whether the reader must be told of what was just committed.
     #[inline]
     pub fn reader_wants_bell(&self) -> bool {

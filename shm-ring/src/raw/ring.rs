@@ -55,6 +55,12 @@ impl Writer {
         prefetch::to_write(self.0.memory().bytes(self.0.next_offset()));
     }
 
+    /// As [`prefetch`](Self::prefetch), for the line that is `cells` further on.
+    #[inline]
+    pub fn prefetch_ahead(&self, cells: usize) {
+        prefetch::to_write(self.0.memory().bytes(self.0.offset_ahead(cells)));
+    }
+
     /// Whether the reader must be told of what was just committed. True for a new ring.
     #[inline]
     pub fn reader_wants_bell(&self) -> bool {

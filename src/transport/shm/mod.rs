@@ -154,6 +154,17 @@ impl Shm {
         true
     }
 
+    /// After a message of `len` bytes, takes the lines that the `nth` next ones like it will need.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub fn expect_more(&self, peer: Rank, len: usize, nth: std::ops::Range<usize>) {
+        if let Some(Some(neighbour)) = self.neighbours.get(peer.index())
+            && let Some(writer) = neighbour.writer.as_ref().filter(|_| len < ONE_LINE)
+        {
+            nth.for_each(|cells| writer.prefetch_ahead(cells));
+        }
+    }
+
     /// Looks up to `spins` times for the next frame from `peer`, and removes it if `take` wants it.
     /// It is the `last` if the caller will then return to the program.
     #[inline(always)]
