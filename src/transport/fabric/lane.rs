@@ -144,6 +144,14 @@ impl Lane {
         self.header_due = true;
     }
 
+    /// Acknowledges all that has arrived, so that a peer which closes later need not wait, and
+    /// reminds a silent peer of what was sent. Returns whether a packet to this rank was lost.
+    pub fn tick(&mut self) -> bool {
+        let remind = self.window.tick() && self.posted.is_empty();
+        self.header_due |= remind || self.inbox.unreported() > 0;
+        self.inbox.tick()
+    }
+
     /// From now on, asks the peer to acknowledge everything at once.
     pub fn urge(&mut self) {
         self.header_due |= !self.header.urgent && !self.is_settled();
@@ -160,7 +168,8 @@ impl Lane {
         let before = self.posted.len();
         while let Some(Draft { packet, len, frames }) = self.drafts.pop_front() {
             let (sequence, acknowledged) = (self.window.next(), self.inbox.expected());
-            let header = Header { sequence, acknowledged, ..self.header };
+            let trailing = self.posted.is_empty();
+            let header = Header { sequence, acknowledged, trailing, ..self.header };
             mailbox.bytes_mut(&packet)[..Header::LEN].copy_from_slice(&header.encode());
             let ordinal = self.retired.wrapping_add(self.posted.len() as u32);
             let token = u64::from(peer) << 32 | u64::from(ordinal);

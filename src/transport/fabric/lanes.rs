@@ -85,6 +85,18 @@ impl Lanes {
         }
     }
 
+    /// Gives every lane its [tick](Lane::tick).
+    pub fn tick(&mut self, mailbox: &mut Mailbox) {
+        for index in 0..self.known.len() {
+            let (peer, mut lost) = (self.known[index], false);
+            self.update(peer, |lane| lost = lane.tick());
+            if lost {
+                self.fail(mailbox, peer, "the network lost a packet from it".into());
+            }
+        }
+        self.flush(mailbox);
+    }
+
     /// Queues a note. It leaves with the next record to `peer`, or at the next flush.
     pub fn note(&mut self, peer: Rank, note: &Note) {
         self.update(peer, |lane| lane.note(note));

@@ -75,7 +75,8 @@ impl Fabric {
     fn open_lane(&mut self, peer: Rank) -> Result<(), String> {
         let address = self.mailbox.insert(&self.roster.card(peer)?.name);
         let Job { key, rank: source, .. } = self.job;
-        let header = Header { key, source, sequence: 0, acknowledged: 0, urgent: false };
+        let header =
+            Header { key, source, sequence: 0, acknowledged: 0, urgent: false, trailing: false };
         self.lanes.insert(peer, Lane::new(address.map_err(|error| error.to_string())?, header));
         Ok(())
     }
@@ -108,16 +109,6 @@ impl Fabric {
             }
         }
     }
-
-    /// Acknowledges all that has arrived, so that a peer which closes later need not wait.
-    fn acknowledge_all(&mut self) {
-        self.lanes.update_all(|lane| {
-            if lane.inbox.unreported() > 0 {
-                lane.acknowledge_soon();
-            }
-        });
-        self.lanes.flush(&mut self.mailbox);
-    }
 }
 
 /// Delivers a packet's records when their turn comes. `None` if the packet makes no sense.
@@ -132,6 +123,9 @@ fn accept(
     let peer = header.source;
     let lane = lanes.get_mut(peer)?;
     lane.acknowledged(header.acknowledged);
+    if header.trailing {
+        lane.inbox.sent_before(header.sequence);
+    }
     if !records.is_empty() {
         match lane.inbox.arrive(header.sequence, records) {
             Arrival::Due => deliver(peer, records, lanes, bulk, events)?,
@@ -258,7 +252,7 @@ impl Transport for Fabric {
         if !std::mem::take(&mut self.pool_had_room) && self.mailbox.available() == 0 {
             let _ = self.mailbox.add_sends(self.mailbox.pool().sends);
         }
-        self.acknowledge_all();
+        self.lanes.tick(&mut self.mailbox);
     }
 
     fn prepare_nap(&mut self) -> Option<Nap> {

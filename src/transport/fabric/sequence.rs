@@ -12,6 +12,13 @@ pub(super) const WINDOW: u32 = 4 << 20;
 /// window filled.
 const HORIZON: u32 = 2 * WINDOW;
 
+/// After how many ticks without an answer a sender says what it has sent.
+pub(super) const REMINDER_TICKS: u32 = 8;
+
+/// For how many ticks a receiver waits for what has left its sender, before it counts as lost.
+/// Ticks pass only while a rank polls, so a busy one misjudges nothing.
+pub(super) const LOSS_TICKS: u32 = 30;
+
 /// Close to the wrap, so that every job crosses it early.
 const FIRST: u32 = 0u32.wrapping_sub(WINDOW / 8);
 
@@ -24,11 +31,13 @@ fn weight(records_len: usize) -> u32 {
 pub(super) struct Window {
     next: u32,
     acknowledged: u32,
+    /// Since the last packet with records.
+    ticks: u32,
 }
 
 impl Window {
     pub fn new() -> Self {
-        Self { next: FIRST, acknowledged: FIRST }
+        Self { next: FIRST, acknowledged: FIRST, ticks: 0 }
     }
 
     /// The number of the next packet.
@@ -40,6 +49,15 @@ impl Window {
     #[inline]
     pub fn advance(&mut self, records_len: usize) {
         self.next = self.next.wrapping_add(weight(records_len));
+        if records_len > 0 {
+            self.ticks = 0;
+        }
+    }
+
+    /// Counts a tick. Returns whether the peer is due a reminder, which it is ever more rarely.
+    pub fn tick(&mut self) -> bool {
+        self.ticks = self.ticks.wrapping_add(1);
+        self.unacknowledged() > 0 && self.ticks >= REMINDER_TICKS && self.ticks.is_power_of_two()
     }
 
     #[inline]
@@ -82,11 +100,13 @@ pub(super) struct Inbox {
     early: Vec<(u32, Vec<u8>)>,
     /// The peer is closing, and waits for acknowledgements.
     urged: bool,
+    /// A packet that has left the peer and not arrived, and for how many ticks that has been known.
+    missing: Option<(u32, u32)>,
 }
 
 impl Inbox {
     pub fn new() -> Self {
-        Self { expected: FIRST, reported: FIRST, early: Vec::new(), urged: false }
+        Self { expected: FIRST, reported: FIRST, early: Vec::new(), urged: false, missing: None }
     }
 
     #[inline]
@@ -110,6 +130,23 @@ impl Inbox {
     #[inline]
     pub fn mark_reported(&mut self) {
         self.reported = self.expected;
+    }
+
+    /// Notes that everything before `number` has left the peer.
+    #[inline]
+    pub fn sent_before(&mut self, number: u32) {
+        if (1..=HORIZON).contains(&number.wrapping_sub(self.expected))
+            && self.missing.is_none_or(|(missing, _)| missing != self.expected)
+        {
+            self.missing = Some((self.expected, 0));
+        }
+    }
+
+    /// Counts a tick. Returns whether a packet has been lost, as when a connection is reset.
+    pub fn tick(&mut self) -> bool {
+        let still = self.missing.filter(|&(missing, _)| missing == self.expected);
+        self.missing = still.map(|(missing, ticks)| (missing, ticks.saturating_add(1)));
+        self.missing.is_some_and(|(_, ticks)| ticks == LOSS_TICKS)
     }
 
     /// Places a packet that has records.

@@ -54,6 +54,8 @@ struct Transfer {
     offset: usize,
     /// When the receiver said `Done`, if the provider still had the sender's buffer.
     done_since: Option<Instant>,
+    /// How many ticks ago this side learnt that the latest piece had left the sender.
+    ticks_since_sent: Option<u32>,
 }
 
 /// The incoming transfers from one peer, by token.
@@ -120,7 +122,13 @@ impl Bulk {
     /// As for [`Transport::place`](crate::transport::Transport::place).
     pub unsafe fn place(&mut self, placement: Placement, lanes: &mut Lanes) {
         let Placement { peer, key, token, incoming, .. } = placement;
-        let transfer = Transfer { placement, stage: Stage::Waiting, offset: 0, done_since: None };
+        let transfer = Transfer {
+            placement,
+            stage: Stage::Waiting,
+            offset: 0,
+            done_since: None,
+            ticks_since_sent: None,
+        };
         self.transfers.insert(token, transfer);
         self.tokens.insert((peer, key, incoming), token);
         if incoming {
@@ -246,7 +254,8 @@ impl Bulk {
 
     /// Acts on a note from `peer`. A request may come before its transfer is placed.
     pub fn note(&mut self, peer: Rank, Note { key, news }: Note, lanes: &mut Lanes) {
-        let token = self.tokens.get(&(peer, key, news == News::Withdrawn)).copied();
+        let token =
+            self.tokens.get(&(peer, key, matches!(news, News::Withdrawn | News::Sent))).copied();
         if matches!(news, News::Done | News::Declined) {
             self.requests.remove(&(peer, key));
         }
@@ -269,6 +278,9 @@ impl Bulk {
             (News::Declined | News::Withdrawn, Some(token)) => {
                 self.take_back(token, lanes);
                 self.end(token, Some(Err(Error::Withdrawn { rank: peer })), lanes);
+            }
+            (News::Sent, Some(token)) => {
+                self.transfers.entry(token).and_modify(|each| each.ticks_since_sent = Some(0));
             }
             (_, None) => {}
         }
@@ -324,6 +336,7 @@ impl Bulk {
             return self.detour(token, lanes);
         }
         transfer.offset += len;
+        transfer.ticks_since_sent = (!incoming).then_some(0);
         if transfer.done_since.is_some() || (incoming && transfer.offset == buffer.len()) {
             self.end(token, Some(Ok(())), lanes);
         } else if incoming {

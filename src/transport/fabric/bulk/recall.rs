@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use super::{Bulk, Stage, Transfer};
 use crate::Rank;
-use crate::transport::Events;
 use crate::transport::fabric::lanes::Lanes;
+use crate::transport::fabric::sequence::{LOSS_TICKS, REMINDER_TICKS};
+use crate::transport::fabric::wire::packet::{News, Note};
+use crate::transport::{Events, Placement};
 
 /// How long the provider has to honour a cancellation.
 const CANCEL_PATIENCE: Duration = Duration::from_millis(20);
@@ -33,8 +35,30 @@ impl Bulk {
     /// but whose completion waits for a receiver that no longer polls.
     pub fn tick(&mut self, now: Instant, lanes: &mut Lanes, events: &mut impl Events) {
         self.collect(lanes);
+        self.chase_pieces(lanes);
         let overdue = |since| now.saturating_duration_since(since) > COMPLETION_PATIENCE;
         self.cut_short(|transfer| transfer.done_since.is_some_and(overdue), lanes, events);
+    }
+
+    /// A connection that is reset can swallow a piece without an error on either side. So a sender
+    /// that hears nothing says so, and a receiver that then waits in vain takes the detour.
+    fn chase_pieces(&mut self, lanes: &mut Lanes) {
+        let mut lost = false;
+        for transfer in self.transfers.values_mut() {
+            let Placement { peer, key, incoming, .. } = transfer.placement;
+            let Some(ticks) = &mut transfer.ticks_since_sent else { continue };
+            *ticks = ticks.saturating_add(1);
+            match (incoming, transfer.stage, *ticks) {
+                (false, Stage::Waiting, REMINDER_TICKS) => {
+                    lanes.note(peer, &Note { key, news: News::Sent })
+                }
+                (true, Stage::Posted(_), LOSS_TICKS) => lost = true,
+                _ => {}
+            }
+        }
+        if lost {
+            self.close_port(lanes);
+        }
     }
 
     fn cut_short(

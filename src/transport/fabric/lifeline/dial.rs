@@ -46,6 +46,12 @@ impl Dial {
         self.attempts > 1 || self.last_error.is_some()
     }
 
+    /// Whether it is this process that lacks descriptors or memory, which says nothing of the host.
+    pub fn is_starved(&self) -> bool {
+        let code = self.last_error.as_ref().and_then(io::Error::raw_os_error);
+        matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
+    }
+
     /// Does what is due, without waiting. An attempt is looked at before it is timed out, so it
     /// does not matter how long ago the last call was.
     pub fn advance(&mut self, now: Instant) -> Option<Answer> {

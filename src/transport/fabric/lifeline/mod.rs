@@ -142,6 +142,10 @@ impl Lifelines {
                     }
                     Err(error) => format!("it cannot be watched: {error}"),
                 },
+                Some(Answer::Unreachable(_)) if dial.is_starved() => {
+                    self.dials.push((peer, Dial::new(dial.to, self.patience)));
+                    continue;
+                }
                 Some(Answer::Refused) => "its process has ended".into(),
                 Some(Answer::Unreachable(why)) => format!("its host cannot be reached: {why}"),
             };

@@ -75,7 +75,14 @@ fn frames_that_have_left_need_no_more_polling_even_behind_a_flood(provider: &str
 fn packets_from_outside_the_job_are_dropped(provider: &str) {
     let mut job = start(provider, 2);
     let sequence = Window::new().next();
-    let honest = Header { key: 0xfeed, source: Rank(0), sequence, acknowledged: 0, urgent: false };
+    let honest = Header {
+        key: 0xfeed,
+        source: Rank(0),
+        sequence,
+        acknowledged: 0,
+        urgent: false,
+        trailing: false,
+    };
     let mut frame = [7; Record::PREFIX + 5];
     Record::frame(&mut frame);
     let headers = [Header { key: 1, ..honest }, Header { source: Rank(2), ..honest }];

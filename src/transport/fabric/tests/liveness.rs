@@ -4,9 +4,12 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
+use nearwire_fabric::Event;
+
 use super::{Member, introduce, loopback, on_every_provider, run, run_for, start, start_with};
 use crate::Rank;
 use crate::transport::fabric::wire::hello::{Farewell, Hello};
+use crate::transport::fabric::wire::packet::Header;
 use crate::transport::{Departure, Transport};
 
 on_every_provider!(
@@ -129,6 +132,22 @@ fn a_peer_that_is_disowned_counts_this_rank_as_failed() {
     job[1].fabric.disown(Rank(0));
     job[0].awaited.anyone = true;
     assert!(matches!(departure(&mut job), (Rank(1), Departure::Failed(_))));
+}
+
+#[test]
+fn a_packet_that_the_provider_loses_fails_both_ranks() {
+    let mut job = start("net", 2);
+    introduce(&mut job, 0, 1);
+    run_for(&mut job, Duration::from_millis(100));
+    assert!(job[1].send(0, b"swallowed"));
+    let mailbox = &mut job[0].fabric.mailbox;
+    run(&mut [], |_| {
+        mailbox.progress().unwrap();
+        matches!(mailbox.next_event(), Some(Event::Received { len, .. }) if len > Header::LEN)
+    });
+    let (_, Departure::Failed(cause)) = departure(&mut job) else { panic!("not failed") };
+    assert!(cause.contains("lost a packet"), "{cause}");
+    run(&mut job, |job| !job[1].log.departed.is_empty());
 }
 
 #[test]

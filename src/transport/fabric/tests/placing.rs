@@ -123,6 +123,20 @@ fn a_peer_that_dies_in_a_transfer_harms_no_other(provider: &str) {
 }
 
 #[test]
+fn a_piece_that_the_provider_loses_is_sent_again() {
+    let (mut source, mut target) = (pattern(4, 10_000), vec![0; 10_000]);
+    let mut job = start("net", 2);
+    job[1].place(0, 1, &mut target, true);
+    let endpoint = job[1].fabric.bulk.endpoint().unwrap();
+    endpoint.cancel(1);
+    let mut swallowed = false;
+    run(&mut [], |_| endpoint.poll(|_| swallowed = true).is_ok() && swallowed);
+    job[0].place(1, 1, &mut source, false);
+    run(&mut job, |job| job.iter().all(|member| member.log.placed == [(1, Ok(()))]));
+    assert!(source == target);
+}
+
+#[test]
 fn transfers_past_what_the_provider_holds_are_copied() {
     const PEERS: u32 = 25;
     let mut source = pattern(9, 100_000);

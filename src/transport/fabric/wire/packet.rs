@@ -14,15 +14,20 @@ pub(crate) struct Header {
     pub acknowledged: u32,
     /// The source asks for an acknowledgement at once.
     pub urgent: bool,
+    /// Every earlier packet had left the source, and so needs nothing more of it to arrive.
+    pub trailing: bool,
 }
 
 impl Header {
     pub const LEN: usize = 32;
     const URGENT: u32 = 1 << 31;
+    const TRAILING: u32 = 1 << 30;
 
     #[inline]
     pub fn encode(self) -> [u8; Self::LEN] {
-        let source = self.source.0 | if self.urgent { Self::URGENT } else { 0 };
+        let source = self.source.0
+            | (u32::from(self.urgent) * Self::URGENT)
+            | (u32::from(self.trailing) * Self::TRAILING);
         let mut out = [0; Self::LEN];
         out[..4].copy_from_slice(&WIRE_VERSION.to_le_bytes());
         out[4..20].copy_from_slice(&self.key.to_le_bytes());
@@ -41,8 +46,9 @@ impl Header {
         }
         let key = u128::from_le_bytes(reader.array()?);
         let (source, sequence, acknowledged) = (reader.u32()?, reader.u32()?, reader.u32()?);
-        let (source, urgent) = (Rank(source & !Self::URGENT), source & Self::URGENT != 0);
-        Some((Self { key, source, sequence, acknowledged, urgent }, reader.0))
+        let (urgent, trailing) = (source & Self::URGENT != 0, source & Self::TRAILING != 0);
+        let source = Rank(source & !(Self::URGENT | Self::TRAILING));
+        Some((Self { key, source, sequence, acknowledged, urgent, trailing }, reader.0))
     }
 }
 
@@ -53,6 +59,7 @@ const DETOUR: u8 = 3;
 const DONE: u8 = 4;
 const DECLINED: u8 = 5;
 const WITHDRAWN: u8 = 6;
+const SENT: u8 = 7;
 
 /// One item of a packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,7 +79,7 @@ pub(crate) struct Note {
     pub news: News,
 }
 
-/// All but the last come from the receiver, whose final word is `Done` or `Declined`.
+/// All but the last two come from the receiver, whose final word is `Done` or `Declined`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum News {
     /// A tagged receive is posted.
@@ -85,6 +92,8 @@ pub(crate) enum News {
     Declined,
     /// The sender has taken its buffer back.
     Withdrawn,
+    /// The piece left the sender a while ago.
+    Sent,
 }
 
 /// The part of a payload that one tagged receive waits for.
@@ -140,6 +149,7 @@ impl<'a> Record<'a> {
             DONE => News::Done,
             DECLINED => News::Declined,
             WITHDRAWN => News::Withdrawn,
+            SENT => News::Sent,
             _ => return None,
         };
         body.0.is_empty().then_some(Self::Note(Note { key, news }))
@@ -161,6 +171,7 @@ impl Note {
             News::Done => DONE,
             News::Declined => DECLINED,
             News::Withdrawn => WITHDRAWN,
+            News::Sent => SENT,
         };
         begin(kind, &mut record);
         record

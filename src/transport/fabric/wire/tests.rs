@@ -28,19 +28,20 @@ fn card() -> impl Strategy<Value = Card> {
 fn note() -> impl Strategy<Value = Note> {
     let ready = (any::<[u64; 3]>(), bytes(255))
         .prop_map(|([offset, len, tag], name)| News::Ready(Piece { offset, len, tag, name }));
-    let plain = vec![News::Detour, News::Done, News::Declined, News::Withdrawn];
+    let plain = vec![News::Detour, News::Done, News::Declined, News::Withdrawn, News::Sent];
     (any::<u64>(), prop_oneof![ready, prop::sample::select(plain)])
         .prop_map(|(key, news)| Note { key, news })
 }
 
 fn header() -> impl Strategy<Value = Header> {
-    (any::<(u128, u32, u32, bool)>(), 0..1u32 << 20).prop_map(
-        |((key, sequence, acknowledged, urgent), source)| Header {
+    (any::<(u128, u32, u32, bool, bool)>(), 0..1u32 << 20).prop_map(
+        |((key, sequence, acknowledged, urgent, trailing), source)| Header {
             key,
             source: Rank(source),
             sequence,
             acknowledged,
             urgent,
+            trailing,
         },
     )
 }
