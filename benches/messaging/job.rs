@@ -2,6 +2,7 @@
 
 use std::env;
 use std::process::{Child, Command};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use nearwire::{Endpoint, Rank, Settings, Tag};
@@ -13,6 +14,9 @@ use crate::patterns::Pattern;
 /// A pattern, a size and a count; or nothing, which ends the job.
 const ORDER: Tag = Tag(u64::MAX);
 const HELLO: Tag = Tag(u64::MAX - 1);
+
+/// What this process was allowed before it pinned itself.
+static CPUS: LazyLock<CpuSet> = LazyLock::new(|| sched_getaffinity(None).unwrap());
 
 /// How many ranks share rank 0's node, and how many are on another.
 #[derive(Clone, Copy)]
@@ -30,7 +34,7 @@ pub struct Job {
 pub struct Running {
     endpoint: Endpoint,
     others: Vec<Child>,
-    cpus: CpuSet,
+
     _rendezvous: TempDir,
 }
 
@@ -51,6 +55,15 @@ impl Running {
         endpoint.send(Rank(1), ORDER, &[pattern as u64, size as u64, messages]).unwrap();
         pattern.run(endpoint, size, messages).unwrap()
     }
+
+    /// How long a message from rank 2 waits before rank 0, busy with rank 1, takes it in.
+    pub fn interrupt(&mut self) -> Duration {
+        let order = [Pattern::Interrupted as u64, 8, 1];
+        for rank in [Rank(2), Rank(1)] {
+            self.endpoint.send(rank, ORDER, &order).unwrap();
+        }
+        Pattern::Interrupted.run(&mut self.endpoint, 8, 1).unwrap()
+    }
 }
 
 impl Drop for Running {
@@ -63,11 +76,11 @@ impl Drop for Running {
             std::thread::sleep(Duration::from_millis(1));
         }
         assert!(self.others.iter_mut().all(|child| child.wait().unwrap().success()));
-        sched_setaffinity(None, &self.cpus).unwrap();
     }
 }
 
 fn start(Shape { local, remote }: Shape) -> Running {
+    sched_setaffinity(None, &CPUS).unwrap();
     let (size, rendezvous) = (local + remote, TempDir::new().unwrap());
     let spawn = |rank: u32| {
         Command::new(env::current_exe().unwrap())
@@ -79,10 +92,10 @@ fn start(Shape { local, remote }: Shape) -> Running {
             .unwrap()
     };
     let others = (1..size).map(spawn).collect();
-    let cpus = sched_getaffinity(None).unwrap();
+
     let settings = Settings::from_env().unwrap().rendezvous(rendezvous.path());
     let endpoint = join(settings.size(size).rank(0).node("near"));
-    Running { endpoint, others, cpus, _rendezvous: rendezvous }
+    Running { endpoint, others, _rendezvous: rendezvous }
 }
 
 /// Joins the job, pins the two ranks that work, and connects them to all the others.
@@ -90,8 +103,7 @@ fn join(settings: Settings) -> Endpoint {
     let mut endpoint = Endpoint::new(settings.interface("lo")).unwrap();
     let (rank, size) = (endpoint.rank(), endpoint.size());
     if rank.0 < 2 {
-        let allowed = sched_getaffinity(None).unwrap();
-        let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+        let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| CPUS.is_set(cpu));
         let mut own = CpuSet::new();
         own.set(cpus.nth(rank.index()).expect("a benchmark needs two CPUs"));
         sched_setaffinity(None, &own).unwrap();

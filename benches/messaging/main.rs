@@ -1,9 +1,11 @@
 //! criterion benchmarks between real processes, through the public API, with verified payloads.
 //!
-//! `cargo bench --bench messaging [FILTER]`. This process is rank 0, and starts the others.
+//! `cargo bench --bench messaging [FILTER]`. This process is rank 0, and starts the others. With
+//! `-- ratios` it prints the [`ratios`] instead.
 
 mod job;
 mod patterns;
+mod ratios;
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 
@@ -16,6 +18,9 @@ const FABRIC: Shape = Shape { local: 1, remote: 1 };
 fn main() {
     if job::serve_if_started_as_a_rank() {
         return;
+    }
+    if std::env::args().any(|argument| argument == "ratios") {
+        return ratios::print();
     }
     let mut criterion = Criterion::default().configure_from_args();
     for (transport, shape) in [("shm", SHM), ("fabric", FABRIC)] {
@@ -34,13 +39,6 @@ fn main() {
     }
     drop(job);
 
-    // The same two ranks as in shm/latency/8, with others looking on.
-    let mut job = Job::new(Shape { local: 128, remote: 0 });
-    measure(&mut criterion, &mut job, ("idle-local-peers", "latency"), Pattern::PingPong, 8);
-    drop(job);
-    let mut job = Job::new(Shape { local: 2, remote: 1 });
-    measure(&mut criterion, &mut job, ("idle-remote-peer", "latency"), Pattern::PingPong, 8);
-    drop(job);
     criterion.final_summary();
 }
 

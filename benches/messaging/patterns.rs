@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nearwire::{Endpoint, Rank, Result, Tag};
+use rustix::time::{ClockId, clock_gettime};
 
 const DATA: Tag = Tag(1 << 32);
 const ACK: Tag = Tag(2 << 32);
@@ -22,17 +23,20 @@ pub enum Pattern {
     Posted,
     /// `size` messages are unexpected, and received in reverse order.
     Early,
+    /// Ranks 0 and 1 play ping-pong until a message from rank 2 has reached rank 0.
+    Interrupted,
 }
 
 impl Pattern {
-    pub const ALL: [Self; 5] =
-        [Self::PingPong, Self::Loans, Self::Windows, Self::Posted, Self::Early];
+    pub const ALL: [Self; 6] =
+        [Self::PingPong, Self::Loans, Self::Windows, Self::Posted, Self::Early, Self::Interrupted];
 
     /// Runs whole rounds, and scales their time to `messages`.
     pub fn run(self, ep: &mut Endpoint, size: usize, messages: u64) -> Result<Duration> {
         let (words, per_round) = match self {
             Self::PingPong => (size / 8, 2),
             Self::Loans => (0, 2),
+            Self::Interrupted => return interrupted(ep),
             Self::Windows => (WINDOW, WINDOW),
             Self::Posted | Self::Early => (size, size),
         };
@@ -42,7 +46,9 @@ impl Pattern {
         let start = Instant::now();
         for round in 0..rounds {
             match self {
-                Self::PingPong => ping_pong(ep, &mut outgoing, &mut incoming, round)?,
+                Self::PingPong | Self::Interrupted => {
+                    ping_pong(ep, &mut outgoing, &mut incoming, round)?
+                }
                 Self::Loans => loans(ep, size / 8, round)?,
                 Self::Windows => window(ep, &mut incoming, round)?,
                 Self::Posted => deep_queue(ep, &mut incoming, round, Rank(1))?,
@@ -132,4 +138,40 @@ fn deep_queue(ep: &mut Endpoint, words: &mut [u64], round: u64, leader: Rank) ->
     })?;
     assert!(words.iter().zip(round..).all(|(&word, value)| word == value));
     acknowledge(ep, Rank(1))
+}
+
+/// On rank 0, the time from the end of rank 2's send until the engine has the message.
+fn interrupted(ep: &mut Endpoint) -> Result<Duration> {
+    const PAUSE: Duration = Duration::from_millis(2);
+    let now = || Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap();
+    let (mut going, mut sent_at) = (1u64, 0u64);
+    match ep.rank() {
+        Rank(0) => {
+            let before = ep.snapshot()?.fabric.received;
+            let mut seen_at = now();
+            while going == 1 {
+                going = u64::from(ep.snapshot()?.fabric.received == before);
+                seen_at = now();
+                ep.send(Rank(1), DATA, &going)?;
+                ep.recv(Rank(1), DATA, &mut 0u64)?;
+            }
+            ep.recv(Rank(2), DATA, &mut 0u64)?;
+            ep.recv(Rank(2), ACK, &mut sent_at)?;
+            return Ok(seen_at.saturating_sub(Duration::from_nanos(sent_at)));
+        }
+        Rank(1) => {
+            while going == 1 {
+                ep.recv(Rank(0), DATA, &mut going)?;
+                ep.send(Rank(0), DATA, &going)?;
+            }
+        }
+        _ => {
+            std::thread::sleep(PAUSE);
+            ep.send(Rank(0), DATA, &going)?;
+            sent_at = now().as_nanos() as u64;
+            std::thread::sleep(PAUSE);
+            ep.send(Rank(0), ACK, &sent_at)?;
+        }
+    }
+    Ok(Duration::ZERO)
 }

@@ -42,7 +42,7 @@ pub unsafe extern "C" fn nw_recv(
         let endpoint = &mut host.endpoint;
         // SAFETY: the operation ends before this call returns.
         let (buffer, selector) = (unsafe { region(buffer, capacity) }?, select(from, endpoint)?);
-        let express = endpoint.sole().and_then(|it| it.receive_express(&selector, &buffer, true));
+        let express = endpoint.sole().and_then(|it| it.receive_express(&selector, &buffer));
         Ok(conclude(
             express.map_or_else(|| endpoint.receive_and_wait(selector, buffer), Ok),
             status,

@@ -93,7 +93,7 @@ impl Endpoint {
         let (from, tags) = (from.into(), tags.into());
         let selector = from.select(tags, self.size)?;
         if let Some(engine) = self.sole()
-            && let Some(status) = engine.receive_express(&selector, &region, true)
+            && let Some(status) = engine.receive_express(&selector, &region)
         {
             return Ok(status);
         }

@@ -8,6 +8,7 @@ use super::Endpoint;
 use super::blocking::allocate;
 use super::wait::Wait;
 use crate::buffer::Region;
+use crate::engine::Engine;
 use crate::protocol::{Held, Mode, Target};
 use crate::{Error, Loan, Peer, Result, Source, Tag, Tags, View};
 
@@ -49,11 +50,19 @@ impl Endpoint {
         tag: Tag,
         loan: Loan<T>,
     ) -> Result<()> {
-        let own = self.observe()?.protocol.pools.is_own(loan.block());
-        let block = loan.into_block();
+        let mut block = loan.into_block();
+        let outgoing = self.address(to.into(), tag, block.bytes().len())?;
+        let own = self.observe()?.protocol.pools.is_own(&block);
+        if let Some(Engine { protocol, wire, .. }) = self.sole().filter(|_| own) {
+            let Some(unsent) = protocol.lend_express(wire, outgoing.to, outgoing.label, block)
+            else {
+                return Ok(());
+            };
+            block = unsent;
+        }
         // SAFETY: the block outlives the operation, whether that owns it or this call does.
         let payload = unsafe { Region::of(block.bytes()) };
-        let outgoing = self.address(to.into(), tag, payload.len())?;
+
         let (held, _kept) =
             if own { (Held::Block(block), None) } else { (Held::Nothing, Some(block)) };
         self.send_and_wait(outgoing, Mode::Buffered, (payload, held))
@@ -65,7 +74,12 @@ impl Endpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<View<T>> {
-        self.receive_held::<T>(from.into(), tags.into(), Target::View(allocate::<T>)).map(View::new)
+        let (from, tags) = (from.into(), tags.into());
+        let selector = from.select(tags, self.size)?;
+        match self.sole().and_then(|engine| engine.view_express(&selector, size_of::<T>())) {
+            Some(lent) => Ok(View::new(lent)),
+            None => self.receive_held::<T>(from, tags, Target::View(allocate::<T>)).map(View::new),
+        }
     }
 
     fn lend<T: Pod>(&mut self, count: usize, timeout: Option<Duration>) -> Result<Loan<T>> {

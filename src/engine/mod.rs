@@ -4,6 +4,7 @@
 mod backoff;
 mod callbacks;
 mod close;
+mod express;
 pub(crate) mod startup;
 
 use std::sync::Arc;
@@ -17,17 +18,13 @@ pub(crate) use callbacks::{Callbacks, Handler, Orphans, Work};
 use crate::bootstrap::Bootstrap;
 use crate::buffer::Region;
 use crate::envelope::Context;
-use crate::protocol::{Held, Label, Mode, ONE_LINE, OpId, Protocol, Selector, Snapshot, Target};
+use crate::protocol::{Held, Label, Mode, OpId, Protocol, Selector, Snapshot, Target};
 use crate::transport::{Awaited, Connections, Transport};
-use crate::{Error, Rank, Result, Settings, Status, Tag};
+use crate::{Error, Rank, Result, Settings};
 
 /// How often slow things are looked after, and so the longest nap.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 const POLLS_PER_CLOCK: u32 = 64;
-/// How many receives may go straight to one ring before everything else gets a turn.
-const EXPRESS_RUN: u32 = 64;
-/// How often such a receive looks at its ring before it becomes an ordinary one: a microsecond or two.
-const EXPRESS_SPINS: u32 = 2048;
 
 pub(crate) struct Engine {
     pub protocol: Protocol,
@@ -114,23 +111,6 @@ impl Engine {
         self.protocol.flush(&mut self.wire)
     }
 
-    /// Sends a short message with no operation behind it, if it can complete here and now.
-    #[inline(always)]
-    pub fn send_express(&mut self, to: Rank, label: Label, payload: &Region) -> bool {
-        // Only the one-line case is worth its size at every call site.
-        if label.len <= ONE_LINE {
-            return self.wire.shm.reaches(to)
-                && self.protocol.send_express(&mut self.wire, to, label, payload);
-        }
-        self.send_express_long(to, label.context, label.tag, *payload)
-    }
-
-    #[inline(never)]
-    fn send_express_long(&mut self, to: Rank, context: Context, tag: Tag, payload: Region) -> bool {
-        let label = Label { context, tag, len: payload.len() };
-        self.protocol.send_express(&mut self.wire, to, label, &payload)
-    }
-
     /// Starts a send to a rank that exists. `shown` is the sender in its status.
     pub fn send(
         &mut self,
@@ -147,73 +127,6 @@ impl Engine {
         let id = self.protocol.send(&mut self.wire, (to, shown), label, mode, payload);
         self.flush();
         id
-    }
-
-    /// Receives straight from a local peer's ring, if nothing else is going on and the next frame
-    /// is the message, whole. With `spin`, it waits a moment for that frame.
-    #[inline(always)]
-    pub fn receive_express(
-        &mut self,
-        selector: &Selector<'_>,
-        buffer: &Region,
-        spin: bool,
-    ) -> Option<Status> {
-        if self.express_left == 0 {
-            self.end_express_run();
-        }
-        self.express_left -= 1;
-        self.take_from_ring(selector, buffer, spin, true)
-    }
-
-    /// As [`receive_express`](Self::receive_express) for each in turn. Returns how many it could.
-    #[inline]
-    pub fn receive_run<'a>(
-        &mut self,
-        mut receives: impl ExactSizeIterator<Item = (Selector<'a>, &'a Region)>,
-    ) -> usize {
-        let mut done = 0;
-        while let Some((selector, buffer)) = receives.next() {
-            if self.take_from_ring(&selector, buffer, true, receives.len() == 0).is_none() {
-                return done;
-            }
-            done += 1;
-        }
-        self.express_left = self.express_left.saturating_sub(done as u32);
-        if self.express_left == 0 {
-            self.end_express_run();
-        }
-        done
-    }
-
-    #[inline(always)]
-    pub fn take_from_ring(
-        &mut self,
-        selector: &Selector<'_>,
-        buffer: &Region,
-        spin: bool,
-        last: bool,
-    ) -> Option<Status> {
-        let from = selector.pattern.source?;
-        if !self.protocol.is_idle_for(from) {
-            return None;
-        }
-        let spins = if spin && !self.competition.contended { EXPRESS_SPINS } else { 1 };
-        let protocol = &mut self.protocol;
-        let status = self.wire.shm.take_next(
-            from,
-            spins,
-            last,
-            #[inline(always)]
-            |frame| protocol.receive_express(from, frame, selector, buffer),
-        )?;
-        self.flush();
-        Some(status)
-    }
-
-    #[cold]
-    fn end_express_run(&mut self) {
-        self.express_left = EXPRESS_RUN;
-        self.progress();
     }
 
     #[inline(always)]

@@ -71,10 +71,10 @@ impl Block {
     ///
     /// # Safety
     /// The memory is backed, and nobody else uses it until this block is dropped or handed over.
-    pub(super) unsafe fn at(arena: &Arc<Arena>, offset: usize, len: usize) -> Option<Self> {
+    pub(super) unsafe fn at(arena: Arc<Arena>, offset: usize, len: usize) -> Option<Self> {
         let end = offset.checked_add(HEADER)?.checked_add(len)?;
         let fits = offset.is_multiple_of(HEADER) && end <= arena.mapping.len();
-        fits.then(|| Self { arena: arena.clone(), offset, len, owned: true })
+        fits.then(|| Self { arena, offset, len, owned: true })
     }
 
     /// Marks a new block as in use, and as not yet sent.

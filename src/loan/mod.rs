@@ -49,10 +49,6 @@ impl<T: Pod> Loan<T> {
         Self { block, items: PhantomData }
     }
 
-    pub(crate) fn block(&self) -> &Block {
-        &self.block
-    }
-
     pub(crate) fn into_block(self) -> Block {
         self.block
     }

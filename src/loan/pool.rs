@@ -90,7 +90,7 @@ impl Pools {
         self.behind.push(offset..offset + span);
         // SAFETY: the gap is committed, and every block that overlapped it was released, or went
         // to a process that no longer exists or closed without it. This one stays listed until then.
-        let block = unsafe { Block::at(&arena, offset, len) };
+        let block = unsafe { Block::at(arena, offset, len) };
         Ok(block.inspect(Block::claim))
     }
 
@@ -99,7 +99,9 @@ impl Pools {
         let stray = || Error::invalid(format!("rank {from} sent a loan that is not in its pool"));
         let arena = self.arena(self.seat_of(from).ok_or_else(stray)?)?;
         // SAFETY: peers of a job are trusted to hand over only blocks that they own, once.
-        unsafe { Block::at(arena, offset as usize, len) }.inspect(Block::open).ok_or_else(stray)
+        unsafe { Block::at(arena.clone(), offset as usize, len) }
+            .inspect(Block::open)
+            .ok_or_else(stray)
     }
 
     pub fn note_closed(&mut self, rank: Rank) {

@@ -1,6 +1,6 @@
 //! Where receives meet messages, whichever comes first; and probes, which only look.
 
-use super::frame::Header;
+use super::frame::{Header, Label};
 use super::operation::{Held, Listener, Notice, OpId, Selector, State, Target};
 use super::queue::Slot;
 use super::unexpected::{Body, Unexpected};
@@ -47,6 +47,29 @@ impl Protocol {
         self.peers[from.index()].messages_received += 1;
         self.return_credit(from, label.len);
         Some(Status { source: selector.shown, tag: label.tag, len: label.len })
+    }
+
+    /// As [`receive_express`](Self::receive_express), for a loan of whole items to read in place.
+    #[inline]
+    pub fn view_express(
+        &mut self,
+        from: Rank,
+        frame: &[u8],
+        selector: &Selector<'_>,
+        item: usize,
+    ) -> Option<(Held, Status)> {
+        let (Header::Loan { label: Label { context, tag, len }, offset }, _) = Header::read(frame)?
+        else {
+            return None;
+        };
+        if !(selector.pattern.matches(&Envelope { context, tag, source: from })
+            && len.is_multiple_of(item))
+        {
+            return None;
+        }
+        let block = self.pools.open(from, offset, len).ok()?;
+        self.peers[from.index()].messages_received += 1;
+        Some((Held::Block(block), Status { source: selector.shown, tag, len }))
     }
 
     /// Starts a receive. For a target that allocates, `buffer` is empty and gives the item size.

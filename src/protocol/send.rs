@@ -7,6 +7,7 @@ use super::peer::{Mode, PeerState, Queued};
 use super::unexpected::{Body, Unexpected, cost};
 use crate::buffer::Region;
 use crate::envelope::Envelope;
+use crate::loan::Block;
 use crate::transport::{Class, Transport};
 use crate::{Error, Rank, Result, Status};
 
@@ -47,6 +48,28 @@ impl Protocol {
         peer.credit -= cost(label.len);
         peer.messages_sent += 1;
         true
+    }
+
+    /// As [`send_express`](Self::send_express), for a block of this rank's pool, which it gives
+    /// back if the send cannot complete here and now.
+    #[inline]
+    pub fn lend_express(
+        &mut self,
+        wire: &mut impl Transport,
+        to: Rank,
+        label: Label,
+        block: Block,
+    ) -> Option<Block> {
+        let (peer, header) =
+            (&mut self.peers[to.index()], Header::Loan { label, offset: block.offset() });
+        let clear = peer.express_below > 0 && peer.link.shares_memory;
+        if !(clear && wire.send(to, Class::Data, header.len(), |frame| header.write(frame, |_| {})))
+        {
+            return Some(block);
+        }
+        peer.messages_sent += 1;
+        block.hand_over(to);
+        None
     }
 
     /// Whether a message would be announced only for want of credit, which a poll may bring.
