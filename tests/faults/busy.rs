@@ -7,7 +7,8 @@ use rustix::process::Signal;
 use crate::prelude::*;
 use crate::victim::Victim;
 
-const ABSENCE: Duration = Duration::from_secs(3);
+/// Longer than the timeouts below, and than the fabric waits for a missing packet.
+const ABSENCE: Duration = Duration::from_secs(6);
 
 fn impatient(job: Job) -> Job {
     job.set("NEARWIRE_HOST_TIMEOUT", "1s")
