@@ -15,7 +15,9 @@ enum { PRIORITY = 100 };
 nw_endpoint endpoint;
 opal_mutex_t lock;
 
-void complain(const char *what, const char *why) { fprintf(stderr, "nearwire: %s: %s\n", what, why); }
+void complain(const char *what, const char *why) {
+    fprintf(stderr, "nearwire: %s: %s\n", what, why);
+}
 
 // Every rank of the job is reachable from the start, and no other process ever is.
 static int add_procs(mca_mtl_base_module_t *mtl UNUSED, size_t count, ompi_proc_t **procs) {

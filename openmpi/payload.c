@@ -30,8 +30,8 @@ int pack_payload(opal_convertor_t *convertor, payload_t *payload) {
 }
 
 void unpack_payload(opal_convertor_t *convertor, const payload_t *payload, size_t len) {
-    if (payload->copied && len > 0)
-        opal_convertor_unpack(convertor, &(struct iovec){payload->bytes, len}, &(uint32_t){1}, &len);
+    struct iovec all = {payload->bytes, len};
+    if (payload->copied && len > 0) opal_convertor_unpack(convertor, &all, &(uint32_t){1}, &len);
 }
 
 void free_payload(const payload_t *payload) {

@@ -36,9 +36,10 @@ static int look(ompi_communicator_t *comm, nw_match from, nw_match *claimed, int
     OPAL_THREAD_UNLOCK(&lock);
 
     *found = result == NW_OK;
+    bool lost_stranger = result == NW_ERR_PEER_FAILED && !is_peer(comm, seen.source);
     if (*found) {
         if (status != MPI_STATUS_IGNORE) describe(status, seen.tag, seen.len);
-    } else if (result == NW_AGAIN || (result == NW_ERR_PEER_FAILED && !is_peer(comm, seen.source))) {
+    } else if (result == NW_AGAIN || lost_stranger) {
         // A loop of nothing but probes must keep the rest of MPI moving.
         opal_progress();
     } else {

@@ -72,7 +72,7 @@ static void a_column_lands_in_another_and_a_short_one_leaves_the_rest(void) {
         for (int row = 0; row < rows; row++) out[row][0] = row * 7 + rank;
         OK(MPI_Sendrecv(out, 1, most, peer, 1, &in[0][2], 1, column, peer, 1, WORLD, NO_STATUS));
         for (int row = 0; row < rows; row++)
-            CHECK(!in[row][0] && !in[row][1] && in[row][2] == (row < rows - 1 ? row * 7 + peer : 0));
+            CHECK(!in[row][0] && !in[row][1] && in[row][2] == (row < rows - 1) * (row * 7 + peer));
         OK(MPI_Type_free(&most) || MPI_Type_free(&column));
     }
 }
@@ -112,7 +112,8 @@ static void persistent_requests_carry_new_data_each_time(void) {
             OK(MPI_Waitall(2, requests, MPI_STATUSES_IGNORE));
             CHECK(in[0] == 0 && in[1] == out[1] && in[nth % 2 ? 2 : 3] == out[nth % 2 ? 2 : 3]);
         }
-        OK(MPI_Request_free(&requests[0]) || MPI_Request_free(&requests[1]) || MPI_Type_free(&type));
+        OK(MPI_Request_free(&requests[0]) || MPI_Request_free(&requests[1]));
+        OK(MPI_Type_free(&type));
     }
 }
 
@@ -143,7 +144,8 @@ static void long_and_short_messages_keep_their_order_and_the_largest_tag(void) {
     MPI_Request requests[MESSAGES];
     MPI_Status status;
     for (size_t n = 0; n < MESSAGES; n++)
-        OK(MPI_Isend(out, LENGTHS[n % COUNT(LENGTHS)], MPI_BYTE, peer, INT_MAX, WORLD, requests + n));
+        OK(MPI_Isend(out, LENGTHS[n % COUNT(LENGTHS)], MPI_BYTE, peer, INT_MAX, WORLD,
+                     &requests[n]));
     for (size_t n = 0; n < MESSAGES; n++) {
         int source = n % 2 ? peer : MPI_ANY_SOURCE, tag = n % 3 ? INT_MAX : MPI_ANY_TAG;
         OK(MPI_Recv(in, ROOM, MPI_BYTE, source, tag, WORLD, &status));
@@ -223,7 +225,8 @@ static void a_probe_looks_and_a_matched_probe_takes(void) {
 static bool cancels(MPI_Request *request) {
     MPI_Status status;
     int cancelled;
-    OK(MPI_Cancel(request) || MPI_Wait(request, &status) || MPI_Test_cancelled(&status, &cancelled));
+    OK(MPI_Cancel(request) || MPI_Wait(request, &status));
+    OK(MPI_Test_cancelled(&status, &cancelled));
     return cancelled;
 }
 

@@ -54,6 +54,9 @@ pub unsafe extern "C" fn nw_poll(
         host.endpoint.progress()?;
 
         let Host { endpoint, inbox, .. } = host;
+        if endpoint.sole().is_some_and(|it| !it.protocol.has_news() && !inbox.any.load(Relaxed)) {
+            return Ok(NW_OK);
+        }
         let mut engine = endpoint.observe()?;
         for nth in 0..capacity {
             // SAFETY: the caller has room for `capacity` completions.

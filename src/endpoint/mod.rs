@@ -130,11 +130,15 @@ impl Endpoint {
     /// Returns whether anything happened. It never waits.
     #[inline]
     pub fn progress(&mut self) -> Result<bool> {
-        let mut engine = self.observe()?;
-        let moved = engine.progress();
-        engine.stirred(moved);
-        let due = engine.callbacks.any_due(&engine.protocol);
-        drop(engine);
+        let turn = |it: &mut Engine| (it.progress(), it.callbacks.any_due(&it.protocol));
+        let (moved, due) = if let Some(engine) = self.sole() {
+            turn(engine)
+        } else {
+            let mut engine = self.observe()?;
+            let (moved, due) = turn(&mut engine);
+            engine.stirred(moved);
+            (moved, due)
+        };
         if due {
             self.run_callbacks()?;
         }
