@@ -1,23 +1,20 @@
 //! The shared-memory transport: one SPSC ring for each ordered pair of ranks on a node.
-//!
-//! A rank polls only its *hot* rings. The writer of any other rings the reader's doorbell, which
-//! makes that ring hot; one that stays idle cools again. Going to sleep is cooling every ring.
 
 mod alarm;
+mod bells;
+mod departures;
 pub(crate) mod meeting;
 mod node;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use shm_ring::raw::{Doorbell, Reader, Writer, fence};
+use shm_ring::raw::{Doorbell, Reader, Writer};
 
-use super::{Class, Departure, Events, Job, Link, Nap};
+use super::{Class, Departure, Events, Job, Link};
 use crate::{Error, Rank, Result};
 use alarm::Alarm;
 pub(crate) use node::Node;
-use node::Standing;
 
 /// The most frames taken from one ring in one poll.
 const FRAMES_PER_POLL: usize = 64;
@@ -30,10 +27,6 @@ const MAX_FRAGMENT: usize = 32 << 10;
 /// Polling this many idle rings costs less than cooling them.
 const FEW_RINGS: usize = 4;
 const POLLS_PER_COOLING: u32 = 4096;
-/// How often the kernel is asked about members whose heartbeat has stopped.
-const ROLL_CALL: Duration = Duration::from_millis(250);
-/// The longest nap where the heavy fence is refused, so that a bell may be missed.
-const UNFENCED_NAP: Duration = Duration::from_millis(2);
 
 /// Another rank of this node.
 struct Neighbour {
@@ -221,116 +214,6 @@ impl Shm {
         moved
     }
 
-    pub fn tick(&mut self, now: Instant, events: &mut impl Events) {
-        self.node.heartbeat(self.node.seat).fetch_add(1, Relaxed);
-        if now >= self.next_roll_call {
-            self.next_roll_call = now + ROLL_CALL;
-            for neighbour in self.neighbours.iter_mut().flatten().filter(|it| !it.gone) {
-                let beat = self.node.heartbeat(neighbour.seat).load(Relaxed);
-                let silent = std::mem::replace(&mut neighbour.heartbeat, beat) == beat;
-                if silent && !self.node.is_alive(neighbour.seat) {
-                    self.node.leave(neighbour.seat, Standing::Dead);
-                }
-            }
-        }
-        self.see_off(events);
-        if self.hot.len() > 1 {
-            self.cool_idle_rings();
-        }
-    }
-
-    /// Unless this returns `None`, [`end_nap`](Self::end_nap) must follow.
-    pub fn prepare_nap(&mut self) -> Option<Nap> {
-        if !self.fenced {
-            return Some(Nap { descriptor: None, limit: UNFENCED_NAP });
-        }
-        self.ask_for_room(true);
-        if !(self.hot.is_empty() && self.blocked.is_empty()) {
-            self.cool(|_| true);
-        }
-        let has_room = self.blocked.iter().any(|&peer| {
-            let Neighbour { writer, refused, .. } = neighbour(&mut self.neighbours, peer);
-            writer.as_mut().zip(*refused).is_some_and(|(it, (len, keep))| it.has_room(len, keep))
-        });
-        if has_room || !self.hot.is_empty() || !self.doorbell.try_sleep() {
-            self.forget_refusals();
-            return None;
-        }
-        Some(Nap { descriptor: Some(self.alarm.descriptor()), limit: Duration::MAX })
-    }
-
-    pub fn end_nap(&mut self) {
-        self.doorbell.wake();
-        self.alarm.silence();
-        self.forget_refusals();
-    }
-
-    /// The peer hears at its next tick.
-    pub fn disown(&self, peer: Rank) {
-        if let Some(Some(it)) = self.neighbours.get(peer.index()) {
-            self.node.disown(it.seat);
-        }
-    }
-
-    pub fn close(&mut self) {
-        self.leave(Standing::Closed);
-    }
-
-    /// Those that this rank has talked with hear at once, and the others at their next tick.
-    fn leave(&mut self, how: Standing) {
-        if self.node.standing(self.node.seat) != Standing::Up {
-            return;
-        }
-        self.node.leave(self.node.seat, how);
-        for peer in self.node.ranks() {
-            if let Some(Some(it)) = self.neighbours.get(peer.index())
-                && !it.gone
-                && (it.writer.is_some() || it.reader.is_some())
-            {
-                self.ring(peer, self.departure_bell());
-            }
-        }
-    }
-
-    fn room_bell(&self) -> usize {
-        self.node.roster.len()
-    }
-
-    fn departure_bell(&self) -> usize {
-        self.node.roster.len() + 1
-    }
-
-    #[cold]
-    fn ring(&mut self, peer: Rank, bell: usize) {
-        if neighbour(&mut self.neighbours, peer).doorbell.ring(bell) {
-            self.alarm.wake(peer);
-        }
-    }
-
-    #[cold]
-    fn note_refusal(&mut self, peer: Rank, len: usize, keep_free: usize) {
-        let refused = &mut neighbour(&mut self.neighbours, peer).refused;
-        if refused.replace((len, keep_free)).is_none() {
-            self.blocked.push(peer);
-        }
-    }
-
-    fn ask_for_room(&mut self, wanted: bool) {
-        for &peer in &self.blocked {
-            if let Some(writer) = &mut neighbour(&mut self.neighbours, peer).writer {
-                writer.set_wants_bell(wanted);
-            }
-        }
-    }
-
-    /// The next flush notes again those that still stand.
-    fn forget_refusals(&mut self) {
-        self.ask_for_room(false);
-        for peer in self.blocked.drain(..) {
-            neighbour(&mut self.neighbours, peer).refused = None;
-        }
-    }
-
     #[inline(never)]
     fn drain(&mut self, peer: Rank, most: usize, events: &mut impl Events) {
         let from = neighbour(&mut self.neighbours, peer);
@@ -355,96 +238,6 @@ impl Shm {
         if wants_bell {
             self.ring(peer, self.room_bell());
         }
-    }
-
-    /// Returns whether a member has rung to say that it has left.
-    #[inline]
-    fn heat_rung_rings(&mut self) -> bool {
-        let (mut departure, departure_bell) = (false, self.departure_bell());
-        let Self { doorbell, neighbours, node, hot, .. } = self;
-        doorbell.answer(|bell| {
-            departure |= bell == departure_bell;
-            if let Some(peer) = node.roster.get(bell).map(|member| member.rank())
-                && let Some(Some(from)) = neighbours.get_mut(peer.index())
-                && !(from.hot || from.gone)
-            {
-                from.reader.get_or_insert_with(|| node.reader(bell)).set_wants_bell(false);
-                (from.hot, from.active) = (true, true);
-                hot.push(peer);
-            }
-        });
-        departure
-    }
-
-    fn cool_idle_rings(&mut self) {
-        self.polls = 0;
-        let any_idle = self.hot.iter().any(|&peer| !neighbour(&mut self.neighbours, peer).active);
-        if self.fenced && any_idle {
-            self.cool(|neighbour| !neighbour.active);
-        }
-        for &peer in &self.hot {
-            neighbour(&mut self.neighbours, peer).active = false;
-        }
-    }
-
-    /// Asks the chosen rings' writers for the bell, then looks once more: after the heavy fence,
-    /// either we see a frame or its writer sees the request.
-    fn cool(&mut self, chosen: impl Fn(&Neighbour) -> bool) {
-        for &peer in &self.hot {
-            let it = neighbour(&mut self.neighbours, peer);
-            it.hot = !chosen(it);
-            if let Some(reader) = it.reader.as_mut().filter(|_| !it.hot) {
-                reader.set_wants_bell(true);
-            }
-        }
-        fence::heavy();
-        self.hot.retain(|&peer| {
-            let it = neighbour(&mut self.neighbours, peer);
-            if let Some(reader) = it.reader.as_mut().filter(|reader| !it.hot && !reader.is_empty())
-            {
-                reader.set_wants_bell(false);
-                it.hot = true;
-            }
-            it.hot
-        });
-    }
-
-    /// Delivers the last frames of each member that has left, and then the news.
-    #[cold]
-    fn see_off(&mut self, events: &mut impl Events) -> bool {
-        let mut any = false;
-        for seat in 0..self.node.roster.len() {
-            let peer = self.node.roster[seat].rank();
-            if !self.reaches(peer) || neighbour(&mut self.neighbours, peer).gone {
-                continue;
-            }
-            let how = match self.node.standing(seat) {
-                Standing::Up if self.node.is_disowned_by(seat) => {
-                    Departure::Failed("it has given up on this rank".into())
-                }
-                Standing::Up => continue,
-                Standing::Closed => Departure::Closed,
-                Standing::Panicked => {
-                    Departure::Failed("it gave up its endpoint in a panic".into())
-                }
-                Standing::Dead => Departure::Failed("its process has ended".into()),
-            };
-            // A departure bell taken here may wait for the next tick.
-            self.heat_rung_rings();
-            self.drain(peer, self.node.layout.ring_capacity, events);
-            let it = neighbour(&mut self.neighbours, peer);
-            (it.gone, it.hot, it.reader, it.writer) = (true, false, None, None);
-            self.hot.retain(|&other| other != peer);
-            events.departed(peer, self.host.clone(), how);
-            any = true;
-        }
-        any
-    }
-}
-
-impl Drop for Shm {
-    fn drop(&mut self) {
-        self.leave(Standing::Panicked);
     }
 }
 
