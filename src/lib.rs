@@ -69,3 +69,7 @@ pub mod fuzz {
     pub use crate::simulation::startup::records as startup;
     pub use crate::transport::fabric::parse_all as fabric;
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
