@@ -12,7 +12,7 @@ use crate::protocol::{OpId, Selector, Target};
 use crate::{Error, Rank, Result, Ticket};
 
 /// Only a message in one frame can be taken straight from a ring.
-const LONGEST: usize = 2048;
+const LONGEST: usize = 8192;
 const MOST: usize = 256;
 
 #[derive(Default)]

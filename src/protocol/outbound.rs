@@ -138,7 +138,9 @@ impl<W: Transport> Output<'_, W> {
         if !link.instant {
             self.finish_transmitted();
         } else if self.peer.lane.is_empty() {
-            self.peer.express_below = eager_below.min(link.min_fragment + 1);
+            // Up to here, an operation would cost more than copying in two parts at once saves.
+            let longest = link.max_payload.min(2 * link.min_fragment);
+            self.peer.express_below = eager_below.min(longest + 1);
         }
     }
 

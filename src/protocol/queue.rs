@@ -149,7 +149,9 @@ impl<T: Keyed> Queue<T> {
     /// The oldest entry that `fits`. With a `key`, only wildcards and entries of that key may fit.
     pub fn find(&mut self, key: Option<Envelope>, fits: impl Fn(&T) -> bool) -> Option<Slot> {
         let mut at = self.order.head;
-        for _ in 0..SHALLOW {
+        // Once some entries are hashed, this queue is known to be searched out of order.
+        let shallow = if at == self.unindexed { SHALLOW } else { 1 };
+        for _ in 0..shallow {
             let node = self.nodes.get(at as usize)?;
             if node.entry.as_ref().is_some_and(&fits) {
                 return Some(Slot(at));
@@ -185,8 +187,14 @@ impl<T: Keyed> Queue<T> {
             let found = self.walk(self.buckets[bucket], BUCKET).find(|(_, entry)| fits(entry));
             found.map(|(slot, _)| slot)
         };
-        let candidates = first_in(self.bucket_of(key)).into_iter().chain(first_in(WILDCARDS));
-        candidates.min_by_key(|&Slot(at)| self.nodes[at as usize].age)
+        let exact = first_in(self.bucket_of(key));
+        if self.buckets[WILDCARDS].head == NIL {
+            return exact;
+        }
+        exact
+            .into_iter()
+            .chain(first_in(WILDCARDS))
+            .min_by_key(|&Slot(at)| self.nodes[at as usize].age)
     }
 
     fn index(&mut self) {

@@ -29,6 +29,7 @@ impl Protocol {
             return false;
         }
         let (len, payload) = (Header::Whole(label).len() + label.len, *payload);
+        let copier = &mut peer.copier;
         let sent = wire.send(
             to,
             Class::Data,
@@ -38,7 +39,7 @@ impl Protocol {
                 Header::Whole(label).write(
                     frame,
                     #[inline(always)]
-                    |out| payload.read(0, out),
+                    |out| copier.copy(&payload, 0, out),
                 );
             },
         );

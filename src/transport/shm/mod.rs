@@ -22,7 +22,7 @@ const FRAMES_PER_POLL: usize = 64;
 const CONTROL_ROOM: usize = 1024;
 /// The longest frame that shares a cache line with the ring's own word.
 const ONE_LINE: usize = 56;
-const MIN_FRAGMENT: usize = 2048;
+const MIN_FRAGMENT: usize = 4096;
 const MAX_FRAGMENT: usize = 32 << 10;
 /// Polling this many idle rings costs less than cooling them.
 const FEW_RINGS: usize = 4;
