@@ -73,8 +73,9 @@ impl Protocol {
             self.return_credit(from, label.len);
         } else {
             self.hold(from, label.len)?;
-            let body = self.spares.keep(payload);
-            self.unexpected.push(Unexpected { envelope, len: label.len, body });
+            let body = self.spares.body_for(label.len);
+            let slot = self.unexpected.push(Unexpected { envelope, len: label.len, body });
+            self.unexpected.get_mut(slot).fill(payload);
         }
         Ok(())
     }

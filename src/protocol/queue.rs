@@ -146,7 +146,14 @@ impl<T: Keyed> Queue<T> {
         self.nodes[at as usize].entry.as_ref().expect("the slot is in use")
     }
 
+    /// The entry, whose key must not be changed.
+    #[inline]
+    pub fn get_mut(&mut self, Slot(at): Slot) -> &mut T {
+        self.nodes[at as usize].entry.as_mut().expect("the slot is in use")
+    }
+
     /// The oldest entry that `fits`. With a `key`, only wildcards and entries of that key may fit.
+    #[inline(always)]
     pub fn find(&mut self, key: Option<Envelope>, fits: impl Fn(&T) -> bool) -> Option<Slot> {
         let mut at = self.order.head;
         // Once some entries are hashed, this queue is known to be searched out of order.
@@ -178,11 +185,14 @@ impl<T: Keyed> Queue<T> {
         }
     }
 
+    #[inline(always)]
     fn find_deep(&mut self, key: Option<Envelope>, fits: impl Fn(&T) -> bool) -> Option<Slot> {
         let Some(key) = key else {
             return self.iter().find(|(_, entry)| fits(entry)).map(|(slot, _)| slot);
         };
-        self.index();
+        if self.unindexed != NIL {
+            self.index();
+        }
         let first_in = |bucket: usize| {
             let found = self.walk(self.buckets[bucket], BUCKET).find(|(_, entry)| fits(entry));
             found.map(|(slot, _)| slot)
@@ -197,6 +207,7 @@ impl<T: Keyed> Queue<T> {
             .min_by_key(|&Slot(at)| self.nodes[at as usize].age)
     }
 
+    #[inline(never)]
     fn index(&mut self) {
         if self.len >= self.buckets.len() {
             self.buckets = vec![List::EMPTY; 1 + (self.len + 1).next_power_of_two()];

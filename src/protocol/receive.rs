@@ -143,7 +143,7 @@ impl Protocol {
         error.map_or(Ok(None), Err)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_unexpected(&mut self, pattern: &Pattern) -> Option<Slot> {
         self.unexpected.find(pattern.exact(), |message| pattern.matches(&message.envelope))
     }
@@ -280,7 +280,7 @@ impl Protocol {
         child
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, id: OpId, message: Unexpected) {
         let op = &mut self.ops[id];
         let from = message.envelope.source;

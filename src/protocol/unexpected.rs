@@ -53,6 +53,16 @@ impl Keyed for Unexpected {
 }
 
 impl Unexpected {
+    /// Stores the payload. Doing so once the entry is in its queue saves moving it there.
+    #[inline(always)]
+    pub fn fill(&mut self, payload: &[u8]) {
+        match &mut self.body {
+            Body::Inline(bytes) => bytes[..payload.len()].copy_from_slice(payload),
+            Body::Copied(buffer) => buffer.extend_from_slice(payload),
+            _ => unreachable!("only a body from `body_for` is filled"),
+        }
+    }
+
     /// The payload, if it is here.
     #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
@@ -73,17 +83,14 @@ pub(super) struct Spares {
 }
 
 impl Spares {
-    /// A copy of `payload`.
-    #[inline]
-    pub fn keep(&mut self, payload: &[u8]) -> Body {
-        if payload.len() <= INLINE {
-            let mut bytes = [0; INLINE];
-            bytes[..payload.len()].copy_from_slice(payload);
-            return Body::Inline(bytes);
+    /// Room for a payload of `len` bytes, to [`fill`](Unexpected::fill).
+    #[inline(always)]
+    pub fn body_for(&mut self, len: usize) -> Body {
+        if len <= INLINE {
+            Body::Inline([0; INLINE])
+        } else {
+            Body::Copied(self.take(len).unwrap_or_default())
         }
-        let mut buffer = self.take(payload.len()).unwrap_or_default();
-        buffer.extend_from_slice(payload);
-        Body::Copied(buffer)
     }
 
     /// An empty buffer with room for `len` bytes, unless memory is refused.
