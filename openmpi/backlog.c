@@ -3,7 +3,7 @@
 // Whatever could tell the difference posts the noted receives first, in order.
 #include "plugin.h"
 
-// A longer message is never taken straight from a ring.
+// A longer receive is posted at once.
 enum { LONGEST = 2048, MOST = 256 };
 
 static request_t *oldest, **end = &oldest;
