@@ -2,6 +2,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "plugin.h"
 
@@ -15,8 +16,10 @@ enum { PRIORITY = 100 };
 nw_endpoint endpoint;
 opal_mutex_t lock;
 
+// In one write, so that the lines of several ranks do not mix. Recent glibc cuts an fprintf to
+// stderr into pieces of 128 bytes.
 void complain(const char *what, const char *why) {
-    fprintf(stderr, "nearwire: %s: %s\n", what, why);
+    dprintf(STDERR_FILENO, "nearwire: %s: %s\n", what, why);
 }
 
 // Every rank of the job is reachable from the start, and no other process ever is.
