@@ -40,6 +40,7 @@ mod mailbox;
 mod object;
 mod offer;
 mod queue;
+mod staging;
 
 pub use completion::Completion;
 pub use endpoint::{Address, Endpoint, MAX_NAME_LEN, Options, Transfer};
@@ -47,3 +48,4 @@ pub use error::{Error, Result};
 pub use mailbox::{Event, Mailbox, Packet, Pool};
 pub use offer::{Offer, discover, version};
 pub use queue::Readiness;
+pub use staging::{FLUSHING_LEN, Passage};

@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::object::call;
 use crate::offer::Offer;
 use crate::queue::Readiness;
+use crate::staging::{Mark, Passage, Staging};
 
 /// Keeps buffers off the start of a page. The kernel would copy them to just past the start of
 /// another, behind a provider's header, and some AMD processors do that several times slower.
@@ -52,8 +53,8 @@ pub enum Event {
     Sent {
         /// What the send was started with.
         token: u64,
-        /// Whether the provider transmitted it.
-        outcome: Result<()>,
+        /// Whether the provider took it, and how far it got.
+        outcome: Result<Passage>,
     },
 }
 
@@ -65,6 +66,8 @@ struct Buffer {
     lent: bool,
     /// The caller's, while the buffer is being sent.
     token: u64,
+    /// When its send began, if the provider may stage that.
+    exposed: Option<Mark>,
 }
 
 /// An [`Endpoint`] that owns the memory of its operations, and so is safe.
@@ -78,6 +81,7 @@ pub struct Mailbox {
     free: Vec<u32>,
     unposted: Vec<u32>,
     completions: VecDeque<Completion>,
+    staging: Staging,
 }
 
 // SAFETY: the pointers lead to memory and registrations that the mailbox owns.
@@ -94,6 +98,7 @@ impl Mailbox {
             free: Vec::new(),
             unposted: Vec::new(),
             completions: VecDeque::with_capacity(BATCH),
+            staging: Staging::of(offer.provider()),
         };
         mailbox.add_receives(pool.receives)?;
         mailbox.add_sends(pool.sends)?;
@@ -133,7 +138,7 @@ impl Mailbox {
         self.buffers.extend((0..count).map(|index| {
             // SAFETY: the mapping has room for the skew and `count` strides.
             let start = unsafe { base.add(SKEW + index * stride) };
-            Buffer { start, descriptor, for_receiving, lent: false, token: 0 }
+            Buffer { start, descriptor, for_receiving, lent: false, token: 0, exposed: None }
         }));
         Ok(first..end)
     }
@@ -214,16 +219,17 @@ impl Mailbox {
         assert!(len <= self.pool.packet_len && !self.is_for_receiving(packet.0));
         let Buffer { start, descriptor, .. } = *self.lent(&packet);
         let (start, to) = (start.as_ptr().cast(), self.endpoint.resolve(to));
+        let exposed = self.staging.mark(len);
         // SAFETY: the bytes are registered, and nobody can reach them once they are not lent.
-        let started = unsafe {
+        let started = self.staging.observe(|| unsafe {
             self.endpoint.start("fi_send", packet.0.into(), None, |ep, context| {
                 call!(ep, msg.send(ep, start, len, descriptor, to, context))
             })
-        };
+        });
         match started {
             Ok(true) => {
                 let buffer = &mut self.buffers[packet.0 as usize];
-                (buffer.lent, buffer.token) = (false, token);
+                (buffer.lent, buffer.token, buffer.exposed) = (false, token, exposed);
                 Ok(None)
             }
             Ok(false) => Ok(Some(packet)),
@@ -271,7 +277,7 @@ impl Mailbox {
     #[inline]
     pub fn progress(&mut self) -> Result<()> {
         self.post_receives()?;
-        self.endpoint.poll(|completion| self.completions.push_back(completion))
+        self.staging.observe(|| self.endpoint.poll(|each| self.completions.push_back(each)))
     }
 
     /// The next thing that [`Self::progress`] found.
@@ -282,8 +288,9 @@ impl Mailbox {
             let index = token as u32;
             if !self.is_for_receiving(index) {
                 self.free.push(index);
-                let token = self.buffers[index as usize].token;
-                return Some(Event::Sent { token, outcome: outcome.map(drop) });
+                let Buffer { token, exposed, .. } = self.buffers[index as usize];
+                let outcome = outcome.map(|_| self.staging.passage(exposed));
+                return Some(Event::Sent { token, outcome });
             }
             match outcome {
                 Ok(len) if len <= self.pool.packet_len => {

@@ -1,6 +1,7 @@
 //! Which peers are watched, how their departure is reported, and this rank's own goodbye.
 #![forbid(unsafe_code)]
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,39 +9,49 @@ use super::Fabric;
 use super::lifeline::Fate;
 use super::roster::Standing;
 use crate::Rank;
-use crate::transport::{Awaited, Departure, Events, Transport};
+use crate::transport::{Awaited, Departure, Events, Job, Transport};
 
-/// In a larger job, a rank concerns itself only with the peers that it names or has heard from.
-const EVERYONE_UP_TO: u32 = 256;
+/// A wildcard holds lifelines to this many peers, and visits the others in turn.
+pub(super) const MOST_WATCHED: usize = 256;
+/// How many ticks a round of visits takes, unless that needs more than the most in each.
+const TICKS_PER_ROUND: usize = 25;
+const MOST_VISITS: usize = 40;
 
 impl Fabric {
-    /// The `index`th of the peers that a wildcard receive watches, and that hear of a close.
-    fn acquaintance(&self, index: usize) -> Option<Rank> {
-        if self.job.size <= EVERYONE_UP_TO {
-            (index < self.job.size as usize).then_some(Rank(index as u32))
-        } else {
-            self.lanes.known().get(index).copied()
-        }
-    }
-
     /// Opens lifelines to the peers that an operation, or a packet, waits for.
     pub(super) fn watch(&mut self, awaited: &Awaited) {
-        awaited.ranks.iter().for_each(|&peer| self.watch_one(peer));
-        let mut indices = 0..if awaited.anyone { usize::MAX } else { 0 };
-        while let Some(peer) = indices.next().and_then(|index| self.acquaintance(index)) {
-            self.watch_one(peer);
-        }
-        let unwatched = self.lanes.unsettled().filter(|&peer| !self.lifelines.is_watching(peer));
-        unwatched.collect::<Vec<_>>().into_iter().for_each(|peer| self.watch_one(peer));
-    }
-
-    fn watch_one(&mut self, peer: Rank) {
-        if self.roster.standing(peer) == Standing::Present && !self.lifelines.is_watching(peer) {
-            match self.roster.card(peer) {
-                Ok(card) => self.lifelines.watch(peer, card.listener_for(self.job.rank)),
-                Err(reason) => self.lanes.fail(&mut self.mailbox, peer, reason),
+        let unsettled: Vec<_> = self.lanes.unsettled().collect();
+        for &peer in awaited.ranks.iter().chain(&unsettled) {
+            if let Some(listener) = self.unwatched_listener(peer) {
+                self.lifelines.watch(peer, listener);
             }
         }
+        if awaited.anyone {
+            self.watch_everyone();
+        }
+    }
+
+    fn watch_everyone(&mut self) {
+        let beyond = (self.job.size as usize).saturating_sub(MOST_WATCHED);
+        let mut visits = beyond.div_ceil(TICKS_PER_ROUND).clamp(1, MOST_VISITS);
+        for peer in ranks_after(self.last_visited, self.job.size) {
+            let Some(listener) = self.unwatched_listener(peer) else { continue };
+            if self.lifelines.watched() < MOST_WATCHED {
+                self.lifelines.watch(peer, listener);
+            } else if visits > 0 && self.lifelines.visit(peer, listener) {
+                (self.last_visited, visits) = (peer, visits - 1);
+            } else {
+                break;
+            }
+        }
+    }
+
+    fn unwatched_listener(&mut self, peer: Rank) -> Option<SocketAddr> {
+        if self.roster.standing(peer) != Standing::Present || self.lifelines.is_watching(peer) {
+            return None;
+        }
+        let listener = self.roster.card(peer).map(|card| card.listener_for(self.job.rank));
+        listener.map_err(|reason| self.lanes.fail(&mut self.mailbox, peer, reason)).ok()
     }
 
     /// Stops sending to the peers that a lifeline or the provider shows to be leaving.
@@ -79,13 +90,16 @@ impl Fabric {
         }
     }
 
+    /// Tells every peer, in contact or not: once this process has ended, nothing else could show a
+    /// peer that comes to wait for it that it did not fail.
     pub(super) fn say_goodbye(&mut self) {
-        let mut peers: Vec<_> = (0..).map_while(|index| self.acquaintance(index)).collect();
-        peers.retain(|&peer| self.roster.standing(peer) == Standing::Present);
-        let listeners = peers.into_iter().filter_map(|peer| {
-            Some((peer, self.roster.card(peer).ok()?.listener_for(self.job.rank)))
-        });
-        self.lifelines.close(listeners, |peer| Some(self.lanes.get(peer)?.inbox.expected()));
+        let Job { rank, size, .. } = self.job;
+        let listener = |peer| {
+            let present = self.roster.standing(peer) == Standing::Present;
+            Some(present.then(|| self.roster.card(peer))?.ok()?.listener_for(rank))
+        };
+        let acknowledgement = |peer| Some(self.lanes.get(peer)?.inbox.expected());
+        self.lifelines.close(ranks_after(rank, size), listener, acknowledgement);
     }
 
     /// Adds both addresses and the provider to the reason for a failure.
@@ -96,4 +110,9 @@ impl Fabric {
             Err(_) => format!("{reason} (from {own}, provider {provider})").into(),
         }
     }
+}
+
+/// Every rank, ending with `last`. Ranks that each start from their own spread their calls out.
+fn ranks_after(last: Rank, size: u32) -> impl Iterator<Item = Rank> {
+    (last.0 + 1..size).chain(0..=last.0).map(Rank)
 }

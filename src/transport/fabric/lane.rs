@@ -7,14 +7,14 @@
 
 use std::collections::VecDeque;
 
-use nearwire_fabric::{Address, Mailbox, Packet};
+use nearwire_fabric::{Address, FLUSHING_LEN, Mailbox, Packet, Passage};
 
 use super::sequence::{Inbox, WINDOW, Window};
-use super::wire::packet::{Header, Note};
+use super::wire::packet::{Header, Note, Record};
 use crate::transport::Class;
 
 /// The most packets that data may hold. Control frames may hold one more, and an acknowledgement
-/// one more again.
+/// and padding one more each.
 pub(super) const PACKETS_FOR_DATA: usize = 6;
 
 /// A packet that the provider does not have yet.
@@ -30,7 +30,10 @@ struct Posted {
     end: u32,
     /// How many frames in it still count as in flight.
     frames: u32,
-    transmitted: bool,
+    /// Whether the provider sends it only behind all that it has staged.
+    flushes: bool,
+    /// `None` until the provider has completed it.
+    passage: Option<Passage>,
 }
 
 pub(super) struct Lane {
@@ -47,6 +50,8 @@ pub(super) struct Lane {
     in_flight: u64,
     /// A header must go out, even with no records.
     header_due: bool,
+    /// A packet that flushes must go out, because the provider may have staged an earlier one.
+    padding_due: bool,
     pub inbox: Inbox,
 }
 
@@ -55,13 +60,14 @@ impl Lane {
         Self {
             address,
             header,
-            drafts: VecDeque::with_capacity(PACKETS_FOR_DATA + 2),
-            posted: VecDeque::with_capacity(PACKETS_FOR_DATA + 2),
+            drafts: VecDeque::with_capacity(PACKETS_FOR_DATA + 3),
+            posted: VecDeque::with_capacity(PACKETS_FOR_DATA + 3),
             retired: 0,
             notes: VecDeque::new(),
             window: Window::new(),
             in_flight: 0,
             header_due: false,
+            padding_due: false,
             inbox: Inbox::new(),
         }
     }
@@ -75,7 +81,7 @@ impl Lane {
     /// Whether [`Self::flush`] has anything to do.
     #[inline]
     pub fn has_unsent(&self) -> bool {
-        !self.drafts.is_empty() || !self.notes.is_empty() || self.header_due
+        !self.drafts.is_empty() || !self.notes.is_empty() || self.header_due || self.padding_due
     }
 
     /// Whether the peer has every record.
@@ -162,6 +168,9 @@ impl Lane {
     #[inline]
     pub fn flush(&mut self, mailbox: &mut Mailbox, peer: u32) -> nearwire_fabric::Result<bool> {
         self.pack_notes(mailbox);
+        if self.padding_due {
+            self.pad(mailbox);
+        }
         if self.header_due && self.drafts.is_empty() {
             self.begin_draft(mailbox, PACKETS_FOR_DATA + 2);
         }
@@ -178,19 +187,38 @@ impl Lane {
                 break;
             }
             self.window.advance(len - Header::LEN);
-            self.posted.push_back(Posted { end: self.window.next(), frames, transmitted: false });
+            let (end, flushes) = (self.window.next(), len >= FLUSHING_LEN);
+            self.posted.push_back(Posted { end, frames, flushes, passage: None });
             self.inbox.mark_reported();
             self.header_due = false;
         }
         Ok(self.posted.len() > before)
     }
 
-    /// Notes that the provider has sent the packet whose token ends in `ordinal`.
-    #[inline]
-    pub fn transmitted(&mut self, ordinal: u32) {
-        if let Some(posted) = self.posted.get_mut(ordinal.wrapping_sub(self.retired) as usize) {
-            posted.transmitted = true;
+    /// Makes the next packet long enough to flush the provider's staging buffer.
+    #[cold]
+    fn pad(&mut self, mailbox: &mut Mailbox) {
+        if self.drafts.is_empty() {
+            self.begin_draft(mailbox, PACKETS_FOR_DATA + 3);
         }
+        let Some(draft) = self.drafts.front_mut() else { return };
+        if draft.len < FLUSHING_LEN {
+            let start = draft.len;
+            draft.len = FLUSHING_LEN + Record::PREFIX;
+            Record::padding(&mut mailbox.bytes_mut(&draft.packet)[start..draft.len]);
+        }
+        self.padding_due = false;
+    }
+
+    /// Notes that the provider has completed the packet whose token ends in `ordinal`.
+    #[inline]
+    pub fn completed(&mut self, ordinal: u32, passage: Passage) {
+        let nth = ordinal.wrapping_sub(self.retired) as usize;
+        let Some(posted) = self.posted.get_mut(nth) else { return };
+        // Nobody waits for a packet that has no frame in flight.
+        let doubtful = passage == Passage::Doubtful && posted.frames > 0;
+        posted.passage = Some(if doubtful { Passage::Doubtful } else { Passage::Left });
+        self.padding_due |= doubtful && !self.posted.range(nth..).any(|later| later.flushes);
         self.retire();
     }
 
@@ -205,12 +233,16 @@ impl Lane {
     /// from a peer that may have closed since.
     #[inline]
     fn retire(&mut self) {
-        let window = &self.window;
-        let landed = |posted: &&mut Posted| posted.transmitted || window.has_arrived(posted.end);
-        for posted in self.posted.iter_mut().take_while(landed) {
+        let flushed = self.posted.iter().rposition(|each| each.flushes && each.passage.is_some());
+        for (nth, posted) in self.posted.iter_mut().enumerate() {
+            let left = posted.passage == Some(Passage::Left)
+                || posted.passage.is_some() && flushed > Some(nth);
+            if !(left || self.window.has_arrived(posted.end)) {
+                break;
+            }
             self.in_flight -= u64::from(std::mem::take(&mut posted.frames));
         }
-        while self.posted.front().is_some_and(|posted| posted.transmitted) {
+        while self.posted.front().is_some_and(|each| each.passage.is_some() && each.frames == 0) {
             self.posted.pop_front();
             self.retired = self.retired.wrapping_add(1);
         }
@@ -220,6 +252,6 @@ impl Lane {
     pub fn discard_unsent(&mut self, mailbox: &mut Mailbox) {
         self.drafts.drain(..).for_each(|draft| mailbox.release(draft.packet));
         self.notes.clear();
-        self.header_due = false;
+        (self.header_due, self.padding_due) = (false, false);
     }
 }

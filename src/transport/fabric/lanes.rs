@@ -4,7 +4,7 @@
 //! Later ones are a burst: they share packets, which leave when full or at the next poll.
 #![forbid(unsafe_code)]
 
-use nearwire_fabric::Mailbox;
+use nearwire_fabric::{Mailbox, Passage};
 
 use super::lane::Lane;
 use super::wire::packet::Note;
@@ -48,11 +48,6 @@ impl Lanes {
         self.contacts[peer.index()] = Some(Box::new(contact));
         self.known.push(peer);
         self.unsent.reserve(self.known.len());
-    }
-
-    /// The peers in contact.
-    pub fn known(&self) -> &[Rank] {
-        &self.known
     }
 
     #[inline]
@@ -174,12 +169,15 @@ impl Lanes {
         &mut self,
         mailbox: &mut Mailbox,
         token: u64,
-        outcome: nearwire_fabric::Result<()>,
+        outcome: nearwire_fabric::Result<Passage>,
     ) {
         let peer = Rank((token >> 32) as u32);
         match (outcome, self.get_mut(peer)) {
-            (Ok(()), Some(lane)) => lane.transmitted(token as u32),
-            (Ok(()), None) => {}
+            (Ok(passage), Some(lane)) => {
+                lane.completed(token as u32, passage);
+                self.update(peer, |_| {});
+            }
+            (Ok(_), None) => {}
             (Err(error), _) => self.fail(mailbox, peer, error.to_string()),
         }
     }

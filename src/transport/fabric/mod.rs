@@ -52,6 +52,8 @@ pub(crate) struct Fabric {
     notices: Vec<String>,
     /// Whether the pool has had a free packet since the last tick.
     pool_had_room: bool,
+    /// Where the round of visits stands.
+    last_visited: Rank,
     closing: bool,
 }
 
@@ -156,6 +158,7 @@ fn deliver(
         match Record::take(&mut records)? {
             Record::Frame(frame) => events.frame(peer, frame),
             Record::Note(note) => bulk.note(peer, note, lanes),
+            Record::Padding => {}
             Record::Chunk { key, offset, bytes } => {
                 bulk.chunk((peer, key), offset, bytes, lanes)?
             }

@@ -4,8 +4,12 @@
 //! answers keepalive probes whether or not the peer polls, and ends it when the process ends. One
 //! line serves both of its ranks. A rank that closes says so first, on every line or by calling the
 //! peer's listener, so only a line that ends without a farewell means failure.
+//!
+//! A visit asks the same question once, and holds no descriptor: it connects, and resets the
+//! connection before the peer's kernel has queued it. So a busy peer can take any number of them.
 
 mod dial;
+mod goodbye;
 mod line;
 mod socket;
 
@@ -29,8 +33,11 @@ use crate::transport::Job;
 /// The most callers that may stay without a hello. A peer that is turned away calls again.
 const MAX_NAMELESS: usize = 128;
 
-/// How often a rank that is closing tries again to reach a host.
-const GOODBYE_RETRIES: u32 = 2;
+/// The most visits, or goodbyes, that are under way at once.
+const MOST_CALLS: usize = 256;
+
+/// How long a listener's kernel keeps a silent caller out of the backlog.
+const SILENT_CALL_SECONDS: i32 = 10;
 
 /// What a lifeline has shown. A loss may yet be followed by news of a clean close.
 #[derive(Debug)]
@@ -78,6 +85,7 @@ impl Lifelines {
         let listeners = (0..count).map(|_| Socket::listen(ip)).collect::<io::Result<Vec<_>>>()?;
         let readable = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         for (index, (listener, _)) in (0..).zip(&listeners) {
+            listener.defer_silent_callers(SILENT_CALL_SECONDS)?;
             epoll::add(
                 &readable,
                 listener,
@@ -112,7 +120,27 @@ impl Lifelines {
     /// Starts to watch a peer that is not watched yet.
     pub fn watch(&mut self, peer: Rank, listener: SocketAddr) {
         self.watches.insert(peer, Watch::Dialling);
+        self.dials.retain(|&(visited, _)| visited != peer);
         self.dials.push((peer, Dial::new(listener, self.patience)));
+    }
+
+    /// How many peers are watched, or have been.
+    pub fn watched(&self) -> usize {
+        self.watches.len()
+    }
+
+    /// Finds out once whether a peer is there. Returns false if too many calls are under way.
+    pub fn visit(&mut self, peer: Rank, listener: SocketAddr) -> bool {
+        let room = self.dials.len() < MOST_CALLS;
+        if room && self.dials.iter().all(|&(dialled, _)| dialled != peer) {
+            self.dials.push((peer, Dial::new(listener, self.patience)));
+        }
+        room
+    }
+
+    #[cfg(test)]
+    pub fn take_caller(&self) -> bool {
+        self.listeners.iter().any(|(listener, _)| listener.accept().is_ok())
     }
 
     /// Hangs up on `peer`, now and whenever it calls. If it lives, it learns that it is given up.
@@ -132,6 +160,10 @@ impl Lifelines {
             let loss = match dial.advance(now) {
                 None => {
                     self.dials.push((peer, dial));
+                    continue;
+                }
+                Some(Answer::Connected(socket)) if !self.is_watching(peer) => {
+                    socket.reset();
                     continue;
                 }
                 Some(Answer::Connected(socket)) => match self.adopt(socket, Some(peer)) {
@@ -252,48 +284,6 @@ impl Lifelines {
                 line.socket.say(&farewell.encode());
             }
             let _ = epoll::delete(&self.readable, &line.socket);
-        }
-    }
-
-    /// Says goodbye on every line, and at the listeners of those `peers` that have no line.
-    /// It waits only for their kernels.
-    pub fn close(
-        &mut self,
-        peers: impl Iterator<Item = (Rank, SocketAddr)>,
-        acknowledgement: impl Fn(Rank) -> Option<u32>,
-    ) {
-        let farewell = |peer: Option<Rank>| Farewell::Closed(peer.and_then(&acknowledgement));
-        self.read();
-        let retries = self.patience.retries.min(GOODBYE_RETRIES);
-        let patience = Patience { retries, ..self.patience };
-        let mut calls: Vec<_> = peers
-            .filter(|(peer, _)| matches!(self.watches.get(peer), None | Some(Watch::Dialling)))
-            .map(|(peer, listener)| (peer, Dial::new(listener, patience)))
-            .collect();
-        self.dials.clear();
-        self.hang_up_all(farewell);
-        loop {
-            calls.retain_mut(|(peer, dial)| {
-                let answer = dial.advance(Instant::now());
-                if let Some(Answer::Connected(socket)) = &answer {
-                    socket.say(&[&self.hello(*peer)[..], &farewell(Some(*peer)).encode()].concat());
-                }
-                answer.is_none()
-            });
-            if calls.is_empty() {
-                break;
-            }
-            std::thread::sleep(Duration::from_micros(200));
-        }
-        // A peer that has called meanwhile may have dropped the line that has the goodbye on it.
-        self.read();
-        self.hang_up_all(farewell);
-        self.listeners.clear();
-    }
-
-    fn hang_up_all(&mut self, farewell: impl Fn(Option<Rank>) -> Farewell) {
-        while let Some((&number, line)) = self.lines.first_key_value() {
-            self.hang_up(number, Some(farewell(line.peer)));
         }
     }
 }

@@ -8,6 +8,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::time::Duration;
 
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 
@@ -72,6 +73,15 @@ impl Socket {
         Ok((socket, address))
     }
 
+    /// Has the kernel hold a connection back until its caller has spoken, or for `seconds`.
+    pub fn defer_silent_callers(&self, seconds: libc::c_int) -> io::Result<()> {
+        let (level, name) = (libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT);
+        let (value, len) = ((&raw const seconds).cast(), size_of_val(&seconds) as libc::socklen_t);
+        // SAFETY: the socket is open, and the option takes an `int`.
+        let set = unsafe { libc::setsockopt(self.as_fd().as_raw_fd(), level, name, value, len) };
+        if set == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
     /// Starts to connect.
     pub fn connect(to: SocketAddr) -> io::Result<Self> {
         let socket = Self::new(to.ip())?;
@@ -87,6 +97,11 @@ impl Socket {
 
     pub fn local_address(&self) -> io::Result<SocketAddr> {
         Ok(net::getsockname(self)?.try_into()?)
+    }
+
+    /// Ends the connection so that neither kernel keeps anything of it.
+    pub fn reset(self) {
+        let _ = net::sockopt::set_socket_linger(&self, Some(Duration::ZERO));
     }
 
     /// Sends a few bytes. They always fit, and a connection that has ended shows when it is read.

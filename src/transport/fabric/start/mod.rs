@@ -87,6 +87,7 @@ impl Fabric {
                 ip,
                 notices,
                 pool_had_room: true,
+                last_visited: job.rank,
                 closing: false,
             });
         }

@@ -60,11 +60,15 @@ fn a_busy_peer_takes_a_bounded_share_and_loses_nothing(provider: &str) {
 }
 
 fn frames_that_have_left_need_no_more_polling_even_behind_a_flood(provider: &str) {
+    flood_and_stop_polling(provider, 8000);
+}
+
+fn flood_and_stop_polling(provider: &str, len: usize) {
     let mut job = start(provider, 2);
     introduce(&mut job, 0, 1);
-    let (mut sent, mut stalls) = (0, 0);
+    let (frame, mut sent, mut stalls) = (vec![1; len], 0, 0);
     run(&mut job[..1], |sender| {
-        let taken = sender[0].fabric.in_flight(Rank(1)) == 0 && sender[0].send(1, &[1; 8000]);
+        let taken = sender[0].fabric.in_flight(Rank(1)) == 0 && sender[0].send(1, &frame);
         (sent, stalls) = if taken { (sent + 1, 0) } else { (sent, stalls + 1) };
         stalls > 200
     });
@@ -165,5 +169,14 @@ fn a_frame_wakes_a_sleeping_rank() {
         });
         assert!(job[0].send(1, b"wake up"));
         assert!(readable(quiet.unwrap(), 30), "{provider}");
+    }
+}
+
+/// The socket fills up exactly between two packets only at some lengths. These include one for
+/// Ethernet's segments, with which `scripts/checks/full/providers` runs this test.
+#[test]
+fn frames_that_have_left_need_no_more_polling_when_the_socket_is_full() {
+    for provider in ["net", "tcp;ofi_rxm"] {
+        (1300..1412).step_by(4).for_each(|len| flood_and_stop_polling(provider, len));
     }
 }

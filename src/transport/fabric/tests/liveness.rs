@@ -5,9 +5,11 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use nearwire_fabric::Event;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{Member, introduce, loopback, on_every_provider, run, run_for, start, start_with};
 use crate::Rank;
+use crate::transport::fabric::departures::MOST_WATCHED;
 use crate::transport::fabric::wire::hello::{Farewell, Hello};
 use crate::transport::fabric::wire::packet::Header;
 use crate::transport::{Departure, Transport};
@@ -188,4 +190,32 @@ fn a_forked_child_does_not_hide_a_death() {
     rustix::process::kill_process(child, rustix::process::Signal::KILL).unwrap();
     rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty()).unwrap();
     assert!(matches!(seen, Ok((Rank(1), Departure::Failed(_)))));
+}
+
+/// More ranks than one of them holds lifelines to.
+fn large_job() -> Vec<Member> {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    start("net", MOST_WATCHED + 4)
+}
+
+#[test]
+fn in_a_large_job_a_wildcard_tells_a_death_from_a_close_without_any_contact() {
+    let mut job = large_job();
+    let last = job.len() as u32 - 1;
+    job.pop().unwrap().fabric.close();
+    let busy = last as usize - 2;
+    assert!(job[busy].fabric.lifelines.take_caller(), "it is told of the close");
+    job[0].awaited.anyone = true;
+    run_for(&mut job[..1], Duration::from_millis(300));
+    assert!(!job[0].fabric.lifelines.is_watching(Rank(last - 1)));
+    job.pop();
+    run(&mut job[..1], |job| job[0].log.departed.len() > 1);
+    let [(closed, _, Departure::Closed), (dead, _, Departure::Failed(_))] = job[0].log.departed[..]
+    else {
+        panic!("{:?}", job[0].log.departed)
+    };
+    assert_eq!((closed, dead), (Rank(last), Rank(last - 1)));
+
+    assert!(!job[busy].fabric.lifelines.take_caller(), "visits fill a busy rank's backlog");
 }

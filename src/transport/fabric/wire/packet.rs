@@ -60,6 +60,7 @@ const DONE: u8 = 4;
 const DECLINED: u8 = 5;
 const WITHDRAWN: u8 = 6;
 const SENT: u8 = 7;
+const PADDING: u8 = 8;
 
 /// One item of a packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,6 +71,8 @@ pub(crate) enum Record<'a> {
     Chunk { key: u64, offset: u64, bytes: &'a [u8] },
     /// About a placed payload.
     Note(Note),
+    /// Only makes its packet longer.
+    Padding,
 }
 
 /// What one side of a placed transfer tells the other.
@@ -126,6 +129,11 @@ impl<'a> Record<'a> {
         &mut body[16..]
     }
 
+    /// Makes all of `record` padding.
+    pub fn padding(record: &mut [u8]) {
+        begin(PADDING, record).fill(0);
+    }
+
     /// Takes the first record off `records`. `None` if that is empty or malformed.
     #[inline]
     pub fn take(records: &mut &'a [u8]) -> Option<Self> {
@@ -138,6 +146,9 @@ impl<'a> Record<'a> {
     }
 
     fn own(kind: u8, mut body: Reader<'a>) -> Option<Self> {
+        if kind == PADDING {
+            return Some(Self::Padding);
+        }
         let key = body.u64()?;
         let news = match kind {
             CHUNK => return Some(Self::Chunk { key, offset: body.u64()?, bytes: body.0 }),
@@ -145,6 +156,7 @@ impl<'a> Record<'a> {
                 let (offset, len, tag) = (body.u64()?, body.u64()?, body.u64()?);
                 News::Ready(Piece { offset, len, tag, name: body.short()?.to_vec() })
             }
+
             DETOUR => News::Detour,
             DONE => News::Done,
             DECLINED => News::Declined,
