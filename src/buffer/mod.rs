@@ -10,7 +10,7 @@ pub(crate) use copy::Copier;
 #[cfg(feature = "capi")]
 pub(crate) use layout::Layout;
 pub use layout::{Gather, Scatter, Strided};
-pub(crate) use region::Region;
+pub(crate) use region::{Region, copy_short};
 
 /// Memory that can be sent: a slice, array or vector of [`Pod`] items, a number, a [`Gather`] list
 /// or a [`Strided`] layout.

@@ -81,6 +81,12 @@ impl Region {
         self.item
     }
 
+    /// Whether a message of `len` bytes fits, as a whole number of items.
+    #[inline(always)]
+    pub(crate) fn can_hold(&self, len: usize) -> bool {
+        len == self.len || len < self.len && len.is_multiple_of(self.item)
+    }
+
     #[inline]
     pub(crate) fn is_contiguous(&self) -> bool {
         self.layout.is_none()
@@ -170,6 +176,14 @@ impl Region {
             Some(layout) => unsafe { layout.as_ref() }.runs(at, len, visit),
         }
     }
+}
+
+/// As `copy_from_slice`, with no call for a word or two.
+#[inline(always)]
+pub(crate) fn copy_short(from: &[u8], to: &mut [u8]) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: both slices have that length, and one is exclusive.
+    unsafe { copy(from.as_ptr(), to.as_mut_ptr(), to.len()) }
 }
 
 /// Copies a word or two without a call.

@@ -197,7 +197,12 @@ impl Endpoint {
         selector: Selector<'_>,
         buffer: Region,
     ) -> Result<Status> {
-        let id = self.engine()?.receive(&selector, buffer, Target::Buffer);
+        let mut engine = self.engine()?;
+        if let Some(status) = engine.receive_waiting(&selector, &buffer) {
+            return Ok(status);
+        }
+        let id = engine.receive(&selector, buffer, Target::Buffer);
+        drop(engine);
         self.finish(id, "in a receive", Protocol::collect)
     }
 

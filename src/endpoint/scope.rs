@@ -138,6 +138,11 @@ impl<'buffers> Scope<'_, 'buffers> {
             return Ok(self.ticket(id, Status::default()));
         }
         self.endpoint.post_deferred()?;
+        if let Some(engine) = self.endpoint.sole()
+            && let Some(status) = engine.receive_waiting(&selector, &buffer)
+        {
+            return Ok(self.ticket(OpId::NONE, status));
+        }
         let id = self.endpoint.engine()?.receive(&selector, buffer, Target::Buffer);
         Ok(self.enlist(id))
     }

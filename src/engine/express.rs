@@ -38,6 +38,17 @@ impl Engine {
         self.take_from_ring(selector, buffer, true, true)
     }
 
+    /// Receives a message that came before its receive, if that takes only a copy.
+    #[inline(always)]
+    pub fn receive_waiting(&mut self, selector: &Selector<'_>, buffer: &Region) -> Option<Status> {
+        if self.protocol.has_unexpected() { self.take_waiting(selector, buffer) } else { None }
+    }
+
+    #[inline(never)]
+    fn take_waiting(&mut self, selector: &Selector<'_>, buffer: &Region) -> Option<Status> {
+        self.protocol.receive_waiting(selector, buffer).inspect(|_| _ = self.flush())
+    }
+
     /// As [`receive_express`](Self::receive_express), for a loan of items of this size.
     #[inline]
     pub fn view_express(&mut self, selector: &Selector<'_>, item: usize) -> Option<(Held, Status)> {

@@ -141,13 +141,13 @@ impl<T: Keyed> Queue<T> {
         node.entry.take().expect("a slot is removed once")
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, Slot(at): Slot) -> &T {
         self.nodes[at as usize].entry.as_ref().expect("the slot is in use")
     }
 
     /// The entry, whose key must not be changed.
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, Slot(at): Slot) -> &mut T {
         self.nodes[at as usize].entry.as_mut().expect("the slot is in use")
     }

@@ -39,7 +39,7 @@ impl Protocol {
         if label.len == buffer.len() {
             // A length that the caller's code knows lets the copy compile to a few moves.
             buffer.write(0, &payload[..buffer.len()]);
-        } else if label.len < buffer.len() && label.len.is_multiple_of(buffer.item()) {
+        } else if buffer.can_hold(label.len) {
             buffer.write(0, payload);
         } else {
             return None;
@@ -70,6 +70,29 @@ impl Protocol {
         let block = self.pools.open(from, offset, len).ok()?;
         self.peers[from.index()].messages_received += 1;
         Some((Held::Block(block), Status { source: selector.shown, tag, len }))
+    }
+
+    /// Receives the oldest unexpected message that matches with no operation behind it, if its
+    /// payload is here and fits.
+    #[inline(always)]
+    pub fn receive_waiting(&mut self, selector: &Selector<'_>, buffer: &Region) -> Option<Status> {
+        let slot = self.find_unexpected(&selector.pattern)?;
+        let message = self.unexpected.get(slot);
+        let (from, status) =
+            (message.envelope.source, selector.status(&message.envelope, message.len));
+        buffer.write(0, message.copied().filter(|bytes| buffer.can_hold(bytes.len()))?);
+        if let Body::Copied(bytes) = self.unexpected.remove(slot).body {
+            self.spares.give_back(bytes);
+        }
+        if from != self.me {
+            self.let_go(from, status.len);
+        }
+        Some(status)
+    }
+
+    #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        !self.unexpected.is_empty()
     }
 
     /// Starts a receive. For a target that allocates, `buffer` is empty and gives the item size.

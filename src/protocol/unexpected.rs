@@ -3,6 +3,7 @@
 use super::operation::OpId;
 use super::queue::Keyed;
 use crate::Error;
+use crate::buffer::copy_short;
 use crate::envelope::Envelope;
 use crate::loan::Block;
 
@@ -57,20 +58,24 @@ impl Unexpected {
     #[inline(always)]
     pub fn fill(&mut self, payload: &[u8]) {
         match &mut self.body {
-            Body::Inline(bytes) => bytes[..payload.len()].copy_from_slice(payload),
+            Body::Inline(bytes) => copy_short(payload, &mut bytes[..payload.len()]),
             Body::Copied(buffer) => buffer.extend_from_slice(payload),
             _ => unreachable!("only a body from `body_for` is filled"),
         }
     }
 
     /// The payload, if it is here.
-    #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
+        if let Body::Lent(block) = &self.body { Some(block.bytes()) } else { self.copied() }
+    }
+
+    /// The payload, if this rank has made a copy of it.
+    #[inline(always)]
+    pub fn copied(&self) -> Option<&[u8]> {
         match &self.body {
             Body::Inline(bytes) => Some(&bytes[..self.len]),
             Body::Copied(bytes) => Some(bytes),
-            Body::Lent(block) => Some(block.bytes()),
-            Body::Announced { .. } | Body::Lost(_) => None,
+            Body::Lent(_) | Body::Announced { .. } | Body::Lost(_) => None,
         }
     }
 }
