@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::Region;
 
-const LINE: usize = 64;
+pub(super) const LINE: usize = 64;
 /// Shorter copies are not worth timing, or doing by hand.
-pub(super) const LONG_COPY: usize = 2048;
+pub(super) const LONG_COPY: usize = 1536;
 /// Of this many long copies, the first two are timed: one each way.
 const COPIES_PER_TRIAL: u32 = 64;
 /// How many trials in a row it takes to change the way.
@@ -74,15 +74,26 @@ impl Copier {
 fn past_caches(from: &[u8], out: &mut [u8]) {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 
-    let (head, aligned, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(out);
+    use shm_ring::raw::prefetch;
+
+    #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+    #[repr(C, align(64))]
+    struct Line([u8; LINE]);
+
+    let (head, lines, tail) = bytemuck::pod_align_to_mut::<u8, Line>(out);
     let (from_head, from) = from.split_at(head.len());
-    let (vectors, from_tail) = from.as_chunks::<16>();
-    head.copy_from_slice(from_head);
-    tail.copy_from_slice(from_tail);
-    for (to, vector) in aligned.iter_mut().zip(vectors) {
+    let (from_lines, from_tail) = from.split_at(size_of_val(lines));
+    // A part of a line has to be fetched, which must not hold up the stores behind it.
+    if !tail.is_empty() {
+        prefetch::to_write(tail.as_ptr());
+    }
+    let vectors = bytemuck::cast_slice_mut::<Line, __m128i>(lines);
+    for (to, vector) in vectors.iter_mut().zip(from_lines.as_chunks::<16>().0) {
         // SAFETY: `to` is aligned and ours, and the fence below comes before any other access.
         unsafe { _mm_stream_si128(to, bytemuck::cast(*vector)) }
     }
+    head.copy_from_slice(from_head);
+    tail.copy_from_slice(from_tail);
     // SAFETY: every x86-64 processor has SSE.
     unsafe { _mm_sfence() }
 }
@@ -92,8 +103,9 @@ fn past_caches(from: &[u8], out: &mut [u8]) {
     out.copy_from_slice(from);
 }
 
-/// Copies with plain vector moves. The C library uses string instructions at this length, which
-/// are slower where the destination is not in cache.
+/// Copies one line after another, with plain vector moves. The C library's stores straddle lines,
+/// or are string instructions, and both are slow on lines that another core has.
+#[inline]
 pub(super) fn by_lines(from: &[u8], out: &mut [u8]) {
     let ((lines, rest), (from_lines, from_rest)) =
         (out.as_chunks_mut::<LINE>(), from.as_chunks::<LINE>());

@@ -4,10 +4,11 @@
 //! until the operation that holds it has finished or been withdrawn.
 
 use std::ptr::{self, NonNull};
+use std::slice;
 
 use bytemuck::Pod;
 
-use super::copy::by_lines;
+use super::copy::{LINE, LONG_COPY, by_lines};
 use super::layout::Layout;
 use crate::Rank;
 use crate::transport::{Placement, Transport};
@@ -96,7 +97,7 @@ impl Region {
     #[inline(always)]
     pub(super) fn as_bytes(&self) -> Option<&[u8]> {
         // SAFETY: the region is readable, and nothing writes to one that is being sent.
-        self.is_contiguous().then(|| unsafe { std::slice::from_raw_parts(self.base, self.len) })
+        self.is_contiguous().then(|| unsafe { slice::from_raw_parts(self.base, self.len) })
     }
 
     /// As [`write`](Self::write), for one fragment of a long message.
@@ -107,7 +108,7 @@ impl Region {
             return self.write(at, bytes);
         }
         // SAFETY: the range is within the region, which a receive has borrowed exclusively.
-        by_lines(bytes, unsafe { std::slice::from_raw_parts_mut(self.base.add(at), bytes.len()) });
+        by_lines(bytes, unsafe { slice::from_raw_parts_mut(self.base.add(at), bytes.len()) });
     }
 
     /// Fills `out` from position `at`.
@@ -145,7 +146,7 @@ impl Region {
     pub(crate) fn copy_to(&self, to: &Self) {
         self.runs(0, self.len.min(to.len), |run, done, len| {
             // SAFETY: the run is readable, and nothing writes to a region that is being sent.
-            to.write(done, unsafe { std::slice::from_raw_parts(run, len) });
+            to.write(done, unsafe { slice::from_raw_parts(run, len) });
         });
     }
 
@@ -186,7 +187,7 @@ pub(crate) fn copy_short(from: &[u8], to: &mut [u8]) {
     unsafe { copy(from.as_ptr(), to.as_mut_ptr(), to.len()) }
 }
 
-/// Copies a word or two without a call.
+/// Copies a word or two, or a few lines, without a call.
 ///
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
@@ -197,6 +198,8 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         if (8..=16).contains(&len) {
             ptr::copy_nonoverlapping(from, to, 8);
             ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
+        } else if (LINE + 1..LONG_COPY).contains(&len) {
+            by_lines(slice::from_raw_parts(from, len), slice::from_raw_parts_mut(to, len));
         } else {
             ptr::copy_nonoverlapping(from, to, len);
         }

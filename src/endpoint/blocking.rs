@@ -4,6 +4,7 @@
 //! call returns or unwinds.
 
 use std::any::Any;
+use std::ops::ControlFlow;
 
 use bytemuck::Pod;
 
@@ -197,13 +198,24 @@ impl Endpoint {
         selector: Selector<'_>,
         buffer: Region,
     ) -> Result<Status> {
-        let mut engine = self.engine()?;
-        if let Some(status) = engine.receive_waiting(&selector, &buffer) {
-            return Ok(status);
+        match self.start_receive(&selector, buffer)? {
+            ControlFlow::Break(status) => Ok(status),
+            ControlFlow::Continue(id) => self.finish(id, "in a receive", Protocol::collect),
         }
-        let id = engine.receive(&selector, buffer, Target::Buffer);
-        drop(engine);
-        self.finish(id, "in a receive", Protocol::collect)
+    }
+
+    /// Receives a message that is waiting, or else starts an operation.
+    #[inline(always)]
+    pub(super) fn start_receive(
+        &mut self,
+        selector: &Selector<'_>,
+        buffer: Region,
+    ) -> Result<ControlFlow<Status, OpId>> {
+        let mut engine = self.engine()?;
+        Ok(match engine.receive_waiting(selector, &buffer) {
+            Some(status) => ControlFlow::Break(status),
+            None => ControlFlow::Continue(engine.receive(selector, buffer, Target::Buffer)),
+        })
     }
 
     pub(super) fn receive_held<T>(

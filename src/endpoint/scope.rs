@@ -5,6 +5,7 @@
 //! outlives.
 
 use std::marker::PhantomData;
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use super::Endpoint;
@@ -132,18 +133,17 @@ impl<'buffers> Scope<'_, 'buffers> {
         buffer: &'buffers mut B,
     ) -> Result<Ticket> {
         // SAFETY: `buffer` is borrowed for longer than the scope, which ends the operation.
-        let buffer = unsafe { buffer.writable() };
-        let selector = from.into().select(tags.into(), self.endpoint.size)?;
-        if let Some(id) = self.endpoint.defer(&selector, buffer) {
+        let region = unsafe { buffer.writable() };
+        let (from, tags) = (from.into(), tags.into());
+        let selector = from.select(tags, self.endpoint.size)?;
+        if let Some(id) = self.endpoint.defer(&selector, region) {
             return Ok(self.ticket(id, Status::default()));
         }
         self.endpoint.post_deferred()?;
-        if let Some(engine) = self.endpoint.sole()
-            && let Some(status) = engine.receive_waiting(&selector, &buffer)
-        {
-            return Ok(self.ticket(OpId::NONE, status));
+        if self.endpoint.sole().is_some_and(|engine| engine.protocol.has_unexpected()) {
+            return self.recv_waiting(from, tags, buffer);
         }
-        let id = self.endpoint.engine()?.receive(&selector, buffer, Target::Buffer);
+        let id = self.endpoint.engine()?.receive(&selector, region, Target::Buffer);
         Ok(self.enlist(id))
     }
 
@@ -197,6 +197,23 @@ impl<'buffers> Scope<'_, 'buffers> {
         match self.endpoint.undefer(ticket)?.id {
             OpId::NONE => Ok(ticket.status),
             id => self.endpoint.finish(id, "in an exchange", Protocol::collect),
+        }
+    }
+
+    /// Starts again from the caller's arguments, so that the fast paths need not store their own.
+    #[inline(never)]
+    fn recv_waiting<B: RecvBuffer + ?Sized>(
+        &mut self,
+        from: Source<'_>,
+        tags: Tags,
+        buffer: &'buffers mut B,
+    ) -> Result<Ticket> {
+        // SAFETY: `buffer` outlives the scope, which ends the operation.
+        let buffer = unsafe { buffer.writable() };
+        let selector = from.select(tags, self.endpoint.size)?;
+        match self.endpoint.start_receive(&selector, buffer)? {
+            ControlFlow::Break(status) => Ok(self.ticket(OpId::NONE, status)),
+            ControlFlow::Continue(id) => Ok(self.enlist(id)),
         }
     }
 

@@ -5,6 +5,7 @@ use super::Engine;
 use crate::buffer::Region;
 use crate::envelope::Context;
 use crate::protocol::{Held, Label, ONE_LINE, Protocol, Selector};
+use crate::transport::shm::Expectation;
 use crate::{Rank, Status, Tag};
 
 /// How many receives may go straight to one ring before everything else gets a turn.
@@ -41,11 +42,6 @@ impl Engine {
     /// Receives a message that came before its receive, if that takes only a copy.
     #[inline(always)]
     pub fn receive_waiting(&mut self, selector: &Selector<'_>, buffer: &Region) -> Option<Status> {
-        if self.protocol.has_unexpected() { self.take_waiting(selector, buffer) } else { None }
-    }
-
-    #[inline(never)]
-    fn take_waiting(&mut self, selector: &Selector<'_>, buffer: &Region) -> Option<Status> {
         self.protocol.receive_waiting(selector, buffer).inspect(|_| _ = self.flush())
     }
 
@@ -53,7 +49,7 @@ impl Engine {
     #[inline]
     pub fn view_express(&mut self, selector: &Selector<'_>, item: usize) -> Option<(Held, Status)> {
         self.count_express(1);
-        self.take_frame(selector, (true, false), |protocol, from, frame| {
+        self.take_frame(selector, self.expect(true, true, 0), |protocol, from, frame| {
             protocol.view_express(from, frame, selector, item)
         })
     }
@@ -84,31 +80,59 @@ impl Engine {
         spin: bool,
         last: bool,
     ) -> Option<Status> {
+        if buffer.len() > ONE_LINE {
+            return self.take_long(*selector, *buffer, self.expect(spin, last, buffer.len()));
+        }
+        self.take_whole(selector, buffer, self.expect(spin, last, 0))
+    }
+
+    /// Only the one-line case is worth its size at every call site.
+    #[inline(never)]
+    fn take_long(
+        &mut self,
+        selector: Selector<'_>,
+        buffer: Region,
+        expected: Expectation,
+    ) -> Option<Status> {
+        self.take_whole(&selector, &buffer, expected)
+    }
+
+    #[inline(always)]
+    fn take_whole(
+        &mut self,
+        selector: &Selector<'_>,
+        buffer: &Region,
+        expected: Expectation,
+    ) -> Option<Status> {
         self.take_frame(
             selector,
-            (spin, last),
+            expected,
             #[inline(always)]
             |protocol, from, frame| protocol.receive_express(from, frame, selector, buffer),
         )
     }
 
     #[inline(always)]
+    fn expect(&self, spin: bool, last: bool, overflow: usize) -> Expectation {
+        let spins = if spin && !self.competition.contended { EXPRESS_SPINS } else { 1 };
+        Expectation { spins, last, overflow }
+    }
+
+    #[inline(always)]
     fn take_frame<R>(
         &mut self,
         selector: &Selector<'_>,
-        (spin, last): (bool, bool),
+        expected: Expectation,
         take: impl FnOnce(&mut Protocol, Rank, &[u8]) -> Option<R>,
     ) -> Option<R> {
         let from = selector.pattern.source?;
         if !self.protocol.is_idle_for(from) {
             return None;
         }
-        let spins = if spin && !self.competition.contended { EXPRESS_SPINS } else { 1 };
         let protocol = &mut self.protocol;
         let taken = self.wire.shm.take_next(
             from,
-            spins,
-            last,
+            expected,
             #[inline(always)]
             |frame| take(protocol, from, frame),
         )?;

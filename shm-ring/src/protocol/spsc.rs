@@ -108,13 +108,7 @@ impl<M: Memory> Writer<M> {
         self.publish(len, span(len));
     }
 
-    /// The offset in the body at which the next message would start.
-    #[inline]
-    pub fn next_offset(&self) -> usize {
-        offset(&self.memory, self.position)
-    }
-
-    /// The offset of the cell that is `cells` after that one.
+    /// The offset of the cell that is `cells` after the one at which the next message would start.
     #[inline]
     pub fn offset_ahead(&self, cells: usize) -> usize {
         offset(&self.memory, self.position.wrapping_add(cells.wrapping_mul(CELL) as u64))
@@ -240,6 +234,12 @@ impl<M: Memory> Reader<M> {
             len = next;
         }
         Ok(Some(Extent { offset: offset(&self.memory, self.position) + PREFIX, len }))
+    }
+
+    /// The offset of the cell that is `cells` after the one at which the next message starts.
+    #[inline]
+    pub fn offset_ahead(&self, cells: usize) -> usize {
+        offset(&self.memory, self.position.wrapping_add(cells.wrapping_mul(CELL) as u64))
     }
 
     /// Whether [`Self::peek`] would find nothing.

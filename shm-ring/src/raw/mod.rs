@@ -16,7 +16,7 @@
 
 mod doorbell;
 pub mod fence;
-mod prefetch;
+pub mod prefetch;
 pub(crate) mod region;
 mod ring;
 

@@ -48,14 +48,8 @@ impl Writer {
         self.0.has_room(len, keep_free)
     }
 
-    /// Starts to take the next message's cache line from the reader, for a message that is only
-    /// some tens of nanoseconds away. Any later, and the reader's polling has taken it back.
-    #[inline]
-    pub fn prefetch(&self) {
-        prefetch::to_write(self.0.memory().bytes(self.0.next_offset()));
-    }
-
-    /// As [`prefetch`](Self::prefetch), for the line that is `cells` further on.
+    /// Starts to take from the reader the line that is `cells` after the next message's first.
+    /// The reader's polling takes that first line back within some tens of nanoseconds.
     #[inline]
     pub fn prefetch_ahead(&self, cells: usize) {
         prefetch::to_write(self.0.memory().bytes(self.0.offset_ahead(cells)));
@@ -132,6 +126,12 @@ impl Reader {
             Ok(None) => Ok(None),
             Err(BadLength(len)) => Err(Error::Corrupt { len: len as u64 }),
         }
+    }
+
+    /// Starts to fetch the line that is `cells` after the next message's first.
+    #[inline]
+    pub fn prefetch_ahead(&self, cells: usize) {
+        prefetch::to_read(self.0.memory().bytes(self.0.offset_ahead(cells)));
     }
 
     /// Whether [`peek`](Self::peek) would find nothing.

@@ -3,6 +3,7 @@
 mod alarm;
 mod bells;
 mod departures;
+mod express;
 pub(crate) mod meeting;
 mod node;
 
@@ -14,14 +15,13 @@ use shm_ring::raw::{Doorbell, Reader, Writer};
 use super::{Class, Departure, Events, Job, Link};
 use crate::{Error, Rank, Result};
 use alarm::Alarm;
+pub(crate) use express::Expectation;
 pub(crate) use node::Node;
 
 /// The most frames taken from one ring in one poll.
 const FRAMES_PER_POLL: usize = 64;
 /// Room in each ring that only control frames may use.
 const CONTROL_ROOM: usize = 1024;
-/// The longest frame that shares a cache line with the ring's own word.
-const ONE_LINE: usize = 56;
 const MIN_FRAGMENT: usize = 4096;
 const MAX_FRAGMENT: usize = 32 << 10;
 /// Polling this many idle rings costs less than cooling them.
@@ -145,50 +145,6 @@ impl Shm {
             self.ring(peer, self.node.seat);
         }
         true
-    }
-
-    /// After a message of `len` bytes, takes the lines that the `nth` next ones like it will need.
-    #[cfg(feature = "capi")]
-    #[inline(always)]
-    pub fn expect_more(&self, peer: Rank, len: usize, nth: std::ops::Range<usize>) {
-        if let Some(Some(neighbour)) = self.neighbours.get(peer.index())
-            && let Some(writer) = neighbour.writer.as_ref().filter(|_| len < ONE_LINE)
-        {
-            nth.for_each(|cells| writer.prefetch_ahead(cells));
-        }
-    }
-
-    /// Looks up to `spins` times for the next frame from `peer`, and removes it if `take` wants it.
-    /// It is the `last` if the caller will then return to the program.
-    #[inline(always)]
-    pub fn take_next<R>(
-        &mut self,
-        peer: Rank,
-        spins: u32,
-        last: bool,
-        take: impl FnOnce(&[u8]) -> Option<R>,
-    ) -> Option<R> {
-        let neighbour = self.neighbours.get_mut(peer.index())?.as_mut().filter(|it| it.hot)?;
-        neighbour.active = true;
-        let reader = neighbour.reader.as_mut()?;
-        for _ in 0..spins {
-            if let Some(frame) = reader.peek().ok()? {
-                // A short message is often answered at once, and the line for that takes as long to
-                // fetch as all the work in between.
-                if last
-                    && frame.len() <= ONE_LINE
-                    && let Some(writer) = &neighbour.writer
-                {
-                    writer.prefetch();
-                }
-                let taken = take(&frame)?;
-                if frame.release() {
-                    self.ring(peer, self.room_bell());
-                }
-                return Some(taken);
-            }
-        }
-        None
     }
 
     #[inline]

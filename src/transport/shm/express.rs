@@ -1,0 +1,82 @@
+//! Waiting on one ring for one frame, with cache lines fetched before they are needed.
+//!
+//! A line takes longer between two cores than all the code of a short send and its receive, so
+//! latency is the number of trips that cannot overlap. A short message is often answered at once
+//! by one like it, and taking the lines for that answer overlaps with reading the message.
+#![forbid(unsafe_code)]
+
+use super::Shm;
+use crate::Rank;
+
+const LINE: usize = 64;
+/// The longest frame that shares a cache line with the ring's own word.
+const ONE_LINE: usize = 56;
+/// The longest payload whose lines are polled along with the first. With more, the polling keeps
+/// taking them from the writer before it has filled them all.
+const POLLED_LEN: usize = 3 * LINE;
+/// The longest frame whose answer's lines are taken early.
+const ANSWERED_LEN: usize = ONE_LINE + 24 * LINE;
+
+/// What a receiver knows of the frame that it waits for.
+#[derive(Clone, Copy)]
+pub(crate) struct Expectation {
+    /// How many times to look for it.
+    pub spins: u32,
+    /// Whether the caller will then return to the program, which may answer.
+    pub last: bool,
+    /// The most payload that it has beyond its first line.
+    pub overflow: usize,
+}
+
+impl Shm {
+    /// Looks for the next frame from `peer`, and removes it if `take` wants it.
+    #[inline(always)]
+    pub fn take_next<R>(
+        &mut self,
+        peer: Rank,
+        Expectation { spins, last, overflow }: Expectation,
+        take: impl FnOnce(&[u8]) -> Option<R>,
+    ) -> Option<R> {
+        let neighbour = self.neighbours.get_mut(peer.index())?.as_mut().filter(|it| it.hot)?;
+        neighbour.active = true;
+        let reader = neighbour.reader.as_mut()?;
+        let polled = if overflow <= POLLED_LEN { overflow.div_ceil(LINE) } else { 0 };
+        for _ in 0..spins {
+            let Some(frame) = reader.peek().ok()? else {
+                (1..polled + 1).for_each(|line| reader.prefetch_ahead(line));
+                continue;
+            };
+            let answer = neighbour.writer.as_ref().filter(|_| last && frame.len() <= ANSWERED_LEN);
+            let one_line = overflow == 0 || frame.len() <= ONE_LINE;
+            match answer {
+                Some(writer) if one_line => writer.prefetch_ahead(0),
+                Some(writer) => {
+                    let lines = (frame.len() - ONE_LINE).div_ceil(LINE);
+                    (1..lines + 1).for_each(|line| writer.prefetch_ahead(line));
+                }
+                None => {}
+            }
+            let taken = take(&frame)?;
+            // The peer polls the first line, and so takes it back if it is fetched too soon.
+            if let Some(writer) = answer.filter(|_| !one_line) {
+                writer.prefetch_ahead(0);
+            }
+            if frame.release() {
+                self.ring(peer, self.room_bell());
+            }
+            return Some(taken);
+        }
+        None
+    }
+
+    /// After a message of `len` bytes, takes the lines that the `nth` next ones like it will need.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub fn expect_more(&self, peer: Rank, len: usize, nth: std::ops::Range<usize>) {
+        if let Some(Some(neighbour)) = self.neighbours.get(peer.index())
+            && let Some(writer) = neighbour.writer.as_ref().filter(|_| len < ONE_LINE)
+        {
+            nth.for_each(|cells| writer.prefetch_ahead(cells));
+        }
+    }
+}
