@@ -5,10 +5,11 @@ use std::time::Duration;
 use bytemuck::Pod;
 
 use super::Endpoint;
-use super::blocking::allocate;
+use super::blocking::{Outgoing, allocate};
 use super::wait::Wait;
 use crate::buffer::Region;
 use crate::engine::Engine;
+use crate::loan::Block;
 use crate::protocol::{Held, Mode, Target};
 use crate::{Error, Loan, Peer, Result, Source, Tag, Tags, View};
 
@@ -31,6 +32,7 @@ impl Endpoint {
     /// # Errors
     /// [`Error::PoolExhausted`] if waiting cannot help: the loan is larger than the pool, or this
     /// rank itself holds all that is lent.
+    #[inline]
     pub fn loan<T: Pod>(&mut self, count: usize) -> Result<Loan<T>> {
         self.lend(count, None)
     }
@@ -44,6 +46,7 @@ impl Endpoint {
     ///
     /// A local peer gets the memory itself, at once. A remote peer gets a copy, which does not wait
     /// for its receive while the receiver's budget has room.
+    #[inline]
     pub fn send_loan<'a, T: Pod>(
         &mut self,
         to: impl Into<Peer<'a>>,
@@ -60,6 +63,11 @@ impl Endpoint {
             };
             block = unsent;
         }
+        self.send_block(outgoing, block, own)
+    }
+
+    #[inline(never)]
+    fn send_block(&mut self, outgoing: Outgoing, block: Block, own: bool) -> Result<()> {
         // SAFETY: the block outlives the operation, whether that owns it or this call does.
         let payload = unsafe { Region::of(block.bytes()) };
 
@@ -69,6 +77,7 @@ impl Endpoint {
     }
 
     /// Receives a message of any length: in place if it is a local peer's loan, or else as a copy.
+    #[inline]
     pub fn recv_view<'a, T: Pod + Send>(
         &mut self,
         from: impl Into<Source<'a>>,
@@ -82,15 +91,24 @@ impl Endpoint {
         }
     }
 
+    #[inline]
     fn lend<T: Pod>(&mut self, count: usize, timeout: Option<Duration>) -> Result<Loan<T>> {
         let needed = Loan::<T>::bytes_for(count)?;
+        if let Some(block) = self.engine()?.protocol.pools.lend(needed)? {
+            return Ok(Loan::new(block));
+        }
+        self.wait_for_room(needed, timeout).map(Loan::new)
+    }
+
+    #[cold]
+    fn wait_for_room(&mut self, needed: usize, timeout: Option<Duration>) -> Result<Block> {
         let lent = self.wait_until(
             Wait { silent: true, ..Wait::new("for room in its loan pool", timeout) },
             |engine| engine.protocol.pools.lend(needed).transpose(),
             |engine| !engine.protocol.pools.has_borrowers(),
         );
         match lent {
-            Ok(Some(block)) => block.map(Loan::new),
+            Ok(Some(block)) => block,
             Ok(None) | Err(Error::Deadlock(_)) => {
                 Err(Error::PoolExhausted { needed, pool: self.observe()?.protocol.pools.size() })
             }

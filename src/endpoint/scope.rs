@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::Endpoint;
 use super::wait::{Wait, give_up_on_failure};
 
-use crate::protocol::{Held, Mode, OpId, Protocol, Target};
+use crate::protocol::{Held, Mode, OpId, Protocol};
 use crate::{Error, Peer, RecvBuffer, Result, SendBuffer, Source, Status, Tag, Tags, Ticket};
 
 /// Starts operations whose buffers stay borrowed until [`Endpoint::scope`] returns.
@@ -133,18 +133,16 @@ impl<'buffers> Scope<'_, 'buffers> {
         buffer: &'buffers mut B,
     ) -> Result<Ticket> {
         // SAFETY: `buffer` is borrowed for longer than the scope, which ends the operation.
-        let region = unsafe { buffer.writable() };
-        let (from, tags) = (from.into(), tags.into());
-        let selector = from.select(tags, self.endpoint.size)?;
-        if let Some(id) = self.endpoint.defer(&selector, region) {
+        let buffer = unsafe { buffer.writable() };
+        let selector = from.into().select(tags.into(), self.endpoint.size)?;
+        if let Some(id) = self.endpoint.defer(&selector, buffer) {
             return Ok(self.ticket(id, Status::default()));
         }
         self.endpoint.post_deferred()?;
-        if self.endpoint.sole().is_some_and(|engine| engine.protocol.has_unexpected()) {
-            return self.recv_waiting(from, tags, buffer);
+        match self.endpoint.start_receive(&selector, buffer)? {
+            ControlFlow::Break(status) => Ok(self.ticket(OpId::NONE, status)),
+            ControlFlow::Continue(id) => Ok(self.enlist(id)),
         }
-        let id = self.endpoint.engine()?.receive(&selector, region, Target::Buffer);
-        Ok(self.enlist(id))
     }
 
     /// Waits for one operation now, and takes its outcome out of the scope's.
@@ -197,23 +195,6 @@ impl<'buffers> Scope<'_, 'buffers> {
         match self.endpoint.undefer(ticket)?.id {
             OpId::NONE => Ok(ticket.status),
             id => self.endpoint.finish(id, "in an exchange", Protocol::collect),
-        }
-    }
-
-    /// Starts again from the caller's arguments, so that the fast paths need not store their own.
-    #[inline(never)]
-    fn recv_waiting<B: RecvBuffer + ?Sized>(
-        &mut self,
-        from: Source<'_>,
-        tags: Tags,
-        buffer: &'buffers mut B,
-    ) -> Result<Ticket> {
-        // SAFETY: `buffer` outlives the scope, which ends the operation.
-        let buffer = unsafe { buffer.writable() };
-        let selector = from.select(tags, self.endpoint.size)?;
-        match self.endpoint.start_receive(&selector, buffer)? {
-            ControlFlow::Break(status) => Ok(self.ticket(OpId::NONE, status)),
-            ControlFlow::Continue(id) => Ok(self.enlist(id)),
         }
     }
 

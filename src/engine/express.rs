@@ -46,12 +46,15 @@ impl Engine {
     }
 
     /// As [`receive_express`](Self::receive_express), for a loan of items of this size.
-    #[inline]
+    #[inline(always)]
     pub fn view_express(&mut self, selector: &Selector<'_>, item: usize) -> Option<(Held, Status)> {
         self.count_express(1);
-        self.take_frame(selector, self.expect(true, true, 0), |protocol, from, frame| {
-            protocol.view_express(from, frame, selector, item)
-        })
+        self.take_frame(
+            selector,
+            self.expect(true, true, 0),
+            #[inline(always)]
+            |protocol, from, frame| protocol.view_express(from, frame, selector, item),
+        )
     }
 
     /// As [`receive_express`](Self::receive_express) for each in turn. Returns how many it could.

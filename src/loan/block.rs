@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use shm_ring::raw::prefetch;
 use shm_ring::{Mapping, Origin, Presence};
 
 use crate::Rank;
@@ -27,10 +28,12 @@ pub(super) struct Arena {
 
 impl Arena {
     /// Whether the block at `offset` has been dropped, by whoever had it last.
+    #[inline]
     pub fn is_released(&self, offset: usize) -> bool {
+        // One trip fetches the line both for this and for `claim`.
+        prefetch::to_write(self.mapping.as_ptr().wrapping_add(offset));
         // Acquire: pairs with the store in `Block::drop`, so the last owner is done with the bytes.
-        // It is a write so that one trip fetches the line both for this and for `claim`.
-        self.header(offset).in_use.fetch_add(0, Acquire) == 0
+        self.header(offset).in_use.load(Acquire) == 0
     }
 
     /// Whether the block at `offset` has been lent, and no receiver has taken it up.
@@ -44,6 +47,23 @@ impl Arena {
         self.header(offset).holder.load(Relaxed).checked_sub(1).map(|rank| Rank(rank as u32))
     }
 
+    /// Starts to take the header at `offset`, and the first line of its payload.
+    #[inline]
+    pub fn prefetch(&self, offset: usize) {
+        let header = self.mapping.as_ptr().wrapping_add(offset);
+        prefetch::to_write(header);
+        prefetch::to_write(header.wrapping_add(HEADER));
+    }
+
+    /// As [`prefetch`](Self::prefetch), for a receiver, which only reads the payload.
+    #[inline]
+    pub fn prefetch_to_read(&self, offset: usize) {
+        let header = self.mapping.as_ptr().wrapping_add(offset);
+        prefetch::to_write(header);
+        prefetch::to_read(header.wrapping_add(HEADER));
+    }
+
+    #[inline]
     fn header(&self, offset: usize) -> &Header {
         assert!(offset.is_multiple_of(HEADER) && offset + HEADER <= self.mapping.len());
         // SAFETY: aligned and within the mapping, and a block's header is only accessed atomically.
@@ -71,6 +91,7 @@ impl Block {
     ///
     /// # Safety
     /// The memory is backed, and nobody else uses it until this block is dropped or handed over.
+    #[inline]
     pub(super) unsafe fn at(arena: Arc<Arena>, offset: usize, len: usize) -> Option<Self> {
         let end = offset.checked_add(HEADER)?.checked_add(len)?;
         let fits = offset.is_multiple_of(HEADER) && end <= arena.mapping.len();
@@ -78,6 +99,7 @@ impl Block {
     }
 
     /// Marks a new block as in use, and as not yet sent.
+    #[inline]
     pub(super) fn claim(&self) {
         // The frame that hands the block over publishes both.
         let header = self.arena.header(self.offset);
@@ -86,35 +108,42 @@ impl Block {
     }
 
     /// Marks a block that was handed over as taken up, so that it survives this rank's close.
+    #[inline]
     pub(super) fn open(&self) {
         self.arena.header(self.offset).in_use.store(OPENED, Relaxed);
     }
 
+    #[inline]
     pub(super) fn is_in(&self, arena: &Arc<Arena>) -> bool {
         Arc::ptr_eq(&self.arena, arena)
     }
 
     /// Names the block to another rank of the node.
+    #[inline]
     pub fn offset(&self) -> u64 {
         self.offset as u64
     }
 
     /// Gives up the block, which `rank` has been told of and now owns.
+    #[inline]
     pub fn hand_over(mut self, rank: Rank) {
         self.arena.header(self.offset).holder.store(u64::from(rank.0) + 1, Relaxed);
         self.owned = false;
     }
 
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: within the mapping, initialised as all shared memory is, and ours alone.
         unsafe { std::slice::from_raw_parts(self.payload(), self.len) }
     }
 
+    #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `bytes`, and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.payload(), self.len) }
     }
 
+    #[inline]
     fn payload(&self) -> *mut u8 {
         assert!(self.arena.origin.is_here(), "a loan or a view cannot be used in a forked child");
         self.arena.mapping.as_ptr().wrapping_add(self.offset + HEADER)
@@ -122,6 +151,7 @@ impl Block {
 }
 
 impl Drop for Block {
+    #[inline]
     fn drop(&mut self) {
         if self.owned && self.arena.origin.is_here() {
             // Release: pairs with the load in `is_released`.

@@ -96,6 +96,7 @@ enum Items<T> {
 }
 
 impl<T: Pod> View<T> {
+    #[inline(always)]
     pub(crate) fn new((held, status): (Held, Status)) -> Self {
         let items = match held {
             Held::Block(block) if align_of::<T>() <= block::HEADER => Items::Lent(Loan::new(block)),

@@ -64,27 +64,23 @@ impl Pools {
     }
 
     /// The nominal size of this rank's pool.
+    #[inline]
     pub fn size(&self) -> usize {
         let extent = &self.lenders[self.seat].extent;
         (extent.end - extent.start - SLACK) as usize
     }
 
     /// A block of `len` bytes from this rank's pool, if there is room now.
+    #[inline(always)]
     pub fn lend(&mut self, len: usize) -> Result<Option<Block>> {
         if len > self.size() {
             return Err(Error::PoolExhausted { needed: len, pool: self.size() });
         }
         let arena = self.arena(self.seat)?.clone();
         let span = HEADER + len.next_multiple_of(HEADER);
-        if !self.seek(&arena, span, false) && !self.lap(&arena, span, false) {
-            // Asking the kernel about holders is slow, so only a full pool does it.
-            let fits = |pools: &Self| pools.cursor() + span <= arena.mapping.len();
-            if fits(self) || !self.lap(&arena, span, true) {
-                if !fits(self) {
-                    return Ok(None);
-                }
-                self.grow(&arena, self.cursor() + span)?;
-            }
+        let found = self.seek(&arena, span, false) || self.lap(&arena, span, false);
+        if !(found || self.make_room(&arena, span)?) {
+            return Ok(None);
         }
         let offset = self.cursor();
         self.behind.push(offset..offset + span);
@@ -94,10 +90,22 @@ impl Pools {
         Ok(block.inspect(Block::claim))
     }
 
+    /// Starts to take back the lines that the next loan will write first.
+    #[inline]
+    pub fn prefetch(&self) {
+        if let Some(arena) = &self.lenders[self.seat].arena
+            && let Some(next) = self.ahead.last().or(self.behind.first())
+        {
+            arena.prefetch(next.start);
+        }
+    }
+
     /// The block that `from` has handed over.
+    #[inline(always)]
     pub fn open(&mut self, from: Rank, offset: u64, len: usize) -> Result<Block> {
         let stray = || Error::invalid(format!("rank {from} sent a loan that is not in its pool"));
         let arena = self.arena(self.seat_of(from).ok_or_else(stray)?)?;
+        arena.prefetch_to_read(offset as usize);
         // SAFETY: peers of a job are trusted to hand over only blocks that they own, once.
         unsafe { Block::at(arena.clone(), offset as usize, len) }
             .inspect(Block::open)
@@ -111,6 +119,7 @@ impl Pools {
     }
 
     /// Whether `block` is from this rank's pool, so that a peer could open it.
+    #[inline]
     pub fn is_own(&self, block: &Block) -> bool {
         self.lenders[self.seat].arena.as_ref().is_some_and(|arena| block.is_in(arena))
     }
@@ -122,11 +131,13 @@ impl Pools {
         arena.is_some_and(|arena| blocks.any(|block| arena.holder(block.start).is_some()))
     }
 
+    #[inline]
     fn cursor(&self) -> usize {
         self.behind.last().map_or(0, |block| block.end)
     }
 
     /// Moves the cursor on to a gap of `span` bytes, or else to the end of the last block.
+    #[inline(always)]
     fn seek(&mut self, arena: &Arena, span: usize, bury: bool) -> bool {
         loop {
             let gap_end = self.ahead.last().map_or(self.committed, |block| block.start);
@@ -148,9 +159,24 @@ impl Pools {
     }
 
     /// Seeks from the start of the pool, once a seek has reached its end.
+    #[inline(always)]
     fn lap(&mut self, arena: &Arena, span: usize, bury: bool) -> bool {
         self.ahead.extend(self.behind.drain(..).rev());
         self.seek(arena, span, bury)
+    }
+
+    /// Grows the pool, or else takes back what dead ranks hold. Returns whether there is a gap now.
+    #[cold]
+    fn make_room(&mut self, arena: &Arena, span: usize) -> Result<bool> {
+        let fits = |pools: &Self| pools.cursor() + span <= arena.mapping.len();
+        // Asking the kernel about holders is slow, so only a full pool does it.
+        if !fits(self) && self.lap(arena, span, true) {
+            return Ok(true);
+        }
+        if !fits(self) {
+            return Ok(false);
+        }
+        self.grow(arena, self.cursor() + span).map(|()| true)
     }
 
     fn grow(&mut self, arena: &Arena, needed: usize) -> Result<()> {
@@ -161,18 +187,26 @@ impl Pools {
         Ok(())
     }
 
+    #[inline]
     fn seat_of(&self, rank: Rank) -> Option<usize> {
         self.lenders.binary_search_by_key(&rank, |lender| lender.rank).ok()
     }
 
+    #[inline]
     fn arena(&mut self, seat: usize) -> Result<&Arc<Arena>> {
-        let Lender { extent, arena, .. } = &mut self.lenders[seat];
-        if let Some(arena) = arena {
-            return Ok(arena);
+        if self.lenders[seat].arena.is_none() {
+            self.map(seat)?;
         }
+        Ok(self.lenders[seat].arena.as_ref().expect("it has been mapped"))
+    }
+
+    #[cold]
+    fn map(&mut self, seat: usize) -> Result<()> {
+        let Lender { extent, arena, .. } = &mut self.lenders[seat];
         let len = (extent.end - extent.start) as usize;
         let mapping = self.segment.map(extent.start, len).map_err(Error::system)?;
         let _presence = self.presence.clone();
-        Ok(arena.insert(Arc::new(Arena { mapping, origin: Origin::here(), _presence })))
+        *arena = Some(Arc::new(Arena { mapping, origin: Origin::here(), _presence }));
+        Ok(())
     }
 }

@@ -50,7 +50,7 @@ impl Protocol {
     }
 
     /// As [`receive_express`](Self::receive_express), for a loan of whole items to read in place.
-    #[inline]
+    #[inline(always)]
     pub fn view_express(
         &mut self,
         from: Rank,
@@ -68,6 +68,8 @@ impl Protocol {
             return None;
         }
         let block = self.pools.open(from, offset, len).ok()?;
+        // A loan is often answered by a loan, and the lines of the two then travel together.
+        self.pools.prefetch();
         self.peers[from.index()].messages_received += 1;
         Some((Held::Block(block), Status { source: selector.shown, tag, len }))
     }
@@ -88,11 +90,6 @@ impl Protocol {
             self.let_go(from, status.len);
         }
         Some(status)
-    }
-
-    #[inline(always)]
-    pub fn has_unexpected(&self) -> bool {
-        !self.unexpected.is_empty()
     }
 
     /// Starts a receive. For a target that allocates, `buffer` is empty and gives the item size.

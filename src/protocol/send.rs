@@ -53,7 +53,7 @@ impl Protocol {
 
     /// As [`send_express`](Self::send_express), for a block of this rank's pool, which it gives
     /// back if the send cannot complete here and now.
-    #[inline]
+    #[inline(always)]
     pub fn lend_express(
         &mut self,
         wire: &mut impl Transport,
