@@ -3,8 +3,8 @@
 // Whatever could tell the difference posts the noted receives first, in order.
 #include "plugin.h"
 
-// A longer receive is posted at once.
-enum { LONGEST = 2048, MOST = 256 };
+// A longer message does not come in one frame, so its receive is posted at once.
+enum { LONGEST = 16384, MOST = 256 };
 
 static request_t *oldest, **end = &oldest;
 static size_t noted;

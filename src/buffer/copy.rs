@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::Region;
 
-pub(super) const LINE: usize = 64;
+pub(crate) const LINE: usize = 64;
 /// Shorter copies are not worth timing, or doing by hand.
-pub(super) const LONG_COPY: usize = 1536;
+pub(crate) const LONG_COPY: usize = 1536;
 /// Of this many long copies, the first two are timed: one each way.
 const COPIES_PER_TRIAL: u32 = 64;
 /// How many trials in a row it takes to change the way.

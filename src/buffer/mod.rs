@@ -6,7 +6,7 @@ mod region;
 
 use bytemuck::Pod;
 
-pub(crate) use copy::Copier;
+pub(crate) use copy::{Copier, LINE, LONG_COPY};
 #[cfg(feature = "capi")]
 pub(crate) use layout::Layout;
 pub use layout::{Gather, Scatter, Strided};

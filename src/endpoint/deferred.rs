@@ -8,11 +8,9 @@
 use super::Endpoint;
 use crate::buffer::Region;
 use crate::envelope::Pattern;
-use crate::protocol::{OpId, Selector, Target};
+use crate::protocol::{ONE_FRAME, OpId, Selector, Target};
 use crate::{Error, Rank, Result, Ticket};
 
-/// Only a message in one frame can be taken straight from a ring.
-const LONGEST: usize = 8192;
 const MOST: usize = 256;
 
 #[derive(Default)]
@@ -51,7 +49,8 @@ impl Endpoint {
     /// Notes a receive if it qualifies, and returns a name that [`undefer`](Self::undefer) knows.
     #[inline(always)]
     pub(super) fn defer(&mut self, selector: &Selector<'_>, buffer: Region) -> Option<OpId> {
-        let from = selector.pattern.source.filter(|_| buffer.len() <= LONGEST)?;
+        // Only a message in one frame can be taken straight from a ring.
+        let from = selector.pattern.source.filter(|_| buffer.len() <= ONE_FRAME)?;
         let (engine, deferred) = (self.handle.sole(self.origin)?, &mut self.deferred);
         let nth = deferred.receives.len();
         let expectable = engine.wire.shm.reaches(from) && engine.protocol.is_idle();

@@ -39,6 +39,10 @@ use peer::Peer;
 use queue::{Keyed, Queue};
 use unexpected::{Spares, Unexpected};
 
+/// The longest message that an express send puts in one frame. Up to here, an operation would cost
+/// more than it saves for both sides to copy parts at once.
+pub(crate) const ONE_FRAME: usize = 16 << 10;
+
 pub(crate) struct Protocol {
     me: Rank,
     /// What each peer may make us hold.

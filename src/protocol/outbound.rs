@@ -4,7 +4,7 @@ use super::frame::{Delivery, Header};
 use super::operation::{Held, OpId, Operations, State, Target};
 use super::peer::{Mode, Peer, PeerState, Queued};
 use super::unexpected::cost;
-use super::{Chore, Protocol};
+use super::{Chore, ONE_FRAME, Protocol};
 use crate::buffer::Region;
 use crate::transport::{Class, Transport};
 use crate::{Error, Rank};
@@ -138,9 +138,7 @@ impl<W: Transport> Output<'_, W> {
         if !link.instant {
             self.finish_transmitted();
         } else if self.peer.lane.is_empty() {
-            // Up to here, an operation would cost more than copying in two parts at once saves.
-            let longest = link.max_payload.min(2 * link.min_fragment);
-            self.peer.express_below = eager_below.min(longest + 1);
+            self.peer.express_below = eager_below.min(link.max_payload.min(ONE_FRAME) + 1);
         }
     }
 

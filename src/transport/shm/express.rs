@@ -7,15 +7,15 @@
 
 use super::Shm;
 use crate::Rank;
+use crate::buffer::{LINE, LONG_COPY};
 
-const LINE: usize = 64;
 /// The longest frame that shares a cache line with the ring's own word.
 const ONE_LINE: usize = 56;
 /// The longest payload whose lines are polled along with the first. With more, the polling keeps
 /// taking them from the writer before it has filled them all.
-const POLLED_LEN: usize = 3 * LINE;
-/// The longest frame whose answer's lines are taken early.
-const ANSWERED_LEN: usize = ONE_LINE + 24 * LINE;
+const POLLED_LEN: usize = 20 * LINE;
+/// A longer answer may be written past the caches, and then has no use for its lines.
+const ANSWERED_BELOW: usize = ONE_LINE + LONG_COPY;
 
 /// What a receiver knows of the frame that it waits for.
 #[derive(Clone, Copy)]
@@ -44,21 +44,22 @@ impl Shm {
         for _ in 0..spins {
             let Some(frame) = reader.peek().ok()? else {
                 (1..polled + 1).for_each(|line| reader.prefetch_ahead(line));
+                if polled > 1 {
+                    // Gives the writer time to fill them all, once it has them.
+                    std::hint::spin_loop();
+                }
                 continue;
             };
-            let answer = neighbour.writer.as_ref().filter(|_| last && frame.len() <= ANSWERED_LEN);
+            let answer = neighbour.writer.as_ref().filter(|_| last && frame.len() < ANSWERED_BELOW);
             let one_line = overflow == 0 || frame.len() <= ONE_LINE;
-            match answer {
-                Some(writer) if one_line => writer.prefetch_ahead(0),
-                Some(writer) => {
-                    let lines = (frame.len() - ONE_LINE).div_ceil(LINE);
-                    (1..lines + 1).for_each(|line| writer.prefetch_ahead(line));
-                }
-                None => {}
+            if let Some(writer) = answer.filter(|_| one_line) {
+                writer.prefetch_ahead(0);
             }
             let taken = take(&frame)?;
-            // The peer polls the first line, and so takes it back if it is fetched too soon.
+            // Only now, or the peer's polling would take them back during the copy.
             if let Some(writer) = answer.filter(|_| !one_line) {
+                let lines = (frame.len() - ONE_LINE).div_ceil(LINE);
+                (1..lines + 1).for_each(|line| writer.prefetch_ahead(line));
                 writer.prefetch_ahead(0);
             }
             if frame.release() {
