@@ -21,14 +21,14 @@ static inline nw_address address_of(ompi_communicator_t *comm, int to, int tag) 
     return (nw_address){job_rank(comm, to), id_of(comm), wire_tag(ompi_comm_rank(comm), tag)};
 }
 
-static inline nw_match match_of(ompi_communicator_t *comm, int from, int tag) {
+// Field by field: copying a structure that has just been written stalls the processor.
+static inline void set_match(nw_match *match, ompi_communicator_t *comm, int from, int tag) {
     bool any_source = from == MPI_ANY_SOURCE, any_tag = tag == MPI_ANY_TAG;
-    return (nw_match){
-        .source = any_source ? NW_ANY_SOURCE : job_rank(comm, from),
-        .context = id_of(comm),
-        .tag = wire_tag(from, any_tag ? 0 : tag),
-        .ignore = (any_source ? SOURCE_BITS : 0) | (any_tag ? USER_TAG_BITS : 0),
-    };
+    match->source = any_source ? NW_ANY_SOURCE : job_rank(comm, from);
+    match->context = id_of(comm);
+    match->tag = wire_tag(from, any_tag ? 0 : tag);
+    match->ignore = (any_source ? SOURCE_BITS : 0) | (any_tag ? USER_TAG_BITS : 0);
+    match->claim = 0;
 }
 
 static inline void describe(ompi_status_public_t *status, uint64_t tag, size_t len) {

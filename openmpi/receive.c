@@ -20,13 +20,15 @@ static inline int post(request_t *request, ompi_communicator_t *comm, opal_conve
 int start_receive(mca_mtl_base_module_t *mtl UNUSED, ompi_communicator_t *comm, int from, int tag,
                   opal_convertor_t *convertor, mca_mtl_request_t *base) {
     request_t *request = (request_t *)base;
-    request->match = match_of(comm, from, tag);
+    set_match(&request->match, comm, from, tag);
     return post(request, comm, convertor);
 }
 
 // Looks once for a message, and sets it aside if there is a `claimed` to write its match to.
-static int look(ompi_communicator_t *comm, nw_match from, nw_match *claimed, int *found,
+static int look(ompi_communicator_t *comm, int source, int tag, nw_match *claimed, int *found,
                 ompi_status_public_t *status) {
+    nw_match from;
+    set_match(&from, comm, source, tag);
     nw_status seen = {0};
     OPAL_THREAD_LOCK(&lock);
     nw_result result = post_noted();
@@ -50,7 +52,7 @@ static int look(ompi_communicator_t *comm, nw_match from, nw_match *claimed, int
 
 int probe(mca_mtl_base_module_t *mtl UNUSED, ompi_communicator_t *comm, int from, int tag,
           int *found, ompi_status_public_t *status) {
-    return look(comm, match_of(comm, from, tag), NULL, found, status);
+    return look(comm, from, tag, NULL, found, status);
 }
 
 int claim(mca_mtl_base_module_t *mtl UNUSED, ompi_communicator_t *comm, int from, int tag,
@@ -61,7 +63,7 @@ int claim(mca_mtl_base_module_t *mtl UNUSED, ompi_communicator_t *comm, int from
     ompi_status_public_t unwanted;
     if (status == MPI_STATUS_IGNORE) status = &unwanted;
     *found = false;
-    int error = fresh && claimed ? look(comm, match_of(comm, from, tag), claimed, found, status)
+    int error = fresh && claimed ? look(comm, from, tag, claimed, found, status)
                                  : OMPI_ERR_OUT_OF_RESOURCE;
     if (*found) {
         fresh->comm = comm;

@@ -198,6 +198,9 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         if (8..=16).contains(&len) {
             ptr::copy_nonoverlapping(from, to, 8);
             ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
+        } else if (32..=LINE).contains(&len) {
+            ptr::copy_nonoverlapping(from, to, 32);
+            ptr::copy_nonoverlapping(from.add(len - 32), to.add(len - 32), 32);
         } else if (LINE + 1..LONG_COPY).contains(&len) {
             by_lines(slice::from_raw_parts(from, len), slice::from_raw_parts_mut(to, len));
         } else {

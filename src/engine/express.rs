@@ -19,16 +19,20 @@ impl Engine {
     pub fn send_express(&mut self, to: Rank, label: Label, payload: &Region) -> bool {
         // Only the one-line case is worth its size at every call site.
         if label.len <= ONE_LINE {
-            return self.wire.shm.reaches(to)
-                && self.protocol.send_express(&mut self.wire, to, label, payload);
+            return self.send_local(to, label, payload);
         }
         self.send_express_long(to, label.context, label.tag, *payload)
     }
 
     #[inline(never)]
     fn send_express_long(&mut self, to: Rank, context: Context, tag: Tag, payload: Region) -> bool {
-        let label = Label { context, tag, len: payload.len() };
-        self.protocol.send_express(&mut self.wire, to, label, &payload)
+        self.send_local(to, Label { context, tag, len: payload.len() }, &payload)
+    }
+
+    /// Ruling the fabric out first keeps the arguments in registers.
+    #[inline(always)]
+    fn send_local(&mut self, to: Rank, label: Label, payload: &Region) -> bool {
+        self.wire.shm.reaches(to) && self.protocol.send_express(&mut self.wire, to, label, payload)
     }
 
     /// Receives straight from a local peer's ring, if nothing else is going on and the next frame
@@ -83,10 +87,12 @@ impl Engine {
         spin: bool,
         last: bool,
     ) -> Option<Status> {
-        if buffer.len() > ONE_LINE {
-            return self.take_long(*selector, *buffer, self.expect(spin, last, buffer.len()));
-        }
-        self.take_whole(selector, buffer, self.expect(spin, last, 0))
+        let (tag, len) = if buffer.len() > ONE_LINE {
+            self.take_long(*selector, *buffer, self.expect(spin, last, buffer.len()))?
+        } else {
+            self.take_whole(selector, buffer, self.expect(spin, last, 0))?
+        };
+        Some(Status { source: selector.shown, tag, len })
     }
 
     /// Only the one-line case is worth its size at every call site.
@@ -96,7 +102,7 @@ impl Engine {
         selector: Selector<'_>,
         buffer: Region,
         expected: Expectation,
-    ) -> Option<Status> {
+    ) -> Option<(Tag, usize)> {
         self.take_whole(&selector, &buffer, expected)
     }
 
@@ -106,7 +112,7 @@ impl Engine {
         selector: &Selector<'_>,
         buffer: &Region,
         expected: Expectation,
-    ) -> Option<Status> {
+    ) -> Option<(Tag, usize)> {
         self.take_frame(
             selector,
             expected,

@@ -7,7 +7,7 @@ use super::unexpected::{Body, Unexpected};
 use super::{Chore, Peer, Posted, Protocol};
 use crate::buffer::Region;
 use crate::envelope::{Context, Envelope, Pattern};
-use crate::{Claim, Error, Rank, Result, Status, Tags};
+use crate::{Claim, Error, Rank, Result, Status, Tag, Tags};
 
 impl Protocol {
     /// Whether the next frame from `from` may go to [`receive_express`](Self::receive_express):
@@ -23,6 +23,7 @@ impl Protocol {
     }
 
     /// Receives `frame` with no operation behind it, if it is a whole message that matches and fits.
+    /// Gives its tag and length.
     #[inline(always)]
     pub fn receive_express(
         &mut self,
@@ -30,7 +31,7 @@ impl Protocol {
         frame: &[u8],
         selector: &Selector<'_>,
         buffer: &Region,
-    ) -> Option<Status> {
+    ) -> Option<(Tag, usize)> {
         let (label, payload) = Header::read_whole(frame)?;
         let Pattern { context, tags, .. } = selector.pattern;
         if label.context != context || !tags.contains(label.tag) {
@@ -46,7 +47,7 @@ impl Protocol {
         }
         self.peers[from.index()].messages_received += 1;
         self.return_credit(from, label.len);
-        Some(Status { source: selector.shown, tag: label.tag, len: label.len })
+        Some((label.tag, label.len))
     }
 
     /// As [`receive_express`](Self::receive_express), for a loan of whole items to read in place.

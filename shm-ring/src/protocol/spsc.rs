@@ -76,7 +76,7 @@ impl<M: Memory> Writer<M> {
     }
 
     /// Whether [`Self::reserve`] would succeed.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self, len: usize, keep_free: usize) -> bool {
         len < self.memory.size()
             && self.has_free((self.padding(len) + span(len)).saturating_add(keep_free))
