@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use super::envelope::{conclude, nw_address, nw_match, nw_status, region, select};
 use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_AGAIN, NW_OK};
+use crate::transport::shm::Then;
 
 /// A host's own stores between two sends queue up behind the ring's, which waits for its cache
 /// line. So from the `BURST`th send in a row, this many lines are taken early.
@@ -52,9 +53,11 @@ pub unsafe extern "C" fn nw_try_recv(
         // SAFETY: the bytes are only written during this call.
         let buffer = unsafe { region(buffer, capacity) }?;
         let selector = select(from, &host.endpoint)?;
-        host.burst = 0;
+        // With no send since the last receive, this is a stream, and no answer will follow.
+        let answered = std::mem::take(&mut host.burst) > 0 && linger;
+        let then = if answered { Then::Answer } else { Then::Stream };
         let engine = host.endpoint.sole();
-        let taken = engine.and_then(|it| it.take_from_ring(&selector, &buffer, linger, linger));
+        let taken = engine.and_then(|it| it.take_from_ring(&selector, &buffer, linger, then));
         Ok(taken.map_or(NW_AGAIN, |taken| conclude(Ok(taken), status)))
     })
 }

@@ -5,7 +5,7 @@ use super::Engine;
 use crate::buffer::Region;
 use crate::envelope::Context;
 use crate::protocol::{Held, Label, ONE_LINE, Protocol, Selector};
-use crate::transport::shm::Expectation;
+use crate::transport::shm::{Expectation, Then};
 use crate::{Rank, Status, Tag};
 
 /// How many receives may go straight to one ring before everything else gets a turn.
@@ -40,7 +40,7 @@ impl Engine {
     #[inline(always)]
     pub fn receive_express(&mut self, selector: &Selector<'_>, buffer: &Region) -> Option<Status> {
         self.count_express(1);
-        self.take_from_ring(selector, buffer, true, true)
+        self.take_from_ring(selector, buffer, true, Then::Answer)
     }
 
     /// Receives a message that came before its receive, if that takes only a copy.
@@ -55,7 +55,7 @@ impl Engine {
         self.count_express(1);
         self.take_frame(
             selector,
-            self.expect(true, true, 0),
+            self.expect(true, Then::Answer, 0),
             #[inline(always)]
             |protocol, from, frame| protocol.view_express(from, frame, selector, item),
         )
@@ -69,7 +69,8 @@ impl Engine {
     ) -> usize {
         let mut done = 0;
         while let Some((selector, buffer)) = receives.next() {
-            if self.take_from_ring(&selector, buffer, true, receives.len() == 0).is_none() {
+            let then = if receives.len() == 0 { Then::Answer } else { Then::Run };
+            if self.take_from_ring(&selector, buffer, true, then).is_none() {
                 return done;
             }
             done += 1;
@@ -78,19 +79,19 @@ impl Engine {
         done
     }
 
-    /// Waits a moment if told to `spin`. The `last` receive is followed by the program's own code.
+    /// Waits a moment if told to `spin`.
     #[inline(always)]
     pub fn take_from_ring(
         &mut self,
         selector: &Selector<'_>,
         buffer: &Region,
         spin: bool,
-        last: bool,
+        then: Then,
     ) -> Option<Status> {
         let (tag, len) = if buffer.len() > ONE_LINE {
-            self.take_long(*selector, *buffer, self.expect(spin, last, buffer.len()))?
+            self.take_long(*selector, *buffer, self.expect(spin, then, buffer.len()))?
         } else {
-            self.take_whole(selector, buffer, self.expect(spin, last, 0))?
+            self.take_whole(selector, buffer, self.expect(spin, then, 0))?
         };
         Some(Status { source: selector.shown, tag, len })
     }
@@ -122,9 +123,9 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn expect(&self, spin: bool, last: bool, overflow: usize) -> Expectation {
+    fn expect(&self, spin: bool, then: Then, overflow: usize) -> Expectation {
         let spins = if spin && !self.competition.contended { EXPRESS_SPINS } else { 1 };
-        Expectation { spins, last, overflow }
+        Expectation { spins, then, overflow }
     }
 
     #[inline(always)]

@@ -17,13 +17,27 @@ const POLLED_LEN: usize = 20 * LINE;
 /// A longer answer may be written past the caches, and then has no use for its lines.
 const ANSWERED_BELOW: usize = ONE_LINE + LONG_COPY;
 
+/// How many lines ahead a run of receives fetches.
+const RUN_AHEAD: usize = 4;
+
+/// What follows a receive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Then {
+    /// The program's own code, which may answer.
+    Answer,
+    /// More receives at once, so the lines behind the frame are worth fetching.
+    Run,
+    /// More receives, for a host whose sender is slow enough to be held up by that.
+    #[cfg(feature = "capi")]
+    Stream,
+}
+
 /// What a receiver knows of the frame that it waits for.
 #[derive(Clone, Copy)]
 pub(crate) struct Expectation {
     /// How many times to look for it.
     pub spins: u32,
-    /// Whether the caller will then return to the program, which may answer.
-    pub last: bool,
+    pub then: Then,
     /// The most payload that it has beyond its first line.
     pub overflow: usize,
 }
@@ -34,13 +48,17 @@ impl Shm {
     pub fn take_next<R>(
         &mut self,
         peer: Rank,
-        Expectation { spins, last, overflow }: Expectation,
+        Expectation { spins, then, overflow }: Expectation,
         take: impl FnOnce(&[u8]) -> Option<R>,
     ) -> Option<R> {
         let neighbour = self.neighbours.get_mut(peer.index())?.as_mut().filter(|it| it.hot)?;
         neighbour.active = true;
         let reader = neighbour.reader.as_mut()?;
-        let polled = if overflow <= POLLED_LEN { overflow.div_ceil(LINE) } else { 0 };
+        let last = then == Then::Answer;
+        let polled = if last && overflow <= POLLED_LEN { overflow.div_ceil(LINE) } else { 0 };
+        if then == Then::Run {
+            reader.prefetch_ahead(RUN_AHEAD);
+        }
         for _ in 0..spins {
             let Some(frame) = reader.peek().ok()? else {
                 (1..polled + 1).for_each(|line| reader.prefetch_ahead(line));

@@ -15,7 +15,7 @@ use shm_ring::raw::{Doorbell, Reader, Writer};
 use super::{Class, Departure, Events, Job, Link};
 use crate::{Error, Rank, Result};
 use alarm::Alarm;
-pub(crate) use express::Expectation;
+pub(crate) use express::{Expectation, Then};
 pub(crate) use node::Node;
 
 /// The most frames taken from one ring in one poll.
