@@ -9,7 +9,7 @@ use crate::transport::shm::Then;
 
 /// A host's own stores between two sends queue up behind the ring's, which waits for its cache
 /// line. So from the `BURST`th send in a row, this many lines are taken early.
-const AHEAD: usize = 8;
+const AHEAD: usize = 3;
 const BURST: usize = 3;
 
 /// Sends a short message if that can be done here and now. Otherwise it does nothing, and returns

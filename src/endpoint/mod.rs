@@ -128,7 +128,7 @@ impl Endpoint {
 
     /// Does a bounded amount of work on every transport, and runs the callbacks that are due.
     /// Returns whether anything happened. It never waits.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> Result<bool> {
         let turn = |it: &mut Engine| (it.progress(), it.callbacks.any_due(&it.protocol));
         let (moved, due) = if let Some(engine) = self.sole() {

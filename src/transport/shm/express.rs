@@ -5,6 +5,8 @@
 //! by one like it, and taking the lines for that answer overlaps with reading the message.
 #![forbid(unsafe_code)]
 
+use shm_ring::raw::prefetch;
+
 use super::Shm;
 use crate::Rank;
 use crate::buffer::{LINE, LONG_COPY};
@@ -40,6 +42,14 @@ pub(crate) struct Expectation {
     pub then: Then,
     /// The most payload that it has beyond its first line.
     pub overflow: usize,
+}
+
+/// Asks for all lines of a frame at once, where the stores would ask for only a few at a time.
+#[inline(always)]
+pub(super) fn take_lines(frame: &[u8]) {
+    if (ONE_LINE + 8 * LINE..ANSWERED_BELOW).contains(&frame.len()) {
+        frame[ONE_LINE..].chunks(LINE).for_each(|line| prefetch::to_write(line.as_ptr()));
+    }
 }
 
 impl Shm {

@@ -139,6 +139,7 @@ impl Shm {
             self.note_refusal(peer, len, keep_free);
             return false;
         };
+        express::take_lines(&frame);
         fill(&mut frame);
         frame.commit();
         if writer.reader_wants_bell() {
