@@ -126,6 +126,10 @@ impl Engine {
         }
         let id = self.protocol.send(&mut self.wire, (to, shown), label, mode, payload);
         self.flush();
+        // Earlier long sends may have been pulled by now, and can move while the program works.
+        if label.len > self.settings.eager_limit {
+            self.poll();
+        }
         id
     }
 
