@@ -208,3 +208,19 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_of_any_length_moves_exactly_its_bytes() {
+        let from: Vec<u8> = (0..LONG_COPY + 2 * LINE).map(|at| (at % 251 + 1) as u8).collect();
+        for len in 0..from.len() {
+            let mut to = vec![0; from.len() + 1];
+            copy_short(&from[..len], &mut to[1..][..len]);
+            assert_eq!(to[1..][..len], from[..len]);
+            assert_eq!(to.iter().filter(|&&byte| byte != 0).count(), len);
+        }
+    }
+}

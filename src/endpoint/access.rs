@@ -151,10 +151,7 @@ impl Access<'_> {
     pub fn nap(&mut self, limit: Duration) -> bool {
         match self {
             Self::Sole(engine) => {
-                if let Some(naps) = engine.wire.prepare_naps() {
-                    sleep(naps, None, limit);
-                    engine.wire.end_nap();
-                }
+                engine.wire.nap(limit);
                 false
             }
             Self::Shared(locked) => locked.nap(limit),

@@ -1,7 +1,7 @@
 //! Closing: give up whatever is unfinished, and stay only until what has completed is delivered.
 
 use super::{Backoff, Engine, Pause, print};
-use crate::transport::{Transport, sleep};
+use crate::transport::Transport;
 use crate::{Error, Result};
 
 impl Engine {
@@ -41,12 +41,7 @@ impl Engine {
                 Pause::Spin | Pause::GiveUp => {}
                 Pause::Yield => std::thread::yield_now(),
                 Pause::Report => self.report_stall("to deliver its last messages"),
-                Pause::Sleep(limit) => {
-                    if let Some(naps) = self.wire.prepare_naps() {
-                        sleep(naps, None, limit);
-                        self.wire.end_nap();
-                    }
-                }
+                Pause::Sleep(limit) => self.wire.nap(limit),
             }
         }
     }

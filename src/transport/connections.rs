@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::fabric::Fabric;
 use super::shm::Shm;
-use super::{Awaited, Class, Events, Link, Nap, Placement, Transport};
+use super::{Awaited, Class, Events, Link, Nap, Placement, Transport, sleep};
 use crate::{Rank, Result, TransportKind};
 
 /// Polling the fabric can be a system call, so while it is idle and local peers are not, it is
@@ -46,6 +46,14 @@ impl Connections {
     #[inline]
     pub fn hurry(&mut self) {
         self.pace.countdown = 0;
+    }
+
+    /// Sleeps until there may be work, or for `limit`.
+    pub fn nap(&mut self, limit: Duration) {
+        if let Some(naps) = self.prepare_naps() {
+            sleep(naps, None, limit);
+            self.end_nap();
+        }
     }
 
     /// Undoes a [`prepare_nap`](Transport::prepare_nap) and its descriptors.

@@ -57,6 +57,39 @@ fn a_scope_waits_tests_and_cancels_by_ticket(job: Job) {
 }
 
 #[apply(everywhere)]
+fn a_scope_takes_the_messages_that_are_waiting_by_the_same_rules(job: Job) {
+    job.pair(
+        |ep, to| {
+            for (tag, len) in [(DATA, 8), (OTHER, 100), (DATA, 100), (DATA, 6)] {
+                ep.send(to, tag, &payload(len, len))?;
+            }
+            signal(ep, to)
+        },
+        |ep, from| {
+            hear(ep, from)?;
+            let (mut roomy, mut first, mut tight) = ([0u8; 200], [0u8; 8], [0u8; 99]);
+            let mut words = [0u32; 2];
+            ep.scope(|s| {
+                let ticket = s.recv(Source::Any, OTHER, &mut roomy)?;
+                assert!(!s.cancel(ticket)?);
+                assert_eq!(s.wait(ticket)?, Status { source: from, tag: OTHER, len: 100 });
+                s.recv(from, Tags::ANY, &mut first)?;
+                let ticket = s.recv(from, DATA, &mut tight)?;
+                assert!(matches!(s.wait(ticket), Err(Error::Truncated { capacity: 99, .. })));
+                let ticket = s.recv(from, DATA, &mut words)?;
+                assert!(matches!(s.wait(ticket), Err(Error::ItemSize { .. })));
+                Ok(())
+            })?;
+            assert_payload(&roomy[..100], 100, 100);
+            assert_payload(&first, 8, 8);
+            assert_eq!(ep.recv(from, DATA, &mut first)?.len, 6);
+            assert_eq!(ep.snapshot()?.unexpected_bytes, 0);
+            Ok(())
+        },
+    );
+}
+
+#[apply(everywhere)]
 fn a_scope_that_ends_early_cancels_its_unmatched_receives(job: Job) {
     job.pair(
         |ep, to| {

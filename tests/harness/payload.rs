@@ -6,8 +6,8 @@ pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
 /// Lengths on both sides of each change of protocol: kept in the queue's entry, one cache line,
-/// one frame, several frames, and rendezvous.
-pub const LENGTHS: [usize; 16] = [
+/// each way of copying, one frame, several frames, and rendezvous.
+pub const LENGTHS: [usize; 18] = [
     0,
     1,
     8,
@@ -15,12 +15,14 @@ pub const LENGTHS: [usize; 16] = [
     33,
     40,
     41,
+    65,
     1024,
     1025,
-    2048,
-    2049,
+    1535,
+    1536,
     4096,
-    20_000,
+    16 * KIB,
+    16 * KIB + 1,
     64 * KIB,
     64 * KIB + 1,
     MIB + 3,
