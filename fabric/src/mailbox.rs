@@ -171,7 +171,10 @@ impl Mailbox {
 
     /// See [`Endpoint::arm`].
     pub fn arm(&mut self) -> Readiness {
-        if self.completions.is_empty() { self.endpoint.arm() } else { Readiness::Busy }
+        if !self.completions.is_empty() {
+            return Readiness::Busy;
+        }
+        self.staging.observe(|| self.endpoint.arm())
     }
 
     /// A buffer to fill and send, if one is free.

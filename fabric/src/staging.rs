@@ -2,7 +2,7 @@
 //!
 //! When a short packet finds its socket full, the provider copies it to a staging buffer, reports
 //! it sent, and passes it on only during a later poll. The one trace of that is `EAGAIN` in `errno`.
-//! A socket with nothing to read leaves the same trace, so this errs on the side of doubt.
+//! Any other failure in the same call may overwrite it, so every one is a reason for doubt.
 
 /// A packet of this length is too long to be staged, and goes out only behind all that was.
 pub const FLUSHING_LEN: usize = 9000;
@@ -43,7 +43,7 @@ impl Staging {
         // SAFETY: the C library gives each thread its own `errno`, which it may always write.
         unsafe { *libc::__errno_location() = 0 };
         let returned = call();
-        let refused = std::io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN);
+        let refused = std::io::Error::last_os_error().raw_os_error() != Some(0);
         self.refusals += u64::from(refused);
         returned
     }

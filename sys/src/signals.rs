@@ -1,6 +1,6 @@
 //! Undoes what libfabric's dependencies do to the program's signal handlers.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 use std::{mem, ptr, slice};
@@ -36,11 +36,16 @@ fn action(signal: c_int) -> libc::sigaction {
     action
 }
 
-/// The addresses of every segment of the program and of the libraries that it has now.
+/// The addresses of every segment of the program and of the libraries that it has now, apart
+/// from libfabric.
 fn loaded_code() -> Vec<Range<usize>> {
     unsafe extern "C" fn add(object: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
         // SAFETY: the linker passes a valid description, and the vector that it was given.
         let (object, all) = unsafe { (&*object, &mut *all.cast::<Vec<Range<usize>>>()) };
+        // SAFETY: every object has a name, which is empty for the program.
+        if unsafe { CStr::from_ptr(object.dlpi_name) }.to_string_lossy().contains("libfabric.so") {
+            return 0;
+        }
         // SAFETY: the description counts its program headers.
         let headers = unsafe { slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
         all.extend(headers.iter().filter(|header| header.p_type == libc::PT_LOAD).map(|header| {

@@ -61,7 +61,7 @@ fn a_scope_takes_the_messages_that_are_waiting_by_the_same_rules(job: Job) {
     job.pair(
         |ep, to| {
             for (tag, len) in [(DATA, 8), (OTHER, 100), (DATA, 100), (DATA, 6)] {
-                ep.send(to, tag, &payload(len, len))?;
+                post(ep, to, tag, payload(len, len));
             }
             signal(ep, to)
         },

@@ -11,7 +11,7 @@ use super::roster::Standing;
 use crate::Rank;
 use crate::transport::{Awaited, Departure, Events, Job, Transport};
 
-/// A wildcard holds lifelines to this many peers, and visits the others in turn.
+/// A wildcard opens lifelines until this many peers have had one, and visits the others in turn.
 pub(super) const MOST_WATCHED: usize = 256;
 /// How many ticks a round of visits takes, unless that needs more than the most in each.
 const TICKS_PER_ROUND: usize = 25;

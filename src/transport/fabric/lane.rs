@@ -246,6 +246,8 @@ impl Lane {
             self.posted.pop_front();
             self.retired = self.retired.wrapping_add(1);
         }
+        let doubtful = |each: &Posted| each.passage == Some(Passage::Doubtful) && each.frames > 0;
+        self.padding_due = self.padding_due && self.posted.iter().any(doubtful);
     }
 
     /// Gives up whatever the provider does not have. Its frames stay in flight for ever.

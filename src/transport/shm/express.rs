@@ -69,6 +69,8 @@ impl Shm {
         if then == Then::Run {
             reader.prefetch_ahead(RUN_AHEAD);
         }
+        // A look that pauses takes about this many times as long.
+        let spins = if polled > 1 { spins.div_ceil(16) } else { spins };
         for _ in 0..spins {
             let Some(frame) = reader.peek().ok()? else {
                 (1..polled + 1).for_each(|line| reader.prefetch_ahead(line));

@@ -5,8 +5,9 @@
 //! line serves both of its ranks. A rank that closes says so first, on every line or by calling the
 //! peer's listener, so only a line that ends without a farewell means failure.
 //!
-//! A visit asks the same question once, and holds no descriptor: it connects, and resets the
-//! connection before the peer's kernel has queued it. So a busy peer can take any number of them.
+//! A visit asks the same question once, and keeps no descriptor: it connects, and by the next tick
+//! resets the connection, which the peer's kernel has not queued. So a busy peer can take any
+//! number of them.
 
 mod dial;
 mod goodbye;
@@ -60,6 +61,8 @@ pub(super) struct Lifelines {
     patience: Patience,
     host_timeout: Duration,
     listeners: Vec<(Socket, SocketAddr)>,
+    /// Whether their backlogs cannot hold a call from every rank.
+    pub cramped: bool,
     /// Knows the listeners by their index, and the lines by their numbers, which are higher.
     readable: OwnedFd,
     lines: BTreeMap<u64, Line>,
@@ -82,6 +85,7 @@ impl Lifelines {
         let backlog = std::fs::read_to_string("/proc/sys/net/core/somaxconn");
         let backlog = backlog.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(128usize);
         let count = (2 * job.size as usize).div_ceil(backlog.max(1)).min(MAX_ADDRESSES);
+        let cramped = count * backlog < job.size as usize;
         let listeners = (0..count).map(|_| Socket::listen(ip)).collect::<io::Result<Vec<_>>>()?;
         let readable = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         for (index, (listener, _)) in (0..).zip(&listeners) {
@@ -98,6 +102,7 @@ impl Lifelines {
             patience,
             host_timeout,
             listeners,
+            cramped,
             readable,
             lines: BTreeMap::new(),
             last_number: MAX_ADDRESSES as u64,

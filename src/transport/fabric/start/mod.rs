@@ -75,6 +75,13 @@ impl Fabric {
                     job.host
                 ));
             }
+            if lifelines.cramped {
+                notices.push(format!(
+                    "net.core.somaxconn on {} is too low for {} ranks: raise it, or a rank that \
+                     does not poll for long may count as failed",
+                    job.host, job.size
+                ));
+            }
             return Ok(Self {
                 bulk: Bulk::new(offer, job),
                 mailbox,
