@@ -120,16 +120,14 @@ impl Engine {
         payload: (Region, Held),
     ) -> OpId {
         self.adopt_orphans();
-        if self.protocol.is_short_of_credit(to, label.len) {
+        // Earlier long sends may have been pulled by now, and can move while the program works.
+        let among_others = label.len > self.settings.eager_limit && !self.protocol.is_idle();
+        if among_others || self.protocol.is_short_of_credit(to, label.len) {
             self.wire.hurry();
             self.poll();
         }
         let id = self.protocol.send(&mut self.wire, (to, shown), label, mode, payload);
         self.flush();
-        // Earlier long sends may have been pulled by now, and can move while the program works.
-        if label.len > self.settings.eager_limit {
-            self.poll();
-        }
         id
     }
 
