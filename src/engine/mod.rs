@@ -43,6 +43,7 @@ pub(crate) struct Engine {
     express_left: u32,
     coarse_time: Timespec,
     next_tick: Instant,
+    last_long_send: OpId,
     contexts_founded: u64,
     closed: bool,
     /// Held until close, unless the fabric has it.
@@ -120,14 +121,18 @@ impl Engine {
         payload: (Region, Held),
     ) -> OpId {
         self.adopt_orphans();
-        // Earlier long sends may have been pulled by now, and can move while the program works.
-        let among_others = label.len > self.settings.eager_limit && !self.protocol.is_idle();
-        if among_others || self.protocol.is_short_of_credit(to, label.len) {
+        if self.protocol.is_short_of_credit(to, label.len) {
             self.wire.hurry();
             self.poll();
         }
         let id = self.protocol.send(&mut self.wire, (to, shown), label, mode, payload);
         self.flush();
+        // The long send before this may have been pulled by now, and can move while the program works.
+        if label.len > self.settings.eager_limit
+            && !self.protocol.is_finished(std::mem::replace(&mut self.last_long_send, id))
+        {
+            self.poll();
+        }
         id
     }
 

@@ -12,7 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::{Callbacks, Competition, Engine};
 use crate::bootstrap::{Bootstrap, agree};
 use crate::envelope::Context;
-use crate::protocol::Protocol;
+use crate::protocol::{OpId, Protocol};
 use crate::transport::fabric::Fabric;
 use crate::transport::shm::meeting::{Meeting, Member};
 use crate::transport::shm::{Node, Shm};
@@ -68,6 +68,7 @@ impl Engine {
             express_left: 0,
             coarse_time: clock_gettime(ClockId::MonotonicCoarse),
             next_tick: Instant::now(),
+            last_long_send: OpId::NONE,
             contexts_founded: 0,
             closed: false,
             _bootstrap: bootstrap,
