@@ -16,6 +16,8 @@ const ONE_LINE: usize = 56;
 /// The longest payload whose lines are polled along with the first. With more, the polling keeps
 /// taking them from the writer before it has filled them all.
 const POLLED_LEN: usize = 20 * LINE;
+/// About how many lines a writer fills during one pause.
+const LINES_PER_PAUSE: usize = 5;
 /// A longer answer may be written past the caches, and then has no use for its lines.
 const ANSWERED_BELOW: usize = ONE_LINE + LONG_COPY;
 
@@ -69,14 +71,14 @@ impl Shm {
         if then == Then::Run {
             reader.prefetch_ahead(RUN_AHEAD);
         }
-        // A look that pauses takes about this many times as long.
-        let spins = if polled > 1 { spins.div_ceil(16) } else { spins };
+        // A look that pauses is slower, by about four times for each line.
+        let spins = if polled > 1 { spins.div_ceil(4 * polled as u32) } else { spins };
         for _ in 0..spins {
             let Some(frame) = reader.peek().ok()? else {
                 (1..polled + 1).for_each(|line| reader.prefetch_ahead(line));
                 if polled > 1 {
                     // Gives the writer time to fill them all, once it has them.
-                    std::hint::spin_loop();
+                    (0..polled.div_ceil(LINES_PER_PAUSE)).for_each(|_| std::hint::spin_loop());
                 }
                 continue;
             };
