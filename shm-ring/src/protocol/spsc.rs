@@ -48,6 +48,11 @@ fn offset(memory: &impl Memory, position: u64) -> usize {
 }
 
 #[inline]
+fn offset_ahead(memory: &impl Memory, position: u64, cells: usize) -> usize {
+    offset(memory, position.wrapping_add(cells.wrapping_mul(CELL) as u64))
+}
+
+#[inline]
 fn rest_of_lap(memory: &impl Memory, position: u64) -> usize {
     memory.size() - offset(memory, position)
 }
@@ -111,7 +116,7 @@ impl<M: Memory> Writer<M> {
     /// The offset of the cell that is `cells` after the one at which the next message would start.
     #[inline]
     pub fn offset_ahead(&self, cells: usize) -> usize {
-        offset(&self.memory, self.position.wrapping_add(cells.wrapping_mul(CELL) as u64))
+        offset_ahead(&self.memory, self.position, cells)
     }
 
     /// Whether the reader must be told of what was just committed.
@@ -239,7 +244,7 @@ impl<M: Memory> Reader<M> {
     /// The offset of the cell that is `cells` after the one at which the next message starts.
     #[inline]
     pub fn offset_ahead(&self, cells: usize) -> usize {
-        offset(&self.memory, self.position.wrapping_add(cells.wrapping_mul(CELL) as u64))
+        offset_ahead(&self.memory, self.position, cells)
     }
 
     /// Whether [`Self::peek`] would find nothing.

@@ -50,7 +50,7 @@ impl Fabric {
         if self.roster.standing(peer) != Standing::Present || self.lifelines.is_watching(peer) {
             return None;
         }
-        let listener = self.roster.card(peer).map(|card| card.listener_for(self.job.rank));
+        let listener = self.roster.listener(peer, self.job.rank);
         listener.map_err(|reason| self.lanes.fail(&mut self.mailbox, peer, reason)).ok()
     }
 
@@ -94,9 +94,9 @@ impl Fabric {
     /// peer that comes to wait for it that it did not fail.
     pub(super) fn say_goodbye(&mut self) {
         let Job { rank, size, .. } = self.job;
-        let listener = |peer| {
-            let present = self.roster.standing(peer) == Standing::Present;
-            Some(present.then(|| self.roster.card(peer))?.ok()?.listener_for(rank))
+        let listener = |peer| match self.roster.standing(peer) {
+            Standing::Present => self.roster.listener(peer, rank).ok(),
+            Standing::Leaving | Standing::Gone => None,
         };
         let acknowledgement = |peer| Some(self.lanes.get(peer)?.inbox.expected());
         self.lifelines.close(ranks_after(rank, size), listener, acknowledgement);
@@ -105,7 +105,7 @@ impl Fabric {
     /// Adds both addresses and the provider to the reason for a failure.
     pub(super) fn explain(&mut self, peer: Rank, reason: &str) -> Arc<str> {
         let (own, provider) = (self.ip, &self.provider);
-        match self.roster.card(peer).map(|card| card.listener_for(self.job.rank)) {
+        match self.roster.listener(peer, self.job.rank) {
             Ok(theirs) => format!("{reason} (from {own} to {theirs}, provider {provider})").into(),
             Err(_) => format!("{reason} (from {own}, provider {provider})").into(),
         }

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::wire::card::Card;
@@ -55,6 +56,11 @@ impl Roster {
                 unknown.insert(Card::decode(&bytes.map_err(|error| error.to_string())?)?)
             }
         })
+    }
+
+    /// The listener at which `caller` reaches `peer`.
+    pub fn listener(&mut self, peer: Rank, caller: Rank) -> Result<SocketAddr, String> {
+        Ok(self.card(peer)?.listener_for(caller))
     }
 
     /// A rank that is not of this job counts as gone.
