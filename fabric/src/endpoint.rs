@@ -16,7 +16,6 @@ use crate::error::{Error, Result, check};
 use crate::object::{Object, call};
 use crate::offer::Offer;
 use crate::queue::{Queue, Readiness};
-use crate::throttle::Throttle;
 
 /// The longest [name](Endpoint::name) of an endpoint, in bytes.
 pub const MAX_NAME_LEN: usize = 255;
@@ -34,7 +33,7 @@ pub struct Options {
 }
 
 /// A peer, as one endpoint knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address(u32);
 
 /// A tagged send or receive on the caller's memory.
@@ -44,7 +43,7 @@ pub struct Transfer {
     pub buffer: NonNull<[u8]>,
     /// Matched exactly. It must fit in [`Offer::tag_bits`].
     pub tag: u64,
-    /// Comes back in the [`Completion`]. No other unfinished operation may have it.
+    /// Comes back in the [`Completion`].
     pub token: u64,
 }
 
@@ -59,7 +58,6 @@ pub struct Endpoint {
     domain: Domain,
     addresses: Vec<fi_addr_t>,
     name: Vec<u8>,
-    throttle: Option<Throttle>,
 }
 
 // SAFETY: under `FI_THREAD_DOMAIN` any one thread at a time may use a domain, and the endpoint
@@ -69,16 +67,12 @@ unsafe impl Send for Endpoint {}
 impl Endpoint {
     /// Opens and enables an endpoint.
     pub fn open(offer: &Offer, options: Options) -> Result<Self> {
-        // The more sends rxd has room for, the longer the queue that the throttle guards.
-        let sends = if Throttle::is_needed(offer) { usize::MAX } else { DEPTH };
-        let offer = offer.tailored(sends, DEPTH, options.job);
-        let throttle = Throttle::of(&offer);
-        let domain = Domain::open(offer)?;
+        let domain = Domain::open(offer.tailored(DEPTH, options.job))?;
         // SAFETY: locals drop in reverse, and fields in order: either way the endpoint closes
         // first and the domain last.
         unsafe {
             let vector = domain.address_vector(options.peers)?;
-            let queue = Queue::open(&domain, 2 * DEPTH)?;
+            let queue = Queue::open(&domain, offer.provider(), 2 * DEPTH)?;
             let endpoint = domain.endpoint()?;
             endpoint.bind("fi_ep_bind", &vector, 0)?;
             endpoint.bind("fi_ep_bind", &queue.object, (sys::FI_SEND | sys::FI_RECV).into())?;
@@ -92,7 +86,6 @@ impl Endpoint {
                 vector,
                 domain,
                 addresses: Vec::new(),
-                throttle,
             })
         }
     }
@@ -128,13 +121,13 @@ impl Endpoint {
     /// # Safety
     /// The buffer must stay readable until the send completes or the endpoint is dropped.
     pub unsafe fn send_tagged(&mut self, transfer: Transfer, to: Address) -> Result<bool> {
-        let Transfer { buffer, tag, token } = transfer;
+        let (Transfer { buffer, tag, token }, to) = (transfer, self.addresses[to.0 as usize]);
         let (start, len) = (buffer.as_ptr().cast(), buffer.len());
         // SAFETY: the caller keeps the buffer for as long as the operation and its registration.
         unsafe {
             let region = self.domain.register(buffer, sys::FI_SEND, &self.endpoint)?;
             let descriptor = Region::descriptor(region.as_ref());
-            self.start_send("fi_tsend", token, region, (to, len), |ep, to, context| {
+            self.start("fi_tsend", token, region, |ep, context| {
                 call!(ep, tagged.send(ep, start, len, descriptor, to, tag, context))
             })
         }
@@ -168,13 +161,7 @@ impl Endpoint {
 
     /// Lets the provider make progress, and passes on a bounded number of completions.
     #[inline]
-    pub fn poll(&mut self, mut each: impl FnMut(Completion)) -> Result<()> {
-        let each = |completion: Completion| {
-            if let Some(throttle) = &mut self.throttle {
-                throttle.release(completion.token);
-            }
-            each(completion);
-        };
+    pub fn poll(&mut self, each: impl FnMut(Completion)) -> Result<()> {
         // SAFETY: every operation of this endpoint goes through `start`.
         unsafe { self.operations.collect(&self.queue.object, each) }
     }
@@ -219,30 +206,9 @@ impl Endpoint {
         Ok(descriptor)
     }
 
-    /// As [`Self::start`], for a send of `len` bytes. `post` also gets the provider's address.
-    ///
-    /// # Safety
-    /// As for [`Self::start`].
     #[inline]
-    pub(crate) unsafe fn start_send(
-        &mut self,
-        call: &'static str,
-        token: u64,
-        region: Option<Region>,
-        (to, len): (Address, usize),
-        post: impl FnOnce(*mut fid_ep, fi_addr_t, *mut c_void) -> isize,
-    ) -> Result<bool> {
-        let address = self.addresses[to.0 as usize];
-        if self.throttle.as_mut().is_some_and(|throttle| !throttle.admit(token, to, len)) {
-            return Ok(false);
-        }
-        // SAFETY: as the caller promises.
-        let started =
-            unsafe { self.start(call, token, region, |ep, context| post(ep, address, context)) };
-        if let (Some(throttle), Ok(false) | Err(_)) = (&mut self.throttle, &started) {
-            throttle.release(token);
-        }
-        started
+    pub(crate) fn resolve(&self, address: Address) -> fi_addr_t {
+        self.addresses[address.0 as usize]
     }
 
     /// Has `post` start an operation on the endpoint, with a fresh context.

@@ -221,11 +221,11 @@ impl Mailbox {
     ) -> Result<Option<Packet>> {
         assert!(len <= self.pool.packet_len && !self.is_for_receiving(packet.0));
         let Buffer { start, descriptor, .. } = *self.lent(&packet);
-        let (start, index) = (start.as_ptr().cast(), packet.0.into());
+        let (start, to) = (start.as_ptr().cast(), self.endpoint.resolve(to));
         let exposed = self.staging.mark(len);
         // SAFETY: the bytes are registered, and nobody can reach them once they are not lent.
         let started = self.staging.observe(|| unsafe {
-            self.endpoint.start_send("fi_send", index, None, (to, len), |ep, to, context| {
+            self.endpoint.start("fi_send", packet.0.into(), None, |ep, context| {
                 call!(ep, msg.send(ep, start, len, descriptor, to, context))
             })
         });

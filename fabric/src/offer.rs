@@ -130,27 +130,15 @@ impl Offer {
         self.domain_attributes().mr_mode as u32 & mode != 0
     }
 
-    /// How many sends, and how many receives, the provider has room for.
-    pub(crate) fn depths(&self) -> (usize, usize) {
-        // SAFETY: every description has both.
-        unsafe { ((*self.info().tx_attr).size, (*self.info().rx_attr).size) }
-    }
-
-    /// The longest message that `fi_inject` would take, in bytes: under rxd, what one datagram holds.
-    pub(crate) fn max_inject(&self) -> usize {
-        // SAFETY: every description has them.
-        unsafe { (*self.info().tx_attr).inject_size }
-    }
-
-    /// A copy to open an endpoint with: room for at most so many sends and receives, and the job's
-    /// identifier for the providers that keep jobs apart by it.
-    pub(crate) fn tailored(&self, sends: usize, receives: usize, job: u128) -> Self {
+    /// A copy to open an endpoint with: queues of at most `depth`, and the job's identifier for
+    /// the providers that keep jobs apart by it.
+    pub(crate) fn tailored(&self, depth: usize, job: u128) -> Self {
         let copy = self.clone();
         // SAFETY: nothing shares the copy. `fi_freeinfo` frees the keys, so `malloc` makes them.
         unsafe {
             let info = &mut *copy.raw();
-            (*info.tx_attr).size = (*info.tx_attr).size.min(sends);
-            (*info.rx_attr).size = (*info.rx_attr).size.min(receives);
+            (*info.tx_attr).size = (*info.tx_attr).size.min(depth);
+            (*info.rx_attr).size = (*info.rx_attr).size.min(depth);
             if matches!(self.provider(), "psm2" | "psm3") {
                 let (domain, endpoint) = (&mut *info.domain_attr, &mut *info.ep_attr);
                 for (key, size) in [

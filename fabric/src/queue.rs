@@ -31,12 +31,11 @@ impl Queue {
     ///
     /// # Safety
     /// The domain must outlive the queue.
-    pub unsafe fn open(domain: &Domain, size: usize) -> Result<Self> {
-        let provider = domain.provider();
+    pub unsafe fn open(domain: &Domain, provider: &str, size: usize) -> Result<Self> {
         // These two signal only what a poll has already found.
         if !(provider == "sockets" || provider.ends_with("ofi_rxd"))
             // SAFETY: as the caller promises.
-            && let Ok(queue) = unsafe { Self::open_waitable(domain, size) }
+            && let Ok(queue) = unsafe { Self::open_waitable(domain, provider, size) }
         {
             return Ok(queue);
         }
@@ -45,7 +44,7 @@ impl Queue {
         Ok(Self { object, wait_set: None, descriptor: None })
     }
 
-    unsafe fn open_waitable(domain: &Domain, size: usize) -> Result<Self> {
+    unsafe fn open_waitable(domain: &Domain, provider: &str, size: usize) -> Result<Self> {
         let mut descriptor: RawFd = -1;
         let out = (&raw mut descriptor).cast();
         // SAFETY: the domain outlives both objects, and the wait set the queue. `FI_GETWAIT`
@@ -53,7 +52,7 @@ impl Queue {
         unsafe {
             // The net provider's `fi_trywait` does nothing, so its descriptor would stay readable
             // for ever. `fi_wait` clears it, and that takes a wait set.
-            let wait_set = (domain.provider() == "net").then(|| domain.wait_set()).transpose()?;
+            let wait_set = (provider == "net").then(|| domain.wait_set()).transpose()?;
             let kind = if wait_set.is_some() { sys::FI_WAIT_SET } else { sys::FI_WAIT_FD };
             let object = domain.queue(size, kind, wait_set.as_ref())?;
             object.control("fi_control", sys::FI_GETWAIT, out)?;

@@ -96,6 +96,38 @@ fn a_rank_that_is_refused_the_memory_to_answer_leaves_nobody_waiting() {
     });
 }
 
+#[test]
+fn a_rank_that_has_run_out_of_descriptors_blames_no_peer() {
+    let job = Job::new(Layout::Fabric).set("NEARWIRE_CONNECT_TIMEOUT", "300ms");
+    job.set("NEARWIRE_CONNECT_RETRIES", "1").run(2, &[], |mut ep| {
+        if ep.rank() == Rank(0) {
+            seccomp::refuse(libc::SYS_socket, libc::EMFILE);
+            cue::give("starved");
+            hear(&mut ep, Rank(1))?;
+        } else {
+            cue::take("starved");
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            signal(&mut ep, Rank(0))?;
+        }
+        ep.close()
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_kernel_backlog_that_cannot_hold_the_job_is_reported() {
+    let script = r#"ip link set lo up && echo 1 >/proc/sys/net/core/somaxconn && exec "$@""#;
+    // A rank has at most 16 listeners.
+    for ranks in [16, 17] {
+        let job = Job::new(Layout::Fabric).under(&["unshare", "--net", "sh", "-c", script, "sh"]);
+        job.run(ranks, &[], |mut ep| {
+            let reported = ep.notices()?.concat().contains("net.core.somaxconn");
+            assert_eq!(reported, ep.size() > 16);
+            Ok(())
+        });
+    }
+}
+
 /// A one-node job runs, and a larger one fails with advice.
 fn needs_no_fabric_on_one_node(job: Job) {
     let local = job.is_local();
