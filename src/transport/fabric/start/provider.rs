@@ -69,10 +69,14 @@ pub(super) fn pool(provider: &str) -> Pool {
     Pool { packet_len, receives, sends: 64 }
 }
 
-/// Where `provider` stands in the order of preference, if it is one that nearwire knows.
+/// Where `provider` stands in the order of preference, if nearwire may choose it unasked.
 fn preference(provider: &str) -> Option<usize> {
     // psm3 also runs over plain sockets, where tcp is better.
     if provider == "psm3" && rdma_device().is_none() {
+        return None;
+    }
+    // rxd stops retransmitting to a peer that has long been busy, so it must be asked for.
+    if provider == "udp;ofi_rxd" {
         return None;
     }
     HARDWARE.iter().chain(&SOFTWARE).position(|&known| known == provider)
@@ -175,4 +179,19 @@ pub(super) fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
         }
     }
     if distinct.is_empty() { "none".into() } else { distinct.join(", ") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn udp_is_never_a_fallback() {
+        let providers = |settings: Settings| {
+            let routes = routes(&settings.interface("lo"), &mut Vec::new()).unwrap();
+            list(routes.iter().map(|route| route.offer.provider()))
+        };
+        assert!(!providers(Settings::default()).contains("udp"));
+        assert_eq!(providers(Settings::default().provider("udp")), "udp;ofi_rxd");
+    }
 }
