@@ -20,8 +20,8 @@ use crate::queue::{Queue, Readiness};
 /// The longest [name](Endpoint::name) of an endpoint, in bytes.
 pub const MAX_NAME_LEN: usize = 255;
 
-/// The most sends, and the most receives, that the provider is asked to have room for.
-const DEPTH: usize = 256;
+/// How many sends, and how many receives, an endpoint needs the provider to have room for.
+pub(crate) const DEPTH: usize = 256;
 
 /// What an endpoint needs to know of its job.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +33,7 @@ pub struct Options {
 }
 
 /// A peer, as one endpoint knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Address(u32);
 
 /// A tagged send or receive on the caller's memory.

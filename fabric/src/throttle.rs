@@ -2,63 +2,64 @@
 //!
 //! Each datagram that rxd sends or receives takes an entry there. One that arrives when the queue is
 //! full overwrites the oldest, and the transfer which that belonged to never ends. The queue holds
-//! at most the datagrams received, an acknowledgement of each, and the unacknowledged ones sent.
-//! The depth of the receive queue bounds the first two, and a throttle the last.
+//! at most the datagrams received, an acknowledgement of each, and those of unfinished sends. The
+//! depth of the receive queue bounds the first two, and a throttle the last.
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
 
-use crate::endpoint::Address;
+use crate::endpoint::{Address, DEPTH};
 use crate::offer::Offer;
 
-/// The most datagrams to one peer that rxd leaves unacknowledged, by default.
-const WINDOW: usize = 128;
+/// The provider that needs a throttle.
+pub(crate) const THROTTLED: &str = "udp;ofi_rxd";
+
+/// How many datagrams may go to one peer, unless they are all one packet's.
+const SHARE: usize = 64;
 
 pub(crate) struct Throttle {
-    /// How many of a message's bytes any datagram can hold.
+    /// Any datagram has room for this many of a packet's bytes.
     datagram_len: usize,
-    /// How many more datagrams may be unacknowledged.
+    /// How many more datagrams may be under way.
     room: usize,
-    /// The peer and the number of datagrams of each unfinished send, by token.
-    sends: HashMap<u64, (Address, usize)>,
-    /// The datagrams of those sends, by peer. All past the window wait in rxd, and take no room.
-    backlogs: HashMap<Address, usize>,
+    /// The peer and the number of datagrams of each unfinished send, by buffer.
+    sends: HashMap<u32, (Address, usize)>,
+    /// The datagrams of those sends, by peer.
+    shares: HashMap<Address, usize>,
 }
 
 impl Throttle {
-    pub fn is_needed(offer: &Offer) -> bool {
-        offer.provider() == "udp;ofi_rxd"
-    }
-
-    /// For an endpoint that is opened with `offer`, if it needs one.
+    /// For a mailbox that is opened with `offer`, if it needs one.
     pub fn of(offer: &Offer) -> Option<Self> {
-        let (sends, receives) = offer.depths();
-        Self::is_needed(offer).then(|| Self {
-            datagram_len: offer.max_inject(),
-            room: (sends + receives).next_power_of_two() - 2 * receives - 1,
+        let sending = offer.send_attributes();
+        (offer.provider() == THROTTLED).then(|| Self {
+            datagram_len: sending.inject_size,
+            room: (sending.size + DEPTH).next_power_of_two() - 2 * DEPTH - 1,
             sends: HashMap::new(),
-            backlogs: HashMap::new(),
+            shares: HashMap::new(),
         })
     }
 
-    /// Counts a send of `len` bytes, unless it must wait for others to end.
+    /// Counts a send of `len` bytes from `buffer`, unless it must wait for others to end.
     #[cold]
-    pub fn admit(&mut self, token: u64, to: Address, len: usize) -> bool {
+    pub fn admit(&mut self, buffer: u32, to: Address, len: usize) -> bool {
         let datagrams = len / self.datagram_len + 1;
-        let backlog = self.backlogs.entry(to).or_default();
-        let taken = datagrams.min(WINDOW.saturating_sub(*backlog));
-        let Some(room) = self.room.checked_sub(taken) else { return false };
-        (self.room, *backlog) = (room, *backlog + datagrams);
-        self.sends.insert(token, (to, datagrams));
+        let share = self.shares.entry(to).or_default();
+        if datagrams > self.room || (*share > 0 && *share + datagrams > SHARE) {
+            return false;
+        }
+        self.room -= datagrams;
+        *share += datagrams;
+        self.sends.insert(buffer, (to, datagrams));
         true
     }
 
-    /// Gives back the room of an operation that has ended, if it was a send.
+    /// Gives back the room of a send that has ended, or that did not start after all.
     #[cold]
-    pub fn release(&mut self, token: u64) {
-        let Some((to, datagrams)) = self.sends.remove(&token) else { return };
-        let backlog = self.backlogs.entry(to).or_default();
-        *backlog -= datagrams;
-        self.room += datagrams.min(WINDOW.saturating_sub(*backlog));
+    pub fn release(&mut self, buffer: u32) {
+        if let Some((to, datagrams)) = self.sends.remove(&buffer) {
+            self.room += datagrams;
+            self.shares.entry(to).and_modify(|share| *share -= datagrams);
+        }
     }
 }

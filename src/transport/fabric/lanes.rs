@@ -150,6 +150,10 @@ impl Lanes {
                 contact.listed
             })
         });
+        // Lanes take turns at being first, or the early ones would take all the room that comes free.
+        if !unsent.is_empty() {
+            unsent.rotate_left(1);
+        }
         self.unsent = unsent;
         moved
     }

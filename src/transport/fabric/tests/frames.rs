@@ -14,7 +14,6 @@ use crate::transport::{Class, MAX_FRAME_HEADER, Transport};
 on_every_provider!(
     frames_of_every_size_arrive_in_order_both_ways,
     a_busy_peer_takes_a_bounded_share_and_loses_nothing,
-    a_burst_to_many_peers_arrives_while_they_send_too,
     frames_that_have_left_need_no_more_polling_even_behind_a_flood,
     packets_from_outside_the_job_are_dropped,
 );
@@ -58,26 +57,6 @@ fn a_busy_peer_takes_a_bounded_share_and_loses_nothing(provider: &str) {
     run(&mut job, |job| job[2].log.frames.len() as u64 >= sent);
     let frames = job[2].log.frames.iter().map(|(_, frame)| frame.clone());
     assert!(frames.eq((0..sent).map(|index| pattern(index, 16_000))));
-}
-
-/// Over UDP, the burst is more datagrams than rxd can keep track of.
-fn a_burst_to_many_peers_arrives_while_they_send_too(provider: &str) {
-    const PEERS: u32 = 24;
-    const EACH: usize = 3;
-    let mut job = start(provider, PEERS as usize + 1);
-    for peer in 1..=PEERS {
-        introduce(&mut job, 0, peer);
-    }
-    let frame = pattern(1, job[0].fabric.connect(Rank(1)).unwrap().max_payload);
-    assert!(job[1..].iter_mut().all(|peer| peer.send(0, b"meanwhile")));
-    let mut unsent = (1..=PEERS).flat_map(|peer| [peer; EACH]).peekable();
-    run(&mut job, |job| {
-        while unsent.next_if(|&peer| job[0].send(peer, &frame)).is_some() {}
-        job[0].log.frames.len() == PEERS as usize
-            && job[1..].iter().all(|peer| peer.log.frames.len() == EACH)
-    });
-    assert!(job[1..].iter().flat_map(|peer| &peer.log.frames).all(|(_, got)| *got == frame));
-    run(&mut job, |job| (1..=PEERS).all(|peer| job[0].fabric.in_flight(Rank(peer)) == 0));
 }
 
 fn frames_that_have_left_need_no_more_polling_even_behind_a_flood(provider: &str) {

@@ -3,6 +3,7 @@
 //! One thread drives all ranks of a job, so a test decides exactly who polls. A rank that is not
 //! polled is busy, and one that is dropped without closing is dead.
 
+mod crowding;
 mod frames;
 mod liveness;
 mod placing;
