@@ -10,7 +10,7 @@ use crate::victim::Victim;
 /// Longer than the timeouts below, and than the fabric waits for a missing packet.
 const ABSENCE: Duration = Duration::from_secs(6);
 
-fn impatient(job: Job) -> Job {
+pub fn impatient(job: Job) -> Job {
     job.set("NEARWIRE_HOST_TIMEOUT", "1s")
         .set("NEARWIRE_CONNECT_TIMEOUT", "300ms")
         .set("NEARWIRE_CONNECT_RETRIES", "1")

@@ -5,6 +5,7 @@ use std::fs;
 use nearwire::TransportKind;
 use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior};
 
+use crate::busy::impatient;
 use crate::harness::job::rank;
 use crate::prelude::*;
 use crate::seccomp;
@@ -98,8 +99,7 @@ fn a_rank_that_is_refused_the_memory_to_answer_leaves_nobody_waiting() {
 
 #[test]
 fn a_rank_that_has_run_out_of_descriptors_blames_no_peer() {
-    let job = Job::new(Layout::Fabric).set("NEARWIRE_CONNECT_TIMEOUT", "300ms");
-    job.set("NEARWIRE_CONNECT_RETRIES", "1").run(2, &[], |mut ep| {
+    impatient(Job::new(Layout::Fabric)).run(2, &[], |mut ep| {
         if ep.rank() == Rank(0) {
             seccomp::refuse(libc::SYS_socket, libc::EMFILE);
             cue::give("starved");
