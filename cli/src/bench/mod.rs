@@ -1,29 +1,33 @@
 //! `nearwire bench`: times two ranks through the public API, checking every payload.
 //!
-//! Each row is timed in rounds of about 20 ms, with the floor read before and after. A virtual
+//! Each row is timed in short rounds, with the floor read before and after. A virtual
 //! machine's CPUs move, and every figure with them, so a round whose two readings disagree is
 //! dropped.
 
 mod floor;
+mod kind;
 mod pair;
+mod patterns;
 mod payload;
 mod report;
 mod row;
+mod transfers;
 
 use std::env;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use nearwire::bootstrap::Launcher;
 use nearwire::{Endpoint, Rank, Settings, TransportKind};
 
 use self::floor::Floor;
+use self::kind::{Kind, LATENCY, PATTERNS, TRANSFERS};
 use self::pair::Pair;
 use self::report::{Format, Report, Round};
-use self::row::{Kind, Row};
+use self::row::Row;
 use crate::run::{self, Pin};
 
 /// Measure latency, message rate and bandwidth between two ranks
@@ -34,16 +38,7 @@ use crate::run::{self, Pin};
 /// The floor is the time that a bare cache line takes between the same two ranks, if they share a
 /// machine.
 #[derive(clap::Args)]
-#[command(after_help = "Rows, where N is in bytes unless it says otherwise:
-  latency_N  half a round trip; the sender writes the payload and the receiver reads it
-  rate_N     messages a second, in windows of 64
-  stream_N   bandwidth in windows of 16 (fewer past 16 MiB), each message with its own buffer
-  posted_N   time a message, with N receives posted and the messages in reverse order
-  early_N    time a message, with N unexpected messages received in reverse order
-
-Examples:
-  nearwire bench --transport fabric
-  srun --mpi=pmix --nodes 2 --ntasks-per-node 1 nearwire bench --sweep")]
+#[command(after_help = after_help())]
 pub struct Options {
     /// Use only this transport
     #[arg(long, value_parser = PossibleValuesParser::new(["shm", "fabric"]).map(transport))]
@@ -53,7 +48,19 @@ pub struct Options {
     #[arg(long)]
     sweep: bool,
 
-    /// Time only these rows, of any size: latency_100,stream_4096
+    /// Time what programs do: exchanges, halos, probes, wildcards and collectives
+    #[arg(long, conflicts_with = "sweep")]
+    patterns: bool,
+
+    /// Multiply the patterns' sizes by X, rounding up to a multiple of 8
+    #[arg(long, value_name = "X", requires = "patterns", value_parser = scale)]
+    scale: Option<f64>,
+
+    /// Share the endpoint first, as a program with several threads does
+    #[arg(long)]
+    shared: bool,
+
+    /// Time only these rows, of any size: latency_100,halo_700
     #[arg(long, value_name = "ROWS", value_delimiter = ',', conflicts_with = "sweep")]
     only: Vec<Row>,
 
@@ -78,9 +85,41 @@ fn transport(name: String) -> TransportKind {
     if name == TransportKind::Shm.name() { TransportKind::Shm } else { TransportKind::Fabric }
 }
 
-const ROUND: Duration = Duration::from_millis(20);
+fn scale(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&scale| scale > 0.0).ok_or("it must be a number above 0")
+}
+
+fn after_help() -> String {
+    let line = |kind: &Kind| format!("  {:<14} {}\n", format!("{}_N", kind.name), kind.meaning);
+    let [transfers, patterns] =
+        [TRANSFERS, PATTERNS].map(|kinds| kinds.iter().map(line).collect::<String>());
+    format!(
+        "Rows:\n{transfers}\nRows of --patterns:\n{patterns}
+In every row the sender writes the payload and the receiver checks it, a word in each cache line.
+
+Examples:
+  nearwire bench --transport fabric
+  nearwire bench --patterns --shared
+  srun --mpi=pmix --nodes 2 --ntasks-per-node 1 nearwire bench --sweep"
+    )
+}
+
+impl Options {
+    fn rows(&self) -> Result<Vec<Row>> {
+        let rows = match self {
+            Self { only, .. } if !only.is_empty() => only.clone(),
+            Self { sweep: true, .. } => Row::sweep(),
+            Self { patterns: true, .. } => Row::usual(PATTERNS),
+            _ => Row::usual(TRANSFERS),
+        };
+        let Some(scale) = self.scale else { return Ok(rows) };
+        let refuse = |reason| Error::msg(format!("--scale {scale} is out of range: {reason}"));
+        rows.into_iter().map(|row| row.scaled(scale).map_err(refuse)).collect()
+    }
+}
 
 pub fn run(options: &Options) -> Result<ExitCode> {
+    let rows = options.rows()?;
     let mut settings = Settings::from_env()?;
     if Launcher::detect(&settings)? == Launcher::None {
         let command = [env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1));
@@ -94,6 +133,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
 
     let mut ep = Endpoint::new(settings)?;
+    let second_handle = options.shared.then(|| ep.share()).transpose()?;
     let (world, size) = (ep.world(), ep.size());
     ensure!(size > 1, "the job has one rank: give it two, or run `nearwire bench` by itself");
     let ends = [Rank(0), Rank(options.peer.unwrap_or(size - 1))];
@@ -101,19 +141,15 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let chosen = ends.contains(&ep.rank());
     let group = ep.split(&world, chosen.into(), 0)?;
     if chosen {
-        measure(&mut Pair::new(&mut ep, group), options)?;
+        measure(&mut Pair::new(&mut ep, group), rows, options)?;
     }
     ep.barrier(&world)?;
+    drop(second_handle);
     ep.close()?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn measure(pair: &mut Pair, options: &Options) -> Result<()> {
-    let rows = match options {
-        Options { sweep: true, .. } => Row::sweep(),
-        Options { only, .. } if only.is_empty() => Row::standard(),
-        Options { only, .. } => only.clone(),
-    };
+fn measure(pair: &mut Pair, rows: Vec<Row>, options: &Options) -> Result<()> {
     let format = match options {
         Options { tsv: true, .. } => Format::Tsv,
         Options { json: true, .. } => Format::Json,
@@ -122,15 +158,16 @@ fn measure(pair: &mut Pair, options: &Options) -> Result<()> {
     let rounds = options.rounds.unwrap_or(if options.sweep { 3 } else { 7 });
 
     let mut floor = Floor::share(pair)?;
-    let mut report = pair.leads.then(|| Report::begin(pair, format, rows.len())).transpose()?;
+    let report = pair.leads.then(|| Report::begin(pair, format, rows.len(), options.shared));
+    let mut report = report.transpose()?;
     // Connections that open on first use do so here.
-    calibrate(pair, Row { kind: Kind::Latency, size: 8 })?;
+    calibrate(pair, Row { kind: LATENCY, size: 8 })?;
     for row in rows {
         report.iter().for_each(|report| report.starting(row));
         let repeats = calibrate(pair, row)?;
         let round = |_| {
             let before = floor.as_mut().map(|floor| floor.read(pair)).transpose()?;
-            let value = row.value(pair.time(row, repeats)?);
+            let value = row.value(row.time(pair, repeats)?);
             let after = floor.as_mut().map(|floor| floor.read(pair)).transpose()?;
             Ok(Round { value, floors: before.zip(after) })
         };
@@ -146,8 +183,8 @@ fn calibrate(pair: &mut Pair, row: Row) -> Result<u64> {
     loop {
         repeats *= 2;
         let start = Instant::now();
-        pair.time(row, repeats)?;
-        if pair.follow_leader(repeats >= 4 && start.elapsed() > ROUND)? {
+        row.time(pair, repeats)?;
+        if pair.follow_leader(repeats >= 4 && start.elapsed() > row.kind.round())? {
             return Ok(repeats);
         }
     }

@@ -17,6 +17,12 @@ impl Buffer {
         let (start, len) = (self.0.as_ptr().align_offset(PAGE), self.0.len() - PAGE);
         &mut self.0[start..][..len]
     }
+
+    /// Its bytes as `count` equal parts.
+    pub fn slots(&mut self, count: usize) -> Vec<&mut [u8]> {
+        let bytes = self.bytes();
+        bytes.chunks_exact_mut(bytes.len() / count).collect()
+    }
 }
 
 #[inline]

@@ -42,7 +42,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn begin(pair: &mut Pair, format: Format, rows: usize) -> Result<Self> {
+    pub fn begin(pair: &mut Pair, format: Format, rows: usize, shared: bool) -> Result<Self> {
         if cfg!(debug_assertions) {
             complain("this is a debug build: for real figures, build with --release");
         }
@@ -52,7 +52,8 @@ impl Report {
         if format == Format::Table {
             let way = provider.as_ref().map(|name| format!("the fabric's {name} provider"));
             let way = way.as_deref().unwrap_or("shared memory");
-            say(format_args!("Ranks 0 and {peer}, over {way}\n"))?;
+            let handles = if shared { ", on shared handles" } else { "" };
+            say(format_args!("Ranks 0 and {peer}, over {way}{handles}\n"))?;
             say(format_args!("{:<17} {:>12} {:<4} {:>9}", "row", "median", "", "floor"))?;
         }
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
@@ -60,7 +61,9 @@ impl Report {
         Ok(Self {
             format,
             bar: ProgressBar::new(rows as u64).with_style(style),
-            setting: json!({ "ranks": [0, peer.0], "transport": transport, "provider": provider }),
+            setting: json!({
+                "ranks": [0, peer.0], "transport": transport, "provider": provider, "shared": shared,
+            }),
             rows: Vec::new(),
         })
     }
@@ -94,7 +97,7 @@ impl Report {
                     json!({ "value": round.value, "floor_ns": round.floor(), "steady": round.is_steady() })
                 });
                 self.rows.push(json!({
-                    "row": row.to_string(), "kind": row.kind.name(), "size": row.size, "unit": unit,
+                    "row": row.to_string(), "kind": row.kind.name, "size": row.size, "unit": unit,
                     "median": middle.value, "floor_ns": middle.floor(), "steady": trusted,
                     "rounds": rounds.collect::<Value>(),
                 }));

@@ -4,17 +4,67 @@ use serde_json::{Value, json};
 
 use crate::process::{NEARWIRE, Running, fails, nearwire, output};
 
-#[test]
-fn the_table_has_every_standard_row_with_its_floor() {
-    let table = output(&mut nearwire("bench --rounds 1"));
+/// The names of a table's rows that have a figure and a floor.
+fn rows_of(table: &str) -> String {
     let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
     let rows: Vec<_> = rows.filter(|words| words.get(4) == Some(&"ns")).collect();
     assert!(rows.iter().all(|words| words[1].parse::<f64>().is_ok()), "{table}");
+    rows.iter().map(|words| words[0]).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn the_table_has_every_standard_row_with_its_floor() {
     assert_eq!(
-        rows.iter().map(|words| words[0]).collect::<Vec<_>>().join(" "),
+        rows_of(&output(&mut nearwire("bench --rounds 1"))),
         "latency_8 latency_256 latency_4096 latency_65536 latency_1048576 rate_8 stream_65536 \
          stream_1048576 posted_4096 early_4096"
     );
+}
+
+#[test]
+fn the_table_of_patterns_has_every_row_and_the_help_describes_each() {
+    let rows = rows_of(&output(&mut nearwire("bench --patterns --rounds 1")));
+    assert_eq!(
+        rows,
+        "posted_ping_8 any_ping_8 sync_ping_8 probe_ping_200 reply_1000 exchange_8 exchange_1000 \
+         exchange_20000 exchange_400000 halo_512 halo_32768 column_8000 face_262144 oneway_8 \
+         oneway_600 mixed_16384 wildcard_1000 idle_test_1 idle_probe_0 self_64 barrier_0 \
+         allreduce_8 allreduce_8000 allreduce_2000000 bcast_100000 allgather_4000"
+    );
+    let help = output(&mut nearwire("bench --help"));
+    for row in rows.split(' ') {
+        assert!(help.contains(&format!("\n  {}_N ", row.rsplit_once('_').unwrap().0)), "{row}");
+    }
+}
+
+#[test]
+fn patterns_are_scaled_to_whole_words_and_run_on_shared_handles_over_the_fabric() {
+    let words = "bench --patterns --rounds 1 --scale 0.7 --shared --transport fabric";
+    let table = output(&mut nearwire(words));
+    assert!(table.lines().next().unwrap().ends_with("provider, on shared handles"), "{table}");
+    assert_eq!(
+        rows_of(&table),
+        "posted_ping_8 any_ping_8 sync_ping_8 probe_ping_144 reply_704 exchange_8 exchange_704 \
+         exchange_14000 exchange_280000 halo_360 halo_22944 column_5600 face_183504 oneway_8 \
+         oneway_424 mixed_11472 wildcard_704 idle_test_1 idle_probe_0 self_48 barrier_0 \
+         allreduce_8 allreduce_5600 allreduce_1400000 bcast_70000 allgather_2800"
+    );
+}
+
+#[test]
+fn patterns_of_any_size_can_be_chosen_and_leave_other_ranks_out() {
+    let rows = "halo_700,latency_1,any_ping_0,reply_3,exchange_9,column_13,face_513,mixed_8,\
+                wildcard_1,idle_test_3,self_1,allreduce_13,bcast_1,allgather_7";
+    for flag in [None, Some("--patterns")] {
+        let mut job = nearwire("run -n 3 --");
+        job.args([NEARWIRE, "bench", "--json", "--rounds", "1", "--only", rows]).args(flag);
+        let json: Value = serde_json::from_str(&output(&mut job)).unwrap();
+        let timed = json["rows"].as_array().unwrap();
+        assert!(timed.iter().all(|row| row["median"].as_f64() > Some(0.0)), "{json}");
+        let names: Vec<_> = timed.iter().map(|row| row["row"].as_str().unwrap()).collect();
+        assert_eq!(names.join(","), rows);
+        assert_eq!((&timed[2]["kind"], &json["shared"]), (&json!("any_ping"), &json!(false)));
+    }
 }
 
 #[test]
@@ -47,6 +97,10 @@ fn under_a_launcher_it_measures_the_ranks_it_was_given() {
 fn impossible_requests_are_refused_with_the_reason() {
     fails(&mut nearwire("bench --only posted_0"), 2, "needs N from 1 to");
     fails(&mut nearwire("bench --only speed"), 2, "a row is latency_N");
+    fails(&mut nearwire("bench --only mixed_7"), 2, "mixed_N needs N from 8 to");
+    fails(&mut nearwire("bench --scale 2"), 2, "--patterns");
+    fails(&mut nearwire("bench --patterns --scale nan"), 2, "a number above 0");
+    fails(&mut nearwire("bench --patterns --scale 1e30"), 1, "is out of range");
     fails(&mut nearwire("bench --peer 2"), 1, "the job has 2 ranks");
     fails(nearwire("run -n 1 --").args([NEARWIRE, "bench"]), 1, "the job has one rank");
 }
