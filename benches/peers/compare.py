@@ -2,17 +2,16 @@
 
 import argparse
 import os
-import subprocess
+import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 from plot import draw
+from programs import NEARWIRE, ROOT, RUST, C, build, launchers
 from samples import Sample, Table, measure, tables
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parent.parent
-OURS = "nearwire"
+OURS = [RUST, C]
 TRANSFERS = [
     *(f"latency_{size}" for size in (8, 256, 4096, 65536, 1 << 20)),
     "rate_8",
@@ -27,83 +26,135 @@ CURVES = [
 ]
 
 
-def build(out: Path, compiler: str, *flags: str) -> Path:
-    source = HERE / "mpi_bench.c"
-    warnings = ["-Wall", "-Wextra", "-Werror"]
-    subprocess.run([compiler, "-O2", *warnings, source, "-o", out, *flags], check=True)
-    return out
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benches/peers/run", description=__doc__)
+    add = parser.add_argument
+    add("--set", choices=["transfers", "patterns"], help="only this set of rows")
+    add("--scale", type=float, metavar="X", help="multiply the patterns' sizes by X")
+    add("--shared", action="store_true", help="on shared handles, and with MPI_THREAD_MULTIPLE")
+    add("--net", action="store_true", help="over loopback TCP; implies --set transfers")
+    add("--peers", metavar="NAMES", help="only these peers, separated by commas")
+    add("--rounds", type=int, default=3, help="how often each program runs")
+    add(
+        "--no-plot",
+        action="store_true",
+        help="skip the plot and the sizes that only it needs; "
+        "--set patterns, --shared, --net and --peers do so too",
+    )
+    args = parser.parse_args()
+    if args.net and args.set == "patterns":
+        parser.error("--net times only the transfers")
+    if args.rounds < 1 or not (args.scale is None or args.scale > 0):
+        parser.error("--rounds and --scale must be above 0")
+    known = [name for name in launchers(args.net) if name != C]
+    args.no_plot |= bool(args.set == "patterns" or args.shared or args.net or args.peers)
+    args.peers = args.peers.split(",") if args.peers else known
+    if not set(args.peers) <= set(known):
+        parser.error(f"the peers are {','.join(known)}")
+    return args
 
 
-def build_against(prefix: Path, out: Path) -> Path:
-    libraries = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi"]
-    # MPICH's MPI_STATUSES_IGNORE looks to GCC like an array that is too short.
-    return build(out, "cc", f"-isystem{prefix}/include", "--param=min-pagesize=0", *libraries)
+def commands(args: argparse.Namespace, scratch: Path) -> list[tuple[str, str]]:
+    """Each column's name with a command, once for each set of rows."""
+    bench = f"{NEARWIRE} bench --tsv" + " --shared" * args.shared + " --transport fabric" * args.net
+    # Each set is a C source, its argument, and the arguments of `nearwire bench`.
+    sets = []
+    if args.set != "patterns":
+        # The queue rows take minutes over Open MPI's libfabric path.
+        rows = ",".join(TRANSFERS + QUEUES * (not args.net) + CURVES * (not args.no_plot))
+        sets.append(("mpi_bench.c", rows, f"--only {rows}"))
+    if args.set != "transfers" and not args.net:
+        sets.append(("patterns.c", "", f"--patterns --scale {args.scale or 1}"))
+    os.environ["PATTERNS_SCALE"] = str(args.scale or 1)
+    os.environ.pop("PATTERNS_SHARED", None)
+    if args.shared:
+        os.environ["PATTERNS_SHARED"] = "1"
+
+    found = []
+    for source, argument, options in sets:
+        found.append((RUST, f"{bench} {options}"))
+        for name, (launcher, compiler) in launchers(args.net).items():
+            if name in (*args.peers, C):
+                found.append((name, f"{launcher} {build(source, compiler, scratch)} {argument}"))
+    return found
 
 
-def commands(scratch: Path, net: bool) -> dict[str, str]:
-    """Each takes the list of rows as its last argument."""
-    ours = f"{ROOT}/target/release/nearwire bench --tsv"
-    ompi4 = "mpirun.openmpi -np 2 --bind-to core"
-    bench4 = build(scratch / "ompi4", "mpicc.openmpi")
-    if net:
-        tcp = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
-        ofi = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'tcp;ofi_rxm'"
-        return {
-            "ompi4-tcp": f"{ompi4} {tcp} {bench4}",
-            "ompi4-ofi": f"{ompi4} {ofi} {bench4}",
-            OURS: f"{ours} --transport fabric --only",
-        }
-    peers = Path(os.environ["PEERS"])
-    ompi5 = f"{peers}/ompi5/bin/mpirun -np 2 --bind-to core"
-    bench5 = build_against(peers / "ompi5", scratch / "ompi5")
-    ucx = f"{ompi5} --mca pml ucx --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any"
-    mpich = build_against(peers / "mpich5", scratch / "mpich5")
-    return {
-        "ompi4": f"{ompi4} --mca pml ob1 --mca btl self,vader {bench4}",
-        "ompi5": f"{ompi5} --mca pml ob1 --mca btl self,sm {bench5}",
-        "ucx": f"{ucx} -x UCX_TLS=sm,self {bench5}",
-        "ucx-tuned": f"{ucx} -x UCX_TLS=posix,self {bench5}",
-        "mpich5": f"{peers}/mpich5/bin/mpiexec -np 2 -bind-to core {mpich}",
-        OURS: f"{ours} --only",
-    }
-
-
-def collect(programs: dict[str, str], rows: list[str], rounds: int) -> list[Table]:
+def collect(programs: list[tuple[str, str]], rounds: int) -> list[Table]:
     samples: list[Sample] = []
     for done in range(1, 3 * rounds + 1):
-        for name, command in programs.items():
-            samples += measure(name, f"{command} {','.join(rows)}")
+        for name, command in programs:
+            samples += measure(name, command)
         if done >= rounds and (found := tables(samples)):
             return found
     sys.exit("too noisy: no placement was met by every program")
 
 
-def show(table: Table, rows: list[str], names: list[str]) -> None:
-    print(f"\nfloor {table.floor:.0f} ns\n")
-    print(f"| row | unit | {' | '.join(names)} | against the best peer |")
-    print("|---" * (3 + len(names)) + "|")
+def ratios(table: Table, rows: list[str], name: str, others: list[str]) -> dict[str, float]:
+    """How many times as fast as the best of `others` a column is, on the rows that it has."""
+    found = {}
+    for row in rows:
+        power = -1 if table.units[row] == "ns" else 1
+        speed = {column: value**power for column, value in table.rows[row].items()}
+        if name in speed:
+            found[row] = speed[name] / max(speed[other] for other in others)
+    return found
+
+
+def print_markdown(heading: list[str], lines: list[list[str]]) -> None:
+    print()
+    for cells in heading, ["---"] * len(heading), *lines:
+        print(f"| {' | '.join(cells)} |")
+
+
+def show_rows(table: Table, rows: list[str], peers: list[str]) -> None:
+    against = [ratios(table, rows, name, peers) for name in OURS]
+    lines = []
     for row in rows:
         values, unit = table.rows[row], table.units[row]
-        speed = {name: 1 / value if unit == "ns" else value for name, value in values.items()}
-        ratio = speed.pop(OURS) / max(speed.values())
-        cells = " | ".join(f"{values[name]:.{0 if unit == 'ns' else 2}f}" for name in names)
-        print(f"| {row} | {unit} | {cells} | {ratio:.2f} |")
+        digits = 0 if unit == "ns" else 2
+        cells = [f"{values[name]:.{digits}f}" if name in values else "" for name in peers + OURS]
+        cells += [f"{ratio[row]:.2f}" if row in ratio else "" for ratio in against]
+        lines.append([row, unit, *cells])
+    heading = ["row", "unit", *peers, *OURS, *(f"{name} against the best peer" for name in OURS)]
+    print_markdown(heading, lines)
+
+
+def show_summary(table: Table, sets: dict[str, list[str]], peers: list[str]) -> None:
+    lines = []
+    for name, others in (RUST, peers), (C, peers), (C, [RUST]):
+        for title, rows in sets.items():
+            found = ratios(table, rows, name, others)
+            mean, worst = (
+                statistics.geometric_mean(found.values()),
+                min(found, key=found.__getitem__),
+            )
+            against = "the best peer" if others is peers else RUST
+            figures = [f"{len(found)}", f"{mean:.2f}", f"{found[worst]:.2f} ({worst})"]
+            lines.append([f"{name} against {against}", title, *figures])
+    print_markdown(["speed of", "set", "rows", "geometric mean", "worst row"], lines)
+
+
+def show(table: Table, peers: list[str]) -> None:
+    print(f"\n## A floor of {table.floor:.0f} ns")
+    transfers = [row for row in TRANSFERS + QUEUES if row in table.rows]
+    patterns = [row for row in table.rows if row not in transfers + CURVES]
+    sets = {"transfers": transfers, "patterns": patterns}
+    sets = {title: rows for title, rows in sets.items() if rows}
+    for rows in sets.values():
+        show_rows(table, rows, peers)
+    if transfers and patterns:
+        sets["both"] = transfers + patterns
+    show_summary(table, sets, peers)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benches/peers/run", description=__doc__)
-    parser.add_argument("--net", action="store_true", help="over loopback TCP, with no plots")
-    parser.add_argument("--rounds", type=int, default=3, help="how often each program runs")
-    args = parser.parse_args()
-    # The queue rows take minutes over Open MPI's libfabric path.
-    shown = TRANSFERS if args.net else TRANSFERS + QUEUES
+    args = arguments()
     with tempfile.TemporaryDirectory() as scratch:
-        programs = commands(Path(scratch), args.net)
-        found = collect(programs, shown if args.net else shown + CURVES, args.rounds)
+        found = collect(commands(args, Path(scratch)), args.rounds)
     for table in found:
-        show(table, shown, list(programs))
-    if not args.net:
-        draw(found[0], OURS, ROOT / "docs/performance.svg")
+        show(table, args.peers)
+    if not args.no_plot:
+        draw(found[0], RUST, ROOT / "docs/performance.svg")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,58 @@
+"""Builds the C benchmarks against each MPI, and says how each column of the tables is run."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+NEARWIRE = ROOT / "target/release/nearwire"
+RUST, C = "nearwire", "nearwire-c"
+
+
+def linked_to(prefix: Path, library: str = "mpi") -> tuple[str, ...]:
+    """A compiler and its flags, for a library installed under `prefix`."""
+    libraries = f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", f"-l{library}"
+    # MPICH's MPI_STATUSES_IGNORE looks to GCC like an array that is too short.
+    return "cc", f"-isystem{prefix}/include", "--param=min-pagesize=0", *libraries
+
+
+def launchers(net: bool) -> dict[str, tuple[str, tuple[str, ...]]]:
+    """For each column that runs a C program, its launcher and its compiler."""
+    ompi4, cc4 = "mpirun.openmpi -np 2 --bind-to core", ("mpicc.openmpi",)
+    ours = f"{NEARWIRE} run -n 2 --pin core --"
+    stand_in = *linked_to(ROOT / "target/c-library", "nearwire"), f"-I{HERE}/stand-in"
+    if net:
+        tcp = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
+        ofi = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'tcp;ofi_rxm'"
+        return {
+            "ompi4-tcp": (f"{ompi4} {tcp}", cc4),
+            "ompi4-ofi": (f"{ompi4} {ofi}", cc4),
+            C: (f"env NEARWIRE_TRANSPORTS=fabric {ours}", stand_in),
+        }
+    peers = Path(os.environ["PEERS"])
+    ompi5, cc5 = f"{peers}/ompi5/bin/mpirun -np 2 --bind-to core", linked_to(peers / "ompi5")
+    ucx = f"{ompi5} --mca pml ucx --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any"
+    found = {
+        "ompi4": (f"{ompi4} --mca pml ob1 --mca btl self,vader", cc4),
+        "ompi5": (f"{ompi5} --mca pml ob1 --mca btl self,sm", cc5),
+        "ucx": (f"{ucx} -x UCX_TLS=sm,self", cc5),
+        "ucx-tuned": (f"{ucx} -x UCX_TLS=posix,self", cc5),
+        "mpich5": (f"{peers}/mpich5/bin/mpiexec -np 2 -bind-to core", linked_to(peers / "mpich5")),
+    }
+    if (intel := peers / "intel").exists():
+        path = shlex.quote(f"PATH={intel}/bin:{os.environ['PATH']}")
+        launcher = f"env I_MPI_ROOT={intel} I_MPI_FABRICS=shm {path} mpiexec -np 2"
+        found["intel"] = launcher, linked_to(intel)
+    return found | {C: (ours, stand_in)}
+
+
+@cache
+def build(source: str, compiler: tuple[str, ...], scratch: Path) -> Path:
+    out = Path(tempfile.mkdtemp(dir=scratch)) / Path(source).stem
+    flags = "-O2", "-Wall", "-Wextra", "-Werror"
+    subprocess.run([compiler[0], *flags, HERE / source, "-o", out, *compiler[1:]], check=True)
+    return out
