@@ -134,6 +134,11 @@ def show_summary(table: Table, sets: dict[str, list[str]], peers: list[str]) -> 
     print_markdown(["speed of", "set", "rows", "geometric mean", "worst row"], lines)
 
 
+def is_long_collective(row: str) -> bool:
+    kind, size = row.rsplit("_", 1)
+    return kind in ("allreduce", "bcast", "allgather", "alltoall") and int(size) > 256
+
+
 def show(table: Table, peers: list[str]) -> None:
     print(f"\n## A floor of {table.floor:.0f} ns")
     transfers = [row for row in TRANSFERS + QUEUES if row in table.rows]
@@ -142,6 +147,9 @@ def show(table: Table, peers: list[str]) -> None:
     sets = {title: rows for title, rows in sets.items() if rows}
     for rows in sets.values():
         show_rows(table, rows, peers)
+    if patterns:
+        short = [row for row in patterns if not is_long_collective(row)]
+        sets["patterns, but no long collectives"] = short
     if transfers and patterns:
         sets["both"] = transfers + patterns
     show_summary(table, sets, peers)
