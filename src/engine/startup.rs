@@ -204,7 +204,7 @@ fn share_node(
         .map_err(|error| Error::system(format!("cannot share memory on {}: {error}", job.host)))
         .and_then(|(roster, segment)| Node::attach(roster, segment, job.rank))
         .and_then(|node| {
-            let (ranks, pools) = (node.ranks(), node.pools());
+            let (ranks, pools) = (node.ranks(), node.pools()?);
             Ok((Shm::new(node, job)?, ranks, pools))
         });
     let ballot = shared.as_ref().map(|_| Vec::new()).map_err(Error::to_string);

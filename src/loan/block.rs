@@ -1,134 +1,135 @@
 //! A block of a loan pool: shared memory with exactly one owner at a time, in any process.
 //!
-//! A header before the payload says whether the block is in use. Its owner clears that on drop, and
-//! only then does the pool's rank lend the memory again.
+//! Its owner pushes it on the pool's stack of returns on drop, and only then does the pool's rank
+//! lend the memory again.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use shm_ring::raw::prefetch;
-use shm_ring::{Mapping, Origin, Presence};
 
-use crate::Rank;
+use super::returns::{self, END};
+use super::space::SpanId;
+use super::window::{ALIGN, Window};
+use crate::Result;
 
 /// The bytes before each payload, and the alignment of both.
 pub(super) const HEADER: usize = 128;
 
-/// The values of a header's first word, besides zero.
-const LENT: u64 = 1;
-const OPENED: u64 = 2;
+// The offsets of a header's words.
+/// The block's `SpanId`, which only the pool's rank uses.
+pub(super) const SPAN: u64 = 0;
+/// One if a receiver has taken the block up, so that it survives that rank's close, and else zero.
+pub(super) const OPENED: u64 = 8;
+/// The block below this one on the stack of returns.
+pub(super) const LINK: u64 = 16;
 
-/// One rank's pool, mapped. While it lives, this rank counts as alive, so its views stay valid.
-pub(super) struct Arena {
-    pub mapping: Mapping,
-    pub origin: Origin,
-    pub _presence: Arc<Presence>,
-}
-
-impl Arena {
-    /// Whether the block at `offset` has been dropped, by whoever had it last.
-    #[inline]
-    pub fn is_released(&self, offset: usize) -> bool {
-        // One trip fetches the line both for this and for `claim`.
-        prefetch::to_write(self.mapping.as_ptr().wrapping_add(offset));
-        // Acquire: pairs with the store in `Block::drop`, so the last owner is done with the bytes.
-        self.header(offset).in_use.load(Acquire) == 0
-    }
-
-    /// Whether the block at `offset` has been lent, and no receiver has taken it up.
-    pub fn is_unopened(&self, offset: usize) -> bool {
-        // It is asked only once the holder has closed, and learning that has ordered its `open`.
-        self.header(offset).in_use.load(Relaxed) == LENT
-    }
-
-    /// The rank to which the block at `offset` was sent, if it was.
-    pub fn holder(&self, offset: usize) -> Option<Rank> {
-        self.header(offset).holder.load(Relaxed).checked_sub(1).map(|rank| Rank(rank as u32))
-    }
-
-    /// Starts to take the header at `offset`, and the first line of its payload.
-    #[inline]
-    pub fn prefetch(&self, offset: usize) {
-        let header = self.mapping.as_ptr().wrapping_add(offset);
-        prefetch::to_write(header);
-        prefetch::to_write(header.wrapping_add(HEADER));
-    }
-
-    /// As [`prefetch`](Self::prefetch), for a receiver, which only reads the payload.
-    #[inline]
-    pub fn prefetch_to_read(&self, offset: usize) {
-        let header = self.mapping.as_ptr().wrapping_add(offset);
-        prefetch::to_write(header);
-        prefetch::to_read(header.wrapping_add(HEADER));
-    }
-
-    #[inline]
-    fn header(&self, offset: usize) -> &Header {
-        assert!(offset.is_multiple_of(HEADER) && offset + HEADER <= self.mapping.len());
-        // SAFETY: aligned and within the mapping, and a block's header is only accessed atomically.
-        unsafe { &*self.mapping.as_ptr().add(offset).cast() }
-    }
-}
-
-#[repr(C)]
-struct Header {
-    in_use: AtomicU64,
-    /// One more than a rank, or zero. Only the pool's own rank reads or writes it.
-    holder: AtomicU64,
-}
+/// How much of a block that is not mapped is read at a time.
+const PIECE: usize = 16 << 10;
 
 pub(crate) struct Block {
-    arena: Arc<Arena>,
-    offset: usize,
+    window: Arc<Window>,
+    /// `END` once it has been handed over.
+    offset: u64,
     len: usize,
-    /// Whether dropping it gives the memory back.
-    owned: bool,
+    /// Its span in its pool, which only the pool's rank knows.
+    span: SpanId,
 }
 
 impl Block {
-    /// The block at `offset`, unless it would overrun the pool.
+    /// Starts a new loan of the block at `offset` in this rank's pool, which `window` maps.
     ///
     /// # Safety
     /// The memory is backed, and nobody else uses it until this block is dropped or handed over.
-    #[inline]
-    pub(super) unsafe fn at(arena: Arc<Arena>, offset: usize, len: usize) -> Option<Self> {
-        let end = offset.checked_add(HEADER)?.checked_add(len)?;
-        let fits = offset.is_multiple_of(HEADER) && end <= arena.mapping.len();
-        fits.then(|| Self { arena, offset, len, owned: true })
-    }
-
-    /// Marks a new block as in use, and as not yet sent.
-    #[inline]
-    pub(super) fn claim(&self) {
+    #[inline(always)]
+    pub(super) unsafe fn claim(
+        window: &Arc<Window>,
+        offset: u64,
+        len: usize,
+        span: SpanId,
+    ) -> Result<Self> {
+        // Cloning comes first, or it would wait for the stores to take the header's cache line.
+        let window = window.clone();
         // The frame that hands the block over publishes both.
-        let header = self.arena.header(self.offset);
-        header.in_use.store(LENT, Relaxed);
-        header.holder.store(0, Relaxed);
+        window.store(offset + SPAN, span as u64)?;
+        window.store(offset + OPENED, 0)?;
+        Ok(Self { window, offset, len, span })
     }
 
-    /// Marks a block that was handed over as taken up, so that it survives this rank's close.
-    #[inline]
-    pub(super) fn open(&self) {
-        self.arena.header(self.offset).in_use.store(OPENED, Relaxed);
+    /// Takes up the block at `offset`, which has been handed over.
+    ///
+    /// # Safety
+    /// As for [`claim`](Self::claim).
+    #[inline(always)]
+    pub(super) unsafe fn open(window: &Arc<Window>, offset: u64, len: usize) -> Result<Self> {
+        if let Some(header) = window.address(&(offset..offset + 1)) {
+            // The lines that reading and returning it need then travel together.
+            prefetch::to_write(header);
+            prefetch::to_read(header.wrapping_add(HEADER));
+            prefetch::to_write(window.shared.top(window.lender).as_ptr().cast());
+        }
+        let window = window.clone();
+        window.store(offset + OPENED, 1)?;
+        Ok(Self { window, offset, len, span: 0 })
     }
 
     #[inline]
-    pub(super) fn is_in(&self, arena: &Arc<Arena>) -> bool {
-        Arc::ptr_eq(&self.arena, arena)
+    pub(super) fn window(&self) -> &Window {
+        &self.window
     }
 
     /// Names the block to another rank of the node.
     #[inline]
     pub fn offset(&self) -> u64 {
-        self.offset as u64
+        self.offset
     }
 
-    /// Gives up the block, which `rank` has been told of and now owns.
+    /// Gives up a block of this rank's pool without returning it.
     #[inline]
-    pub fn hand_over(mut self, rank: Rank) {
-        self.arena.header(self.offset).holder.store(u64::from(rank.0) + 1, Relaxed);
-        self.owned = false;
+    pub(super) fn into_span(mut self) -> SpanId {
+        self.offset = END;
+        self.span
+    }
+
+    /// Whether it has [`bytes`](Self::bytes). Only a block from another rank may not.
+    #[inline]
+    pub fn is_mapped(&self) -> bool {
+        self.window.address(&self.range()).is_some()
+    }
+
+    /// Maps the block, unless that is refused or a copy would take less address space.
+    #[inline]
+    pub fn try_map(&mut self) -> bool {
+        if !self.is_mapped()
+            && self.len as u64 >= ALIGN
+            && let Ok(window) = self.window.moved_to(&self.range())
+        {
+            self.window = window;
+        }
+        self.is_mapped()
+    }
+
+    /// Calls `take` with each piece of the first `limit` bytes and its position, mapped or not.
+    #[inline]
+    pub fn read(&self, limit: usize, mut take: impl FnMut(usize, &[u8])) -> Result<()> {
+        let len = self.len.min(limit);
+        if self.is_mapped() {
+            take(0, &self.bytes()[..len]);
+            return Ok(());
+        }
+        self.read_unmapped(len, &mut take)
+    }
+
+    #[cold]
+    fn read_unmapped(&self, len: usize, take: &mut dyn FnMut(usize, &[u8])) -> Result<()> {
+        // Address space is short, so the heap may be unable to grow.
+        let mut buffer = [0; PIECE];
+        for at in (0..len).step_by(PIECE) {
+            let piece = &mut buffer[..PIECE.min(len - at)];
+            self.window.read(self.offset + (HEADER + at) as u64, piece)?;
+            take(at, piece);
+        }
+        Ok(())
     }
 
     #[inline]
@@ -145,17 +146,24 @@ impl Block {
 
     #[inline]
     fn payload(&self) -> *mut u8 {
-        assert!(self.arena.origin.is_here(), "a loan or a view cannot be used in a forked child");
-        self.arena.mapping.as_ptr().wrapping_add(self.offset + HEADER)
+        assert!(self.window.origin.is_here(), "a loan or a view cannot be used in a forked child");
+        self.window.address(&self.range()).expect("the block is mapped").wrapping_add(HEADER)
+    }
+
+    #[inline]
+    fn range(&self) -> Range<u64> {
+        self.offset..self.offset + (HEADER + self.len) as u64
     }
 }
 
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
-        if self.owned && self.arena.origin.is_here() {
-            // Release: pairs with the load in `is_released`.
-            self.arena.header(self.offset).in_use.store(0, Release);
+        let Self { window, offset, .. } = &*self;
+        if *offset != END && window.origin.is_here() {
+            let link = |below| window.store(offset + LINK, below);
+            // If the link cannot be written, the block comes back when this process ends.
+            let _ = returns::push(window.shared.top(window.lender), *offset, link);
         }
     }
 }

@@ -2,16 +2,23 @@
 //! same memory as a [`View`].
 
 mod block;
+mod pages;
 mod pool;
+mod returns;
+mod space;
+#[cfg(test)]
+mod tests;
+mod window;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicU64;
 
 use bytemuck::Pod;
 
 pub(crate) use block::Block;
-pub(crate) use pool::{Pools, footprint};
+pub(crate) use pool::{Pools, footprint, spread};
 
 use crate::protocol::Held;
 use crate::{Error, Result, Status};

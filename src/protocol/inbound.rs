@@ -67,7 +67,7 @@ impl Protocol {
     #[inline(always)]
     fn on_whole(&mut self, from: Rank, label: Label, payload: &[u8]) -> Result<(), Violation> {
         let envelope = self.begin_message(from, label)?;
-        if let Some(id) = self.match_posted(&envelope, label.len, false) {
+        if let Some(id) = self.match_posted(&envelope, label.len, |_| false) {
             self.ops[id].region.write(0, payload);
             self.ops.filled(id);
             self.return_credit(from, label.len);
@@ -135,7 +135,7 @@ impl Protocol {
     fn on_first(&mut self, from: Rank, label: Label, payload: &[u8]) -> Result<(), Violation> {
         let envelope = self.begin_message(from, label)?;
         self.hold(from, label.len)?;
-        let into = match self.match_posted(&envelope, label.len, false) {
+        let into = match self.match_posted(&envelope, label.len, |_| false) {
             Some(id) => {
                 self.ops[id].state = State::Filling;
                 Sink::Receive(id)

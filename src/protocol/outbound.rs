@@ -6,6 +6,7 @@ use super::peer::{Mode, Peer, PeerState, Queued};
 use super::unexpected::cost;
 use super::{Chore, ONE_FRAME, Protocol};
 use crate::buffer::Region;
+use crate::loan::Pools;
 use crate::transport::{Class, Transport};
 use crate::{Error, Rank};
 
@@ -35,7 +36,8 @@ impl Protocol {
         while let Some(&to) = self.listed.get(nth) {
             if self.connect_or_expel(wire, to) {
                 let (peer, ops) = (&mut self.peers[to.index()], &mut self.ops);
-                let mut output = Output { wire, to, peer, ops, moved: false };
+                let mut output =
+                    Output { wire, to, peer, ops, pools: &mut self.pools, moved: false };
                 output.flush(self.eager_below);
                 moved |= output.moved;
             }
@@ -114,6 +116,7 @@ struct Output<'a, W> {
     to: Rank,
     peer: &'a mut Peer,
     ops: &'a mut Operations,
+    pools: &'a mut Pools,
     moved: bool,
 }
 
@@ -158,7 +161,7 @@ impl<W: Transport> Output<'_, W> {
             let offset = block.offset();
             self.end_message(Header::Loan { label, offset })?;
             if let Held::Block(block) = std::mem::take(&mut self.ops[id].held) {
-                block.hand_over(self.to);
+                self.pools.hand_over(block, self.to);
             }
             self.sent(id);
             return Some(());

@@ -68,7 +68,7 @@ impl Protocol {
         {
             return None;
         }
-        let block = self.pools.open(from, offset, len).ok()?;
+        let block = self.pools.open_mapped(from, offset, len)?;
         // A loan is often answered by a loan, and the lines of the two then travel together.
         self.pools.prefetch();
         self.peers[from.index()].messages_received += 1;
@@ -146,8 +146,12 @@ impl Protocol {
         match &message.body {
             &Body::Announced { send, contiguous } => self.fetch(id, send, contiguous),
             Body::Lost(error) => self.ops.fail(id, error.clone()),
+            Body::Lent(block) => match block.read(buffer.len(), |at, it| buffer.write(at, it)) {
+                Ok(()) => self.ops.succeed(id),
+                Err(error) => self.ops.fail(id, error),
+            },
             _ => {
-                buffer.write(0, message.payload().unwrap_or_default());
+                buffer.write(0, message.copied().unwrap_or_default());
                 self.ops.succeed(id);
             }
         }
@@ -191,9 +195,9 @@ impl Protocol {
     ) -> bool {
         let pattern = &Pattern { context, tags, source };
         while let Some(slot) = self.find_unexpected(pattern) {
-            let message = self.unexpected.get(slot);
+            let message = self.unexpected.get_mut(slot);
             let (envelope, len) = (message.envelope, message.len);
-            let lent = matches!(message.body, Body::Lent(_));
+            let lent = message.is_viewed_by(self.ops[id].target);
             let Some(receiver) = self.accept(id, &envelope, len, lent) else { return true };
             let message = self.unexpected.remove(slot);
             self.deliver(receiver, message);
@@ -212,9 +216,10 @@ impl Protocol {
     }
 
     /// Delivers a message to the oldest receive that matches, or hands it back.
-    pub(super) fn offer(&mut self, message: Unexpected) -> Option<Unexpected> {
-        let lent = matches!(message.body, Body::Lent(_));
-        let Some(id) = self.match_posted(&message.envelope, message.len, lent) else {
+    pub(super) fn offer(&mut self, mut message: Unexpected) -> Option<Unexpected> {
+        let (envelope, len) = (message.envelope, message.len);
+        let Some(id) = self.match_posted(&envelope, len, |target| message.is_viewed_by(target))
+        else {
             return Some(message);
         };
         self.deliver(id, message);
@@ -227,13 +232,13 @@ impl Protocol {
         &mut self,
         envelope: &Envelope,
         len: usize,
-        lent: bool,
+        mut lent: impl FnMut(Target) -> bool,
     ) -> Option<OpId> {
         loop {
             let slot =
                 self.posted.find(Some(*envelope), |posted| posted.pattern.matches(envelope))?;
             let id = self.posted.get(slot).op;
-            let receiver = self.accept(id, envelope, len, lent);
+            let receiver = self.accept(id, envelope, len, lent(self.ops[id].target));
             if receiver.is_none_or(|receiver| receiver == id) {
                 self.posted.remove(slot);
             }
@@ -312,9 +317,12 @@ impl Protocol {
                 self.spares.give_back(bytes);
             }
             Body::Lent(block) => {
-                match op.target {
-                    Target::View(_) => op.held = Held::Block(block),
-                    _ => op.region.write(0, block.bytes()),
+                if matches!(op.target, Target::View(_)) && block.is_mapped() {
+                    op.held = Held::Block(block);
+                } else if let Err(error) =
+                    block.read(op.region.len(), |at, it| op.region.write(at, it))
+                {
+                    return self.ops.fail(id, error);
                 }
                 return self.ops.filled(id);
             }

@@ -69,7 +69,7 @@ impl Protocol {
             return Some(block);
         }
         peer.messages_sent += 1;
-        block.hand_over(to);
+        self.pools.hand_over(block, to);
         None
     }
 

@@ -1,6 +1,6 @@
 //! Messages that came before their receive, and what they cost the budget.
 
-use super::operation::OpId;
+use super::operation::{OpId, Target};
 use super::queue::Keyed;
 use crate::Error;
 use crate::buffer::copy_short;
@@ -64,9 +64,11 @@ impl Unexpected {
         }
     }
 
-    /// The payload, if it is here.
-    pub fn payload(&self) -> Option<&[u8]> {
-        if let Body::Lent(block) = &self.body { Some(block.bytes()) } else { self.copied() }
+    /// Whether it is a loan that a receive with this `target` will read in place.
+    #[inline]
+    pub fn is_viewed_by(&mut self, target: Target) -> bool {
+        let Body::Lent(block) = &mut self.body else { return false };
+        matches!(target, Target::View(_) | Target::Each(_)) && block.try_map()
     }
 
     /// The payload, if this rank has made a copy of it.

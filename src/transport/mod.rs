@@ -15,7 +15,7 @@ pub(crate) use connections::Connections;
 pub(crate) use sleep::sleep;
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
-pub(crate) const WIRE_VERSION: u32 = 2;
+pub(crate) const WIRE_VERSION: u32 = 3;
 
 /// The most that the protocol puts in a frame besides payload.
 pub(crate) const MAX_FRAME_HEADER: usize = 64;

@@ -116,3 +116,67 @@ fn loans_and_views_outlive_both_endpoints(job: Job) {
         Ok(())
     });
 }
+
+#[test]
+fn small_views_that_are_kept_block_no_loan_that_fits_beside_them() {
+    let frames = [3, 4, 1, 5, 6, 2, 7].map(|len| len * MIB);
+    Job::new(Layout::Shm).set("NEARWIRE_LOAN_POOL", "8MiB").pair(
+        |ep, to| {
+            ep.send(to, DATA, b"")?;
+            let before = usage::shared_memory();
+            for (nth, len) in frames.into_iter().enumerate() {
+                let mut frame = ep.try_loan(len)?;
+                frame.copy_from_slice(&payload(nth, len));
+                lend(ep, to, nth, 64)?;
+                ep.send_loan(to, DATA, frame)?;
+                hear(ep, to)?;
+                assert!(usage::shared_memory() - before <= 8 * MIB + 64 * KIB);
+            }
+            Ok(())
+        },
+        |ep, from| {
+            expect(ep, from, DATA, 0, 0)?;
+            let mut kept = Vec::new();
+            for (nth, len) in frames.into_iter().enumerate() {
+                kept.push(ep.recv_view(from, DATA)?);
+                assert_payload(&ep.recv_view(from, DATA)?, nth, len);
+                signal(ep, from)?;
+            }
+            kept.iter().enumerate().for_each(|(nth, view)| assert_payload(view, nth, 64));
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_pool_full_of_small_loans_lends_again_whichever_view_is_dropped() {
+    Job::new(Layout::Shm).set("NEARWIRE_LOAN_POOL", "8MiB").pair(
+        |ep, to| {
+            let mut count = 0usize;
+            while let Ok(loan) = ep.try_loan::<u8>(KIB) {
+                ep.send_loan(to, DATA, loan)?;
+                count += 1;
+            }
+            ep.send(to, OTHER, &count)?;
+            for _ in 0..100 {
+                hear(ep, to)?;
+                let loan = ep.try_loan::<u8>(KIB)?;
+                assert_fails!(ep.try_loan::<u8>(KIB), Error::PoolExhausted { .. });
+                ep.send_loan(to, DATA, loan)?;
+            }
+            ep.loan::<u8>(8 * MIB).map(drop)
+        },
+        |ep, from| {
+            let mut count = 0usize;
+            ep.recv(from, OTHER, &mut count)?;
+            let views = (0..count).map(|_| ep.recv_view::<u8>(from, DATA));
+            let mut views = views.collect::<Result<Vec<_>>>()?;
+            for nth in 0..100 {
+                views.swap_remove(nth * 7919 % count);
+                signal(ep, from)?;
+                views.push(ep.recv_view(from, DATA)?);
+            }
+            Ok(())
+        },
+    );
+}

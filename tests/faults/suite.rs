@@ -13,6 +13,7 @@ mod crowds;
 mod deaths;
 mod detection;
 mod forks;
+mod loans;
 mod reports;
 mod seccomp;
 mod signals;

@@ -73,7 +73,7 @@ impl Layout {
     }
 
     pub fn create_segment(&self) -> shm_ring::Result<Segment> {
-        let segment = Segment::create("nearwire", self.len())?;
+        let segment = Segment::create("nearwire", loan::spread(self.len()))?;
         let head = segment.map(0, self.rings)?;
         head.commit(0..self.rings)?;
         // The descriptor is passed on afterwards, which orders this before every load.
@@ -122,7 +122,7 @@ impl Node {
     pub fn attach(roster: Vec<Member>, segment: Segment, me: Rank) -> Result<Self> {
         let seat = roster.iter().position(|member| member.rank() == me).expect("the roster has us");
         let layout = Layout::of(&roster);
-        if segment.len() != layout.len() {
+        if segment.len() < layout.len() {
             let (found, needed) = (segment.len(), layout.len());
             return Err(Error::startup(format!("the segment has {found} bytes, not {needed}")));
         }
@@ -151,7 +151,7 @@ impl Node {
         self.roster.iter().map(Member::rank).collect()
     }
 
-    pub fn pools(&self) -> Pools {
+    pub fn pools(&self) -> Result<Pools> {
         let extents = self.ranks().into_iter().zip(self.layout.pools.iter().cloned());
         Pools::new(self.segment.clone(), self.presence.clone(), extents, self.seat)
     }
