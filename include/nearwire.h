@@ -67,6 +67,8 @@ typedef enum {
     NW_ERR_FORKED = -13,
     // A bug in nearwire. The handle has been closed, and with the last one this rank has failed.
     NW_ERR_INTERNAL = -14,
+    // Sends whose ends have not been reported did not reach their receivers.
+    NW_ERR_UNDELIVERED = -15,
 } nw_result;
 
 // A handle to one rank's connection to its job. Zero is the null handle.
@@ -74,7 +76,7 @@ typedef struct {
     uint64_t id;
 } nw_endpoint;
 
-// A host's allgather, through which ranks exchange their business cards, job key included.
+// A caller's allgather, through which ranks exchange their business cards, job key included.
 typedef struct {
     // This process's rank.
     uint32_t rank;
@@ -87,7 +89,7 @@ typedef struct {
     int (*gather)(void *user, const void *mine, size_t len, void *all);
 } nw_allgather;
 
-// A host's key-value store. Unlike an allgather, it lets a rank read only the cards that it
+// A caller's key-value store. Unlike an allgather, it lets a rank read only the cards that it
 // needs. Each function returns 0 on success, and must not use the endpoint.
 typedef struct {
     // This process's rank.
@@ -232,12 +234,12 @@ const char *nw_error_message(void);
 // overrides the environment.
 nw_result nw_open(const char *const *settings, nw_endpoint *endpoint);
 
-// As `nw_open`, for ranks that meet through the host's allgather. They succeed or fail together.
+// As `nw_open`, for ranks that meet through the caller's allgather. They succeed or fail together.
 nw_result nw_open_with_allgather(const char *const *settings,
                                  const nw_allgather *allgather,
                                  nw_endpoint *endpoint);
 
-// As `nw_open`, for ranks that meet through the host's store. They succeed or fail together.
+// As `nw_open`, for ranks that meet through the caller's store. They succeed or fail together.
 nw_result nw_open_with_store(const char *const *settings,
                              const nw_store *store,
                              nw_endpoint *endpoint);
@@ -246,10 +248,14 @@ nw_result nw_open_with_store(const char *const *settings,
 // A request may be waited for through any of the handles.
 nw_result nw_share(nw_endpoint endpoint, nw_endpoint *other);
 
+// Returns once every send that was started before it has finished. Each still reports its own end.
+nw_result nw_flush(nw_endpoint endpoint);
+
 // Closes a handle, even if it returns an error. With the last handle the rank leaves the job:
-// unfinished operations are given up, and their buffers are free.
+// unfinished receives are given up, unfinished sends are delivered, and all buffers are then free.
 //
-// This is no barrier. It waits only until finished sends are delivered.
+// This is no barrier: a receiver only has to poll, and have room in its budget.
+// `NW_ERR_UNDELIVERED` is for the sends that have failed and have not reported that.
 nw_result nw_close(nw_endpoint endpoint);
 
 // Sends `len` bytes, and returns once they may be changed and need nothing more of this rank.
@@ -280,6 +286,19 @@ nw_result nw_send_recv(nw_endpoint endpoint,
                        void *buffer,
                        size_t capacity,
                        nw_status *status);
+
+// Sends a short message if that can be done here and now. Otherwise it does nothing, and returns
+// `NW_AGAIN`. Repeating it need not help, so go on with `nw_send` or `nw_start_send`.
+nw_result nw_try_send(nw_endpoint endpoint, nw_address to, const void *data, size_t len);
+
+// Polls, and receives the oldest message that matches if all of it is here and fits. With
+// `linger`, it polls for a microsecond or two. Otherwise it is like `nw_try_send`.
+nw_result nw_try_recv(nw_endpoint endpoint,
+                      const nw_match *from,
+                      void *buffer,
+                      size_t capacity,
+                      bool linger,
+                      nw_status *status);
 
 // Starts a send. `data` must not change until it has finished.
 //
@@ -372,19 +391,6 @@ nw_result nw_poll(nw_endpoint endpoint, nw_completion *completions, size_t capac
 // for each source, and any errors. Once it is cancelled or its one source has gone, there is a
 // last completion, `NW_ERR_CANCELLED`. `request` may be null, and serves only to cancel.
 nw_result nw_subscribe(nw_endpoint endpoint, const nw_match *from, void *user, nw_request *request);
-
-// Sends a short message if that can be done here and now. Otherwise it does nothing, and returns
-// `NW_AGAIN`. Repeating it need not help, so go on with `nw_send` or `nw_start_send`.
-nw_result nw_try_send(nw_endpoint endpoint, nw_address to, const void *data, size_t len);
-
-// Receives a short message if it is the next from a local peer, and nothing else is pending.
-// With `linger`, it looks for a microsecond or two. Otherwise it is like `nw_try_send`.
-nw_result nw_try_recv(nw_endpoint endpoint,
-                      const nw_match *from,
-                      void *buffer,
-                      size_t capacity,
-                      bool linger,
-                      nw_status *status);
 
 // Waits for a message that a receive would match, and gives its source, tag and full length.
 nw_result nw_probe(nw_endpoint endpoint, const nw_match *from, uint64_t timeout, nw_status *status);

@@ -3,7 +3,7 @@
 
 #include "envelope.h"
 
-enum { BATCH = 32, LONGEST_RUN = 256 };
+enum { BATCH = 32 };
 
 int mpi_error(nw_result result) {
     // A lost peer fails many operations in a row, and one line is enough.
@@ -59,20 +59,11 @@ static void end_wildcard(const nw_completion *news) {
     request->lost_peer |= try_to_cancel(request);
 }
 
-// Needs the lock. Noted receives come first, but cannot keep the engine from its turn for long.
-static nw_result gather(nw_completion *batch, size_t *count) {
-    static unsigned run;
-    if (++run < LONGEST_RUN && (*count = receive_noted(batch, BATCH)) > 0) return NW_OK;
-    run = 0;
-    nw_result result = post_noted();
-    return result == NW_OK ? nw_poll(endpoint, batch, BATCH, count) : result;
-}
-
 int progress(void) {
     nw_completion batch[BATCH];
     size_t count = 0;
     if (OPAL_THREAD_TRYLOCK(&lock)) return 0;
-    nw_result result = gather(batch, &count);
+    nw_result result = nw_poll(endpoint, batch, BATCH, &count);
     // Only the last can be an error.
     if (count > 0 && batch[count - 1].pending) end_wildcard(&batch[--count]);
     OPAL_THREAD_UNLOCK(&lock);
@@ -85,8 +76,7 @@ int progress(void) {
 
 int cancel(mca_mtl_base_module_t *mtl UNUSED, mca_mtl_request_t *base, int flag UNUSED) {
     OPAL_THREAD_LOCK(&lock);
-    nw_result result = post_noted();
     try_to_cancel((request_t *)base);
     OPAL_THREAD_UNLOCK(&lock);
-    return result == NW_OK ? OMPI_SUCCESS : mpi_error(result);
+    return OMPI_SUCCESS;
 }

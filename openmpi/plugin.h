@@ -32,7 +32,7 @@ void unpack_payload(opal_convertor_t *convertor, const payload_t *payload, size_
 void free_payload(const payload_t *payload);
 
 // The MTL's part of a request. Its address is the operation's `user` pointer.
-typedef struct request {
+typedef struct {
     mca_mtl_request_t base;
     nw_request handle;
     payload_t payload;
@@ -41,13 +41,7 @@ typedef struct request {
     ompi_communicator_t *comm;
     bool lost_peer;
     nw_match match;
-    struct request *next;
 } request_t;
-
-// backlog.c: all three need the lock.
-nw_result post_or_note(request_t *receive);
-nw_result post_noted(void);
-size_t receive_noted(nw_completion *batch, size_t capacity);
 
 // complete.c
 int progress(void);

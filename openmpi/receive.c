@@ -10,7 +10,8 @@ static inline int post(request_t *request, ompi_communicator_t *comm, opal_conve
     request->lost_peer = false;
 
     OPAL_THREAD_LOCK(&lock);
-    nw_result result = post_or_note(request);
+    nw_result result = nw_start_recv(endpoint, &request->match, payload->bytes, payload->len,
+                                     request, &request->handle);
     OPAL_THREAD_UNLOCK(&lock);
     if (result == NW_OK) return OMPI_SUCCESS;
     free_payload(payload);
@@ -31,10 +32,8 @@ static int look(ompi_communicator_t *comm, int source, int tag, nw_match *claime
     set_match(&from, comm, source, tag);
     nw_status seen = {0};
     OPAL_THREAD_LOCK(&lock);
-    nw_result result = post_noted();
-    if (result == NW_OK)
-        result = claimed ? nw_claim(endpoint, &from, 0, claimed, &seen)
-                         : nw_probe(endpoint, &from, 0, &seen);
+    nw_result result = claimed ? nw_claim(endpoint, &from, 0, claimed, &seen)
+                               : nw_probe(endpoint, &from, 0, &seen);
     OPAL_THREAD_UNLOCK(&lock);
 
     *found = result == NW_OK;

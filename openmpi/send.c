@@ -14,10 +14,7 @@ static inline nw_result post(request_t *request, nw_address to, mca_pml_base_sen
     OPAL_THREAD_LOCK(&lock);
     nw_result result = flags ? NW_AGAIN : nw_try_send(endpoint, to, payload->bytes, payload->len);
     if (result == NW_AGAIN) {
-        result = post_noted();
-        if (result == NW_OK)
-            result =
-                nw_start_send(endpoint, to, payload->bytes, payload->len, flags, request, handle);
+        result = nw_start_send(endpoint, to, payload->bytes, payload->len, flags, request, handle);
         if (result == NW_OK) result = NW_AGAIN;
     }
     OPAL_THREAD_UNLOCK(&lock);

@@ -55,8 +55,8 @@ impl Tags {
     }
 
     #[inline]
-    fn only(self) -> Option<Tag> {
-        (self.mask == u64::MAX).then_some(Tag(self.value))
+    pub(crate) const fn mask(self) -> u64 {
+        self.mask
     }
 }
 
@@ -123,7 +123,7 @@ impl Context {
         (serial >> Self::FOUNDER_SHIFT == 0).then_some(Self(founder | serial))
     }
 
-    /// The context that a host written in C knows by `number`. Its zero is the world.
+    /// The context that a C program knows by `number`. Its zero is the world.
     #[cfg(feature = "capi")]
     #[inline]
     pub fn numbered(number: u32) -> Self {
@@ -131,7 +131,7 @@ impl Context {
         if number == 0 { Self::WORLD } else { Self(NUMBERED | u64::from(number) << 1) }
     }
 
-    /// The context of the `serial`th claimed message, and of nothing else.
+    /// A context in which this rank sets messages aside, for a claim or a subscription.
     pub fn claimed(serial: u64) -> Self {
         Self(Self::CLAIMED | serial)
     }
@@ -159,6 +159,42 @@ pub(crate) struct Envelope {
     pub source: Rank,
 }
 
+/// How a sender describes a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Label {
+    pub context: Context,
+    pub tag: Tag,
+    pub len: usize,
+}
+
+impl Label {
+    #[inline]
+    pub fn sent_by(self, source: Rank) -> Envelope {
+        Envelope { context: self.context, tag: self.tag, source }
+    }
+}
+
+/// Which parts of an envelope a [`Pattern`] looks at, besides the context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shape {
+    mask: u64,
+    has_source: bool,
+}
+
+impl Shape {
+    /// The one pattern of this shape that matches `envelope`.
+    #[inline]
+    pub fn around(self, &Envelope { context, tag, source }: &Envelope) -> Pattern {
+        let (tags, source) = (Tags::masked(tag, self.mask), self.has_source.then_some(source));
+        Pattern { context, tags, source }
+    }
+
+    /// Whether `other` looks at every part that this does.
+    pub fn is_within(self, other: Self) -> bool {
+        self.mask & !other.mask == 0 && (other.has_source || !self.has_source)
+    }
+}
+
 /// What a receive asks of an envelope. `source` is a rank of the job, or `None` for any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Pattern {
@@ -177,16 +213,19 @@ impl Pattern {
 
     /// Whether this matches every envelope that `other` does.
     pub fn covers(&self, other: &Self) -> bool {
-        self.context == other.context
-            && self.tags.mask & !other.tags.mask == 0
-            && self.tags.contains(Tag(other.tags.value))
-            && (self.source.is_none() || self.source == other.source)
+        self.shape().is_within(other.shape()) && self.matches(&other.example())
     }
 
-    /// The one envelope that this matches, unless it is a wildcard.
     #[inline]
-    pub fn exact(&self) -> Option<Envelope> {
-        Some(Envelope { context: self.context, tag: self.tags.only()?, source: self.source? })
+    pub fn shape(&self) -> Shape {
+        Shape { mask: self.tags.mask, has_source: self.source.is_some() }
+    }
+
+    /// An envelope that this matches. Unless this is a wildcard, it is the only one.
+    #[inline]
+    pub fn example(&self) -> Envelope {
+        let (tag, source) = (Tag(self.tags.value), self.source.unwrap_or_default());
+        Envelope { context: self.context, tag, source }
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::envelope::{Rank, Status};
+use crate::envelope::{Rank, Status, Tag};
 
 /// The result of a call into nearwire.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -77,6 +77,15 @@ pub enum Error {
         rank: Rank,
     },
 
+    /// Sends whose outcome the program has not taken did not reach their receivers.
+    #[error("{count} sends were not delivered{}", first.iter().map(|it| format!("; {it}")).collect::<String>())]
+    Undelivered {
+        /// How many there were.
+        count: usize,
+        /// Up to 16 of them.
+        first: Arc<[FailedSend]>,
+    },
+
     /// The operation was cancelled before anything matched it.
     #[error("the operation was cancelled")]
     Cancelled,
@@ -122,6 +131,21 @@ impl Error {
     pub(crate) fn invalid(what: impl std::fmt::Display) -> Self {
         Self::Invalid(what.to_string().into())
     }
+}
+
+/// A send in an [`Error::Undelivered`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{len} bytes to rank {to} with tag {tag}: {reason}")]
+#[non_exhaustive]
+pub struct FailedSend {
+    /// The receiver's rank in the job.
+    pub to: Rank,
+    /// The message's tag.
+    pub tag: Tag,
+    /// The message's length in bytes.
+    pub len: usize,
+    /// Why it was not delivered.
+    pub reason: Error,
 }
 
 /// A peer that is lost.

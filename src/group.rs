@@ -4,9 +4,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::envelope::{Context, Pattern};
-use crate::protocol::Selector;
-use crate::{Error, Rank, Result, Tag, Tags};
+use crate::envelope::{Context, Envelope, Label, Pattern};
+use crate::{Error, Rank, Result, Status, Tag, Tags};
 
 /// Some of the job's ranks, numbered from zero, with a context of their own: a message sent in a
 /// group is only ever matched in that group.
@@ -50,10 +49,6 @@ impl Group {
     /// The same ranks in another context.
     pub(crate) fn in_context(&self, context: Context) -> Self {
         Self { context, table: self.table.clone() }
-    }
-
-    pub(crate) fn context(&self) -> Context {
-        self.context
     }
 
     /// This process's rank in the group.
@@ -122,10 +117,61 @@ impl Peer<'_> {
         if rank.0 < size { Ok((context, rank)) } else { Err(Error::RankOutOfRange { rank, size }) }
     }
 
-    /// The rank by which this peer knows `me`.
+    /// Checks the destination of a send by rank `me` of a job of `size`.
+    #[inline(always)]
+    pub(crate) fn address(self, tag: Tag, me: Rank, size: u32) -> Result<Address> {
+        let (context, to) = self.resolve(size)?;
+        Ok(Address { to, context, tag, shown: self.group.map_or(me, Group::rank) })
+    }
+}
+
+/// Where a send goes. `to` is a rank of the job, and is in range.
+#[derive(Clone, Copy)]
+pub(crate) struct Address {
+    pub to: Rank,
+    pub context: Context,
+    pub tag: Tag,
+    /// The sender's rank as its status shows it, which is in the group that the caller named.
+    pub shown: Rank,
+}
+
+impl Address {
     #[inline]
-    pub(crate) fn sees(self, me: Rank) -> Rank {
-        self.group.map_or(me, Group::rank)
+    pub fn label(&self, len: usize) -> Label {
+        Label { context: self.context, tag: self.tag, len }
+    }
+
+    #[inline]
+    pub fn status(&self, len: usize) -> Status {
+        Status { source: self.shown, tag: self.tag, len }
+    }
+}
+
+/// The messages that a receive or a probe asks for, and how its status names their senders.
+#[derive(Clone, Copy)]
+pub(crate) struct Selector<'a> {
+    pub pattern: Pattern,
+    /// The rank that the caller gave, if it gave one.
+    pub shown: Rank,
+    /// The group of a receive from any source.
+    pub group: Option<&'a Group>,
+}
+
+impl Selector<'_> {
+    /// The source in the status of a message from `sender`, a rank of the job.
+    #[inline(always)]
+    pub fn show(&self, sender: Rank) -> Rank {
+        match self.pattern.source {
+            Some(_) => self.shown,
+            None => self.group.and_then(|group| group.rank_of(sender)).unwrap_or(sender),
+        }
+    }
+}
+
+impl From<Pattern> for Selector<'_> {
+    #[inline]
+    fn from(pattern: Pattern) -> Self {
+        Self { pattern, shown: pattern.source.unwrap_or_default(), group: None }
     }
 }
 
@@ -173,8 +219,6 @@ impl<'a> Source<'a> {
                 (context, Some(rank), tags, peer.rank, None)
             }
             Self::Claimed(&Claim { envelope, status }) => {
-                // Naming the one tag keeps the lookup hashed.
-                let tags = if tags.contains(envelope.tag) { envelope.tag.into() } else { tags };
                 let (_, rank) = Peer::from(envelope.source).resolve(size)?;
                 (envelope.context, Some(rank), tags, status.source, None)
             }
@@ -188,13 +232,13 @@ impl<'a> Source<'a> {
 #[derive(Debug)]
 #[must_use = "a claimed message stays queued until it is received"]
 pub struct Claim {
-    pub(crate) envelope: crate::envelope::Envelope,
-    pub(crate) status: crate::Status,
+    pub(crate) envelope: Envelope,
+    pub(crate) status: Status,
 }
 
 impl Claim {
     /// The message's source, tag and length.
-    pub fn status(&self) -> crate::Status {
+    pub fn status(&self) -> Status {
         self.status
     }
 

@@ -38,12 +38,12 @@ pub mod bootstrap;
 mod buffer;
 #[cfg(feature = "capi")]
 mod capi;
+mod collective;
 mod endpoint;
 mod engine;
 mod envelope;
 mod error;
 mod group;
-mod loan;
 mod protocol;
 mod settings;
 #[cfg(any(test, fuzzing))]
@@ -52,11 +52,10 @@ mod transport;
 
 pub use buffer::{Gather, RecvBuffer, Scatter, SendBuffer, Strided};
 pub use bytemuck::Pod;
-pub use endpoint::{Endpoint, Poster, Request, Scope, Ticket, WorkQueue};
+pub use endpoint::{Endpoint, Loan, Poster, Request, Scope, Ticket, View, WorkQueue};
 pub use envelope::{Rank, Status, Tag, Tags};
-pub use error::{Error, Failure, Result};
+pub use error::{Error, FailedSend, Failure, Result};
 pub use group::{Claim, Group, Peer, Source};
-pub use loan::{Loan, View};
 pub use protocol::{Activity, Pending, Snapshot, Traffic, Waiting};
 pub use settings::{Origin, Setting, Settings, TransportKind};
 pub use transport::fabric::{ProviderInfo, providers};

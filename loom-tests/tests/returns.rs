@@ -8,7 +8,7 @@ use loom::sync::atomic::AtomicU64;
 use loom::thread;
 use loom_tests::check;
 
-#[path = "../../src/loan/returns.rs"]
+#[path = "../../src/transport/shm/loans/returns.rs"]
 mod returns;
 
 /// Links are plain cells, as payloads are, so loom reports any access that the stack fails to order.

@@ -1,120 +1,53 @@
-//! Copies into and out of a ring, where the cost is moving cache lines between two cores.
-//!
-//! Cores that share a cache exchange lines quickly. Between dies or sockets it is about twice as
-//! fast to write past the caches, and let the reader stream from memory. Which case a pair is in
-//! cannot be looked up in a virtual machine, and may change, so the sender times both.
+//! Copies that suit short messages, and memory that another core has just written.
 
-use std::time::{Duration, Instant};
+use std::{ptr, slice};
 
-use super::Region;
-
+/// The length of a cache line.
 pub(crate) const LINE: usize = 64;
-/// Shorter copies are not worth timing, or doing by hand.
+/// From this length on, the C library's copy is worth its call.
 pub(crate) const LONG_COPY: usize = 1536;
-/// Of this many long copies, the first two are timed: one each way.
-const COPIES_PER_TRIAL: u32 = 64;
-/// How many trials in a row it takes to change the way.
-const CONVINCING: i8 = 3;
 
-/// Chooses how payloads are written into the ring to one peer.
-#[derive(Default)]
-pub(crate) struct Copier {
-    copies: u32,
-    past_caches: bool,
-    /// Trials in a row that spoke for the other way.
-    doubts: i8,
-    /// The time and the length of this trial's cached copy.
-    cached: (Duration, usize),
+/// As `copy_from_slice`, with no call for a word or two.
+#[inline(always)]
+pub(crate) fn copy(from: &[u8], to: &mut [u8]) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: both slices have that length, and one is exclusive.
+    unsafe { copy_raw(from.as_ptr(), to.as_mut_ptr(), to.len()) }
 }
 
-impl Copier {
-    /// Whether writes go past the caches. Each then ends in a slow fence, so few and long are best.
-    pub fn is_distant(&self) -> bool {
-        self.past_caches
-    }
-
-    /// As [`Region::read`].
-    #[inline(always)]
-    pub fn copy(&mut self, from: &Region, at: usize, out: &mut [u8]) {
-        match from.as_bytes() {
-            Some(bytes) if out.len() >= LONG_COPY => self.copy_long(&bytes[at..][..out.len()], out),
-            _ => from.read(at, out),
-        }
-    }
-
-    fn copy_long(&mut self, from: &[u8], out: &mut [u8]) {
-        let copy = |past: bool, out: &mut [u8]| {
-            if past { past_caches(from, out) } else { out.copy_from_slice(from) }
-        };
-        let nth = self.copies;
-        self.copies = (nth + 1) % COPIES_PER_TRIAL;
-        if nth >= 2 {
-            return copy(self.past_caches, out);
-        }
-        let start = Instant::now();
-        copy(nth == 1, out);
-        let took = start.elapsed();
-        if nth == 0 {
-            self.cached = (took, out.len());
-        } else if self.cached.1 == out.len() {
-            // Going past the caches costs the reader too, so it must win clearly.
-            self.judge(took * 3 < self.cached.0 * 2);
-        }
-    }
-
-    fn judge(&mut self, past_caches: bool) {
-        self.doubts = if past_caches == self.past_caches { 0 } else { self.doubts + 1 };
-        if self.doubts == CONVINCING {
-            (self.past_caches, self.doubts) = (past_caches, 0);
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub(super) unsafe fn copy_raw(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: every copy is within the first `len` bytes of both.
+    unsafe {
+        if (8..=16).contains(&len) {
+            ptr::copy_nonoverlapping(from, to, 8);
+            ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
+        } else if (32..=LINE).contains(&len) {
+            ptr::copy_nonoverlapping(from, to, 32);
+            ptr::copy_nonoverlapping(from.add(len - 32), to.add(len - 32), 32);
+        } else if (LINE + 1..LONG_COPY).contains(&len) {
+            by_lines(slice::from_raw_parts(from, len), slice::from_raw_parts_mut(to, len));
+        } else if len > 0 {
+            ptr::copy_nonoverlapping(from, to, len);
         }
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-fn past_caches(from: &[u8], out: &mut [u8]) {
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
-
-    use shm_ring::raw::prefetch;
-
-    #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-    #[repr(C, align(64))]
-    struct Line([u8; LINE]);
-
-    let (head, lines, tail) = bytemuck::pod_align_to_mut::<u8, Line>(out);
-    let (from_head, from) = from.split_at(head.len());
-    let (from_lines, from_tail) = from.split_at(size_of_val(lines));
-    // A part of a line has to be fetched, which must not hold up the stores behind it.
-    if !tail.is_empty() {
-        prefetch::to_write(tail.as_ptr());
-    }
-    let vectors = bytemuck::cast_slice_mut::<Line, __m128i>(lines);
-    for (to, vector) in vectors.iter_mut().zip(from_lines.as_chunks::<16>().0) {
-        // SAFETY: `to` is aligned and ours, and the fence below comes before any other access.
-        unsafe { _mm_stream_si128(to, bytemuck::cast(*vector)) }
-    }
-    head.copy_from_slice(from_head);
-    tail.copy_from_slice(from_tail);
-    // SAFETY: every x86-64 processor has SSE.
-    unsafe { _mm_sfence() }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn past_caches(from: &[u8], out: &mut [u8]) {
-    out.copy_from_slice(from);
-}
-
-/// Copies one line after another, with plain vector moves. The C library's stores straddle lines,
-/// or are string instructions, and both are slow on lines that another core has.
-#[inline]
+/// Copies at least one line, with plain vector moves. The C library's stores straddle lines, or
+/// are string instructions, and both are slow on lines that another core has.
+#[inline(never)]
 pub(super) fn by_lines(from: &[u8], out: &mut [u8]) {
-    let ((lines, rest), (from_lines, from_rest)) =
-        (out.as_chunks_mut::<LINE>(), from.as_chunks::<LINE>());
-    for (to, line) in lines.iter_mut().zip(from_lines) {
+    let lines = out.as_chunks_mut::<LINE>().0.iter_mut();
+    for (to, line) in lines.zip(from.as_chunks::<LINE>().0) {
         *to = *line;
         // Keeps the compiler from turning the loop back into a call.
         std::hint::black_box(());
     }
-    rest.copy_from_slice(from_rest);
+    if let Some((to, last)) = out.last_chunk_mut::<LINE>().zip(from.last_chunk()) {
+        *to = *last;
+    }
 }
 
 #[cfg(test)]
@@ -122,25 +55,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_way_copies_exactly_its_bytes_at_any_alignment() {
-        let from: Vec<u8> = (0..400).map(|at| (at % 251 + 1) as u8).collect();
-        for copy in [past_caches, by_lines] {
-            for (start, len) in (0..20).flat_map(|start| (0..300).map(move |len| (start, len))) {
-                let mut out = [0; 400];
-                copy(&from[..len], &mut out[start..][..len]);
-                assert_eq!(out[start..][..len], from[..len]);
-                assert_eq!(out.iter().filter(|&&byte| byte != 0).count(), len);
-            }
+    fn a_copy_of_any_length_moves_exactly_its_bytes() {
+        let from: Vec<u8> = (0..LONG_COPY + 2 * LINE).map(|at| (at % 251 + 1) as u8).collect();
+        for (start, len) in (0..20).flat_map(|start| (0..from.len()).map(move |len| (start, len))) {
+            let mut to = vec![0; from.len() + start];
+            copy(&from[..len], &mut to[start..][..len]);
+            assert_eq!(to[start..][..len], from[..len]);
+            assert_eq!(to.iter().filter(|&&byte| byte != 0).count(), len);
         }
-    }
-
-    #[test]
-    fn one_odd_trial_does_not_change_the_way() {
-        let mut copier = Copier::default();
-        let ways = [true, true, false, true, true, true, false].map(|verdict| {
-            copier.judge(verdict);
-            copier.is_distant()
-        });
-        assert_eq!(ways, [false, false, false, false, false, true, true]);
     }
 }

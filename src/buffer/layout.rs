@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::Region;
+use super::copy::copy_raw;
 use super::sealed::{Readable, Writable};
 use crate::{Error, Result};
 
@@ -46,27 +47,51 @@ impl Layout {
         }
     }
 
-    /// Visits the contiguous runs of a range that lies within [`len`](Self::len).
+    /// Fills `out` from position `at` of the message.
     #[inline(never)]
-    pub fn runs(&self, at: usize, len: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+    pub(super) fn pack(&self, at: usize, out: &mut [u8]) {
+        let to = out.as_mut_ptr();
+        // SAFETY: the run is borrowed, and `done + len` is within `out`, which is exclusive.
+        self.runs(at, out.len(), |run, done, len| unsafe { copy_raw(run, to.add(done), len) });
+    }
+
+    /// Stores `bytes` at position `at` of the message.
+    ///
+    /// # Safety
+    /// The layout borrows its memory exclusively.
+    #[inline(never)]
+    pub(super) unsafe fn unpack(&self, at: usize, bytes: &[u8]) {
+        let from = bytes.as_ptr();
+        // SAFETY: the run is exclusively borrowed, and `done + len` is within `bytes`.
+        self.runs(at, bytes.len(), |run, done, len| unsafe { copy_raw(from.add(done), run, len) });
+    }
+
+    /// Calls `visit(address, bytes before it, bytes in it)` for each contiguous run of a range.
+    #[inline(always)]
+    pub(super) fn runs(&self, at: usize, len: usize, visit: impl Fn(*mut u8, usize, usize)) {
+        assert!(at <= self.len() && len <= self.len() - at);
         let mut done = 0;
-        match self {
-            Self::Strided { base, block, dimensions } => {
+        match *self {
+            Self::Strided { base, block, ref dimensions } => {
                 let (count, stride) = dimensions[0];
                 while done < len {
-                    let (nth, mut skip) = ((at + done) / block, (at + done) % block);
-                    let mut address = base.wrapping_add(offset_of_block(nth, dimensions));
-                    for _ in nth % count..count {
-                        let run = (block - skip).min(len - done);
-                        visit(address.wrapping_add(skip), done, run);
-                        (address, skip, done) = (address.wrapping_add(stride), 0, done + run);
-                        if done == len {
-                            break;
-                        }
+                    let (nth, skip) = ((at + done) / block, (at + done) % block);
+                    let first = base.wrapping_add(offset_of_block(nth, dimensions) + skip);
+                    let (blocks, run) = match (len - done) / block {
+                        whole @ 1.. if skip == 0 => (whole.min(count - nth % count), block),
+                        _ => (1, (block - skip).min(len - done)),
+                    };
+                    // With the length of a number known, each copy compiles to a single move.
+                    match run {
+                        4 => visit_row(first, (blocks, stride), done, 4, &visit),
+                        8 => visit_row(first, (blocks, stride), done, 8, &visit),
+                        16 => visit_row(first, (blocks, stride), done, 16, &visit),
+                        _ => visit_row(first, (blocks, stride), done, run, &visit),
                     }
+                    done += blocks * run;
                 }
             }
-            Self::Pieces(pieces) => {
+            Self::Pieces(ref pieces) => {
                 let first = pieces.partition_point(|piece| piece.end <= at);
                 for piece in pieces[first..].iter().take_while(|piece| piece.start < at + len) {
                     let run = (piece.end - (at + done)).min(len - done);
@@ -112,6 +137,17 @@ impl Layout {
             pieces.push(Piece { base: items.cast(), start, end });
         }
     }
+}
+
+#[inline(always)]
+fn visit_row(
+    first: *mut u8,
+    (blocks, stride): (usize, usize),
+    done: usize,
+    run: usize,
+    visit: &impl Fn(*mut u8, usize, usize),
+) {
+    (0..blocks).for_each(|nth| visit(first.wrapping_add(nth * stride), done + nth * run, run));
 }
 
 fn offset_of_block(mut nth: usize, dimensions: &[(usize, usize)]) -> usize {

@@ -6,11 +6,11 @@ mod region;
 
 use bytemuck::Pod;
 
-pub(crate) use copy::{Copier, LINE, LONG_COPY};
+pub(crate) use copy::{LINE, LONG_COPY};
 #[cfg(feature = "capi")]
 pub(crate) use layout::Layout;
 pub use layout::{Gather, Scatter, Strided};
-pub(crate) use region::{Region, copy_short};
+pub(crate) use region::{Allocate, Part, Region, allocate};
 
 /// Memory that can be sent: a slice, array or vector of [`Pod`] items, a number, a [`Gather`] list
 /// or a [`Strided`] layout.
@@ -70,7 +70,7 @@ macro_rules! contiguous {
             #[inline]
             unsafe fn writable(&mut self) -> Region {
                 // SAFETY: the caller's promise is the one that `of_mut` asks for.
-                unsafe { Region::of_mut($unique(self)) }
+                unsafe { Region::of_mut(std::ptr::from_mut::<[_]>($unique(self))) }
             }
         }
     };

@@ -4,8 +4,7 @@ use std::ffi::c_void;
 
 use super::envelope::{conclude, mode, nw_address, nw_match, nw_status, region, select};
 use super::handle::nw_endpoint;
-use super::result::nw_result::{self, NW_OK};
-use crate::protocol::{Held, Mode, Protocol, Target};
+use super::result::nw_result::{self, NW_AGAIN, NW_OK};
 
 /// Sends `len` bytes, and returns once they may be changed and need nothing more of this rank.
 /// A long message waits for its receive, and with `NW_SYNCHRONOUS` in `flags` so does any.
@@ -17,14 +16,10 @@ pub unsafe extern "C" fn nw_send(
     len: usize,
     flags: u32,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         // SAFETY: the operation ends before this call returns.
         let (payload, mode) = (unsafe { region(data, len) }?, mode(flags)?);
-        let outgoing = to.resolve(&host.endpoint, len)?;
-        if mode != Mode::Standard || !host.endpoint.send_express(&outgoing, &payload) {
-            host.endpoint.send_and_wait(outgoing, mode, (payload, Held::Nothing))?;
-        }
-        Ok(NW_OK)
+        handle.send(&to.resolve(handle)?, &payload, mode).map(|()| NW_OK)
     })
 }
 
@@ -38,15 +33,10 @@ pub unsafe extern "C" fn nw_recv(
     capacity: usize,
     status: Option<&mut nw_status>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        let endpoint = &mut host.endpoint;
+    endpoint.enter(|handle| {
         // SAFETY: the operation ends before this call returns.
-        let (buffer, selector) = (unsafe { region(buffer, capacity) }?, select(from, endpoint)?);
-        let express = endpoint.sole().and_then(|it| it.receive_express(&selector, &buffer));
-        Ok(conclude(
-            express.map_or_else(|| endpoint.receive_and_wait(selector, buffer), Ok),
-            status,
-        ))
+        let (buffer, from) = (unsafe { region(buffer, capacity) }?, select(from, handle)?);
+        Ok(conclude(handle.recv(&from, &buffer), status))
     })
 }
 
@@ -65,20 +55,48 @@ pub unsafe extern "C" fn nw_send_recv(
     capacity: usize,
     status: Option<&mut nw_status>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        let endpoint = &mut host.endpoint;
+    endpoint.enter(|handle| {
         // SAFETY: both operations end before this call returns.
         let (payload, buffer) = unsafe { (region(data, len)?, region(buffer, capacity)?) };
-        let (outgoing, selector) = (to.resolve(endpoint, len)?, select(from, endpoint)?);
-        let receive = endpoint.engine()?.receive(&selector, buffer, Target::Buffer);
-        if !endpoint.send_express(&outgoing, &payload)
-            && let Err(error) =
-                endpoint.send_and_wait(outgoing, Mode::Standard, (payload, Held::Nothing))
-        {
-            endpoint.engine()?.protocol.cancel(receive);
-            conclude(endpoint.finish(receive, "in a receive", Protocol::collect), status);
-            return Err(error);
-        }
-        Ok(conclude(endpoint.finish(receive, "in a receive", Protocol::collect), status))
+        let (to, from) = (to.resolve(handle)?, select(from, handle)?);
+        let (sent, received) = handle.exchange((&to, &payload), (&from, &buffer), true)?;
+        let code = conclude(received, status);
+        sent.map(|()| code)
+    })
+}
+
+/// Sends a short message if that can be done here and now. Otherwise it does nothing, and returns
+/// `NW_AGAIN`. Repeating it need not help, so go on with `nw_send` or `nw_start_send`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_try_send(
+    endpoint: nw_endpoint,
+    to: nw_address,
+    data: *const c_void,
+    len: usize,
+) -> nw_result {
+    endpoint.enter(|handle| {
+        // SAFETY: the bytes are only read during this call.
+        let (payload, to) = (unsafe { region(data, len) }?, to.resolve(handle)?);
+        handle.with(|engine| if engine.inject(&to, &payload) { NW_OK } else { NW_AGAIN })
+    })
+}
+
+/// Polls, and receives the oldest message that matches if all of it is here and fits. With
+/// `linger`, it polls for a microsecond or two. Otherwise it is like `nw_try_send`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_try_recv(
+    endpoint: nw_endpoint,
+    from: Option<&nw_match>,
+    buffer: *mut c_void,
+    capacity: usize,
+    linger: bool,
+    status: Option<&mut nw_status>,
+) -> nw_result {
+    endpoint.enter(|handle| {
+        // SAFETY: the bytes are only written during this call.
+        let (buffer, from) = (unsafe { region(buffer, capacity) }?, select(from, handle)?);
+        let received =
+            handle.with(|engine| engine.try_recv(&from, buffer, if linger { 200 } else { 1 }))?;
+        Ok(received.map_or(NW_AGAIN, |it| conclude(Ok(it), status)))
     })
 }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use super::result::nw_result::{self, NW_OK};
 use super::result::{fail, null, required};
 use crate::buffer::Region;
-use crate::endpoint::Outgoing;
+use crate::engine::{Handle, Mode};
 use crate::envelope::{Context, Pattern};
-use crate::protocol::{Mode, Selector};
-use crate::{Endpoint, Error, Peer, Rank, Result, Status, Tag, Tags};
+use crate::group::{Address, Selector};
+use crate::{Error, Peer, Rank, Result, Status, Tag, Tags};
 
 /// As the source of an `nw_match`: any rank.
 pub const NW_ANY_SOURCE: u32 = 0xffff_ffff;
@@ -64,26 +64,25 @@ pub struct nw_status {
 
 impl nw_address {
     #[inline(always)]
-    pub(super) fn resolve(self, endpoint: &Endpoint, len: usize) -> Result<Outgoing> {
-        let mut outgoing = endpoint.address(Rank(self.rank).into(), Tag(self.tag), len)?;
-        outgoing.label.context = Context::numbered(self.context);
-        Ok(outgoing)
+    pub(super) fn resolve(self, handle: &Handle) -> Result<Address> {
+        let address =
+            Peer::from(Rank(self.rank)).address(Tag(self.tag), handle.rank(), handle.size())?;
+        Ok(Address { context: Context::numbered(self.context), ..address })
     }
 }
 
 #[inline(always)]
-pub(super) fn select(from: Option<&nw_match>, endpoint: &Endpoint) -> Result<Selector<'static>> {
+pub(super) fn select(from: Option<&nw_match>, handle: &Handle) -> Result<Selector<'static>> {
     let from = required(from, "from")?;
     let source = match from.source {
         NW_ANY_SOURCE => None,
-        rank => Some(Peer::from(Rank(rank)).resolve(endpoint.size())?.1),
+        rank => Some(Peer::from(Rank(rank)).resolve(handle.size())?.1),
     };
     let context = match from.claim {
         0 => Context::numbered(from.context),
         claim => Context::claimed(claim),
     };
-    let pattern = Pattern { context, tags: Tags::masked(Tag(from.tag), !from.ignore), source };
-    Ok(Selector { pattern, shown: source.unwrap_or_default(), group: None })
+    Ok(Pattern { context, tags: Tags::masked(Tag(from.tag), !from.ignore), source }.into())
 }
 
 impl From<Status> for nw_status {
@@ -153,5 +152,5 @@ fn too_long(name: &str, len: usize) -> Error {
 pub(super) unsafe fn region(base: *const c_void, len: usize) -> Result<Region> {
     let bytes = array(base.cast::<u8>(), len, "buffer")?;
     // SAFETY: `array` never gives null, and the rest is the caller's promise.
-    Ok(unsafe { Region::of_raw(bytes.cast(), len) })
+    Ok(unsafe { Region::of_mut(bytes) })
 }

@@ -3,14 +3,13 @@
 //! A handle names a slot of a fixed table, and is good while that slot holds the same number.
 
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-use super::queue::Inbox;
 use super::result::nw_result::{self, NW_ERR_HANDLE};
 use super::result::{explain, guard};
-use crate::{Endpoint, Error, Result};
+use crate::engine::Handle;
+use crate::{Error, Result};
 
 /// The most handles that a process may have open at once.
 pub const NW_MAX_HANDLES: usize = 4096;
@@ -22,39 +21,16 @@ pub struct nw_endpoint {
     id: u64,
 }
 
-/// What a handle stands for.
-pub(super) struct Host {
-    pub endpoint: Endpoint,
-    /// The same for all handles of one endpoint, and for no other. Never zero.
-    pub family: u64,
-    pub inbox: Arc<Inbox>,
-    /// How many tries have sent a message since this handle last looked for one.
-    pub burst: usize,
-}
-
-impl Host {
-    pub fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, family: fresh_number(), inbox: Arc::default(), burst: 0 }
-    }
-}
-
 struct Slot {
     id: AtomicU64,
-    host: AtomicPtr<Host>,
+    handle: AtomicPtr<Handle>,
 }
 
 static SLOTS: [Slot; NW_MAX_HANDLES] = [const { Slot::vacant() }; NW_MAX_HANDLES];
 
-/// A number that is not zero, and that this process has not had before.
-pub(super) fn fresh_number() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    // Relaxed: the counter guards no memory.
-    NEXT.fetch_add(1, Relaxed)
-}
-
 impl Slot {
     const fn vacant() -> Self {
-        Self { id: AtomicU64::new(0), host: AtomicPtr::new(ptr::null_mut()) }
+        Self { id: AtomicU64::new(0), handle: AtomicPtr::new(ptr::null_mut()) }
     }
 
     #[inline(always)]
@@ -66,46 +42,46 @@ impl Slot {
 impl nw_endpoint {
     pub(super) const NULL: Self = Self { id: 0 };
 
-    pub(super) fn new(host: Host) -> Result<Self> {
-        let host = Box::into_raw(Box::new(host));
-        let first = fresh_number() * NW_MAX_HANDLES as u64;
+    pub(super) fn new(handle: Handle) -> Result<Self> {
+        let handle = Box::into_raw(Box::new(handle));
+        let first = Handle::fresh_number() * NW_MAX_HANDLES as u64;
         for id in first..first + NW_MAX_HANDLES as u64 {
             let slot = Slot::of(id);
             // Acquire: pairs with the swap in `take`, before which the slot's number was cleared.
-            if slot.host.compare_exchange(ptr::null_mut(), host, Acquire, Relaxed).is_ok() {
+            if slot.handle.compare_exchange(ptr::null_mut(), handle, Acquire, Relaxed).is_ok() {
                 // Release: pairs with the load in `slot`.
                 slot.id.store(id, Release);
                 return Ok(Self { id });
             }
         }
         // SAFETY: the box was made above, and no slot has it.
-        drop(unsafe { Box::from_raw(host) });
+        drop(unsafe { Box::from_raw(handle) });
         Err(Error::system(format_args!("a process may have {NW_MAX_HANDLES} handles open")))
     }
 
     /// Runs the body of a call.
     #[inline(always)]
-    pub(super) fn enter(self, body: impl FnOnce(&mut Host) -> Result<nw_result>) -> nw_result {
+    pub(super) fn enter(self, body: impl FnOnce(&mut Handle) -> Result<nw_result>) -> nw_result {
         let Some(slot) = self.slot() else { return self.refuse() };
         guard(|| {
             let on_panic = Discard(self);
-            // SAFETY: the slot has this handle's host. Handles come only from C, which uses each
+            // SAFETY: the slot has this handle's box. Handles come only from C, which uses each
             // on one thread at a time, and no call made with one calls back.
-            let outcome = body(unsafe { &mut *slot.host.load(Relaxed) });
+            let outcome = body(unsafe { &mut *slot.handle.load(Relaxed) });
             std::mem::forget(on_panic);
             outcome
         })
     }
 
-    /// Makes the handle stale, and gives its host.
-    pub(super) fn take(self) -> Option<Box<Host>> {
+    /// Makes the handle stale, and gives what it stood for.
+    pub(super) fn take(self) -> Option<Box<Handle>> {
         let slot = self.slot()?;
         // Relaxed: this only picks one of several threads that close the same handle.
         slot.id.compare_exchange(self.id, 0, Relaxed, Relaxed).ok()?;
         // Release: pairs with the exchange in `new`.
-        let host = slot.host.swap(ptr::null_mut(), Release);
+        let handle = slot.handle.swap(ptr::null_mut(), Release);
         // SAFETY: `new` made the box, and with the number cleared nobody else reaches it.
-        Some(unsafe { Box::from_raw(host) })
+        Some(unsafe { Box::from_raw(handle) })
     }
 
     #[cold]
@@ -137,7 +113,7 @@ mod tests {
 
     use super::super::result::nw_error_message;
     use super::*;
-    use crate::{Settings, Source, Tag, bootstrap};
+    use crate::{Endpoint, Settings, Source, Tag, bootstrap};
 
     #[test]
     fn a_panic_is_an_error_that_closes_the_handle_and_fails_the_rank() {
@@ -145,7 +121,8 @@ mod tests {
         let mut bootstraps = bootstrap::threads(2).into_iter();
         let (mine, theirs) = (bootstraps.next().unwrap(), bootstraps.next().unwrap());
         let peer = std::thread::spawn(move || join(theirs).recv(Source::Any, Tag(0), &mut 0u8));
-        let handle = nw_endpoint::new(Host::new(join(mine))).unwrap();
+        let handle = Handle::with_bootstrap(Settings::default(), Box::new(mine)).unwrap();
+        let handle = nw_endpoint::new(handle).unwrap();
 
         assert_eq!(handle.enter(|_| panic!("on purpose")), nw_result::NW_ERR_INTERNAL);
         // SAFETY: the message is a C string until this thread's next error.

@@ -31,9 +31,9 @@ pub extern "C" fn nw_place(
     rank: Option<&mut u32>,
     size: Option<&mut u32>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        *required(rank, "rank")? = host.endpoint.rank().0;
-        *required(size, "size")? = host.endpoint.size();
+    endpoint.enter(|handle| {
+        *required(rank, "rank")? = handle.rank().0;
+        *required(size, "size")? = handle.size();
         Ok(NW_OK)
     })
 }
@@ -41,8 +41,8 @@ pub extern "C" fn nw_place(
 /// Reads the counters.
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_count(endpoint: nw_endpoint, counters: Option<&mut nw_counters>) -> nw_result {
-    endpoint.enter(|host| {
-        let now = host.endpoint.snapshot()?;
+    endpoint.enter(|handle| {
+        let now = handle.with(|engine| engine.snapshot())?;
         *required(counters, "counters")? = nw_counters {
             shm_sent: now.shm.sent,
             shm_received: now.shm.received,
@@ -65,10 +65,10 @@ pub unsafe extern "C" fn nw_failures(
     capacity: usize,
     count: Option<&mut usize>,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         // SAFETY: the caller has room for `capacity` ranks.
         let ranks = unsafe { &mut *array(ranks, capacity, "ranks")? };
-        let failures = host.endpoint.failures()?;
+        let failures = handle.failures()?;
         *required(count, "count")? = failures.len();
         ranks.iter_mut().zip(failures).for_each(|(rank, failure)| *rank = failure.rank.0);
         Ok(NW_OK)

@@ -4,10 +4,9 @@ use std::ffi::c_void;
 
 use super::envelope::{array, nw_address, nw_match};
 use super::handle::nw_endpoint;
-use super::request::{Report, nw_request};
+use super::request::{Report, nw_request, start_recv, start_send};
 use super::result::{nw_result, required};
 use crate::buffer::{Layout, Region};
-use crate::protocol::Held;
 use crate::{Error, Result};
 
 /// Some contiguous bytes.
@@ -53,10 +52,10 @@ pub unsafe extern "C" fn nw_start_send_layout(
     user: *mut c_void,
     request: Option<&mut nw_request>,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         // SAFETY: the caller leaves the bytes alone until the operation has finished.
-        let payload = unsafe { required(layout, "layout")?.region() }?;
-        host.start_send(to, payload, flags, Report::new(user, request)?)
+        let (payload, kept) = unsafe { required(layout, "layout")?.region() }?;
+        start_send(handle, to, payload, flags, Report::new(user, request, Some(kept))?)
     })
 }
 
@@ -69,10 +68,10 @@ pub unsafe extern "C" fn nw_start_recv_layout(
     user: *mut c_void,
     request: Option<&mut nw_request>,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         // SAFETY: the caller leaves the bytes alone until the operation has finished.
-        let (buffer, held) = unsafe { required(layout, "layout")?.region() }?;
-        host.start_receive(from, buffer, Some(held), Report::new(user, request)?)
+        let (buffer, kept) = unsafe { required(layout, "layout")?.region() }?;
+        start_recv(handle, from, buffer, Report::new(user, request, Some(kept))?)
     })
 }
 
@@ -80,7 +79,7 @@ impl nw_layout {
     /// # Safety
     /// The arrays have their stated lengths. The region is used only while the memory described
     /// is valid, and the other half of the pair is kept.
-    unsafe fn region(&self) -> Result<(Region, Held)> {
+    unsafe fn region(&self) -> Result<(Region, Box<dyn Send>)> {
         // SAFETY: the caller's promise.
         let pieces = unsafe { &*array(self.pieces, self.piece_count, "pieces")? };
         // SAFETY: the caller's promise.
@@ -89,7 +88,7 @@ impl nw_layout {
         let layout = vec![describe(pieces, self.block, strides)?];
         isize::try_from(layout[0].len()).map_err(|_| too_long())?;
         // SAFETY: the caller's promise.
-        Ok((unsafe { Region::laid_out(&layout[0], 1) }, Held::Vector(Box::new(layout))))
+        Ok((unsafe { Region::laid_out(&layout[0], 1) }, Box::new(layout)))
     }
 }
 

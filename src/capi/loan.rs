@@ -6,14 +6,12 @@ use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};
 
 use super::envelope::{conclude, nw_address, nw_match, nw_status, select};
-use super::handle::{fresh_number, nw_endpoint};
+use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_ERR_HANDLE, NW_OK};
 use super::result::{explain, guard, required};
-use crate::buffer::Region;
-use crate::endpoint::allocate;
-use crate::envelope::Context;
-use crate::protocol::{Protocol, Target};
-use crate::{Loan, Rank, Tag, View};
+use crate::Status;
+use crate::engine::{Handle, Held, Landing};
+use crate::transport::Block;
 
 /// A loan, to be filled and sent; or a view of a message, to be read only.
 #[repr(C)]
@@ -36,10 +34,9 @@ pub extern "C" fn nw_loan(
     wait: bool,
     loan: Option<&mut nw_memory>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        let (out, endpoint) = (required(loan, "loan")?, &mut host.endpoint);
-        let mut loan = if wait { endpoint.loan(len) } else { endpoint.try_loan(len) }?;
-        *out = nw_memory::new(loan.as_mut_ptr(), len, Lent::Loan(loan));
+    endpoint.enter(|handle| {
+        let (out, mut block) = (required(loan, "loan")?, handle.lend(len, wait)?);
+        *out = nw_memory::new(block.bytes_mut(), Lent::Loan(block));
         Ok(NW_OK)
     })
 }
@@ -51,12 +48,11 @@ pub extern "C" fn nw_send_loan(
     to: nw_address,
     loan: nw_memory,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         let Some(Lent::Loan(loan)) = loan.take(|lent| matches!(lent, Lent::Loan(_))) else {
             return Ok(explain(NW_ERR_HANDLE, "the loan is null, sent, released, or a view"));
         };
-        let group = host.endpoint.world().in_context(Context::numbered(to.context));
-        host.endpoint.send_loan(group.at(Rank(to.rank)), Tag(to.tag), loan).map(|()| NW_OK)
+        handle.send_loan(&to.resolve(handle)?, loan).map(|()| NW_OK)
     })
 }
 
@@ -69,12 +65,11 @@ pub extern "C" fn nw_recv_view(
     view: Option<&mut nw_memory>,
     status: Option<&mut nw_status>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        let (view, endpoint) = (required(view, "view")?, &mut host.endpoint);
+    endpoint.enter(|handle| {
+        let view = required(view, "view")?;
         *view = nw_memory::NULL;
-        let selector = select(from, endpoint)?;
-        let id = endpoint.engine()?.receive(&selector, Region::EMPTY, Target::View(allocate::<u8>));
-        let received = endpoint.finish(id, "in a receive", Protocol::collect_held).map(View::new);
+        let received =
+            handle.recv_held(&select(from, handle)?, Landing::view::<u8>(), "in a receive");
         Ok(conclude(received.map(|received| view.show(received)), status))
     })
 }
@@ -89,8 +84,8 @@ pub extern "C" fn nw_release(memory: nw_memory) -> nw_result {
 }
 
 enum Lent {
-    Loan(Loan<u8>),
-    View { _kept: View<u8> },
+    Loan(Block),
+    View { _kept: Box<dyn Send> },
 }
 
 static LENT: Mutex<BTreeMap<u64, Lent>> = Mutex::new(BTreeMap::new());
@@ -98,17 +93,30 @@ static LENT: Mutex<BTreeMap<u64, Lent>> = Mutex::new(BTreeMap::new());
 impl nw_memory {
     pub(super) const NULL: Self = Self { data: std::ptr::null_mut(), len: 0, id: 0 };
 
-    /// Makes this the handle of `view`.
-    pub(super) fn show(&mut self, view: View<u8>) -> crate::Status {
-        let status = view.status();
-        *self = Self::new(view.as_ptr().cast_mut(), view.len(), Lent::View { _kept: view });
+    /// Makes this the handle of what a receive has got, if that is more than a status.
+    #[inline(always)]
+    pub(super) fn show(&mut self, (held, status): (Held, Status)) -> Status {
+        if !matches!(held, Held::Nothing) {
+            *self = Self::view(held);
+        }
         status
     }
 
-    fn new(data: *mut u8, len: usize, owner: Lent) -> Self {
-        let id = fresh_number();
+    fn view(held: Held) -> Self {
+        if let Held::Block(block) = held {
+            return Self::new(
+                std::ptr::from_ref(block.bytes()).cast_mut(),
+                Lent::View { _kept: Box::new(block) },
+            );
+        }
+        let mut bytes = held.into_vec::<u8>();
+        Self::new(&mut bytes[..], Lent::View { _kept: Box::new(bytes) })
+    }
+
+    fn new(bytes: *mut [u8], owner: Lent) -> Self {
+        let id = Handle::fresh_number();
         LENT.lock().unwrap_or_else(PoisonError::into_inner).insert(id, owner);
-        Self { data: data.cast(), len, id }
+        Self { data: bytes.cast(), len: bytes.len(), id }
     }
 
     fn take(self, wanted: impl Fn(&Lent) -> bool) -> Option<Lent> {

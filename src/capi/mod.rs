@@ -27,8 +27,6 @@ mod loan;
 
 mod queue;
 
-mod express;
-
 mod probe;
 
 mod inspect;

@@ -1,20 +1,20 @@
-//! Joining a job, through its launcher or through the host's own means, and leaving it.
+//! Joining a job, through its launcher or through the caller's own means, and leaving it.
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 
-use super::handle::{Host, nw_endpoint};
+use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_OK};
 use super::result::{guard, required};
 use crate::bootstrap::{self, Bootstrap, Exchange};
-use crate::engine::Engine;
-use crate::{Endpoint, Error, Rank, Result, Settings};
+use crate::engine::{Handle, startup};
+use crate::{Error, Rank, Result, Settings};
 
 /// The longest value that nearwire puts in an `nw_store`.
 pub const NW_MAX_VALUE: usize = 16384;
 const _: () = assert!(NW_MAX_VALUE == bootstrap::MAX_VALUE);
 
-/// A host's allgather, through which ranks exchange their business cards, job key included.
+/// A caller's allgather, through which ranks exchange their business cards, job key included.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct nw_allgather {
@@ -36,7 +36,7 @@ pub struct nw_allgather {
     >,
 }
 
-/// A host's key-value store. Unlike an allgather, it lets a rank read only the cards that it
+/// A caller's key-value store. Unlike an allgather, it lets a rank read only the cards that it
 /// needs. Each function returns 0 on success, and must not use the endpoint.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -82,10 +82,10 @@ pub unsafe extern "C" fn nw_open(
     endpoint: Option<&mut nw_endpoint>,
 ) -> nw_result {
     // SAFETY: the caller's list is as described.
-    open(endpoint, || Endpoint::new(unsafe { read_settings(settings) }?))
+    open(endpoint, || Handle::open(unsafe { read_settings(settings) }?))
 }
 
-/// As `nw_open`, for ranks that meet through the host's allgather. They succeed or fail together.
+/// As `nw_open`, for ranks that meet through the caller's allgather. They succeed or fail together.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_open_with_allgather(
     settings: *const *const c_char,
@@ -93,14 +93,15 @@ pub unsafe extern "C" fn nw_open_with_allgather(
     endpoint: Option<&mut nw_endpoint>,
 ) -> nw_result {
     open(endpoint, || {
-        let host = *required(allgather, "allgather")?;
-        let exchange = Exchange::new(Rank(host.rank), host.size, move |mine| host.exchange(mine))?;
+        let caller = *required(allgather, "allgather")?;
+        let exchange =
+            Exchange::new(Rank(caller.rank), caller.size, move |mine| caller.exchange(mine))?;
         // SAFETY: the caller's list is as described.
         join(unsafe { read_settings(settings) }, Box::new(exchange))
     })
 }
 
-/// As `nw_open`, for ranks that meet through the host's store. They succeed or fail together.
+/// As `nw_open`, for ranks that meet through the caller's store. They succeed or fail together.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nw_open_with_store(
     settings: *const *const c_char,
@@ -118,39 +119,44 @@ pub unsafe extern "C" fn nw_open_with_store(
 /// A request may be waited for through any of the handles.
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_share(endpoint: nw_endpoint, other: Option<&mut nw_endpoint>) -> nw_result {
-    endpoint.enter(|host| {
-        let other = required(other, "other")?;
-        let (endpoint, inbox) = (host.endpoint.share()?, host.inbox.clone());
-        *other = nw_endpoint::new(Host { endpoint, inbox, ..*host })?;
+    endpoint.enter(|handle| {
+        *required(other, "other")? = nw_endpoint::new(handle.share()?)?;
         Ok(NW_OK)
     })
 }
 
+/// Returns once every send that was started before it has finished. Each still reports its own end.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_flush(endpoint: nw_endpoint) -> nw_result {
+    endpoint.enter(|handle| handle.flush().map(|()| NW_OK))
+}
+
 /// Closes a handle, even if it returns an error. With the last handle the rank leaves the job:
-/// unfinished operations are given up, and their buffers are free.
+/// unfinished receives are given up, unfinished sends are delivered, and all buffers are then free.
 ///
-/// This is no barrier. It waits only until finished sends are delivered.
+/// This is no barrier: a receiver only has to poll, and have room in its budget.
+/// `NW_ERR_UNDELIVERED` is for the sends that have failed and have not reported that.
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_close(endpoint: nw_endpoint) -> nw_result {
     guard(|| match endpoint.take() {
-        Some(host) => host.endpoint.close().map(|()| NW_OK),
+        Some(mut handle) => handle.close().map(|()| NW_OK),
         None => Ok(endpoint.refuse()),
     })
 }
 
-fn open(handle: Option<&mut nw_endpoint>, start: impl FnOnce() -> Result<Endpoint>) -> nw_result {
+fn open(handle: Option<&mut nw_endpoint>, start: impl FnOnce() -> Result<Handle>) -> nw_result {
     guard(|| {
         let handle = required(handle, "endpoint")?;
         *handle = nw_endpoint::NULL;
-        *handle = nw_endpoint::new(Host::new(start()?))?;
+        *handle = nw_endpoint::new(start()?)?;
         Ok(NW_OK)
     })
 }
 
-/// No launcher ends the job for a host, so a rank with bad settings must tell the others itself.
-fn join(settings: Result<Settings>, mut bootstrap: Box<dyn Bootstrap>) -> Result<Endpoint> {
-    let settings = settings.inspect_err(|reason| Engine::decline(&mut *bootstrap, reason))?;
-    Endpoint::with_bootstrap(settings, bootstrap)
+/// No launcher ends the job for such a caller, so a rank with bad settings must tell the others itself.
+fn join(settings: Result<Settings>, mut bootstrap: Box<dyn Bootstrap>) -> Result<Handle> {
+    let settings = settings.inspect_err(|reason| startup::decline(&mut *bootstrap, reason))?;
+    Handle::with_bootstrap(settings, bootstrap)
 }
 
 /// # Safety
@@ -177,7 +183,7 @@ unsafe fn read_settings(mut list: *const *const c_char) -> Result<Settings> {
 fn check(what: &str, code: c_int) -> Result<()> {
     match code {
         0 => Ok(()),
-        _ => Err(Error::startup(format_args!("the host's {what} returned {code}"))),
+        _ => Err(Error::startup(format_args!("the caller's {what} returned {code}"))),
     }
 }
 
@@ -191,7 +197,7 @@ impl nw_allgather {
         let lengths = lengths.as_chunks().0.iter().map(|&len| u32::from_le_bytes(len) as usize);
         let longest = lengths.clone().fold(1, usize::max);
         if longest > bootstrap::MAX_CONTRIBUTION {
-            return Err("the host's allgather has garbled its bytes".into());
+            return Err("the caller's allgather has garbled its bytes".into());
         }
         let mut padded = mine.to_vec();
         padded.resize(longest, 0);
@@ -207,7 +213,7 @@ impl nw_allgather {
             gather(self.user, mine.as_ptr().cast(), mine.len(), all.as_mut_ptr().cast())
         } {
             0 => Ok(all),
-            code => Err(format!("the host's allgather returned {code}")),
+            code => Err(format!("the caller's allgather returned {code}")),
         }
     }
 }
@@ -231,7 +237,7 @@ impl Bootstrap for nw_store {
     }
 
     fn barrier(&mut self) -> Result<()> {
-        // SAFETY: the host's function gets the host's pointer.
+        // SAFETY: the caller's function gets the caller's pointer.
         check("barrier", unsafe { required(self.barrier, "barrier")?(self.user) })
     }
 
@@ -242,7 +248,8 @@ impl Bootstrap for nw_store {
         let code =
             unsafe { get(self.user, rank.0, name.as_ptr(), (&raw mut value).cast(), &mut len) };
         check(&format!("get of rank {rank}'s {key}"), code)?;
-        let too_long = || Error::startup(format_args!("the host's get gave {len} bytes for {key}"));
+        let too_long =
+            || Error::startup(format_args!("the caller's get gave {len} bytes for {key}"));
         value.get(..len).map(Vec::from).ok_or_else(too_long)
     }
 }

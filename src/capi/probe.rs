@@ -6,8 +6,7 @@ use super::envelope::{conclude, limit, nw_match, nw_status, region, select};
 use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_AGAIN};
 use super::result::required;
-use crate::protocol::Protocol;
-use crate::{Claim, Error};
+use crate::engine::{Held, Landing};
 
 /// Waits for a message that a receive would match, and gives its source, tag and full length.
 #[unsafe(no_mangle)]
@@ -17,10 +16,12 @@ pub extern "C" fn nw_probe(
     timeout: u64,
     status: Option<&mut nw_status>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        let selector = select(from, &host.endpoint)?;
-        let found = host.endpoint.look_for(&selector, limit(timeout), Protocol::probe);
-        Ok(found.transpose().map_or(NW_AGAIN, |found| conclude(found, status)))
+    endpoint.enter(|handle| {
+        if timeout == 0 && handle.has_nothing_for(&select(from, handle)?)? {
+            return Ok(NW_AGAIN);
+        }
+        let found = handle.probe(&select(from, handle)?, Landing::PROBE, limit(timeout));
+        Ok(found.transpose().map_or(NW_AGAIN, |found| conclude(found.map(|it| it.1), status)))
     })
 }
 
@@ -34,15 +35,17 @@ pub extern "C" fn nw_claim(
     claimed: Option<&mut nw_match>,
     status: Option<&mut nw_status>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        let (claimed, selector) = (required(claimed, "claimed")?, select(from, &host.endpoint)?);
+    endpoint.enter(|handle| {
+        let (claimed, selector) = (required(claimed, "claimed")?, select(from, handle)?);
         let context = from.map_or(0, |from| from.context);
-        let keep = |Claim { envelope, status }| {
-            let (source, tag, claim) = (envelope.source.0, envelope.tag.0, envelope.context.0);
-            *claimed = nw_match { source, tag, claim, ignore: 0, context };
+        let keep = |(held, status)| {
+            if let Held::Claim(envelope) = held {
+                let (source, tag, claim) = (envelope.source.0, envelope.tag.0, envelope.context.0);
+                *claimed = nw_match { source, tag, claim, ignore: 0, context };
+            }
             status
         };
-        let found = host.endpoint.look_for(&selector, limit(timeout), Protocol::claim);
+        let found = handle.probe(&selector, Landing::CLAIM, limit(timeout));
         Ok(found.transpose().map_or(NW_AGAIN, |found| conclude(found.map(keep), status)))
     })
 }
@@ -56,14 +59,10 @@ pub unsafe extern "C" fn nw_peek(
     capacity: usize,
     status: Option<&mut nw_status>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        let endpoint = &mut host.endpoint;
+    endpoint.enter(|handle| {
         // SAFETY: the operation ends before this call returns.
-        let (buffer, selector) = (unsafe { region(buffer, capacity) }?, select(from, endpoint)?);
-        let peeked = endpoint
-            .look_for(&selector, None, |protocol, selector| protocol.peek(selector, buffer))
-            .and_then(|id| id.ok_or(Error::Cancelled))
-            .and_then(|id| endpoint.finish(id, "in a peek", Protocol::collect));
-        Ok(conclude(peeked, status))
+        let (buffer, from) = (unsafe { region(buffer, capacity) }?, select(from, handle)?);
+        let peeked = handle.recv_held(&from, Landing::peek(buffer), "in a probe");
+        Ok(conclude(peeked.map(|it| it.1), status))
     })
 }

@@ -1,23 +1,15 @@
-//! The queue of completions, which takes the place of callbacks: the host runs its own code after
+//! The queue of completions, which takes the place of callbacks: the caller runs its own code after
 //! the call has returned, so nothing re-enters the engine.
 
-use std::collections::VecDeque;
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use super::envelope::{array, conclude, nw_match, nw_status, select};
-use super::handle::{Host, nw_endpoint};
+use super::handle::nw_endpoint;
 use super::loan::nw_memory;
 use super::request::nw_request;
 use super::result::nw_result::{self, NW_OK};
 use super::result::{null, required};
-use crate::buffer::Region;
-use crate::endpoint::allocate;
-use crate::engine::Handler;
-use crate::protocol::{Protocol, Target};
-use crate::{Error, Result, View};
+use crate::engine::{Completion, Landing};
 
 /// What an operation that was started with a `user` pointer has to report.
 #[repr(C)]
@@ -46,36 +38,27 @@ pub unsafe extern "C" fn nw_poll(
     capacity: usize,
     count: Option<&mut usize>,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         array(completions, capacity, "completions")?;
         let mut unwanted = 0;
         let count = required(count.or((capacity == 0).then_some(&mut unwanted)), "count")?;
-        (*count, host.burst) = (0, 0);
-        host.endpoint.progress()?;
-
-        let Host { endpoint, inbox, .. } = host;
-        if endpoint.sole().is_some_and(|it| !it.protocol.has_news() && !inbox.any.load(Relaxed)) {
-            return Ok(NW_OK);
-        }
-        let mut engine = endpoint.observe()?;
-        for nth in 0..capacity {
-            // SAFETY: the caller has room for `capacity` completions.
-            let slot = unsafe { &mut *completions.add(nth).cast::<MaybeUninit<nw_completion>>() };
-            let result = if let Some((word, status)) = engine.protocol.next_success() {
-                slot.write(nw_completion::new(word, false, |_| Ok(status))).result
-            } else if (engine.protocol.has_news() || inbox.any.load(Relaxed))
-                && let Some(other) = next_other(&mut engine.protocol, inbox)
+        *count = 0;
+        let polled = handle.poll_with(|engine| {
+            engine.progress();
+            while *count < capacity
+                && let Some(completion) = engine.next_completion().map(nw_completion::from)
             {
-                slot.write(other).result
-            } else {
-                break;
-            };
-            *count += 1;
-            if result != NW_OK {
-                break;
+                let result = completion.result;
+                // SAFETY: the caller has room for `capacity` completions.
+                unsafe { completions.add(*count).write(completion) };
+                *count += 1;
+                if result != NW_OK {
+                    break;
+                }
             }
-        }
-        Ok(NW_OK)
+            *count > 0
+        });
+        polled.map(|_| NW_OK)
     })
 }
 
@@ -89,86 +72,30 @@ pub extern "C" fn nw_subscribe(
     user: *mut c_void,
     request: Option<&mut nw_request>,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         if user.is_null() {
             return Err(null("user"));
         }
-        let selector = select(from, &host.endpoint)?;
-        let subscriber = Subscriber { inbox: host.inbox.clone(), word: user.expose_provenance() };
-        let handler: Handler = Box::new(move |_, message| subscriber.hear(message.map(View::new)));
-        let target = Target::Each(allocate::<u8>);
-        let id = host.endpoint.engine()?.subscribe(&selector, Region::EMPTY, target, handler);
+        let (from, word) = (select(from, handle)?, user.expose_provenance() as u64);
+        let id = handle.with(|engine| engine.subscribe(&from, Landing::view::<u8>(), word))?;
         if let Some(request) = request {
-            *request = nw_request::new(host.family, id);
+            *request = nw_request::new(handle, id);
         }
         Ok(NW_OK)
     })
 }
 
-/// An error, or a subscription's message.
-#[inline(never)]
-fn next_other(protocol: &mut Protocol, inbox: &Inbox) -> Option<nw_completion> {
-    let news = protocol.next_news();
-    news.map(|it| nw_completion::new(it.word, it.pending, |_| it.outcome)).or_else(|| inbox.take())
-}
-
-impl nw_completion {
+impl From<Completion> for nw_completion {
     #[inline(always)]
-    fn new(
-        word: usize,
-        pending: bool,
-        outcome: impl FnOnce(&mut nw_memory) -> Result<crate::Status>,
-    ) -> Self {
+    fn from(Completion { word, outcome, pending }: Completion) -> Self {
         let (mut status, mut view) = (nw_status::default(), nw_memory::NULL);
-        let result = conclude(outcome(&mut view), Some(&mut status));
-        Self { user: std::ptr::with_exposed_provenance_mut(word), result, pending, status, view }
-    }
-}
-
-/// What an endpoint's subscriptions have delivered, and `nw_poll` has yet to give out.
-#[derive(Default)]
-pub(super) struct Inbox {
-    /// Only a hint to take the lock, which orders the rest.
-    any: AtomicBool,
-    deliveries: Mutex<VecDeque<Delivery>>,
-}
-
-struct Delivery {
-    word: usize,
-    pending: bool,
-    message: Result<View<u8>>,
-}
-
-impl Inbox {
-    fn put(&self, delivery: Delivery) {
-        let mut deliveries = self.deliveries.lock().unwrap_or_else(PoisonError::into_inner);
-        deliveries.push_back(delivery);
-        self.any.store(true, Relaxed);
-    }
-
-    fn take(&self) -> Option<nw_completion> {
-        let mut deliveries = self.deliveries.lock().unwrap_or_else(PoisonError::into_inner);
-        self.any.store(deliveries.len() > 1, Relaxed);
-        let Delivery { word, pending, message } = deliveries.pop_front()?;
-        Some(nw_completion::new(word, pending, |view| message.map(|message| view.show(message))))
-    }
-}
-
-/// The engine drops a subscription's handler when it is over, and that makes the last completion.
-struct Subscriber {
-    inbox: Arc<Inbox>,
-    word: usize,
-}
-
-impl Subscriber {
-    fn hear(&self, message: Result<View<u8>>) {
-        self.inbox.put(Delivery { word: self.word, pending: true, message });
-    }
-}
-
-impl Drop for Subscriber {
-    fn drop(&mut self) {
-        let message = Err(Error::Cancelled);
-        self.inbox.put(Delivery { word: self.word, pending: false, message });
+        let result = conclude(outcome.map(|received| view.show(received)), Some(&mut status));
+        Self {
+            user: std::ptr::with_exposed_provenance_mut(word as usize),
+            result,
+            pending,
+            status,
+            view,
+        }
     }
 }

@@ -4,20 +4,19 @@
 use std::ffi::c_void;
 
 use super::envelope::{mode, nw_address, nw_match, region, select};
-use super::handle::{Host, nw_endpoint};
+use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_ERR_HANDLE, NW_OK};
 use super::result::{explain, null};
 use crate::Result;
 use crate::buffer::Region;
-use crate::engine::Engine;
-use crate::protocol::{Held, Mode, OpId, Target};
+use crate::engine::{Handle, OpId};
 
 /// A handle to a send or receive that has been started. All zeros is the null handle.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct nw_request {
     endpoint: u64,
-    pub(super) id: u64,
+    id: u64,
 }
 
 /// Starts a send. `data` must not change until it has finished.
@@ -34,10 +33,10 @@ pub unsafe extern "C" fn nw_start_send(
     user: *mut c_void,
     request: Option<&mut nw_request>,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         // SAFETY: the caller leaves the bytes alone until the operation has finished.
-        let payload = (unsafe { region(data, len) }?, Held::Nothing);
-        host.start_send(to, payload, flags, Report::new(user, request)?)
+        let payload = unsafe { region(data, len) }?;
+        start_send(handle, to, payload, flags, Report::new(user, request, None)?)
     })
 }
 
@@ -51,10 +50,10 @@ pub unsafe extern "C" fn nw_start_recv(
     user: *mut c_void,
     request: Option<&mut nw_request>,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         // SAFETY: the caller leaves the bytes alone until the operation has finished.
         let buffer = unsafe { region(buffer, capacity) }?;
-        host.start_receive(from, buffer, None, Report::new(user, request)?)
+        start_recv(handle, from, buffer, Report::new(user, request, None)?)
     })
 }
 
@@ -66,12 +65,9 @@ pub extern "C" fn nw_cancel(
     request: nw_request,
     cancelled: Option<&mut bool>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        let mut engine = host.endpoint.engine()?;
-        if !request.is_good(host.family, &engine) {
-            return Ok(refuse());
-        }
-        let done = engine.protocol.cancel(OpId(request.id));
+    endpoint.enter(|handle| {
+        let Some(id) = request.live_id(handle)? else { return Ok(refuse()) };
+        let done = handle.with(|engine| engine.cancel(id))?;
         if let Some(cancelled) = cancelled {
             *cancelled = done;
         }
@@ -86,9 +82,9 @@ pub extern "C" fn nw_cancel_receives(
     from: Option<&nw_match>,
     count: Option<&mut usize>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        let pattern = select(from, &host.endpoint)?.pattern;
-        let cancelled = host.endpoint.engine()?.protocol.cancel_receives(&pattern);
+    endpoint.enter(|handle| {
+        let pattern = select(from, handle)?.pattern;
+        let cancelled = handle.with(|engine| engine.cancel_receives(&pattern))?;
         if let Some(count) = count {
             *count = cancelled;
         }
@@ -100,18 +96,29 @@ impl nw_request {
     pub(super) const NULL: Self = Self { endpoint: 0, id: 0 };
 
     #[inline(always)]
-    pub(super) fn new(family: u64, id: OpId) -> Self {
-        Self { endpoint: family, id: id.0 }
+    pub(super) fn new(handle: &Handle, id: OpId) -> Self {
+        Self { endpoint: handle.number(), id: id.0 }
     }
 
+    #[inline(always)]
     pub(super) fn is_null(&self) -> bool {
         self.endpoint == 0
     }
 
-    /// A send that finished as it started has no operation.
-    pub(super) fn is_good(&self, family: u64, engine: &Engine) -> bool {
-        let id = OpId(self.id);
-        self.endpoint == family && (id == OpId::NONE || engine.protocol.exists(id))
+    pub(super) fn id(&self) -> OpId {
+        OpId(self.id)
+    }
+
+    /// The operation, if this is one of `handle`'s. A send that finished as it started has `NONE`.
+    #[inline(always)]
+    pub(super) fn id_in(&self, handle: &Handle) -> Option<OpId> {
+        (self.endpoint == handle.number()).then_some(self.id())
+    }
+
+    /// As [`id_in`](Self::id_in), unless the operation has reported its end.
+    pub(super) fn live_id(&self, handle: &mut Handle) -> Result<Option<OpId>> {
+        let id = self.id_in(handle);
+        handle.with(|engine| id.filter(|&id| id == OpId::NONE || engine.exists(id)))
     }
 }
 
@@ -122,64 +129,65 @@ pub(super) fn refuse() -> nw_result {
 
 /// Where an operation's end is to be reported: under a word, through a request, or both.
 pub(super) struct Report<'a> {
-    word: usize,
+    word: u64,
     request: Option<&'a mut nw_request>,
+    /// What the operation's region points into.
+    kept: Option<Box<dyn Send>>,
 }
 
 impl<'a> Report<'a> {
     #[inline(always)]
-    pub fn new(user: *mut c_void, request: Option<&'a mut nw_request>) -> Result<Self> {
+    pub fn new(
+        user: *mut c_void,
+        request: Option<&'a mut nw_request>,
+        kept: Option<Box<dyn Send>>,
+    ) -> Result<Self> {
         if user.is_null() && request.is_none() {
             return Err(null("request"));
         }
-        Ok(Self { word: user.expose_provenance(), request })
+        Ok(Self { word: user.expose_provenance() as u64, request, kept })
     }
 
     #[inline(always)]
-    fn attach(self, family: u64, id: OpId, engine: &mut Engine) -> nw_result {
-        if self.word != 0 {
-            engine.protocol.report_to_host(id, self.word);
-        }
+    fn attach(self, handle: &mut Handle, id: OpId) -> Result<nw_result> {
         if let Some(request) = self.request {
-            *request = nw_request::new(family, id);
+            *request = nw_request::new(handle, id);
         }
-        NW_OK
+        if let Some(kept) = self.kept {
+            handle.with(|engine| engine.keep_with(id, kept))?;
+        }
+        if self.word != 0 {
+            handle.with(|engine| engine.report(id, self.word))?;
+        }
+        Ok(NW_OK)
     }
 }
 
-impl Host {
-    #[inline(always)]
-    pub(super) fn start_send(
-        &mut self,
-        to: nw_address,
-        payload: (Region, Held),
-        flags: u32,
-        report: Report<'_>,
-    ) -> Result<nw_result> {
-        let (outgoing, mode) = (to.resolve(&self.endpoint, payload.0.len())?, mode(flags)?);
-        let (mut engine, to, label) = (self.endpoint.engine()?, outgoing.to, outgoing.label);
-        let may_skip = report.word == 0 && mode == Mode::Standard;
-        let id = match may_skip && engine.send_express(to, label, &payload.0) {
-            true => OpId::NONE,
-            false => engine.send((to, outgoing.shown), label, mode, payload),
-        };
-        Ok(report.attach(self.family, id, &mut engine))
-    }
-
-    #[inline(always)]
-    pub(super) fn start_receive(
-        &mut self,
-        from: Option<&nw_match>,
-        buffer: Region,
-        held: Option<Held>,
-        report: Report<'_>,
-    ) -> Result<nw_result> {
-        let selector = select(from, &self.endpoint)?;
-        let mut engine = self.endpoint.engine()?;
-        let id = engine.receive(&selector, buffer, Target::Buffer);
-        if let Some(held) = held {
-            engine.protocol.keep_with(id, held);
+#[inline(always)]
+pub(super) fn start_send(
+    handle: &mut Handle,
+    to: nw_address,
+    payload: Region,
+    flags: u32,
+    report: Report<'_>,
+) -> Result<nw_result> {
+    let to = to.resolve(handle)?;
+    let id = match handle.post_send(&to, &payload, mode(flags)?)? {
+        OpId::NONE if report.word != 0 => {
+            handle.with(|engine| engine.finished_send(&to, &payload))?
         }
-        Ok(report.attach(self.family, id, &mut engine))
-    }
+        id => id,
+    };
+    report.attach(handle, id)
+}
+
+#[inline(always)]
+pub(super) fn start_recv(
+    handle: &mut Handle,
+    from: Option<&nw_match>,
+    buffer: Region,
+    report: Report<'_>,
+) -> Result<nw_result> {
+    let id = handle.post_recv(&select(from, handle)?, &buffer)?;
+    report.attach(handle, id)
 }

@@ -43,6 +43,8 @@ pub enum nw_result {
     NW_ERR_FORKED = -13,
     /// A bug in nearwire. The handle has been closed, and with the last one this rank has failed.
     NW_ERR_INTERNAL = -14,
+    /// Sends whose ends have not been reported did not reach their receivers.
+    NW_ERR_UNDELIVERED = -15,
 }
 
 use nw_result::*;
@@ -75,6 +77,7 @@ pub(super) fn fail(error: Error) -> nw_result {
         Error::PeerClosed { .. } => NW_ERR_PEER_CLOSED,
         Error::Truncated { .. } => NW_ERR_TRUNCATED,
         Error::Withdrawn { .. } => NW_ERR_WITHDRAWN,
+        Error::Undelivered { .. } => NW_ERR_UNDELIVERED,
         Error::Cancelled => NW_ERR_CANCELLED,
         Error::PoolExhausted { .. } => NW_ERR_POOL_EXHAUSTED,
         Error::Deadlock(_) => NW_ERR_DEADLOCK,

@@ -1,15 +1,13 @@
 //! Waiting for operations by their requests.
 
-use std::cell::Cell;
+use std::ops::ControlFlow::{Break, Continue};
 
 use super::envelope::{NW_FOREVER, array, conclude, limit, nw_status};
-use super::handle::{Host, nw_endpoint};
+use super::handle::nw_endpoint;
 use super::request::{nw_request, refuse};
 use super::result::nw_result::{self, NW_AGAIN, NW_OK};
 use super::result::required;
-use crate::endpoint::Wait;
-use crate::engine::Engine;
-use crate::protocol::OpId;
+use crate::engine::{Completion, Handle, OpId, Wait};
 use crate::{Result, Status};
 
 /// Waits for an operation, returns its outcome, and makes `request` null.
@@ -23,10 +21,7 @@ pub extern "C" fn nw_wait(
     timeout: u64,
     status: Option<&mut nw_status>,
 ) -> nw_result {
-    endpoint.enter(|host| {
-        let requests = std::slice::from_mut(required(request, "request")?);
-        host.wait_any(requests, timeout, &mut 0, status)
-    })
+    endpoint.enter(|handle| wait(handle, required(request, "request")?, timeout, status))
 }
 
 /// As `nw_wait`, for whichever request is first to have an outcome, and gives its `index`. Null
@@ -40,10 +35,10 @@ pub unsafe extern "C" fn nw_wait_any(
     index: Option<&mut usize>,
     status: Option<&mut nw_status>,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         // SAFETY: the caller has `count` requests there.
         let requests = unsafe { &mut *array(requests, count, "requests")? };
-        host.wait_any(requests, timeout, required(index, "index")?, status)
+        wait_any(handle, requests, timeout, required(index, "index")?, status)
     })
 }
 
@@ -56,14 +51,13 @@ pub unsafe extern "C" fn nw_wait_all(
     count: usize,
     statuses: *mut nw_status,
 ) -> nw_result {
-    endpoint.enter(|host| {
+    endpoint.enter(|handle| {
         // SAFETY: the caller has `count` requests there.
         let requests = unsafe { &mut *array(requests, count, "requests")? };
-        for (nth, request) in requests.chunks_mut(1).enumerate().filter(|(_, it)| !it[0].is_null())
-        {
+        for (nth, request) in requests.iter_mut().enumerate().filter(|(_, it)| !it.is_null()) {
             // SAFETY: the caller has `count` statuses there, unless it is null.
             let status = (!statuses.is_null()).then(|| unsafe { &mut *statuses.add(nth) });
-            match host.wait_any(request, NW_FOREVER, &mut 0, status)? {
+            match wait(handle, request, NW_FOREVER, status)? {
                 NW_OK => {}
                 error => return Ok(error),
             }
@@ -72,56 +66,61 @@ pub unsafe extern "C" fn nw_wait_all(
     })
 }
 
-impl nw_request {
-    /// The outcome, after which this is null; or a wildcard's news of a failure.
-    #[inline(always)]
-    fn take_outcome(&mut self, engine: &mut Engine) -> Option<Result<Status>> {
-        let outcome = match OpId(self.id) {
-            _ if self.is_null() => return None,
-            OpId::NONE => Ok(Status::default()),
-            id => match engine.protocol.collect(id) {
-                Some(outcome) => outcome,
-                None => return engine.protocol.take_failure_for(id).map(Err),
-            },
-        };
-        *self = Self::NULL;
-        Some(outcome)
+#[inline(always)]
+fn wait(
+    handle: &mut Handle,
+    request: &mut nw_request,
+    timeout: u64,
+    status: Option<&mut nw_status>,
+) -> Result<nw_result> {
+    let begun = match request.id_in(handle) {
+        Some(OpId::NONE) => Break(Some(Status::default())),
+        Some(id) => handle.begin_wait(id, limit(timeout))?,
+        None => Continue(()),
+    };
+    match begun {
+        Break(None) => Ok(NW_AGAIN),
+        Break(Some(done)) => {
+            *request = nw_request::NULL;
+            Ok(conclude(Ok(done), status))
+        }
+        Continue(()) => wait_any(handle, std::slice::from_mut(request), timeout, &mut 0, status),
     }
 }
 
-impl Host {
-    fn wait_any(
-        &mut self,
-        requests: &mut [nw_request],
-        timeout: u64,
-        index: &mut usize,
-        status: Option<&mut nw_status>,
-    ) -> Result<nw_result> {
-        let requests = Cell::from_mut(requests).as_slice_of_cells();
-        let live = || requests.iter().map(Cell::get).filter(|request| !request.is_null());
-        let engine = self.endpoint.observe()?;
-        if live().next().is_none() || !live().all(|it| it.is_good(self.family, &engine)) {
-            return Ok(refuse());
+#[inline(never)]
+fn wait_any(
+    handle: &mut Handle,
+    requests: &mut [nw_request],
+    timeout: u64,
+    index: &mut usize,
+    status: Option<&mut nw_status>,
+) -> Result<nw_result> {
+    let live = || requests.iter().enumerate().filter(|(_, request)| !request.is_null());
+    let mut any = false;
+    for (_, request) in live() {
+        any = request.live_id(handle)?.is_some();
+        if !any {
+            break;
         }
-        drop(engine);
-
-        let mut seen = None;
-        let first_outcome = |engine: &mut Engine| {
-            let epoch = engine.protocol.epoch();
-            if seen.replace(epoch) == Some(epoch) {
-                return None;
-            }
-            requests.iter().enumerate().find_map(|(nth, cell)| {
-                let mut request = cell.get();
-                let outcome = request.take_outcome(engine)?;
-                cell.set(request);
-                *index = nth;
-                Some(outcome)
-            })
-        };
-        let forsaken = |engine: &Engine| live().all(|it| engine.protocol.is_forsaken(OpId(it.id)));
-        let wait = Wait::new("for a request", limit(timeout));
-        let outcome = self.endpoint.wait_until(wait, first_outcome, forsaken)?;
-        Ok(outcome.map_or(NW_AGAIN, |outcome| conclude(outcome, status)))
     }
+    if !any {
+        return Ok(refuse());
+    }
+    let ready = handle
+        .wait_any(live().map(|(_, it)| it.id()), Wait::new("for a request", limit(timeout)))?;
+    let Some((nth, id)) = ready.and_then(|ready| live().nth(ready)).map(|(nth, it)| (nth, it.id()))
+    else {
+        return Ok(NW_AGAIN);
+    };
+    let news = match id {
+        OpId::NONE => Some(Completion { word: 0, outcome: Ok(Default::default()), pending: false }),
+        id => handle.with(|engine| engine.take_news(id))?,
+    };
+    let Some(news) = news else { return Ok(NW_AGAIN) };
+    *index = nth;
+    if !news.pending {
+        requests[nth] = nw_request::NULL;
+    }
+    Ok(conclude(news.outcome.map(|it| it.1), status))
 }

@@ -4,23 +4,21 @@
 use bytemuck::Pod;
 
 use super::Endpoint;
-use super::blocking::allocate;
+use super::blocking::{address, select};
 use crate::buffer::Region;
-use crate::engine::{Engine, Handler, Work};
-use crate::protocol::{OpId, Target};
-use crate::{Peer, Rank, Request, Result, Source, Status, Tag, Tags, Ticket, View};
+use crate::engine::{Completion, Handle, Landing};
+use crate::{Rank, Request, Result, Source, Status, Tag, Tags, Ticket, View};
 
 /// What a callback may do with its endpoint: send, post and cancel, but never wait.
 ///
 /// Each method is that of [`Endpoint`].
-#[derive(Debug)]
-pub struct Poster<'a>(&'a mut Endpoint);
+pub struct Poster<'a>(pub(super) &'a mut Handle);
 
 impl Endpoint {
     /// Has `callback` run with the outcome and the buffer once `request` has finished.
     ///
     /// Callbacks run from [`progress`](Self::progress) and from calls that wait, never from the call
-    /// that registers them. One that is still waiting at close is dropped. A receive from any source
+    /// that registers them, and one at a time. One that is still waiting at close is dropped. A receive from any source
     /// ends with the first failure of a peer.
     ///
     /// ```
@@ -37,18 +35,10 @@ impl Endpoint {
     /// ```
     pub fn on_complete<T: Pod + Send>(
         &mut self,
-        mut request: Request<T>,
+        request: Request<T>,
         callback: impl FnOnce(&mut Poster<'_>, Result<Status>, Vec<T>) + Send + 'static,
     ) -> Result<Ticket> {
-        let ticket = request.ticket();
-        let id = self.id(&ticket)?;
-        let run = move |poster: &mut Poster<'_>| {
-            let outcome = poster.0.wait(&mut request);
-            callback(poster, outcome, request.into_buffer().unwrap_or_default());
-        };
-        let Engine { callbacks, protocol, .. } = &mut *self.engine()?;
-        callbacks.when_finished(id, Box::new(run), protocol);
-        Ok(ticket)
+        self.poster().on_complete(request, callback)
     }
 
     /// Starts a persistent receive: `handler` gets every message that matches, those already
@@ -76,58 +66,14 @@ impl Endpoint {
         &mut self,
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
-        mut handler: impl FnMut(&mut Poster<'_>, Result<View<T>>) + Send + 'static,
+        handler: impl FnMut(&mut Poster<'_>, Result<View<T>>) + Send + 'static,
     ) -> Result<Ticket> {
-        let selector = from.into().select(tags.into(), self.size)?;
-        let handler: Handler =
-            Box::new(move |poster, message| handler(poster, message.map(View::new)));
-        let id = self.engine()?.subscribe(
-            &selector,
-            Region::for_items::<T>(),
-            Target::Each(allocate::<T>),
-            handler,
-        );
-        Ok(self.ticket(id, Status::default()))
+        self.poster().subscribe(from, tags, handler)
     }
 
-    /// Runs what is due now. What those callbacks make due waits for the next round.
-    #[cold]
-    pub(super) fn run_callbacks(&mut self) -> Result<()> {
-        let due = {
-            let Engine { callbacks, protocol, .. } = &mut *self.engine()?;
-            callbacks.gather(protocol)
-        };
-        for _ in 0..due {
-            let work = self.observe()?.callbacks.next();
-            match work {
-                None => {}
-                Some(Work::Callback(callback)) => callback(&mut Poster(self)),
-                Some(Work::Deliver(id, handler, delivery)) => {
-                    let mut running = Running { endpoint: self, id, handler: Some(handler) };
-                    if let Some(handler) = &mut running.handler {
-                        handler(&mut Poster(running.endpoint), delivery);
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Gives a handler back to its subscription, even if it panics.
-struct Running<'a> {
-    endpoint: &'a mut Endpoint,
-    id: OpId,
-    handler: Option<Handler>,
-}
-
-impl Drop for Running<'_> {
-    fn drop(&mut self) {
-        // A retired handler is dropped with `self`, once the engine is released.
-        if let Ok(mut engine) = self.endpoint.engine() {
-            self.handler =
-                self.handler.take().and_then(|it| engine.callbacks.give_back(self.id, it));
-        }
+    #[inline(always)]
+    pub(super) fn poster(&mut self) -> Poster<'_> {
+        Poster(&mut self.handle)
     }
 }
 
@@ -141,67 +87,51 @@ impl Poster<'_> {
         self.0.size()
     }
 
-    pub fn start_send<'a, T: Pod + Send>(
-        &mut self,
-        to: impl Into<Peer<'a>>,
-        tag: Tag,
-        data: Vec<T>,
-    ) -> Request<T> {
-        self.0.start_send(to, tag, data)
-    }
-
-    pub fn start_ssend<'a, T: Pod + Send>(
-        &mut self,
-        to: impl Into<Peer<'a>>,
-        tag: Tag,
-        data: Vec<T>,
-    ) -> Request<T> {
-        self.0.start_ssend(to, tag, data)
-    }
-
-    pub fn start_recv<'a, T: Pod + Send>(
-        &mut self,
-        from: impl Into<Source<'a>>,
-        tags: impl Into<Tags>,
-        buffer: Vec<T>,
-    ) -> Request<T> {
-        self.0.start_recv(from, tags, buffer)
-    }
-
-    pub fn start_recv_vec<'a, T: Pod + Send>(
-        &mut self,
-        from: impl Into<Source<'a>>,
-        tags: impl Into<Tags>,
-    ) -> Request<T> {
-        self.0.start_recv_vec(from, tags)
-    }
-
     pub fn on_complete<T: Pod + Send>(
         &mut self,
         request: Request<T>,
         callback: impl FnOnce(&mut Poster<'_>, Result<Status>, Vec<T>) + Send + 'static,
     ) -> Result<Ticket> {
-        self.0.on_complete(request, callback)
+        let ticket = request.ticket();
+        let (id, nowhere) = (ticket.id_in(self.0)?, address(self.0, self.rank(), Tag(0))?);
+        let mut once = Some((request, callback));
+        let run = move |handle: &mut Handle, completion: Completion| {
+            if let Some((mut request, callback)) = once.take() {
+                let outcome = request.settle(completion.outcome);
+                callback(&mut Poster(handle), outcome, request.into_buffer().unwrap_or_default());
+            }
+        };
+        self.0.with(|engine| {
+            // A request that has finished has its outcome, and only needs a turn on the queue.
+            let id =
+                if engine.exists(id) { id } else { engine.finished_send(&nowhere, &Region::EMPTY) };
+            engine.call_when_finished(id, Box::new(run));
+            ticket
+        })
     }
 
     pub fn subscribe<'a, T: Pod + Send>(
         &mut self,
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
-        handler: impl FnMut(&mut Poster<'_>, Result<View<T>>) + Send + 'static,
+        mut handler: impl FnMut(&mut Poster<'_>, Result<View<T>>) + Send + 'static,
     ) -> Result<Ticket> {
-        self.0.subscribe(from, tags, handler)
+        let from = select(self.0, from, tags)?;
+        let run = move |handle: &mut Handle, completion: Completion| {
+            // The last completion only says that the subscription is over.
+            if completion.pending {
+                handler(&mut Poster(handle), completion.outcome.map(View::new));
+            }
+        };
+        let id = self
+            .0
+            .with(|engine| engine.call_for_each(&from, Landing::view::<T>(), Box::new(run)))?;
+        Ok(Ticket::new(self.0, id, Status::default()))
     }
+}
 
-    pub fn cancel(&mut self, request: impl AsRef<Ticket>) -> Result<bool> {
-        self.0.cancel(request)
-    }
-
-    pub fn cancel_receives<'a>(
-        &mut self,
-        from: impl Into<Source<'a>>,
-        tags: impl Into<Tags>,
-    ) -> Result<usize> {
-        self.0.cancel_receives(from, tags)
+impl std::fmt::Debug for Poster<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Poster").field("rank", &self.rank()).field("size", &self.size()).finish()
     }
 }

@@ -1,38 +1,26 @@
 //! The public face of the engine. Each file adds one family of calls to [`Endpoint`].
 
-mod access;
 mod blocking;
 mod callback;
 mod collective;
-mod deferred;
-mod loans;
+mod loan;
 mod probe;
 mod request;
 mod scope;
-mod subgroup;
-mod wait;
 mod work_queue;
 
 use std::fmt;
-use std::sync::Arc;
-
-use shm_ring::Origin;
-
-#[cfg(feature = "capi")]
-pub(crate) use {blocking::Outgoing, blocking::allocate, wait::Wait};
 
 pub use callback::Poster;
+pub use loan::{Loan, View};
 pub use request::{Request, Ticket};
 pub use scope::Scope;
 pub use work_queue::WorkQueue;
 
-use crate::bootstrap::{self, Bootstrap};
-use crate::engine::{Engine, Orphans};
+use crate::bootstrap::Bootstrap;
+use crate::engine::{Handle, OpId};
 use crate::envelope::Context;
-use crate::protocol::OpId;
-use crate::{Error, Failure, Group, Rank, Result, Settings, Snapshot, TransportKind};
-use access::Handle;
-use deferred::Deferred;
+use crate::{Failure, Group, Rank, Result, Settings, Snapshot, TransportKind};
 
 /// One rank's connection to its job.
 ///
@@ -43,7 +31,7 @@ use deferred::Deferred;
 /// |---|---|
 /// | send and receive, blocking | [`send`](Self::send), [`ssend`](Self::ssend), [`recv`](Self::recv), [`recv_vec`](Self::recv_vec), [`send_recv`](Self::send_recv) |
 /// | overlap, with borrowed buffers | [`scope`](Self::scope) |
-/// | overlap, with owned buffers | [`start_send`](Self::start_send), [`start_recv`](Self::start_recv), [`wait`](Self::wait), [`cancel`](Self::cancel) |
+/// | overlap, with owned buffers | [`start_send`](Self::start_send), [`start_recv`](Self::start_recv), [`wait`](Self::wait), [`flush`](Self::flush), [`cancel`](Self::cancel) |
 /// | look before receiving | [`probe`](Self::probe), [`peek`](Self::peek), [`claim`](Self::claim) |
 /// | react to messages | [`on_complete`](Self::on_complete), [`subscribe`](Self::subscribe) |
 /// | avoid copies | [`loan`](Self::loan), [`send_loan`](Self::send_loan), [`recv_view`](Self::recv_view) |
@@ -66,15 +54,11 @@ use deferred::Deferred;
 /// ```
 pub struct Endpoint {
     handle: Handle,
-    origin: Origin,
-    rank: Rank,
-    size: u32,
     world: Group,
-    /// Its address also tells this engine's requests from another's.
-    orphans: Arc<Orphans>,
     /// The operations of the current scope. Kept between scopes, so that they allocate nothing.
     scoped: Vec<OpId>,
-    deferred: Deferred,
+    /// Names the current scope, unlike any other of any handle.
+    scope: u128,
 }
 
 impl Endpoint {
@@ -88,37 +72,33 @@ impl Endpoint {
 
     /// As [`from_env`](Self::from_env), with these settings.
     pub fn new(settings: Settings) -> Result<Self> {
-        settings.validate()?;
-        let bootstrap = bootstrap::detect(&settings)?;
-        Self::with_bootstrap(settings, bootstrap)
+        Handle::open(settings).map(Self::first)
     }
 
     /// Joins a job whose ranks find each other through `bootstrap`, not through a launcher.
     pub fn with_bootstrap(settings: Settings, bootstrap: Box<dyn Bootstrap>) -> Result<Self> {
-        let engine = Box::new(Engine::start(settings, bootstrap)?);
-        let Engine { rank, size, .. } = *engine;
-        Ok(Self {
-            origin: Origin::here(),
-            rank,
-            size,
-            world: Group::new(Context::WORLD, (0..size).map(Rank).collect(), rank),
-            orphans: engine.orphans.clone(),
-            scoped: Vec::new(),
-            deferred: Deferred::default(),
-            handle: Handle::Sole(engine),
-        })
+        Handle::with_bootstrap(settings, bootstrap).map(Self::first)
+    }
+
+    fn first(handle: Handle) -> Self {
+        let members = (0..handle.size()).map(Rank).collect();
+        Self::over(Group::new(Context::WORLD, members, handle.rank()), handle)
+    }
+
+    fn over(world: Group, handle: Handle) -> Self {
+        Self { handle, world, scoped: Vec::new(), scope: u128::from(Handle::fresh_number()) << 64 }
     }
 
     /// This process's rank in the job.
     #[inline]
     pub fn rank(&self) -> Rank {
-        self.rank
+        self.handle.rank()
     }
 
     /// How many ranks the job has.
     #[inline]
     pub fn size(&self) -> u32 {
-        self.size
+        self.handle.size()
     }
 
     /// The group of all ranks. Its messages are those that are sent to a plain [`Rank`].
@@ -128,21 +108,9 @@ impl Endpoint {
 
     /// Does a bounded amount of work on every transport, and runs the callbacks that are due.
     /// Returns whether anything happened. It never waits.
-    #[inline(always)]
+    #[inline]
     pub fn progress(&mut self) -> Result<bool> {
-        let turn = |it: &mut Engine| (it.progress(), it.callbacks.any_due(&it.protocol));
-        let (moved, due) = if let Some(engine) = self.sole() {
-            turn(engine)
-        } else {
-            let mut engine = self.observe()?;
-            let (moved, due) = turn(&mut engine);
-            engine.stirred(moved);
-            (moved, due)
-        };
-        if due {
-            self.run_callbacks()?;
-        }
-        Ok(moved || due)
+        self.handle.progress()
     }
 
     /// Another handle to this endpoint, for another thread.
@@ -160,15 +128,7 @@ impl Endpoint {
     /// # Ok::<(), nearwire::Error>(())
     /// ```
     pub fn share(&mut self) -> Result<Self> {
-        self.observe()?;
-        Ok(Self {
-            handle: self.handle.share()?,
-            world: self.world(),
-            orphans: self.orphans.clone(),
-            scoped: Vec::new(),
-            deferred: Deferred::default(),
-            ..*self
-        })
+        Ok(Self::over(self.world(), self.handle.share()?))
     }
 
     /// The peers known to have failed, in the order noticed. A peer that closed is not one.
@@ -176,58 +136,64 @@ impl Endpoint {
     /// Remote peers are only watched while something waits for them, or while this is being asked,
     /// so a program that wants to know should ask repeatedly, and poll in between.
     pub fn failures(&mut self) -> Result<Vec<Failure>> {
-        self.engine()?.ask_about(None);
-        self.progress()?;
-        Ok(self.observe()?.protocol.failures().iter().map(|it| Failure::clone(it)).collect())
+        self.handle.failures()
     }
 
     /// What this endpoint is waiting for, what it holds, and how many messages it has moved.
     pub fn snapshot(&mut self) -> Result<Snapshot> {
-        Ok(self.observe()?.snapshot())
+        self.handle.with(|engine| engine.snapshot())
     }
 
     /// The transport that reaches `peer`, or `None` for this rank itself.
     pub fn transport(&mut self, peer: Rank) -> Result<Option<TransportKind>> {
-        crate::Peer::from(peer).resolve(self.size)?;
-        let engine = self.observe()?;
-        Ok((peer != engine.rank).then(|| engine.wire.route(peer)))
+        crate::Peer::from(peer).resolve(self.size())?;
+        self.handle.with(|engine| engine.route(peer))
     }
 
     /// The libfabric provider in use, if the job needs one.
     pub fn provider(&mut self) -> Result<Option<String>> {
-        Ok(self.observe()?.wire.fabric.as_ref().map(|fabric| fabric.provider().to_owned()))
+        self.handle.with(|engine| engine.provider())
     }
 
     /// What a user should know about how the job connected, such as a fast device going unused.
     pub fn notices(&mut self) -> Result<Vec<String>> {
-        Ok(self.observe()?.wire.fabric.as_ref().map(|fabric| fabric.notices()).unwrap_or_default())
+        self.handle.with(|engine| engine.notices())
     }
 
-    /// Leaves the job, as dropping the endpoint does, and says whether a remote peer that may have
-    /// had messages still to come was lost meanwhile.
+    /// Returns once every send that was started before it has completed.
     ///
-    /// Unfinished receives are cancelled and unfinished sends withdrawn. This is no barrier: it
-    /// waits only until completed sends are delivered, which over the fabric takes a poll by their
-    /// receivers. If other [shared](Self::share) handles are left, it only gives up this one.
-    pub fn close(mut self) -> Result<()> {
-        if !self.origin.is_here() {
-            return Err(Error::Forked);
-        }
-        self.handle.take_last().map_or(Ok(()), |mut engine| engine.close())
+    /// ```
+    /// # use nearwire::{Endpoint, Rank, Tag};
+    /// # let mut ep = Endpoint::from_env()?;
+    /// drop(ep.start_send(Rank(0), Tag(0), vec![1u8; 100]));
+    /// ep.flush()?;
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Undelivered`](crate::Error::Undelivered) if sends whose requests were dropped have failed
+    /// since the last flush.
+    pub fn flush(&mut self) -> Result<()> {
+        self.handle.flush()
     }
-}
 
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        // The rings and sockets that a child inherits are still the parent's.
-        if !self.origin.is_here() {
-            std::mem::forget(std::mem::take(&mut self.handle));
-        }
+    /// Leaves the job, as dropping the endpoint does, and says whether every send was delivered.
+    ///
+    /// Unfinished receives are cancelled, and unfinished sends are delivered. This is no barrier:
+    /// a receiver only has to poll, and have room in its budget. If other [shared](Self::share)
+    /// handles are left, it only gives up this one.
+    ///
+    /// # Errors
+    /// [`Undelivered`](crate::Error::Undelivered) for the sends that have failed, unless a wait or
+    /// a flush has said so. [`PeerFailed`](crate::Error::PeerFailed) if a remote peer that may have
+    /// had messages still to come was lost meanwhile.
+    pub fn close(mut self) -> Result<()> {
+        self.handle.close()
     }
 }
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Endpoint").field("rank", &self.rank).field("size", &self.size).finish()
+        f.debug_struct("Endpoint").field("rank", &self.rank()).field("size", &self.size()).finish()
     }
 }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::Endpoint;
-use super::wait::Wait;
-use crate::protocol::{Protocol, Selector};
+use super::blocking::select;
+use crate::engine::{Held, Landing};
 use crate::{Claim, Error, RecvBuffer, Result, Source, Status, Tags};
 
 impl Endpoint {
@@ -14,16 +14,21 @@ impl Endpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<Status> {
-        self.look(from.into(), tags.into(), None, Protocol::probe)?.ok_or(Error::Cancelled)
+        self.peek::<[u8]>(from, tags, &mut [])
     }
 
     /// As [`probe`](Self::probe), but polls only once.
+    #[inline]
     pub fn try_probe<'a>(
         &mut self,
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<Option<Status>> {
-        self.look(from.into(), tags.into(), Some(Duration::ZERO), Protocol::probe)
+        let (from, tags) = (from.into(), tags.into());
+        if self.handle.has_nothing_for(&select(&self.handle, from, tags)?)? {
+            return Ok(None);
+        }
+        Ok(self.look(from, tags, Landing::PROBE, Some(Duration::ZERO))?.map(|(_, status)| status))
     }
 
     /// As [`probe`](Self::probe), and sets the message aside for a receive of any kind that gives
@@ -46,7 +51,7 @@ impl Endpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<Claim> {
-        self.look(from.into(), tags.into(), None, Protocol::claim)?.ok_or(Error::Cancelled)
+        claim_in(self.look(from.into(), tags.into(), Landing::CLAIM, None)?).ok_or(Error::Cancelled)
     }
 
     /// As [`claim`](Self::claim), but polls only once.
@@ -55,7 +60,11 @@ impl Endpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<Option<Claim>> {
-        self.look(from.into(), tags.into(), Some(Duration::ZERO), Protocol::claim)
+        let (from, tags) = (from.into(), tags.into());
+        if self.handle.has_nothing_for(&select(&self.handle, from, tags)?)? {
+            return Ok(None);
+        }
+        self.look(from, tags, Landing::CLAIM, Some(Duration::ZERO)).map(claim_in)
     }
 
     /// As [`probe`](Self::probe), and copies as much of the message's start as fits in `buffer`.
@@ -66,40 +75,26 @@ impl Endpoint {
         tags: impl Into<Tags>,
         buffer: &mut B,
     ) -> Result<Status> {
-        // SAFETY: `buffer` is borrowed until this call returns. `look` returns the operation as
-        // soon as it starts, and `finish` ends it.
-        let buffer = unsafe { buffer.writable() };
-        let start =
-            |protocol: &mut Protocol, selector: &Selector<'_>| protocol.peek(selector, buffer);
-        let id = self.look(from.into(), tags.into(), None, start)?.ok_or(Error::Cancelled)?;
-        self.finish(id, "in a peek", Protocol::collect)
+        // SAFETY: `buffer` is borrowed until this call returns, and the operation ends before that.
+        let landing = Landing::peek(unsafe { buffer.writable() });
+        Ok(self.handle.recv_held(&select(&self.handle, from, tags)?, landing, "in a probe")?.1)
     }
 
-    fn look<R>(
+    #[inline(always)]
+    fn look(
         &mut self,
         from: Source<'_>,
         tags: Tags,
+        landing: Landing,
         timeout: Option<Duration>,
-        find: impl Fn(&mut Protocol, &Selector<'_>) -> Result<Option<R>>,
-    ) -> Result<Option<R>> {
-        let selector = from.select(tags, self.size)?;
-        self.look_for(&selector, timeout, find)
+    ) -> Result<Found> {
+        self.handle.probe(&select(&self.handle, from, tags)?, landing, timeout)
     }
+}
 
-    pub(crate) fn look_for<R>(
-        &mut self,
-        selector: &Selector<'_>,
-        timeout: Option<Duration>,
-        find: impl Fn(&mut Protocol, &Selector<'_>) -> Result<Option<R>>,
-    ) -> Result<Option<R>> {
-        let found = self.wait_until(
-            Wait::probing(selector.pattern, timeout),
-            |engine| {
-                engine.ask_about(selector.pattern.source);
-                find(&mut engine.protocol, selector).transpose()
-            },
-            |engine| engine.protocol.is_alone(selector.pattern.source, selector.group),
-        );
-        found?.transpose()
-    }
+type Found = Option<(Held, Status)>;
+
+fn claim_in(found: Found) -> Option<Claim> {
+    let (Held::Claim(envelope), status) = found? else { return None };
+    Some(Claim { envelope, status })
 }

@@ -4,17 +4,16 @@
 //! the vector to the engine; forgotten, it leaks it. Either way the memory outlives the operation.
 
 use std::fmt;
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
 
-use super::Endpoint;
-use super::blocking::allocate;
-use super::wait::Wait;
+use super::blocking::{address, select};
+use super::{Endpoint, Poster};
 use crate::buffer::Region;
-use crate::engine::Orphans;
-use crate::protocol::{Held, Mode, OpId, Target};
+use crate::engine::{Handle, Held, Landing, Mode, OpId, Signals, Wait};
 use crate::{Error, Peer, Result, Source, Status, Tag, Tags};
 
 /// Names an operation, to wait for it or to cancel it. The engine owns the operation itself, so a
@@ -22,10 +21,29 @@ use crate::{Error, Peer, Result, Source, Status, Tag, Tags};
 #[derive(Clone, Copy, Debug)]
 pub struct Ticket {
     pub(super) id: OpId,
-    endpoint: usize,
-    pub(super) scoped: bool,
-    /// The status of an operation that finished as it started.
+    endpoint: u64,
+    /// The scope that started it, or zero.
+    pub(super) scope: u128,
+    /// The status of a send that finished as it started.
     pub(super) status: Status,
+}
+
+impl Ticket {
+    #[inline(always)]
+    pub(super) fn new(handle: &Handle, id: OpId, status: Status) -> Self {
+        Self { id, endpoint: handle.number(), scope: 0, status }
+    }
+
+    /// The operation, if it is one of `handle`'s engine.
+    #[inline(always)]
+    pub(super) fn id_in(&self, handle: &Handle) -> Result<OpId> {
+        if self.endpoint == handle.number() { Ok(self.id) } else { Err(foreign()) }
+    }
+}
+
+#[cold]
+fn foreign() -> Error {
+    Error::invalid("this operation belongs to another endpoint")
 }
 
 impl AsRef<Ticket> for Ticket {
@@ -67,7 +85,7 @@ pub struct Request<T: Pod + Send> {
 }
 
 enum Progress {
-    Pending(Arc<Orphans>),
+    Pending(Arc<Signals>),
     Finished(Result<Status>),
 }
 
@@ -89,6 +107,33 @@ impl<T: Pod + Send> Request<T> {
     pub fn into_buffer(mut self) -> Option<Vec<T>> {
         self.buffer().is_some().then(|| std::mem::take(&mut self.buffer))
     }
+
+    /// A request for an operation that has been `started`, or refused.
+    #[inline]
+    fn new(handle: &Handle, started: Result<(OpId, Status)>, buffer: Vec<T>) -> Self {
+        let (id, status) = *started.as_ref().unwrap_or(&(OpId::NONE, Status::default()));
+        let progress = match id {
+            OpId::NONE => Progress::Finished(started.map(|_| status)),
+            _ => Progress::Pending(handle.signals().clone()),
+        };
+        Self { ticket: Ticket::new(handle, id, status), buffer, progress }
+    }
+
+    /// The outcome that the request has had, or else `outcome`, which it then keeps.
+    #[inline]
+    pub(super) fn settle(&mut self, outcome: Result<(Held, Status)>) -> Result<Status> {
+        if let Progress::Finished(earlier) = &self.progress {
+            return earlier.clone();
+        }
+        let outcome = outcome.map(|(held, status)| {
+            if !matches!(held, Held::Nothing) {
+                self.buffer = held.into_vec();
+            }
+            status
+        });
+        self.progress = Progress::Finished(outcome.clone());
+        outcome
+    }
 }
 
 impl<T: Pod + Send> AsRef<Ticket> for Request<T> {
@@ -99,8 +144,8 @@ impl<T: Pod + Send> AsRef<Ticket> for Request<T> {
 
 impl<T: Pod + Send> Drop for Request<T> {
     fn drop(&mut self) {
-        if let Progress::Pending(orphans) = &self.progress {
-            orphans.leave(self.ticket.id, Box::new(std::mem::take(&mut self.buffer)));
+        if let Progress::Pending(signals) = &self.progress {
+            signals.leave_orphan(self.ticket.id, Box::new(std::mem::take(&mut self.buffer)));
         }
     }
 }
@@ -122,7 +167,7 @@ impl Endpoint {
         tag: Tag,
         data: Vec<T>,
     ) -> Request<T> {
-        self.start_owned_send(to.into(), tag, data, Mode::Standard)
+        self.poster().start_send(to, tag, data)
     }
 
     /// Starts an [`ssend`](Self::ssend).
@@ -132,7 +177,7 @@ impl Endpoint {
         tag: Tag,
         data: Vec<T>,
     ) -> Request<T> {
-        self.start_owned_send(to.into(), tag, data, Mode::Synchronous)
+        self.poster().start_ssend(to, tag, data)
     }
 
     /// Starts a [`recv`](Self::recv) into the items of `buffer`, whose length does not change.
@@ -140,12 +185,9 @@ impl Endpoint {
         &mut self,
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
-        mut buffer: Vec<T>,
+        buffer: Vec<T>,
     ) -> Request<T> {
-        // SAFETY: the request keeps the vector's memory alive and hidden until the operation ends.
-        let region = unsafe { Region::of_mut(&mut buffer) };
-        let started = self.post_receive(from.into(), tags.into(), region, Target::Buffer);
-        self.request(started, buffer)
+        self.poster().start_recv(from, tags, buffer)
     }
 
     /// Starts a [`recv_vec`](Self::recv_vec).
@@ -154,9 +196,7 @@ impl Endpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Request<T> {
-        let (region, target) = (Region::for_items::<T>(), Target::Fresh(allocate::<T>));
-        let started = self.post_receive(from.into(), tags.into(), region, target);
-        self.request(started, Vec::new())
+        self.poster().start_recv_vec(from, tags)
     }
 
     /// Waits for `request`. Once it has finished, every wait gives the same outcome.
@@ -176,6 +216,7 @@ impl Endpoint {
     }
 
     /// Polls once, and gives the request's outcome if it has one.
+    #[inline]
     pub fn test<T: Pod + Send>(&mut self, request: &mut Request<T>) -> Result<Option<Status>> {
         self.wait_for_request(request, Some(Duration::ZERO))
     }
@@ -187,21 +228,12 @@ impl Endpoint {
         requests: &[impl AsRef<Ticket>],
         timeout: Option<Duration>,
     ) -> Result<Option<usize>> {
-        let ids = self.ids(requests)?;
+        requests.iter().try_for_each(|request| request.as_ref().id_in(&self.handle).map(drop))?;
         if requests.is_empty() {
             return Ok(None);
         }
-        let mut seen = None;
-        self.wait_until(
-            Wait::new("for any of several requests", timeout),
-            |engine| {
-                let protocol = &engine.protocol;
-                let changed = seen.replace(protocol.epoch()) != Some(protocol.epoch());
-                let is_ready = |id| protocol.is_finished(id) || protocol.has_failure_for(id);
-                changed.then(|| ids.clone().position(is_ready))?
-            },
-            |engine| ids.clone().all(|id| engine.protocol.is_forsaken(id)),
-        )
+        let ids = requests.iter().map(|request| request.as_ref().id);
+        self.handle.wait_any(ids, Wait::new("for any of several requests", timeout))
     }
 
     /// Waits for all of `requests`, and returns the first error among them. Gives `false` after
@@ -232,8 +264,7 @@ impl Endpoint {
     /// A receive can be cancelled until a message matches it. A send can be cancelled until any of
     /// it has left this rank.
     pub fn cancel(&mut self, request: impl AsRef<Ticket>) -> Result<bool> {
-        let id = self.id(request.as_ref())?;
-        Ok(self.engine()?.protocol.cancel(id))
+        self.poster().cancel(request)
     }
 
     /// Cancels every unmatched receive, persistent ones too, that asks for nothing outside `from`
@@ -243,76 +274,10 @@ impl Endpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<usize> {
-        let selector = from.into().select(tags.into(), self.size)?;
-        let mut engine = self.engine()?;
-        engine.adopt_orphans();
-        Ok(engine.protocol.cancel_receives(&selector.pattern))
+        self.poster().cancel_receives(from, tags)
     }
 
     #[inline(always)]
-    pub(super) fn ticket(&self, id: OpId, status: Status) -> Ticket {
-        Ticket { id, endpoint: Arc::as_ptr(&self.orphans).addr(), scoped: false, status }
-    }
-
-    pub(super) fn id(&self, ticket: &Ticket) -> Result<OpId> {
-        if ticket.endpoint == Arc::as_ptr(&self.orphans).addr() {
-            return Ok(ticket.id);
-        }
-        Err(Error::invalid("this operation belongs to another endpoint"))
-    }
-
-    fn ids<'a, R: AsRef<Ticket>>(
-        &self,
-        requests: &'a [R],
-    ) -> Result<impl Iterator<Item = OpId> + Clone + use<'a, R>> {
-        requests.iter().try_for_each(|request| self.id(request.as_ref()).map(drop))?;
-        Ok(requests.iter().map(|request| request.as_ref().id))
-    }
-
-    pub(super) fn post_receive(
-        &mut self,
-        from: Source<'_>,
-        tags: Tags,
-        buffer: Region,
-        target: Target,
-    ) -> Result<Ticket> {
-        let selector = from.select(tags, self.size)?;
-        let id = self.engine()?.receive(&selector, buffer, target);
-        Ok(self.ticket(id, Status::default()))
-    }
-
-    fn start_owned_send<T: Pod + Send>(
-        &mut self,
-        to: Peer<'_>,
-        tag: Tag,
-        data: Vec<T>,
-        mode: Mode,
-    ) -> Request<T> {
-        // SAFETY: the request keeps the vector's memory alive and unchanged until the operation ends.
-        let payload = unsafe { Region::of(&data) };
-        let started = self.address(to, tag, payload.len()).and_then(|outgoing| {
-            let id = match mode {
-                Mode::Standard if self.send_express(&outgoing, &payload) => OpId::NONE,
-                _ => self.post_send(outgoing, mode, (payload, Held::Nothing))?,
-            };
-            Ok(self.ticket(id, outgoing.status()))
-        });
-        self.request(started, data)
-    }
-
-    fn request<T: Pod + Send>(&self, started: Result<Ticket>, buffer: Vec<T>) -> Request<T> {
-        let (ticket, progress) = match started {
-            Ok(ticket) if ticket.id == OpId::NONE => {
-                (ticket, Progress::Finished(Ok(ticket.status)))
-            }
-            Ok(ticket) => (ticket, Progress::Pending(self.orphans.clone())),
-            Err(error) => {
-                (self.ticket(OpId::NONE, Status::default()), Progress::Finished(Err(error)))
-            }
-        };
-        Request { ticket, buffer, progress }
-    }
-
     fn wait_for_request<T: Pod + Send>(
         &mut self,
         request: &mut Request<T>,
@@ -321,45 +286,89 @@ impl Endpoint {
         if let Progress::Finished(outcome) = &request.progress {
             return outcome.clone().map(Some);
         }
-        let outcome = match self.wait_for_outcome(&request.ticket, timeout)? {
-            None => return Ok(None),
-            Some(Ok((Held::Nothing, status))) => Ok(status),
-            Some(Ok((held, status))) => {
-                request.buffer = held.into_vec();
-                Ok(status)
-            }
-            Some(Err(error)) => Err(error),
-        };
-        request.progress = Progress::Finished(outcome.clone());
-        outcome.map(Some)
-    }
-
-    pub(super) fn wait_for_ticket(
-        &mut self,
-        ticket: &Ticket,
-        timeout: Option<Duration>,
-    ) -> Result<Option<(Held, Status)>> {
-        self.wait_for_outcome(ticket, timeout)?.transpose()
-    }
-
-    /// The inner result is the operation's last word. An outer error leaves it pending.
-    fn wait_for_outcome(
-        &mut self,
-        ticket: &Ticket,
-        timeout: Option<Duration>,
-    ) -> Result<Option<Result<(Held, Status)>>> {
-        let id = self.id(ticket)?;
-        if id == OpId::NONE {
-            return Ok(Some(Ok((Held::Nothing, ticket.status))));
-        }
-        let waited = self.wait_until(
-            Wait::new("for a request", timeout),
-            |engine| {
-                let protocol = &mut engine.protocol;
-                protocol.collect_held(id).map(Ok).or_else(|| protocol.take_failure_for(id).map(Err))
+        let id = request.ticket.id_in(&self.handle)?;
+        match self.handle.begin_wait(id, timeout)? {
+            Break(None) => Ok(None),
+            Break(Some(status)) => request.settle(Ok((Held::Nothing, status))).map(Some),
+            Continue(()) => match self.handle.end_wait(id, timeout)? {
+                None => Ok(None),
+                Some(news) if news.pending => news.outcome.map(|_| None),
+                Some(news) => request.settle(news.outcome).map(Some),
             },
-            |engine| engine.protocol.is_forsaken(id),
-        );
-        waited?.transpose()
+        }
+    }
+}
+
+#[expect(missing_docs, reason = "each is documented on `Endpoint`")]
+impl Poster<'_> {
+    #[inline]
+    pub fn start_send<'a, T: Pod + Send>(
+        &mut self,
+        to: impl Into<Peer<'a>>,
+        tag: Tag,
+        data: Vec<T>,
+    ) -> Request<T> {
+        self.start_in_mode(to.into(), tag, data, Mode::Standard)
+    }
+
+    pub fn start_ssend<'a, T: Pod + Send>(
+        &mut self,
+        to: impl Into<Peer<'a>>,
+        tag: Tag,
+        data: Vec<T>,
+    ) -> Request<T> {
+        self.start_in_mode(to.into(), tag, data, Mode::Synchronous)
+    }
+
+    #[inline]
+    pub fn start_recv<'a, T: Pod + Send>(
+        &mut self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+        mut buffer: Vec<T>,
+    ) -> Request<T> {
+        // SAFETY: the request keeps the vector's memory alive and hidden until the operation ends.
+        let region = unsafe { Region::of_mut(buffer.as_mut_slice()) };
+        let id = select(self.0, from, tags).and_then(|from| self.0.post_recv(&from, &region));
+        Request::new(self.0, id.map(|id| (id, Status::default())), buffer)
+    }
+
+    pub fn start_recv_vec<'a, T: Pod + Send>(
+        &mut self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+    ) -> Request<T> {
+        let id =
+            select(self.0, from, tags).and_then(|from| self.0.post(&from, Landing::vector::<T>()));
+        Request::new(self.0, id.map(|id| (id, Status::default())), Vec::new())
+    }
+
+    pub fn cancel(&mut self, request: impl AsRef<Ticket>) -> Result<bool> {
+        let id = request.as_ref().id_in(self.0)?;
+        self.0.with(|engine| engine.cancel(id))
+    }
+
+    pub fn cancel_receives<'a>(
+        &mut self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+    ) -> Result<usize> {
+        let pattern = select(self.0, from, tags)?.pattern;
+        self.0.with(|engine| engine.cancel_receives(&pattern))
+    }
+
+    #[inline]
+    fn start_in_mode<T: Pod + Send>(
+        &mut self,
+        to: Peer<'_>,
+        tag: Tag,
+        data: Vec<T>,
+        mode: Mode,
+    ) -> Request<T> {
+        // SAFETY: the request keeps the vector's memory alive and unchanged until the operation ends.
+        let payload = unsafe { Region::of(&data) };
+        let started = address(self.0, to, tag)
+            .and_then(|to| Ok((self.0.post_send(&to, &payload, mode)?, to.status(payload.len()))));
+        Request::new(self.0, started, data)
     }
 }

@@ -5,13 +5,12 @@
 //! outlives.
 
 use std::marker::PhantomData;
-use std::ops::ControlFlow;
+use std::ops::ControlFlow::{Break, Continue};
 use std::time::Duration;
 
 use super::Endpoint;
-use super::wait::{Wait, give_up_on_failure};
-
-use crate::protocol::{Held, Mode, OpId, Protocol};
+use super::blocking::{address, select};
+use crate::engine::{Mode, OpId};
 use crate::{Error, Peer, RecvBuffer, Result, SendBuffer, Source, Status, Tag, Tags, Ticket};
 
 /// Starts operations whose buffers stay borrowed until [`Endpoint::scope`] returns.
@@ -85,13 +84,21 @@ impl Endpoint {
         &mut self,
         body: impl FnOnce(&mut Scope<'_, 'buffers>) -> Result<R>,
     ) -> Result<R> {
+        self.scope += 1;
         let mut scope = Scope { endpoint: self, buffers: PhantomData };
         let outcome = body(&mut scope);
+        let Endpoint { handle, scoped, .. } = scope.endpoint;
         if outcome.is_err() {
-            scope.endpoint.deferred.reset();
-            scope.give_up(|protocol, id| !protocol.is_matched(id));
+            handle.with(|engine| engine.abandon(scoped, true))?;
         }
-        let finished = scope.finish_all();
+        let finished = if scoped.is_empty() {
+            Ok(())
+        } else {
+            handle.complete_all(scoped, "at the end of a scope")
+        };
+        if finished.is_ok() {
+            scoped.clear();
+        }
         outcome.and_then(|value| finished.map(|()| value))
     }
 }
@@ -105,13 +112,7 @@ impl<'buffers> Scope<'_, 'buffers> {
         tag: Tag,
         data: &'buffers B,
     ) -> Result<Ticket> {
-        // SAFETY: `data` is borrowed for this call, and an express send is over when it returns.
-        let (to, payload) = (to.into(), unsafe { data.readable() });
-        let outgoing = self.endpoint.address(to, tag, payload.len())?;
-        if self.endpoint.send_express(&outgoing, &payload) {
-            return Ok(self.ticket(OpId::NONE, outgoing.status()));
-        }
-        self.post_send(to, tag, data, Mode::Standard)
+        self.post_send(to.into(), tag, data, Mode::Standard)
     }
 
     /// Starts an [`Endpoint::ssend`].
@@ -134,31 +135,21 @@ impl<'buffers> Scope<'_, 'buffers> {
     ) -> Result<Ticket> {
         // SAFETY: `buffer` is borrowed for longer than the scope, which ends the operation.
         let buffer = unsafe { buffer.writable() };
-        let selector = from.into().select(tags.into(), self.endpoint.size)?;
-        if let Some(id) = self.endpoint.defer(&selector, buffer) {
-            return Ok(self.ticket(id, Status::default()));
-        }
-        self.endpoint.post_deferred()?;
-        match self.endpoint.start_receive(&selector, buffer)? {
-            ControlFlow::Break(status) => Ok(self.ticket(OpId::NONE, status)),
-            ControlFlow::Continue(id) => Ok(self.enlist(id)),
-        }
+        let handle = &mut self.endpoint.handle;
+        let id = handle.post_recv(&select(handle, from, tags)?, &buffer)?;
+        Ok(self.enlist(id, Status::default()))
     }
 
     /// Waits for one operation now, and takes its outcome out of the scope's.
     ///
     /// If a receive from any source reports a failed peer, it is still pending afterwards.
     pub fn wait(&mut self, ticket: Ticket) -> Result<Status> {
-        let ticket = self.endpoint.undefer(ticket)?;
-        let outcome = self.endpoint.wait_for_ticket(&ticket, None)?;
-        outcome.map(|(_, status)| status).ok_or(Error::Cancelled)
+        self.wait_within(ticket, None)?.ok_or(Error::Cancelled)
     }
 
     /// Polls once, and takes the operation's outcome if it has one.
     pub fn test(&mut self, ticket: Ticket) -> Result<Option<Status>> {
-        let ticket = self.endpoint.undefer(ticket)?;
-        let outcome = self.endpoint.wait_for_ticket(&ticket, Some(Duration::ZERO))?;
-        Ok(outcome.map(|(_, status)| status))
+        self.wait_within(ticket, Some(Duration::ZERO))
     }
 
     /// As [`Endpoint::wait_any`].
@@ -167,38 +158,22 @@ impl<'buffers> Scope<'_, 'buffers> {
         tickets: &[Ticket],
         timeout: Option<Duration>,
     ) -> Result<Option<usize>> {
-        let known = tickets
-            .iter()
-            .map(|&ticket| self.endpoint.undefer(ticket))
-            .collect::<Result<Vec<_>>>()?;
-        self.endpoint.wait_any(&known, timeout)
+        tickets.iter().try_for_each(|ticket| self.own(ticket).map(drop))?;
+        self.endpoint.wait_any(tickets, timeout)
     }
 
     /// As [`Endpoint::cancel`]. A cancelled operation does not fail the scope.
     pub fn cancel(&mut self, ticket: Ticket) -> Result<bool> {
-        let ticket = self.endpoint.undefer(ticket)?;
-        let cancelled = self.endpoint.cancel(ticket)?;
-        if cancelled {
-            self.endpoint.engine()?.protocol.collect(ticket.id);
-        }
-        Ok(cancelled)
+        let id = self.own(&ticket)?;
+        self.endpoint.handle.with(|engine| engine.cancel(id) && engine.take_news(id).is_some())
     }
 
     /// As [`Endpoint::progress`]. Call it during long work, to keep large transfers moving.
     pub fn progress(&mut self) -> Result<bool> {
-        self.endpoint.post_deferred()?;
         self.endpoint.progress()
     }
 
-    /// Waits for an operation, which is over afterwards whatever it reports.
-    pub(super) fn conclude(&mut self, ticket: Ticket) -> Result<Status> {
-        match self.endpoint.undefer(ticket)?.id {
-            OpId::NONE => Ok(ticket.status),
-            id => self.endpoint.finish(id, "in an exchange", Protocol::collect),
-        }
-    }
-
-    #[inline(never)]
+    #[inline(always)]
     fn post_send<B: SendBuffer + ?Sized>(
         &mut self,
         to: Peer<'_>,
@@ -208,92 +183,61 @@ impl<'buffers> Scope<'_, 'buffers> {
     ) -> Result<Ticket> {
         // SAFETY: `data` outlives the scope, which ends the operation.
         let payload = unsafe { data.readable() };
-        let outgoing = self.endpoint.address(to, tag, payload.len())?;
-        self.endpoint.post_deferred()?;
-        let id = self.endpoint.post_send(outgoing, mode, (payload, Held::Nothing))?;
-        Ok(self.enlist(id))
+        let to = address(&self.endpoint.handle, to, tag)?;
+        let id = self.endpoint.handle.post_send(&to, &payload, mode)?;
+        Ok(self.enlist(id, to.status(payload.len())))
     }
 
-    #[inline(always)]
-    fn ticket(&self, id: OpId, status: Status) -> Ticket {
-        let mut ticket = self.endpoint.ticket(id, status);
-        ticket.scoped = true;
-        ticket
-    }
-
-    #[inline(always)]
-    fn enlist(&mut self, id: OpId) -> Ticket {
-        let full = self.endpoint.scoped.len() == self.endpoint.scoped.capacity();
-        if full {
-            self.make_room();
+    #[inline]
+    fn wait_within(&mut self, ticket: Ticket, timeout: Option<Duration>) -> Result<Option<Status>> {
+        let (id, handle) = (self.own(&ticket)?, &mut self.endpoint.handle);
+        if id == OpId::NONE {
+            return Ok(Some(ticket.status));
         }
-        self.endpoint.scoped.push(id);
-        self.ticket(id, Status::default())
+        match handle.begin_wait(id, timeout)? {
+            Break(status) => Ok(status),
+            Continue(()) => handle.end_wait(id, timeout)?.map(|it| Ok(it.outcome?.1)).transpose(),
+        }
+    }
+
+    #[inline]
+    fn own(&self, ticket: &Ticket) -> Result<OpId> {
+        match ticket.scope {
+            0 => Err(Error::invalid("this operation was not started by a scope")),
+            scope if scope == self.endpoint.scope => Ok(ticket.id),
+            _ => Err(Error::invalid("this operation was started by another scope")),
+        }
+    }
+
+    #[inline(always)]
+    fn enlist(&mut self, id: OpId, status: Status) -> Ticket {
+        if id != OpId::NONE {
+            if self.endpoint.scoped.len() == self.endpoint.scoped.capacity() {
+                self.make_room();
+            }
+            self.endpoint.scoped.push(id);
+        }
+        let mut ticket = Ticket::new(&self.endpoint.handle, id, status);
+        ticket.scope = self.endpoint.scope;
+        ticket
     }
 
     /// Forgets operations that have been waited for, so that a long scope does not grow.
     #[cold]
     fn make_room(&mut self) {
-        let mut ids = std::mem::take(&mut self.endpoint.scoped);
-        if let Ok(engine) = self.endpoint.observe() {
-            ids.retain(|&id| engine.protocol.exists(id));
-        }
-        ids.reserve(ids.len());
-        self.endpoint.scoped = ids;
-    }
-
-    #[cold]
-    fn give_up(&mut self, chosen: impl Fn(&Protocol, OpId) -> bool) {
-        let mut ids = std::mem::take(&mut self.endpoint.scoped);
-        if let Ok(mut engine) = self.endpoint.engine() {
-            // All at once, with no flush between them that could start a send about to be withdrawn.
-            let crate::engine::Engine { protocol, wire, .. } = &mut *engine;
-            for id in ids.extract_if(.., |&mut id| chosen(protocol, id)).collect::<Vec<_>>() {
-                protocol.withdraw(wire, id);
-                protocol.collect(id);
-            }
-            engine.flush();
-        }
-        self.endpoint.scoped = ids;
-    }
-
-    fn finish_all(&mut self) -> Result<()> {
-        self.endpoint.complete_deferred()?;
-        let mut first_error = None;
-        let mut next = 0;
-        // The list stays in the endpoint, where a drop during a callback's panic finds it.
-        while let Some(&id) = self.endpoint.scoped.get(next) {
-            let (ids, engine) = self.endpoint.scoped_and_sole();
-            if let Some(engine) = engine {
-                next += engine.protocol.collect_successes(&ids[next..]);
-                if ids.get(next) != Some(&id) {
-                    continue;
-                }
-            }
-            let outcome = self.endpoint.wait_until(
-                Wait::new("at the end of a scope", None),
-                |engine| match engine.protocol.exists(id) {
-                    false => Some(Ok(())),
-                    true => (engine.protocol.collect(id).map(|outcome| outcome.map(drop)))
-                        .or_else(|| give_up_on_failure(engine, id).map(Err)),
-                },
-                |engine| engine.protocol.is_forsaken(id),
-            )?;
-            first_error = first_error.or(outcome.and_then(Result::err));
-            next += 1;
-        }
-        self.endpoint.scoped.clear();
-        first_error.map_or(Ok(()), Err)
+        let Endpoint { handle, scoped, .. } = self.endpoint;
+        let _ = handle.with(|engine| scoped.retain(|&id| engine.exists(id)));
+        scoped.reserve(scoped.len());
     }
 }
 
 impl Drop for Scope<'_, '_> {
     #[inline]
     fn drop(&mut self) {
-        self.endpoint.deferred.reset();
-        if !self.endpoint.scoped.is_empty() {
-            self.give_up(|_, _| true);
-            self.endpoint.scoped.clear();
+        let Endpoint { handle, scoped, .. } = self.endpoint;
+        if !scoped.is_empty() {
+            let _ = handle.with(|engine| engine.abandon(scoped, false));
+            scoped.clear();
         }
     }
 }

@@ -12,7 +12,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use shm_ring::{Consumer, Mpmc, Producer, RecvError, Ring, SendError, descriptor};
 
 use super::Endpoint;
-use super::wait::Wait;
+use crate::engine::Wait;
 use crate::{Error, Group, Rank, Result};
 
 /// No wait, but unlike a `try_` call it always looks whether it is time to check for the dead.
@@ -65,7 +65,7 @@ impl Endpoint {
     /// A barrier that fails on every member if `outcome` has failed on any.
     fn agree<R>(&mut self, group: &Group, outcome: Result<R>) -> Result<R> {
         const NOBODY: u32 = u32::MAX;
-        let mut culprit = [if outcome.is_ok() { NOBODY } else { self.rank.0 }];
+        let mut culprit = [if outcome.is_ok() { NOBODY } else { self.rank().0 }];
         let reduced = self.allreduce(group, &mut culprit, u32::min);
         let value = outcome?;
         reduced?;
@@ -138,10 +138,10 @@ impl<T: Pod> WorkQueue<T> {
     ) -> Result<R> {
         // A rank that has finished pushing always gets an answer, once the others have gone.
         let node = self.producer.is_some().then(|| self.node.clone());
-        let outcome = ep.wait_until(
-            Wait { silent: true, ..Wait::new(what, None) },
+        let outcome = ep.handle.wait_until(
+            Wait::new(what, None),
             |_| attempt(self),
-            |engine| node.as_ref().is_some_and(|node| engine.protocol.is_alone(None, Some(node))),
+            |engine| node.as_ref().is_some_and(|node| engine.is_alone_in(node)),
         );
         if let Err(Error::Deadlock(_)) = outcome {
             // The last of the others may have just pushed, popped, or died with a slot.

@@ -2,10 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use super::TICK;
-
-/// Polls between looks at the clock while spinning.
-const SPINS_PER_CLOCK: u32 = 256;
 /// Until when an idle wait spins, and until when it yields, if there is a CPU for every rank.
 const ROOMY: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(5));
 /// The same if there is not.
@@ -19,7 +15,7 @@ const YIELDLESS: Duration = Duration::from_millis(50);
 
 /// Who else wants this rank's CPU.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Competition {
+pub(super) struct Competition {
     /// The machine has more ranks than CPUs for them, though most may be asleep.
     pub crowded: bool,
     /// Another task was waiting at the last yield. It may be the very one that we wait for, so
@@ -53,69 +49,44 @@ impl Competition {
 }
 
 /// What to do before the next poll.
-pub(crate) enum Pause {
+pub(super) enum Pause {
     Spin,
     Yield,
-    /// For no longer than this.
-    Sleep(Duration),
+    Sleep,
     /// Report a stall. A wait is told this once at most.
     Report,
-    /// The deadline has passed.
-    GiveUp,
 }
 
-pub(crate) struct Backoff {
-    competition: Competition,
-    spins_left: u32,
+#[derive(Default)]
+pub(super) struct Backoff {
     idle_since: Option<Instant>,
-    deadline: Option<Instant>,
     reported: bool,
 }
 
 impl Backoff {
-    #[inline]
-    pub fn new(competition: Competition, deadline: Option<Instant>) -> Self {
-        let spins = !competition.contended && deadline.is_none();
-        let spins_left = if spins { SPINS_PER_CLOCK } else { 0 };
-        Self { competition, spins_left, idle_since: None, deadline, reported: false }
-    }
-
-    /// The pause after a poll that has, or has not, `moved` anything.
-    #[inline]
-    pub fn after(&mut self, moved: bool, stall_report: Duration) -> Pause {
+    /// The pause after some polls that have, or have not, `moved` anything.
+    pub fn after(
+        &mut self,
+        moved: bool,
+        now: Instant,
+        competition: Competition,
+        stall_report: Duration,
+    ) -> Pause {
         if moved {
             self.idle_since = None;
-        }
-        if self.spins_left > 0 {
-            self.spins_left -= 1;
             return Pause::Spin;
         }
-        self.by_the_clock(moved, stall_report)
-    }
-
-    /// Puts off the next sleep.
-    pub fn stay_awake(&mut self) {
-        self.idle_since = None;
-    }
-
-    #[cold]
-    fn by_the_clock(&mut self, moved: bool, stall_report: Duration) -> Pause {
-        let now = Instant::now();
-        let left = self.deadline.map_or(TICK, |deadline| deadline - now);
         let idle = now - *self.idle_since.get_or_insert(now);
-        let (spin_until, yield_until) = if self.competition.crowded { CROWDED } else { ROOMY };
-        if left.is_zero() {
-            Pause::GiveUp
-        } else if moved || idle < spin_until && !self.competition.contended {
-            self.spins_left = Self::new(self.competition, self.deadline).spins_left;
+        let (spin_until, yield_until) = if competition.crowded { CROWDED } else { ROOMY };
+        if idle < spin_until && !competition.contended {
             Pause::Spin
-        } else if idle < yield_until && self.competition.may_yield(now) {
+        } else if idle < yield_until && competition.may_yield(now) {
             Pause::Yield
         } else if !self.reported && !stall_report.is_zero() && idle >= stall_report {
             self.reported = true;
             Pause::Report
         } else {
-            Pause::Sleep(left.min(TICK))
+            Pause::Sleep
         }
     }
 }

@@ -1,54 +1,72 @@
-//! Closing: give up whatever is unfinished, and stay only until what has completed is delivered.
+//! Waiting for sends to complete, and leaving the job.
 
-use super::{Backoff, Engine, Pause, print};
+use super::handle::Owner;
+use super::inspect::print;
+use super::{Engine, Handle, OpId, Wait};
 use crate::transport::Transport;
 use crate::{Error, Result};
 
-impl Engine {
-    /// Fails if a peer is lost while this rank waits to deliver to it.
+impl Handle {
+    /// Waits until every send so far has completed, and reports those that have failed unseen.
+    pub fn flush(&mut self) -> Result<()> {
+        let sends = self.with(|engine| {
+            engine.adopt_orphans();
+            engine.protocol.unfinished_sends()
+        })?;
+        self.wait_for_each(sends, "in a flush")?;
+        self.with(|engine| {
+            engine.adopt_orphans();
+            engine.protocol.take_undelivered()
+        })?
+    }
+
+    /// Gives up this handle. With the last, the rank delivers its sends and leaves the job.
     pub fn close(&mut self) -> Result<()> {
-        if std::mem::replace(&mut self.closed, true) {
+        self.unshare()?;
+        if matches!(self.owner, Owner::Gone) {
             return Ok(());
         }
-        self.protocol.withdraw_all(&mut self.wire);
-        if self.settings.stats {
-            let (rank, snapshot) = (self.rank, self.snapshot());
-            let (shm, fabric) = (snapshot.shm.sent, snapshot.fabric.sent);
-            print(&format!("nearwire: rank {rank} sent shm={shm} fabric={fabric}\n"));
-        }
-        // The transports, dropped unclosed, tell the peers that this rank has failed.
-        if std::thread::panicking() {
-            return Ok(());
-        }
-        let known = self.protocol.failures().len();
-        self.settle();
-        self.wire.close();
-        let mut lost = self.protocol.failures()[known..].iter();
-        let lost = lost.find(|failure| {
-            !self.wire.shm.reaches(failure.rank) && self.protocol.has_sent_to(failure.rank)
-        });
-        lost.map_or(Ok(()), |failure| Err(Error::PeerFailed(failure.clone())))
-    }
-
-    fn settle(&mut self) {
-        let mut backoff = Backoff::new(self.competition, None);
-        self.flush();
-        while self.protocol.has_output() || !self.wire.settled() {
-            let moved = self.progress();
-            self.protocol.drop_needless_output();
-            self.flush();
-            match backoff.after(moved, self.settings.stall_report) {
-                Pause::Spin | Pause::GiveUp => {}
-                Pause::Yield => std::thread::yield_now(),
-                Pause::Report => self.report_stall("to deliver its last messages"),
-                Pause::Sleep(limit) => self.wire.nap(limit),
+        // After a panic the transports are dropped unclosed, which tells the peers of a failure.
+        let outcome = if std::thread::panicking() { Ok(()) } else { self.deliver_and_leave() };
+        self.with(|engine| {
+            engine.protocol.leave(&mut engine.wire);
+            if engine.settings.stats {
+                let (rank, snapshot) = (engine.rank, engine.snapshot());
+                let (shm, fabric) = (snapshot.shm.sent, snapshot.fabric.sent);
+                print(&format!("nearwire: rank {rank} sent shm={shm} fabric={fabric}\n"));
             }
-        }
+        })?;
+        self.owner = Owner::Gone;
+        outcome
     }
-}
 
-impl Drop for Engine {
-    fn drop(&mut self) {
-        let _ = self.close();
+    fn deliver_and_leave(&mut self) -> Result<()> {
+        const WHAT: &str = "to deliver its last messages";
+        let (sends, known_failures) = self.with(|engine| {
+            engine.callbacks.disabled = true;
+            engine.adopt_orphans();
+            (engine.protocol.begin_close(&mut engine.wire), engine.protocol.failures().len())
+        })?;
+        self.wait_for_each(sends, WHAT)?;
+        let is_settled = |engine: &mut Engine| {
+            engine.protocol.leave(&mut engine.wire);
+            engine.flush();
+            (!engine.protocol.has_output() && engine.wire.settled()).then_some(())
+        };
+        self.wait_until(Wait::new(WHAT, None), is_settled, |_| false)?;
+        self.with(|engine| {
+            let Engine { protocol, wire, rank, .. } = engine;
+            wire.close();
+            tracing::info!(rank = rank.0, "left the job");
+            protocol.take_undelivered()?;
+            let mut lost = protocol.failures()[known_failures..].iter();
+            let lost = lost.find(|it| !wire.shm.reaches(it.rank) && protocol.has_sent_to(it.rank));
+            lost.map_or(Ok(()), |failure| Err(Error::PeerFailed(failure.clone())))
+        })?
+    }
+
+    fn wait_for_each(&mut self, ops: Vec<OpId>, what: &'static str) -> Result<()> {
+        ops.into_iter()
+            .try_for_each(|id| self.wait_any([id].into_iter(), Wait::new(what, None)).map(drop))
     }
 }

@@ -1,197 +1,353 @@
 //! The progress engine: the protocol joined to the transports, and driven by whoever polls.
-#![forbid(unsafe_code)]
+//!
+//! An [`Engine`] posts, polls and collects, and never waits. Front ends reach it through a
+//! [`Handle`], which takes the lock if threads share the engine, waits, and runs callbacks.
 
 mod backoff;
+mod blocking;
 mod callbacks;
+mod clock;
 mod close;
-mod express;
+mod handle;
+mod inspect;
 pub(crate) mod startup;
+mod threads;
+mod wait;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, Timespec, clock_gettime};
-
-pub(crate) use backoff::{Backoff, Competition, Pause};
-pub(crate) use callbacks::{Callbacks, Handler, Orphans, Work};
+pub(crate) use handle::Handle;
+pub(crate) use threads::Signals;
+pub(crate) use wait::Wait;
 
 use crate::bootstrap::Bootstrap;
 use crate::buffer::Region;
-use crate::envelope::Context;
-use crate::protocol::{Held, Label, Mode, OpId, Protocol, Selector, Snapshot, Target};
-use crate::transport::{Awaited, Connections, Transport};
-use crate::{Error, Rank, Result, Settings};
+use crate::envelope::Pattern;
+use crate::group::{Address, Selector};
+pub(crate) use crate::protocol::{Completion, Held, Landing, Listener, Mode, OpId};
+use crate::protocol::{InlineReceive, Protocol};
+use crate::transport::{Block, Connections, Transport};
+use crate::{Rank, Result, Settings, Status};
 
-/// How often slow things are looked after, and so the longest nap.
-pub(crate) const TICK: Duration = Duration::from_millis(100);
-const POLLS_PER_CLOCK: u32 = 64;
+/// The longest payload whose send is inlined. It shares a cache line with its header.
+const SHORTEST: usize = 32;
+/// The most polls between two looks at a precise clock, while a wait spins.
+const SPINS: u32 = 256;
+/// The most unwanted messages that one probe which does not wait goes past.
+const PROBE_DEPTH: usize = 64;
 
 pub(crate) struct Engine {
-    pub protocol: Protocol,
-    pub wire: Connections,
-    pub callbacks: Callbacks,
-    pub orphans: Arc<Orphans>,
-    pub settings: Settings,
-    pub rank: Rank,
-    pub size: u32,
-    /// The ranks that share this one's segment.
-    pub node: Vec<Rank>,
-    pub competition: Competition,
-    /// Peers that no operation names, but that the program has asked about since the last tick.
-    pub asked_about: Awaited,
-    polls: u32,
-    express_left: u32,
-    coarse_time: Timespec,
-    next_tick: Instant,
-    last_long_send: OpId,
+    protocol: Protocol,
+    wire: Connections,
+    signals: Arc<Signals>,
+    callbacks: callbacks::Callbacks,
+    threads: threads::Threads,
+    clock: clock::Clock,
+    competition: backoff::Competition,
+    settings: Settings,
+    rank: Rank,
+    /// The latest send that was not complete when it had been posted.
+    last_send: OpId,
     contexts_founded: u64,
-    closed: bool,
     /// Held until close, unless the fabric has it.
     _bootstrap: Option<Box<dyn Bootstrap>>,
 }
 
 impl Engine {
-    /// One bounded round of work on every transport. Returns whether anything moved.
-    #[inline]
-    pub fn poll(&mut self) -> bool {
-        self.adopt_orphans();
-        let moved = self.wire.poll(&mut self.protocol) | self.protocol.flush(&mut self.wire);
-        self.polls = self.polls.wrapping_add(1);
-        if self.polls.is_multiple_of(POLLS_PER_CLOCK) { self.watch_clock() | moved } else { moved }
-    }
-
-    /// As [`poll`](Self::poll), for a caller that may have been away for any length of time.
-    #[inline]
-    pub fn progress(&mut self) -> bool {
-        self.watch_clock() | self.poll()
-    }
-
-    /// Ticks if it is time to. The coarse clock costs a few nanoseconds, and no system call.
-    #[inline]
-    pub fn watch_clock(&mut self) -> bool {
-        let coarse_time = clock_gettime(ClockId::MonotonicCoarse);
-        std::mem::replace(&mut self.coarse_time, coarse_time) != coarse_time && self.tick_if_due()
-    }
-
-    #[cold]
-    fn tick_if_due(&mut self) -> bool {
-        self.wire.hurry();
-        let now = Instant::now();
-        // A nap lasts a whole tick, and the next must be due when it ends.
-        if now + TICK / 10 < self.next_tick {
-            return false;
+    /// Posts a send. Returns `OpId::NONE` if it is complete already.
+    #[inline(always)]
+    pub fn post_send(&mut self, to: &Address, payload: &Region, mode: Mode) -> OpId {
+        // Only for the shortest messages is the code worth its size at every call.
+        if payload.len() <= SHORTEST && mode != Mode::Synchronous && self.inject(to, payload) {
+            return OpId::NONE;
         }
-        self.next_tick = now + TICK;
-        let mut awaited = Awaited::default();
-        if self.wire.fabric.is_some() {
-            awaited = self.protocol.awaited();
-            awaited.anyone |= std::mem::take(&mut self.asked_about.anyone);
-            awaited.ranks.append(&mut self.asked_about.ranks);
-            awaited.ranks.sort_unstable();
-            awaited.ranks.dedup();
+        self.post_any_send(*to, *payload, mode)
+    }
+
+    #[inline(never)]
+    fn post_any_send(&mut self, to: Address, payload: Region, mode: Mode) -> OpId {
+        if mode != Mode::Synchronous && self.inject(&to, &payload) {
+            return OpId::NONE;
         }
-        self.adopt_orphans();
-        let before = self.protocol.epoch();
-        self.wire.tick(now, &awaited, &mut self.protocol);
-        self.protocol.trim();
-        self.flush() | (self.protocol.epoch() != before)
+        self.start_send(to, payload, mode, None)
     }
 
-    /// Has the fabric watch `source` for a while, as it would for a pending receive.
-    pub fn ask_about(&mut self, source: Option<Rank>) {
-        match source {
-            _ if self.wire.fabric.is_none() => {}
-            None => self.asked_about.anyone = true,
-            Some(rank) if rank == self.rank || self.asked_about.ranks.contains(&rank) => {}
-            Some(rank) => self.asked_about.ranks.push(rank),
+    /// The first step of every send: completes a short one here and now, or else does nothing.
+    #[inline(always)]
+    pub fn inject(&mut self, to: &Address, payload: &Region) -> bool {
+        // Only shared memory has instant links.
+        self.protocol.inject(&mut self.wire.shm, to, payload)
+    }
+
+    /// As [`post_send`](Self::post_send), for a block that the operation keeps or hands over.
+    fn post_loan(&mut self, to: &Address, block: Block) -> OpId {
+        // SAFETY: the block's bytes do not move with it, and it lasts as long as the operation.
+        let payload = &unsafe { Region::of(block.bytes()) };
+        if self.wire.shm.pools.is_own(&block) {
+            return self.start_send(*to, *payload, Mode::Buffered, Some(block));
         }
+        let id = self.post_send(to, payload, Mode::Buffered);
+        self.keep_with(id, Box::new(block));
+        id
     }
 
-    #[inline]
-    pub fn flush(&mut self) -> bool {
-        self.protocol.flush(&mut self.wire)
-    }
-
-    /// Starts a send to a rank that exists. `shown` is the sender in its status.
-    pub fn send(
+    #[inline(never)]
+    fn start_send(
         &mut self,
-        (to, shown): (Rank, Rank),
-        label: Label,
+        to: Address,
+        payload: Region,
         mode: Mode,
-        payload: (Region, Held),
+        loan: Option<Block>,
     ) -> OpId {
-        self.adopt_orphans();
-        if self.protocol.is_short_of_credit(to, label.len) {
+        // A program that only sends still needs its credit back, and its dropped buffers freed.
+        if self.signals.has_orphans() || self.protocol.is_short_of_credit(to.to, payload.len()) {
             self.wire.hurry();
             self.poll();
         }
-        let id = self.protocol.send(&mut self.wire, (to, shown), label, mode, payload);
+        let id = self.protocol.start_send(&mut self.wire, &to, &payload, mode, loan);
         self.flush();
-        // The long send before this may have been pulled by now, and can move while the program works.
-        if label.len > self.settings.eager_limit
-            && !self.protocol.is_finished(std::mem::replace(&mut self.last_long_send, id))
+        // The long send before this may have its CTS by now, and can move while the program works.
+        if payload.len() > self.settings.eager_limit
+            && !self.protocol.is_finished(std::mem::replace(&mut self.last_send, id))
         {
             self.poll();
         }
         id
     }
 
+    /// Posts a receive, a probe or a claim.
     #[inline(always)]
-    pub fn receive(&mut self, selector: &Selector<'_>, buffer: Region, target: Target) -> OpId {
-        let id = self.protocol.receive(selector, buffer, target);
+    pub fn post_recv(&mut self, selector: &Selector<'_>, landing: Landing) -> OpId {
+        let id = self.protocol.post_recv(selector, landing);
         self.flush();
         id
     }
 
-    /// Starts a persistent receive.
-    pub fn subscribe(
+    /// Receives into `buffer` if the message comes within a moment, and otherwise gives the
+    /// receive's operation.
+    #[inline(never)]
+    fn recv(&mut self, selector: &Selector<'_>, buffer: &Region) -> Result<Status, OpId> {
+        let peer = self.ring_for(selector.pattern.source);
+        let has_other_work =
+            self.clock.count_poll() || self.signals.has_orphans() || self.has_callbacks_due();
+        let mut polls =
+            if has_other_work || self.protocol.has_answer_for(selector) { 0 } else { SPINS };
+        while polls > 0 {
+            let mut receive = InlineReceive::new(&mut self.protocol, selector, buffer);
+            if self.wire.poll_peer(peer, &mut receive) {
+                let outcome = receive.outcome();
+                self.flush();
+                match outcome {
+                    Ok(status) => return Ok(status),
+                    Err(OpId::NONE) => break,
+                    Err(id) => return self.spin_on(id).ok_or(id),
+                }
+            }
+            // Work elsewhere needs the receive posted, and a frame in this ring does not.
+            let may_go_on =
+                !self.is_interrupted() && (self.is_idle() || self.wire.shm.has_input(peer));
+            polls = if may_go_on { polls - 1 } else { 0 };
+        }
+        self.post_and_spin(selector, buffer)
+    }
+
+    #[inline(never)]
+    fn post_and_spin(&mut self, selector: &Selector<'_>, buffer: &Region) -> Result<Status, OpId> {
+        let id = self.post_recv(selector, Landing::buffer(*buffer));
+        self.spin_on(id).ok_or(id)
+    }
+
+    /// Starts a persistent receive, whose messages come to the completion queue under `word`.
+    pub fn subscribe(&mut self, selector: &Selector<'_>, landing: Landing, word: u64) -> OpId {
+        let id = self.protocol.subscribe(selector, landing, word);
+        self.flush();
+        id
+    }
+
+    /// Whether a poll is known to have nothing to do.
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        !self.signals.has_orphans() && !self.protocol.has_output() && self.wire.is_idle()
+    }
+
+    /// One bounded round of work on every transport. Returns whether anything moved.
+    #[inline(never)]
+    fn poll(&mut self) -> bool {
+        self.adopt_orphans();
+        self.wire.poll(&mut self.protocol) | self.flush()
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) -> bool {
+        self.protocol.flush(&mut self.wire)
+    }
+
+    /// As [`poll`](Self::poll), for a caller that may have been away for any length of time.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        let moved = !self.is_idle() && self.poll();
+        self.count_progress(moved)
+    }
+
+    /// Polls up to `polls` times, until something that a caller waits for has finished. It tries
+    /// `peer`'s ring first, and goes no further if that is enough. Returns whether anything moved.
+    #[inline(never)]
+    fn spin(&mut self, peer: Option<Rank>, mut polls: u32) -> bool {
+        let peer = self.ring_for(peer);
+        let (served, mut moved) = (self.protocol.served(), false);
+        loop {
+            if self.clock.count_poll() || self.signals.has_orphans() {
+                moved |= self.look_at_clock() | self.poll();
+            } else if self.wire.poll_peer(peer, &mut self.protocol) {
+                moved = true;
+            }
+            if self.protocol.served() != served {
+                return self.flush() | moved;
+            }
+            moved |= !self.is_idle() && self.poll();
+            polls -= 1;
+            if polls == 0
+                || self.is_interrupted()
+                || self.has_callbacks_due()
+                || self.protocol.served() != served
+            {
+                return moved;
+            }
+        }
+    }
+
+    /// The rank whose ring a wait for `peer` looks at first. This rank itself has none.
+    #[inline(always)]
+    fn ring_for(&self, peer: Option<Rank>) -> Rank {
+        peer.or_else(|| self.wire.shm.only_hot_ring()).unwrap_or(self.rank)
+    }
+
+    /// Whether something else needs this CPU or the lock, so that a wait should not spin.
+    #[inline(always)]
+    fn is_interrupted(&self) -> bool {
+        self.competition.contended || self.signals.is_lock_wanted()
+    }
+
+    /// Spins for a moment, and collects `id` if that has led to its plain success.
+    #[inline(never)]
+    fn spin_on(&mut self, id: OpId) -> Option<Status> {
+        self.watch_and_spin(id);
+        if self.has_callbacks_due() { None } else { self.protocol.collect_plain(id) }
+    }
+
+    /// Spins for a moment, unless `id` has something to report.
+    #[inline(always)]
+    fn watch_and_spin(&mut self, id: OpId) {
+        if let Some(peer) = self.protocol.watch_peer(id) {
+            self.spin(peer, SPINS);
+        }
+    }
+
+    /// Polls until a probe would have an answer at once, or nothing moves. Returns whether it would.
+    fn look_for(&mut self, selector: &Selector<'_>) -> bool {
+        self.clock.note_probe(selector.pattern.source);
+        for _ in 0..PROBE_DEPTH {
+            if self.protocol.has_answer_for(selector) {
+                return true;
+            }
+            self.protocol.want_one_message();
+            if !self.progress() {
+                return false;
+            }
+        }
+        self.protocol.has_answer_for(selector)
+    }
+
+    /// Looks for a message up to `looks` times, and receives it if all of it is here and fits.
+    #[cfg(feature = "capi")]
+    pub fn try_recv(
         &mut self,
         selector: &Selector<'_>,
-        items: Region,
-        target: Target,
-        handler: Handler,
-    ) -> OpId {
-        let id = self.receive(selector, items, target);
-        self.callbacks.subscribe(id, handler, &mut self.protocol);
-        id
+        buffer: Region,
+        looks: u32,
+    ) -> Option<Status> {
+        (0..looks).find(|_| self.look_for(selector))?;
+        self.protocol.has_whole_message_for(&selector.pattern, buffer.len()).then(|| {
+            let id = self.post_recv(selector, Landing::buffer(buffer));
+            self.protocol.collect_plain(id)
+        })?
     }
 
-    /// Finishes `id` now and forgets it, so that its buffer is free.
-    pub fn abandon(&mut self, id: OpId) {
-        self.protocol.withdraw(&mut self.wire, id);
-        self.protocol.collect(id);
-        self.flush();
+    /// The outcome of `id`, or else a failure that it has to report and outlives.
+    pub fn take_news(&mut self, id: OpId) -> Option<Completion> {
+        self.protocol.take_news(id, false)
     }
 
-    /// A context that no rank has made or will make.
-    pub fn found_context(&mut self) -> Result<Context> {
-        self.contexts_founded += 1;
-        Context::founded(self.rank, self.contexts_founded)
-            .ok_or_else(|| Error::system("this rank has made all the groups that it can"))
+    /// Has the completion queue report on `id` under `word`.
+    #[cfg(feature = "capi")]
+    #[inline]
+    pub fn report(&mut self, id: OpId, word: u64) {
+        self.protocol.listen(id, Listener::Queue, word);
     }
 
-    pub fn snapshot(&self) -> Snapshot {
-        self.protocol.snapshot(|rank| (rank != self.rank).then(|| self.wire.route(rank)))
-    }
-
-    /// Says on stderr, in one write, what a wait that has stalled is waiting for.
-    pub fn report_stall(&self, what: &str) {
-        let (rank, after) = (self.rank, self.settings.stall_report);
-        let snapshot = self.snapshot();
-        print(&format!(
-            "nearwire: rank {rank} has waited {after:?} {what} with no progress\n{snapshot}\n"
-        ));
+    /// An operation for a send that needed none, so that it can be reported.
+    pub fn finished_send(&mut self, to: &Address, payload: &Region) -> OpId {
+        self.protocol.finished_send(to, payload)
     }
 
     #[inline]
-    pub fn adopt_orphans(&mut self) {
-        if self.orphans.any() {
-            self.callbacks.adopt(&self.orphans, &mut self.protocol);
+    pub fn next_completion(&mut self) -> Option<Completion> {
+        let completion = self.protocol.next_completion();
+        self.flush();
+        completion
+    }
+
+    /// Keeps `memory` for as long as `id` exists.
+    pub fn keep_with(&mut self, id: OpId, memory: Box<dyn Send>) {
+        if self.exists(id) {
+            self.protocol.keep_with(id, memory);
         }
     }
-}
 
-/// Unlike `eprint!`, this does not panic if stderr is closed.
-fn print(text: &str) {
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
+    /// Whether `id` has yet to be collected.
+    #[inline]
+    pub fn exists(&self, id: OpId) -> bool {
+        self.protocol.exists(id)
+    }
+
+    pub fn cancel(&mut self, id: OpId) -> bool {
+        self.protocol.cancel(id)
+    }
+
+    pub fn cancel_receives(&mut self, pattern: &Pattern) -> usize {
+        self.adopt_orphans();
+        self.protocol.cancel_receives(pattern)
+    }
+
+    /// Finishes operations now and forgets them, so that their buffers are free. With
+    /// `spare_matched`, those that will finish anyway go on.
+    #[cold]
+    pub fn abandon(&mut self, ids: &[OpId], spare_matched: bool) {
+        // There is no flush between them, which could start a send that is about to be withdrawn.
+        for &id in ids {
+            if self.exists(id) && !(spare_matched && self.protocol.is_matched(id)) {
+                self.protocol.withdraw(&mut self.wire, id);
+                let _ = self.protocol.collect(id);
+            }
+        }
+        self.flush();
+    }
+
+    /// A block of `len` bytes from this rank's loan pool, if there is room now.
+    #[inline]
+    pub fn lend(&mut self, len: usize) -> Result<Option<Block>> {
+        self.wire.shm.pools.lend(len)
+    }
+
+    #[inline(always)]
+    fn adopt_orphans(&mut self) {
+        if self.signals.has_orphans() {
+            self.detach_orphans();
+        }
+    }
+
+    #[cold]
+    fn detach_orphans(&mut self) {
+        self.signals.take_orphans(|id, buffer| self.protocol.detach(id, buffer));
+    }
 }

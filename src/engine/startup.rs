@@ -3,34 +3,50 @@
 //! Each step ends in an agreement, so the ranks start together or all fail with one reason.
 
 use std::collections::HashMap;
-use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
 use rustix::thread::CpuSet;
-use rustix::time::{ClockId, clock_gettime};
 
-use super::{Callbacks, Competition, Engine};
+use super::Engine;
+use super::backoff::Competition;
+use super::clock::Clock;
 use crate::bootstrap::{Bootstrap, agree};
 use crate::envelope::Context;
-use crate::protocol::{OpId, Protocol};
+use crate::protocol::{OpId, Protocol, allowance};
 use crate::transport::fabric::Fabric;
 use crate::transport::shm::meeting::{Meeting, Member};
 use crate::transport::shm::{Node, Shm};
-use crate::transport::{Awaited, Connections, Job, WIRE_VERSION};
+use crate::transport::{Connections, Job, WIRE_VERSION};
 use crate::{Error, Rank, Result, Settings, TransportKind};
 
 const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
 
-impl Engine {
-    /// Takes part in start-up only to say why this rank cannot, so that no other waits for it.
-    #[cfg(feature = "capi")]
-    pub fn decline(bootstrap: &mut dyn Bootstrap, reason: &Error) {
-        let _ = agree(bootstrap, "job", Err(reason.to_string()), found_job);
-    }
+/// Takes part in start-up only to say why this rank cannot, so that no other waits for it.
+#[cfg(feature = "capi")]
+pub(crate) fn decline(bootstrap: &mut dyn Bootstrap, reason: &Error) {
+    let _ = agree(bootstrap, "job", Err(reason.to_string()), found_job);
+}
 
-    pub fn start(settings: Settings, mut bootstrap: Box<dyn Bootstrap>) -> Result<Self> {
+impl Engine {
+    pub(super) fn start(settings: Settings, mut bootstrap: Box<dyn Bootstrap>) -> Result<Self> {
+        if let Some(level) = settings.log {
+            // This fails if the program has a subscriber of its own, which then gets the events.
+            let _ = tracing_subscriber::fmt()
+                .with_max_level(level)
+                .with_writer(std::io::stderr)
+                .try_init();
+        }
         let (job, crowded) = agree_on_job(&mut *bootstrap, &settings)?;
-        let (mut shm, node, pools) = share_node(&mut *bootstrap, &job, &settings)?;
+        let mut shm = share_node(&mut *bootstrap, &job, &settings)?;
+        let (node, rank, size) = (shm.ranks(), job.rank.0, job.size);
+        tracing::info!(
+            rank,
+            size,
+            host = &*job.host,
+            local_ranks = node.len(),
+            crowded,
+            "joined the job"
+        );
 
         let one_node = node.len() == job.size as usize;
         let fabric_first = settings.transports.first() == Some(&TransportKind::Fabric);
@@ -43,7 +59,10 @@ impl Engine {
         } else {
             match Fabric::start(bootstrap, &job, &settings) {
                 Ok(fabric) => (Some(fabric), None),
-                Err(_) if one_node => (None, None),
+                Err(error) if one_node => {
+                    tracing::warn!(rank, "using shared memory, since the fabric failed: {error}");
+                    (None, None)
+                }
                 Err(error) => return Err(error),
             }
         };
@@ -52,25 +71,27 @@ impl Engine {
             Some(fabric) => node.iter().for_each(|&local| fabric.leave_out(local)),
             None => {}
         }
+        let provider = fabric.as_ref().map(Fabric::provider);
+        let shared_memory = provider.is_none() || !fabric_first;
+        tracing::info!(rank, shared_memory, provider, "chose the transports");
 
         Ok(Self {
-            protocol: Protocol::new(job.rank, job.size, job.allowance, settings.eager_limit, pools),
+            protocol: Protocol::new(
+                job.rank,
+                size,
+                settings.unexpected_budget as u64,
+                settings.eager_limit,
+            ),
             wire: Connections::new(shm, fabric),
-            callbacks: Callbacks::default(),
-            orphans: Default::default(),
+            signals: Default::default(),
+            callbacks: Default::default(),
+            threads: Default::default(),
+            clock: Clock::new(size),
+            competition: Competition::new(crowded),
             settings,
             rank: job.rank,
-            size: job.size,
-            node,
-            competition: Competition::new(crowded),
-            asked_about: Awaited::default(),
-            polls: 0,
-            express_left: 0,
-            coarse_time: clock_gettime(ClockId::MonotonicCoarse),
-            next_tick: Instant::now(),
-            last_long_send: OpId::NONE,
+            last_send: OpId::NONE,
             contexts_founded: 0,
-            closed: false,
             _bootstrap: bootstrap,
         })
     }
@@ -144,7 +165,7 @@ fn agree_on_job(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<(J
         .ok_or_else(|| Error::startup("rank 0's description of the job is malformed"))?;
     let key = settings.job_key.as_ref().map_or(random_key, |key| digest(key.as_bytes()));
     let host = rustix::system::uname().nodename().to_string_lossy().into();
-    let allowance = settings.unexpected_budget as u64 / u64::from(size - 1).max(1);
+    let allowance = allowance(settings.unexpected_budget as u64, size);
     Ok((Job { rank, size, id, key, host, allowance }, crowded))
 }
 
@@ -187,11 +208,7 @@ pub(crate) fn read_verdict(verdict: &[u8], rank: Rank) -> Option<([u128; 2], boo
 }
 
 /// A rank that may not use shared memory is a node by itself, with a segment for its loans.
-fn share_node(
-    bootstrap: &mut dyn Bootstrap,
-    job: &Job,
-    settings: &Settings,
-) -> Result<(Shm, Vec<Rank>, crate::loan::Pools)> {
+fn share_node(bootstrap: &mut dyn Bootstrap, job: &Job, settings: &Settings) -> Result<Shm> {
     let me = Member::new(job, settings);
     let meeting = if job.size > 1 && settings.transports.contains(&TransportKind::Shm) {
         Meeting::begin(job, digest(settings.node.as_deref().unwrap_or_default().as_bytes()), &me)
@@ -203,10 +220,7 @@ fn share_node(
         .and_then(|meeting| meeting.finish(job, me))
         .map_err(|error| Error::system(format!("cannot share memory on {}: {error}", job.host)))
         .and_then(|(roster, segment)| Node::attach(roster, segment, job.rank))
-        .and_then(|node| {
-            let (ranks, pools) = (node.ranks(), node.pools()?);
-            Ok((Shm::new(node, job)?, ranks, pools))
-        });
+        .and_then(|node| Shm::new(node, job));
     let ballot = shared.as_ref().map(|_| Vec::new()).map_err(Error::to_string);
     agree(bootstrap, "node", ballot, |_| Ok(Vec::new()))?;
     shared

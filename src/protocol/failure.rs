@@ -1,12 +1,13 @@
-//! Peers that close or fail: which operations end, who is told, and which waits are hopeless.
+//! Peers that close or fail: which operations end, who is told, and which waits can never end.
 
 use std::sync::Arc;
 
 use super::Protocol;
-use super::operation::{Notice, OpId, Selector, State};
+use super::message::cost;
+use super::operation::{OpId, Operation, State};
 use super::peer::{Peer, PeerState};
 use crate::envelope::Context;
-use crate::transport::{Awaited, Departure, Transport};
+use crate::transport::{Departure, Transport};
 use crate::{Error, Failure, Group, Rank};
 
 impl Protocol {
@@ -25,125 +26,132 @@ impl Protocol {
         if peer.error().is_some() {
             return;
         }
-        let closed = how == Departure::Closed;
+        self.any_departure = true;
         let error = match how {
             Departure::Closed => Error::PeerClosed { rank, host },
-            Departure::Failed(cause) => {
-                let failure = Arc::new(Failure { rank, host, cause });
-                self.failures.push(failure.clone());
-                self.ops.notices.push_back(Notice::PeerFailed);
-                Error::PeerFailed(failure)
-            }
+            Departure::Failed(cause) => Error::PeerFailed(Arc::new(Failure { rank, host, cause })),
         };
-        let Peer { held, listed, messages_sent, messages_received, .. } = *peer;
-        let state = PeerState::Gone(error.clone());
-        *peer = Peer { state, held, listed, messages_sent, messages_received, ..Peer::default() };
-        if closed {
-            self.pools.note_closed(rank);
-        }
-        #[cfg(feature = "capi")]
-        if !closed {
-            self.alert_host();
-        }
+        let Peer { window, in_backlog, messages_sent, messages_received, .. } = *peer;
+        let held = peer.held - peer.assembly.as_ref().map_or(0, |it| cost(it.label.len));
+        let (state, owed) = (PeerState::Gone(error.clone().into()), window - held);
+        *peer = Peer {
+            state,
+            window,
+            held,
+            owed,
+            in_backlog,
+            messages_sent,
+            messages_received,
+            ..Peer::default()
+        };
+        self.budget.waiting.retain(|&other| other != rank);
+        self.settle(rank);
 
-        for (id, state) in self.operations_with(rank) {
-            if let State::Posted(slot) = state {
-                self.posted.remove(slot);
-            }
-            self.ops.fail(id, error.clone());
+        for id in self.ops.select(|op| op.peer() == Some(rank)) {
+            self.fail(id, error.clone());
+        }
+        let Error::PeerFailed(failure) = error else {
+            return tracing::debug!(rank = self.me.0, "{error}");
+        };
+        tracing::error!(rank = self.me.0, "{failure}");
+        self.failures.push(failure);
+        self.counts.served = self.counts.served.wrapping_add(1);
+        for id in self.ops.select(is_pending_wildcard) {
+            self.notify(id);
         }
     }
 
     /// Treats a peer that the transport still has as failed.
     pub(super) fn expel(&mut self, wire: &mut impl Transport, rank: Rank, cause: &str) {
-        for (id, state) in self.operations_with(rank) {
-            if state == State::Placed {
-                wire.recall(id.0);
-            }
+        for id in self.ops.select(|op| op.peer() == Some(rank) && op.state == State::Placed) {
+            wire.recall(id.0);
         }
         wire.disown(rank);
         self.on_departure(rank, wire.host(rank), Departure::Failed(cause.into()));
     }
 
-    fn operations_with(&self, rank: Rank) -> Vec<(OpId, State)> {
-        let with_rank = self.ops.unfinished().filter(|(_, op)| op.peer == Some(rank));
-        with_rank.map(|(id, op)| (id, op.state)).collect()
-    }
-
-    /// The peers that unfinished work depends on.
-    pub fn awaited(&self) -> Awaited {
-        let mut awaited = Awaited { ranks: self.listed.clone(), anyone: false };
-        for (_, op) in self.ops.unfinished() {
-            match op.peer {
-                None => awaited.anyone = true,
-                Some(rank) if rank == self.me || awaited.ranks.last() == Some(&rank) => {}
-                Some(rank) => awaited.ranks.push(rank),
+    /// Fails a new receive that nothing can match. One from any source starts after the failures
+    /// that its context has already reported.
+    #[cold]
+    pub(super) fn check_new_receive(&mut self, id: OpId) {
+        let pattern = self.ops[id].pattern;
+        match pattern.source {
+            _ if pattern.context.is_claimed() => {
+                self.fail(
+                    id,
+                    Error::invalid("the claimed message was already received, or has another tag"),
+                );
             }
-        }
-        awaited
-    }
-
-    /// A new wildcard starts after the failures that its context has already been told of.
-    #[inline]
-    pub(super) fn told_in(&self, context: Context) -> usize {
-        if self.failures.is_empty() { 0 } else { self.told.get(&context).copied().unwrap_or(0) }
-    }
-
-    /// Whether `id` is a pending wildcard with a failure to report.
-    #[inline]
-    pub fn has_failure_for(&self, id: OpId) -> bool {
-        !self.failures.is_empty() && self.untold_to(id).is_some()
-    }
-
-    /// The next failure that the pending wildcard `id` has not reported.
-    #[inline]
-    pub fn take_failure_for(&mut self, id: OpId) -> Option<Error> {
-        if self.failures.is_empty() {
-            return None;
-        }
-        let nth = self.untold_to(id)?;
-        self.ops[id].told = nth + 1;
-        Some(self.tell(self.ops[id].context, nth))
-    }
-
-    /// Ends the pending wildcard `id` with the next failure, if there is one.
-    pub fn end_on_failure(&mut self, id: OpId) {
-        if let Some(error) = self.take_failure_for(id)
-            && self.cancel(id)
-        {
-            self.ops[id].error = Some(error);
+            Some(rank) => {
+                if let Some(error) = self.peers[rank.index()].error() {
+                    self.fail(id, error.clone());
+                }
+            }
+            None if self.failures.is_empty() => {}
+            None => self.ops.extra_mut(id).reported = self.reported_in(pattern.context),
         }
     }
 
-    pub(super) fn failure_for_probe(&mut self, selector: &Selector<'_>) -> Option<Error> {
-        let context = selector.pattern.source.is_none().then_some(selector.pattern.context)?;
-        let nth = self.next_failure(self.told_in(context), selector.group)?;
-        Some(self.tell(context, nth))
+    /// Whether `id` is a pending receive from any source that has a failure to report.
+    #[inline(always)]
+    pub(super) fn has_failure_for(&self, id: OpId) -> bool {
+        !self.failures.is_empty() && self.unreported_by(id).is_some()
     }
 
-    fn untold_to(&self, id: OpId) -> Option<usize> {
-        let op = self
-            .ops
-            .get(id)
-            .filter(|op| matches!(op.state, State::Posted(_)) && op.peer.is_none())?;
-        self.next_failure(op.told, op.group.as_ref())
+    /// Whether a new receive that finds no message would have an error to report.
+    #[cold]
+    pub(super) fn has_error_for(
+        &self,
+        context: Context,
+        source: Option<Rank>,
+        group: Option<&Group>,
+    ) -> bool {
+        match source {
+            _ if context.is_claimed() => true,
+            Some(rank) => self.peers[rank.index()].error().is_some(),
+            None => self.next_failure(self.reported_in(context), group).is_some(),
+        }
     }
 
-    fn next_failure(&self, told: usize, group: Option<&Group>) -> Option<usize> {
+    /// The next failure that the pending receive `id` has not reported.
+    pub(super) fn take_failure_for(&mut self, id: OpId) -> Option<Error> {
+        let nth = self.unreported_by(id)?;
+        self.ops.extra_mut(id).reported = nth + 1;
+        let reported = self.reported.entry(self.ops[id].pattern.context).or_default();
+        *reported = (*reported).max(nth + 1);
+        Some(Error::PeerFailed(self.failures[nth].clone()))
+    }
+
+    fn reported_in(&self, context: Context) -> usize {
+        self.reported.get(&context).copied().unwrap_or(0)
+    }
+
+    #[inline(never)]
+    fn unreported_by(&self, id: OpId) -> Option<usize> {
+        self.ops.get(id).filter(|op| is_pending_wildcard(op))?;
+        let extra = self.ops.extra(id);
+        self.next_failure(extra.map_or(0, |it| it.reported), extra.and_then(|it| it.group.as_ref()))
+    }
+
+    fn next_failure(&self, reported: usize, group: Option<&Group>) -> Option<usize> {
         let concerns = |rank| group.is_none_or(|group| group.rank_of(rank).is_some());
-        (told..self.failures.len()).find(|&nth| concerns(self.failures[nth].rank))
+        (reported..self.failures.len()).find(|&nth| concerns(self.failures[nth].rank))
     }
 
-    fn tell(&mut self, context: Context, nth: usize) -> Error {
-        let told = self.told.entry(context).or_default();
-        *told = (*told).max(nth + 1);
-        Error::PeerFailed(self.failures[nth].clone())
+    /// The unfinished operations.
+    pub fn pending(&self) -> Vec<OpId> {
+        self.ops.select(|_| true)
+    }
+
+    /// The peers that unfinished work depends on, with repeats. `None` stands for any rank.
+    pub fn awaited(&self) -> impl Iterator<Item = Option<Rank>> {
+        self.backlog.iter().copied().map(Some).chain(self.ops.unfinished().map(Operation::peer))
     }
 
     /// Whether no other rank can ever finish `id`.
-    pub fn is_forsaken(&self, id: OpId) -> bool {
-        let unfinished = self.ops.get(id).filter(|op| op.state != State::Done);
-        unfinished.is_some_and(|op| self.is_alone(op.peer, op.group.as_ref()))
+    pub fn would_deadlock(&self, id: OpId) -> bool {
+        let group = self.ops.extra(id).and_then(|extra| extra.group.as_ref());
+        !self.is_finished(id) && self.is_alone(self.ops[id].peer(), group)
     }
 
     /// Whether no other rank is left among `peer`, or else `group`, or else the job.
@@ -158,4 +166,8 @@ impl Protocol {
             (None, None) => (0..self.peers.len() as u32).map(Rank).all(absent),
         }
     }
+}
+
+fn is_pending_wildcard(op: &Operation) -> bool {
+    op.state == State::Posted && op.peer().is_none()
 }

@@ -3,27 +3,22 @@
 //! A header is little-endian 64-bit words. The first holds the kind in its low byte and, where the
 //! frame begins a message, the context above it. The payload is the rest of the frame.
 
+use super::deadlock::Lap;
 use super::operation::OpId;
-use crate::envelope::{Context, Tag};
+use crate::buffer::Part;
+use crate::envelope::{Context, Label, Tag};
+use crate::transport::{Frame, MAX_FRAME_HEADER, RemoteBuffer};
 
-/// The header of a [`Header::Whole`] frame that fits in one cache line with a ring's own word.
+/// The header of an [`Header::Eager`] frame whose payload has up to [`PACKED`] bytes.
 const SHORT: usize = 16;
-/// Every other header. With a ring's own word, the payload starts on a cache line.
-const LONG: usize = 56;
-/// The longest payload of such a frame.
-pub(crate) const ONE_LINE: usize = LONG - SHORT;
+/// The same for a [`Header::Sync`] frame.
+const SHORT_SYNC: usize = 24;
+/// Every other header. With a ring's own word, the payload then starts on a cache line.
+const LONG: usize = MAX_FRAME_HEADER;
+/// Up to this length, saving a cache line matters more than a payload's alignment.
+const PACKED: usize = 1000;
 /// No buffer is longer than this.
 const MAX_LEN: u64 = isize::MAX as u64;
-
-const _: () = assert!(LONG <= crate::transport::MAX_FRAME_HEADER);
-
-/// How every frame that begins a message describes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Label {
-    pub context: Context,
-    pub tag: Tag,
-    pub len: usize,
-}
 
 /// How a receiver wants an announced payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,10 +31,23 @@ pub(crate) enum Delivery {
     Peek,
 }
 
+/// What an RTS says about the payload that its sender keeps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Offer {
+    pub contiguous: bool,
+    /// The send need not wait for its receive, so the receiver should fetch the payload as soon as
+    /// its budget has room.
+    pub starved: bool,
+    /// Where the receiver may read the payload if the sender is away.
+    pub buffer: Option<RemoteBuffer>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Header {
     /// A message with all of its payload.
-    Whole(Label),
+    Eager(Label),
+    /// The same, from a synchronous send, which wants an `Ack` once a receive has matched it.
+    Sync { label: Label, send: OpId },
     /// A message with the start of its payload. No other message begins until it ends.
     First(Label),
     /// More of the message that `First` began.
@@ -47,110 +55,159 @@ pub(crate) enum Header {
     /// The message that `First` began is withdrawn.
     Abort,
     /// A message whose payload stays with the sender. `OpId::NONE` marks one already withdrawn.
-    Announce { label: Label, send: OpId, contiguous: bool },
+    Rts { label: Label, send: OpId, offer: Offer },
     /// A message whose payload is in the sender's loan pool.
     Loan { label: Label, offset: u64 },
     /// Asks for the first `len` bytes of an announced message.
-    Pull { send: OpId, receive: OpId, len: usize, delivery: Delivery },
-    /// The next bytes of a pulled payload.
+    Cts { send: OpId, receive: OpId, len: usize, delivery: Delivery },
+    /// The next bytes that a CTS has asked for.
     Data { receive: OpId },
-    /// The sender has withdrawn from the transfer to `receive`.
-    Refuse { receive: OpId },
-    /// The receiver has withdrawn from the transfer from `send`.
-    Abandon { send: OpId },
-    /// Returns allowance that matched messages had taken.
+    /// The receiver needs nothing more of `send`, which is complete.
+    Ack { send: OpId },
+    /// The sender has withdrawn a message that `Sync` carried.
+    Retract { label: Label, send: OpId },
+    /// The other side has withdrawn from the transfer with `id`, perhaps because it is closing.
+    Abandon { id: OpId, closing: bool },
+    /// More credit for the rank that gets this.
     Credit(u64),
+    /// Asks a sender to give back the credit that it has beyond its first allowance.
+    Reclaim,
+    /// The answer to `Reclaim`.
+    Return(u64),
+    /// The sender is closing, so all of its announced messages count as starved.
+    Closing,
+    /// Looks for a deadlock. The payload is the ranks to visit.
+    Token(Lap),
 }
 
 mod kind {
-    pub const WHOLE: u64 = 1;
-    pub const FIRST: u64 = 2;
-    pub const MORE: u64 = 3;
-    pub const ABORT: u64 = 4;
-    pub const ANNOUNCE: u64 = 5;
-    pub const LOAN: u64 = 6;
-    pub const PULL: u64 = 7;
-    pub const DATA: u64 = 8;
-    pub const REFUSE: u64 = 9;
-    pub const ABANDON: u64 = 10;
-    pub const CREDIT: u64 = 11;
+    pub const EAGER: u64 = 1;
+    pub const SYNC: u64 = 2;
+    pub const FIRST: u64 = 3;
+    pub const MORE: u64 = 4;
+    pub const ABORT: u64 = 5;
+    pub const RTS: u64 = 6;
+    pub const LOAN: u64 = 7;
+    pub const CTS: u64 = 8;
+    pub const DATA: u64 = 9;
+    pub const ACK: u64 = 10;
+    pub const RETRACT: u64 = 11;
+    pub const ABANDON: u64 = 12;
+    pub const CREDIT: u64 = 13;
+    pub const RECLAIM: u64 = 14;
+    pub const RETURN: u64 = 15;
+    pub const CLOSING: u64 = 16;
+    pub const TOKEN: u64 = 17;
 }
 
 impl Header {
+    /// The frame that has this header and `payload`.
     #[inline(always)]
-    pub fn len(&self) -> usize {
-        if matches!(self, Self::Whole(label) if label.len <= ONE_LINE) { SHORT } else { LONG }
+    pub fn with(self, payload: Part<'_>) -> Frame<'_> {
+        let begin = |kind: u64, label: Label, third: u64| {
+            [kind | label.context.0 << 8, label.tag.0, third, label.len as u64, 0, 0, 0]
+        };
+        let plain = |kind: u64, second: u64, third: u64| [kind, second, third, 0, 0, 0, 0];
+        let header = match self {
+            Self::Eager(label) => begin(kind::EAGER, label, 0),
+            Self::Sync { label, send } => begin(kind::SYNC, label, send.0),
+            Self::First(label) => begin(kind::FIRST, label, 0),
+            Self::More => plain(kind::MORE, 0, 0),
+            Self::Abort => plain(kind::ABORT, 0, 0),
+            Self::Rts { label, send, offer: Offer { contiguous, starved, buffer } } => {
+                let [kind, tag, send, len, ..] = begin(kind::RTS, label, send.0);
+                let (payload, guard) = buffer.map_or((0, 0), |it| (it.payload, it.guard));
+                [
+                    kind,
+                    tag,
+                    send,
+                    len,
+                    u64::from(contiguous) | u64::from(starved) << 1,
+                    payload,
+                    guard,
+                ]
+            }
+            Self::Loan { label, offset } => begin(kind::LOAN, label, offset),
+            Self::Cts { send, receive, len, delivery } => {
+                [kind::CTS, receive.0, send.0, len as u64, delivery as u64, 0, 0]
+            }
+            Self::Data { receive } => plain(kind::DATA, receive.0, 0),
+            Self::Ack { send } => plain(kind::ACK, send.0, 0),
+            Self::Retract { label, send } => begin(kind::RETRACT, label, send.0),
+            Self::Abandon { id, closing } => plain(kind::ABANDON, id.0, closing.into()),
+            Self::Credit(bytes) => plain(kind::CREDIT, bytes, 0),
+            Self::Reclaim => plain(kind::RECLAIM, 0, 0),
+            Self::Return(bytes) => plain(kind::RETURN, bytes, 0),
+            Self::Closing => plain(kind::CLOSING, 0, 0),
+            Self::Token(Lap { origin, serial, visited, activity, previous }) => {
+                [kind::TOKEN, origin.0.into(), serial, visited as u64, activity, previous, 0]
+            }
+        };
+        let header_len = match self {
+            Self::Eager(_) if payload.len() <= PACKED => SHORT,
+            Self::Sync { .. } if payload.len() <= PACKED => SHORT_SYNC,
+            _ => LONG,
+        };
+        Frame { header, header_len, payload }
     }
 
-    /// Fills a frame. The header goes last: the reader is polling its cache line, and would take
-    /// that line away again while the payload is being written.
+    /// The part of [`read`](Self::read) for an `Eager` frame, which is by far the commonest.
     #[inline(always)]
-    pub fn write(&self, frame: &mut [u8], write_payload: impl FnOnce(&mut [u8])) {
-        let (header, payload) = frame.split_at_mut(self.len());
-        write_payload(payload);
-        let begin = |kind: u64, label: Label, fourth: u64, fifth: u64| {
-            [kind | label.context.0 << 8, label.tag.0, label.len as u64, fourth, fifth, 0, 0]
-        };
-        let plain = |kind: u64, word: u64| [kind, word, 0, 0, 0, 0, 0];
-        let words = match *self {
-            Self::Whole(label) => begin(kind::WHOLE, label, 0, 0),
-            Self::First(label) => begin(kind::FIRST, label, 0, 0),
-            Self::More => plain(kind::MORE, 0),
-            Self::Abort => plain(kind::ABORT, 0),
-            Self::Announce { label, send, contiguous } => {
-                begin(kind::ANNOUNCE, label, send.0, contiguous.into())
-            }
-            Self::Loan { label, offset } => begin(kind::LOAN, label, offset, 0),
-            Self::Pull { send, receive, len, delivery } => {
-                [kind::PULL, receive.0, len as u64, send.0, delivery as u64, 0, 0]
-            }
-            Self::Data { receive } => plain(kind::DATA, receive.0),
-            Self::Refuse { receive } => plain(kind::REFUSE, receive.0),
-            Self::Abandon { send } => plain(kind::ABANDON, send.0),
-            Self::Credit(bytes) => plain(kind::CREDIT, bytes),
-        };
-        let (short, rest) = header.split_at_mut(SHORT);
-        let words = words.map(u64::to_le_bytes);
-        short.copy_from_slice(words[..2].as_flattened());
-        if !rest.is_empty() {
-            rest.copy_from_slice(words[2..].as_flattened());
-        }
-    }
-
-    /// Reads the commonest frame, and no other.
-    #[inline(always)]
-    pub fn read_whole(frame: &[u8]) -> Option<(Label, &[u8])> {
+    pub fn read_eager(frame: &[u8]) -> Option<(Label, &[u8])> {
         let [first, tag] = words(frame.first_chunk::<SHORT>()?);
-        let payload = if frame.len() <= LONG { &frame[SHORT..] } else { &frame[LONG..] };
+        let payload = &frame[if frame.len() <= SHORT + PACKED { SHORT } else { LONG }..];
         let label = Label { context: Context(first >> 8), tag: Tag(tag), len: payload.len() };
-        (first & 0xff == kind::WHOLE).then_some((label, payload))
+        (first & 0xff == kind::EAGER).then_some((label, payload))
     }
 
     /// Splits a frame into header and payload, unless it is malformed.
     #[inline(always)]
     pub fn read(frame: &[u8]) -> Option<(Self, &[u8])> {
-        if let Some((label, payload)) = Self::read_whole(frame) {
-            return Some((Self::Whole(label), payload));
+        if let Some((label, payload)) = Self::read_eager(frame) {
+            return Some((Self::Eager(label), payload));
+        }
+        let [first, second, third] = words(frame.first_chunk::<SHORT_SYNC>()?);
+        let label = |len| Label { context: Context(first >> 8), tag: Tag(second), len };
+        let send = OpId(third);
+        if first & 0xff == kind::SYNC {
+            let payload =
+                &frame[if frame.len() <= SHORT_SYNC + PACKED { SHORT_SYNC } else { LONG }..];
+            return Some((Self::Sync { label: label(payload.len()), send }, payload));
         }
         let (header, payload) = frame.split_first_chunk::<LONG>()?;
-        let [first, second, len, fourth, fifth] = words(header);
+        let [.., len, fifth, sixth, seventh] = words::<7>(header);
         let len = (len <= MAX_LEN).then_some(len as usize)?;
-        let label = Label { context: Context(first >> 8), tag: Tag(second), len };
+        let (label, id) = (label(len), OpId(second));
         let header = match first & 0xff {
             kind::FIRST if payload.len() < len => return Some((Self::First(label), payload)),
             kind::MORE => return Some((Self::More, payload)),
-            kind::DATA => return Some((Self::Data { receive: OpId(second) }, payload)),
+            kind::DATA => return Some((Self::Data { receive: id }, payload)),
+            kind::TOKEN => {
+                let origin = crate::Rank(second.try_into().ok()?);
+                let lap =
+                    Lap { origin, serial: third, visited: len, activity: fifth, previous: sixth };
+                return Some((Self::Token(lap), payload));
+            }
             kind::ABORT => Self::Abort,
-            kind::ANNOUNCE => Self::Announce { label, send: OpId(fourth), contiguous: fifth != 0 },
-            kind::LOAN => Self::Loan { label, offset: fourth },
-            kind::PULL => {
+            kind::RTS => {
+                let buffer =
+                    (seventh != 0).then_some(RemoteBuffer { payload: sixth, guard: seventh });
+                let offer = Offer { contiguous: fifth & 1 != 0, starved: fifth & 2 != 0, buffer };
+                Self::Rts { label, send, offer }
+            }
+            kind::LOAN => Self::Loan { label, offset: third },
+            kind::CTS => {
                 let deliveries = [Delivery::Stream, Delivery::Place, Delivery::Peek];
                 let delivery = deliveries.into_iter().find(|&known| known as u64 == fifth)?;
-                Self::Pull { send: OpId(fourth), receive: OpId(second), len, delivery }
+                Self::Cts { send, receive: id, len, delivery }
             }
-            kind::REFUSE => Self::Refuse { receive: OpId(second) },
-            kind::ABANDON => Self::Abandon { send: OpId(second) },
+            kind::ACK => Self::Ack { send: id },
+            kind::RETRACT => Self::Retract { label, send },
+            kind::ABANDON => Self::Abandon { id, closing: third != 0 },
             kind::CREDIT => Self::Credit(second),
+            kind::RECLAIM => Self::Reclaim,
+            kind::RETURN => Self::Return(second),
+            kind::CLOSING => Self::Closing,
             _ => return None,
         };
         payload.is_empty().then_some((header, payload))

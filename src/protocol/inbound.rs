@@ -2,37 +2,41 @@
 
 use std::sync::Arc;
 
-use super::frame::{Delivery, Header, Label};
-use super::operation::{OpId, State, Target};
-use super::peer::{Assembly, PeerState, Sink, Stream};
-use super::unexpected::{Body, Unexpected, cost};
+use super::frame::Header;
+use super::message::{Body, Message};
+use super::operation::{Kind, OpId, State};
+use super::peer::{Assembly, PeerState, Sink};
 use super::{Chore, Protocol};
-use crate::envelope::Envelope;
-use crate::transport::{Departure, Events};
+use crate::buffer::Part;
+use crate::envelope::{Envelope, Label};
+use crate::transport::{Departure, Events, Pools};
 use crate::{Error, Rank, Result};
 
-/// How a peer broke the protocol.
-type Violation = &'static str;
+/// What a peer sent that broke the protocol.
+pub(super) type Violation = &'static str;
 
 impl Events for Protocol {
-    #[inline(always)]
     fn frame(&mut self, from: Rank, frame: &[u8]) {
-        if self.fill_oldest_receive(from, frame).is_none()
-            && let Err(violation) = self.on_frame(from, frame)
-        {
-            self.on_violation(from, violation);
-        }
+        _ = self.on_frame(from, frame, None);
+    }
+
+    /// Frames are best left in the ring until they are wanted: that saves a copy, and keeps their
+    /// sender from running away. So a poll stops once a caller that waits has been served. If
+    /// anything else has finished, it stops where it runs out of receives to fill.
+    #[inline(always)]
+    fn ring_frame(&mut self, from: Rank, frame: &[u8], pools: &mut Pools) -> bool {
+        !self.on_frame(from, frame, Some(pools))
     }
 
     fn placed(&mut self, token: u64, outcome: Result<()>) {
         let id = OpId(token);
         match (self.ops.get(id).filter(|op| op.state == State::Placed), outcome) {
             (None, _) => {}
-            (Some(op), Ok(())) if op.sending => self.ops.succeed(id),
-            (Some(_), Ok(())) => self.ops.filled(id),
+            (Some(op), Ok(())) if op.kind == Kind::Send => self.finish(id),
+            (Some(_), Ok(())) => self.finish_receive(id),
             (Some(_), Err(error)) => {
                 self.tell_peer_of_withdrawal(id);
-                self.ops.fail(id, error);
+                self.fail(id, error);
             }
         }
     }
@@ -43,83 +47,92 @@ impl Events for Protocol {
 }
 
 impl Protocol {
-    /// The commonest case by far: a whole message that exactly fills the oldest posted receive.
+    /// Returns whether a poll had better stop here.
     #[inline(always)]
-    fn fill_oldest_receive(&mut self, from: Rank, frame: &[u8]) -> Option<()> {
-        let (Label { context, tag, len }, payload) = Header::read_whole(frame)?;
-        let envelope = Envelope { context, tag, source: from };
-        let (slot, posted) = self.posted.oldest()?;
-        let (id, peer) = (posted.op, &mut self.peers[from.index()]);
-        let op = &mut self.ops[id];
-        let fills = matches!(op.target, Target::Buffer) && op.region.len() == len;
-        if !(fills && posted.pattern.matches(&envelope) && peer.is_between_messages()) {
-            return None;
+    fn on_frame(&mut self, from: Rank, frame: &[u8], pools: Option<&mut Pools>) -> bool {
+        let peer = &mut self.peers[from.index()];
+        match Header::read_eager(frame) {
+            Some((label, payload)) if peer.is_between_messages() => {
+                peer.messages_received += 1;
+                let (envelope, payload) = (label.sent_by(from), Part::Bytes(payload));
+                self.fill_receive(envelope, OpId::NONE, payload)
+                    .unwrap_or_else(|found| self.on_unready(from, frame, found))
+            }
+            _ => self
+                .on_other_frame(from, frame, pools)
+                .unwrap_or_else(|it| self.on_violation(from, it)),
         }
-        op.region.write(0, payload);
-        op.record_match(&envelope, len);
-        peer.messages_received += 1;
-        self.ops.succeed(id);
-        self.posted.remove(slot);
-        self.return_credit(from, len);
-        Some(())
     }
 
-    #[inline(always)]
-    fn on_whole(&mut self, from: Rank, label: Label, payload: &[u8]) -> Result<(), Violation> {
-        let envelope = self.begin_message(from, label)?;
-        if let Some(id) = self.match_posted(&envelope, label.len, |_| false) {
-            self.ops[id].region.write(0, payload);
-            self.ops.filled(id);
-            self.return_credit(from, label.len);
-        } else {
-            self.hold(from, label.len)?;
-            let body = self.spares.body_for(label.len);
-            let slot = self.unexpected.push(Unexpected { envelope, len: label.len, body });
-            self.unexpected.get_mut(slot).fill(payload);
-        }
-        Ok(())
+    /// Reads an eager frame again, so that the usual case need not keep its parts in memory.
+    #[inline(never)]
+    fn on_unready(&mut self, from: Rank, frame: &[u8], found: Option<u32>) -> bool {
+        let (label, payload) = Header::read_eager(frame).expect("it has been read once");
+        let outcome =
+            self.arrive_unready(label.sent_by(from), found, OpId::NONE, Part::Bytes(payload));
+        outcome.unwrap_or_else(|violation| self.on_violation(from, violation))
     }
 
     #[inline(never)]
-    fn on_frame(&mut self, from: Rank, frame: &[u8]) -> Result<(), Violation> {
+    fn on_other_frame(
+        &mut self,
+        from: Rank,
+        frame: &[u8],
+        pools: Option<&mut Pools>,
+    ) -> Result<bool, Violation> {
         if self.peers[from.index()].is_ignored() {
-            return Ok(());
+            return Ok(false);
         }
+        let served = self.counts.served;
         let (header, payload) = Header::read(frame).ok_or("a malformed frame")?;
         match header {
-            Header::Whole(label) => self.on_whole(from, label, payload)?,
+            Header::Eager(_) => return Err("a message inside another"),
+            Header::Sync { label, send } => {
+                let envelope = self.begin_message(from, label)?;
+                return self.arrive_eager(envelope, send, Part::Bytes(payload));
+            }
             Header::First(label) => self.on_first(from, label, payload)?,
             Header::More => self.on_more(from, payload)?,
             Header::Abort => self.on_abort(from)?,
-            Header::Announce { label, send, contiguous } => {
-                let body = match send {
-                    OpId::NONE => Body::Lost(Error::Withdrawn { rank: from }),
-                    _ => Body::Announced { send, contiguous },
-                };
+            Header::Rts { label, send, offer } => {
                 let envelope = self.begin_message(from, label)?;
-                self.arrive(Unexpected { envelope, len: label.len, body });
+                let body =
+                    if send == OpId::NONE { withdrawn_by(from) } else { Body::Announced(offer) };
+                let slot = self.arrive(Message::new(envelope, label.len, send, body));
+                if offer.starved {
+                    self.on_starved(from, label.len, slot);
+                }
             }
             Header::Loan { label, offset } => {
                 let envelope = self.begin_message(from, label)?;
-                let body =
-                    self.pools.open(from, offset, label.len).map_or_else(Body::Lost, Body::Lent);
-                self.arrive(Unexpected { envelope, len: label.len, body });
+                let block = pools.ok_or("a loan from another node")?.open(from, offset, label.len);
+                let body = block.map_or_else(|error| Body::Lost(error.into()), Body::Lent);
+                self.arrive(Message::new(envelope, label.len, OpId::NONE, body));
             }
-            Header::Pull { send, receive, len, delivery } => {
-                self.on_pull(from, (send, receive), len, delivery)?;
+            Header::Cts { send, receive, len, delivery } => {
+                self.on_cts(from, (send, receive), len, delivery)?
             }
             Header::Data { receive } => self.on_data(from, receive, payload)?,
-            Header::Refuse { receive } => self.on_withdrawal(from, receive, &[State::Pulling]),
-            Header::Abandon { send } => {
-                self.on_withdrawal(from, send, &[State::Announced, State::Serving]);
+            Header::Ack { send } => {
+                let state = self.ops.state_with(send, from);
+                if matches!(state, Some(State::Unacknowledged | State::Announced | State::Serving))
+                {
+                    self.finish(send);
+                }
             }
-            Header::Credit(bytes) => {
-                let peer = &mut self.peers[from.index()];
-                let credit = peer.credit.checked_add(bytes).filter(|&c| c <= peer.link.allowance);
-                peer.credit = credit.ok_or("more credit than was taken")?;
+            Header::Retract { label, send } => self.on_retract(label.sent_by(from), send),
+            Header::Abandon { id, closing } => {
+                if self.ops.state_with(id, from).is_some() {
+                    self.chores.push_back(Chore::Abandoned { id, closing });
+                }
             }
+            Header::Credit(bytes) => self.on_credit(from, bytes),
+            Header::Reclaim => self.on_reclaim(from),
+            Header::Return(bytes) => self.on_return(from, bytes)?,
+            Header::Closing => self.on_closing(from),
+            Header::Token(lap) => self.on_token(lap, payload)?,
         }
-        Ok(())
+        Ok(self.counts.served != served)
     }
 
     #[inline(always)]
@@ -129,20 +142,24 @@ impl Protocol {
             return Err("a message inside another");
         }
         peer.messages_received += 1;
-        Ok(Envelope { context: label.context, tag: label.tag, source: from })
+        Ok(label.sent_by(from))
     }
 
     fn on_first(&mut self, from: Rank, label: Label, payload: &[u8]) -> Result<(), Violation> {
         let envelope = self.begin_message(from, label)?;
         self.hold(from, label.len)?;
-        let into = match self.match_posted(&envelope, label.len, |_| false) {
-            Some(id) => {
+        let into = match self
+            .posted
+            .find(&self.ops.all, &envelope)
+            .map(|slot| self.ops.all[slot as usize].id)
+        {
+            Some(id) if self.bind(id, &envelope, label.len, false) => {
                 self.ops[id].state = State::Filling;
                 Sink::Receive(id)
             }
-            None => Sink::Buffer(self.spares.take(label.len).unwrap_or_default()),
+            _ => Sink::Buffer(self.spares.take(label.len).ok_or("more than there is memory for")?),
         };
-        self.peers[from.index()].assembly = Some(Assembly { label, arrived: 0, into });
+        self.peers[from.index()].assembly = Some(Assembly { label, arrived: 0, into }.into());
         self.on_more(from, payload)
     }
 
@@ -152,29 +169,30 @@ impl Protocol {
         if payload.len() > assembly.label.len - assembly.arrived {
             return Err("more bytes than its message has");
         }
+        let is_filling = |id| self.ops.state_with(id, from) == Some(State::Filling);
         match &mut assembly.into {
             Sink::Buffer(buffer) => buffer.extend_from_slice(payload),
-            Sink::Receive(id) => {
-                if let Some(op) = self.ops.expecting(*id, from, State::Filling) {
-                    op.region.write_fragment(assembly.arrived, payload);
-                }
+            &mut Sink::Receive(id) if is_filling(id) => {
+                self.ops[id].region.write(assembly.arrived, payload)
             }
+            Sink::Receive(_) => {}
         }
         assembly.arrived += payload.len();
-        let Some(Assembly { label, into, .. }) = slot.take_if(|it| it.arrived == it.label.len)
-        else {
-            return Ok(());
-        };
-        match into {
-            Sink::Buffer(buffer) => {
-                let envelope = Envelope { context: label.context, tag: label.tag, source: from };
-                self.arrive(Unexpected { envelope, len: label.len, body: Body::Copied(buffer) });
+        match slot.take_if(|it| it.arrived == it.label.len).map(|it| *it) {
+            None => {}
+            Some(Assembly { label, into: Sink::Buffer(buffer), .. }) => {
+                self.arrive(Message::new(
+                    label.sent_by(from),
+                    label.len,
+                    OpId::NONE,
+                    Body::Copied(buffer),
+                ));
             }
-            Sink::Receive(id) => {
-                self.let_go(from, label.len);
-                if self.ops.expecting(id, from, State::Filling).is_some() {
-                    self.ops.filled(id);
+            Some(Assembly { label, into: Sink::Receive(id), .. }) => {
+                if is_filling(id) {
+                    self.finish_receive(id);
                 }
+                self.release(from, label.len);
             }
         }
         Ok(())
@@ -182,109 +200,42 @@ impl Protocol {
 
     fn on_abort(&mut self, from: Rank) -> Result<(), Violation> {
         let assembly = self.peers[from.index()].assembly.take();
-        let Assembly { label, into, .. } = assembly.ok_or("the end of no message")?;
-        self.let_go(from, label.len);
+        let Assembly { label, into, .. } = *assembly.ok_or("the end of no message")?;
+        self.release(from, label.len);
         match into {
-            Sink::Receive(id) => self.on_withdrawal(from, id, &[State::Filling]),
+            Sink::Receive(id) => self.chores.push_back(Chore::Abandoned { id, closing: false }),
             Sink::Buffer(_) => {
-                let envelope = Envelope { context: label.context, tag: label.tag, source: from };
-                let body = Body::Lost(Error::Withdrawn { rank: from });
-                self.arrive(Unexpected { envelope, len: label.len, body });
+                self.arrive(Message::new(
+                    label.sent_by(from),
+                    label.len,
+                    OpId::NONE,
+                    withdrawn_by(from),
+                ));
             }
         }
         Ok(())
     }
 
-    fn on_pull(
-        &mut self,
-        from: Rank,
-        (send, receive): (OpId, OpId),
-        len: usize,
-        delivery: Delivery,
-    ) -> Result<(), Violation> {
-        let Some(op) = self.ops.expecting(send, from, State::Announced) else {
-            self.answer(from, Header::Refuse { receive });
-            return Ok(());
-        };
-        let peer = &mut self.peers[from.index()];
-        let placeable = op.region.is_contiguous() && len >= peer.link.place_from.max(1);
-        if len > op.region.len() || delivery == Delivery::Place && !placeable {
-            return Err("a pull for what was not announced");
-        }
-        let peek = delivery == Delivery::Peek;
-        if !peek {
-            (op.state, op.remote) = (State::Serving, receive);
-        }
-        if delivery == Delivery::Place {
-            self.chores.push_back(Chore::Place { send, len });
-        } else if len > 0 {
-            peer.streams.push_back(Stream { send, receive, sent: 0, len, peek });
-            self.list(from);
-        } else if !peek {
-            self.ops.succeed(send);
-        }
-        Ok(())
-    }
-
-    fn on_data(&mut self, from: Rank, receive: OpId, payload: &[u8]) -> Result<(), Violation> {
-        let Some(op) = self.ops.expecting(receive, from, State::Pulling) else { return Ok(()) };
-        if payload.len() > op.wanted() - op.arrived {
-            return Err("more bytes than were pulled");
-        }
-        op.region.write_fragment(op.arrived, payload);
-        op.arrived += payload.len();
-        if op.arrived == op.wanted() {
-            self.ops.filled(receive);
-        }
-        Ok(())
-    }
-
-    fn on_withdrawal(&mut self, from: Rank, id: OpId, states: &[State]) {
-        match self.ops.get(id).filter(|op| op.peer == Some(from)).map(|op| op.state) {
-            Some(State::Placed) => self.chores.push_back(Chore::Recall(id)),
-            Some(state) if states.contains(&state) => {
-                self.ops.fail(id, Error::Withdrawn { rank: from });
-            }
-            _ => {}
+    /// A message that a receive has matched, or a claim set aside, is past taking back.
+    fn on_retract(&mut self, envelope: Envelope, send: OpId) {
+        if let Some(slot) = self.unexpected.search(envelope.into(), |it| it.send == send) {
+            let message = &mut self.unexpected[slot];
+            let (len, body) =
+                (message.len, std::mem::replace(&mut message.body, withdrawn_by(envelope.source)));
+            message.send = OpId::NONE;
+            self.free_body(envelope.source, len, body);
         }
     }
 
     #[cold]
-    fn on_violation(&mut self, from: Rank, violation: Violation) {
+    fn on_violation(&mut self, from: Rank, violation: Violation) -> bool {
         let peer = &mut self.peers[from.index()];
-        (peer.state, peer.express_below) = (PeerState::Expelled, 0);
+        (peer.state, peer.inject_below) = (PeerState::Expelled, 0);
         self.chores.push_back(Chore::Expel(from, format!("it sent {violation}")));
+        true
     }
+}
 
-    /// Charges an eager message to its sender's allowance.
-    #[inline]
-    fn hold(&mut self, from: Rank, len: usize) -> Result<(), Violation> {
-        let peer = &mut self.peers[from.index()];
-        let held = peer.held.checked_add(cost(len)).filter(|&held| held <= self.allowance);
-        peer.held = held.ok_or("more than its allowance")?;
-        Ok(())
-    }
-
-    /// Undoes [`hold`](Self::hold).
-    #[inline]
-    pub(super) fn let_go(&mut self, from: Rank, len: usize) {
-        self.peers[from.index()].held -= cost(len);
-        self.return_credit(from, len);
-    }
-
-    /// Credit goes back in batches, so a sender always has three quarters of what is free.
-    #[inline(always)]
-    pub(super) fn return_credit(&mut self, from: Rank, len: usize) {
-        let peer = &mut self.peers[from.index()];
-        peer.owed += cost(len);
-        if peer.owed > self.allowance / 4 {
-            self.send_credit(from);
-        }
-    }
-
-    #[cold]
-    fn send_credit(&mut self, to: Rank) {
-        let owed = std::mem::take(&mut self.peers[to.index()].owed);
-        self.answer(to, Header::Credit(owed));
-    }
+fn withdrawn_by(rank: Rank) -> Body {
+    Body::Lost(Error::Withdrawn { rank }.into())
 }

@@ -1,217 +1,181 @@
-//! Matching and the protocol, as a state machine that does no I/O of its own.
+//! Matching, credits and rendezvous, as a state machine that reads no clock and does no I/O.
 //!
-//! Frames come in through [`Events`](crate::transport::Events), which only queues answers; they go
+//! Frames come in through [`Events`](crate::transport::Events), which only queues answers. They go
 //! out when [`Protocol::flush`] is given a transport.
 //!
-//! A message goes eagerly if it is short enough and the receiver's budget has credit for it.
-//! Otherwise it is announced, and the receiver pulls the payload once a receive has matched. Both
-//! kinds share one ordered lane for each pair, so messages match in the order sent.
+//! A message goes eagerly if it is short enough and its sender has credit for it. Otherwise the
+//! sender announces it with a request to send (RTS), and sends the payload when the receiver
+//! answers with a clear to send (CTS). Both kinds share one ordered queue for each pair of ranks,
+//! so messages match in the order sent.
 #![forbid(unsafe_code)]
 
+mod cancel;
+mod close;
+mod completion;
+mod credit;
+mod deadlock;
 mod failure;
 mod frame;
-#[cfg(feature = "capi")]
-mod host;
 mod inbound;
+mod inline;
+mod matcher;
+mod message;
 mod operation;
 mod outbound;
 mod peer;
-mod queue;
 mod receive;
+mod rendezvous;
 mod report;
 mod send;
-mod unexpected;
-mod withdraw;
+mod subscription;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-pub(crate) use frame::{Header, Label, ONE_LINE};
-pub(crate) use operation::{Held, Notice, OpId, Selector, Target};
-pub(crate) use peer::Mode;
+pub(crate) use completion::Completion;
+pub(crate) use credit::allowance;
+pub(crate) use frame::Header;
+pub(crate) use inline::InlineReceive;
+pub(crate) use operation::{Held, Landing, Listener, OpId};
 pub use report::{Activity, Pending, Snapshot, Traffic, Waiting};
+pub(crate) use send::Mode;
 
-use crate::envelope::{Context, Envelope, Pattern};
-use crate::loan::Pools;
-use crate::{Error, Failure, Rank, Result, Status};
-use operation::{Listener, Operations, State};
+use crate::envelope::Context;
+use crate::{Failure, Rank};
+use operation::Operations;
 use peer::Peer;
-use queue::{Keyed, Queue};
-use unexpected::{Spares, Unexpected};
-
-/// The longest message that an express send puts in one frame. Up to here, an operation would cost
-/// more than it saves for both sides to copy parts at once.
-pub(crate) const ONE_FRAME: usize = 16 << 10;
 
 pub(crate) struct Protocol {
     me: Rank,
-    /// What each peer may make us hold.
-    allowance: u64,
     /// Messages shorter than this may go eagerly.
     eager_below: usize,
     peers: Vec<Peer>,
     ops: Operations,
-    posted: Queue<Posted>,
-    unexpected: Queue<Unexpected>,
-    spares: Spares,
+    posted: matcher::Posted,
+    unexpected: matcher::Unexpected,
+    spares: message::Spares,
+    budget: credit::Budget,
     /// The peers with output.
-    listed: Vec<Rank>,
+    backlog: Vec<Rank>,
     chores: VecDeque<Chore>,
+    /// The operations that may have something to tell their listener.
+    completed: VecDeque<OpId>,
+    counts: completion::Counts,
+    /// How many operations had finished when a poll last stopped at an unexpected message.
+    finished_at_stop: u64,
+    subscriptions: HashMap<OpId, subscription::Subscription>,
+    /// The receives that could read their payloads themselves, and for how many looks each has waited.
+    readable: Vec<(OpId, u32)>,
+    detector: deadlock::Detector,
+    /// Whether any peer has closed or failed.
+    any_departure: bool,
     /// In the order noticed.
     failures: Vec<Arc<Failure>>,
-    /// How many of `failures` the wildcards of each context have been through.
-    told: HashMap<Context, usize>,
+    /// How many of `failures` the receives from any source in each context have reported.
+    reported: HashMap<Context, usize>,
+    /// How many contexts messages have been set aside in.
     claims: u64,
-    pub pools: Pools,
-}
-
-struct Posted {
-    pattern: Pattern,
-    op: OpId,
-}
-
-impl Keyed for Posted {
-    #[inline]
-    fn key(&self) -> Option<Envelope> {
-        self.pattern.exact()
-    }
+    phase: close::Phase,
+    undelivered: close::Undelivered,
 }
 
 /// Work that needs the transport, left for the next flush.
 enum Chore {
-    /// Ask for an announced payload.
-    Pull {
-        receive: OpId,
-        contiguous: bool,
-    },
-    /// Place the first `len` bytes of a pulled send.
+    /// Send a CTS for the message that this receive has matched.
+    Request(OpId, frame::Offer),
+    /// Place the first `len` bytes of a send.
     Place {
         send: OpId,
         len: usize,
     },
-    /// The other side has withdrawn from a placed transfer.
-    Recall(OpId),
+    /// The other side has withdrawn from this operation's transfer, perhaps because it is closing.
+    Abandoned {
+        id: OpId,
+        closing: bool,
+    },
+    /// This receive, which was fetching a payload into the budget, has finished.
+    Fetched(OpId),
     Expel(Rank, String),
 }
 
 impl Protocol {
     /// With an `eager_limit` of zero, every message is announced.
-    pub fn new(me: Rank, size: u32, allowance: u64, eager_limit: usize, pools: Pools) -> Self {
+    pub fn new(me: Rank, size: u32, budget: u64, eager_limit: usize) -> Self {
+        let budget = credit::Budget::new(budget, size);
+        // Sends to self are outside the budget.
+        let window = |rank| if Rank(rank) == me { u64::MAX } else { budget.allowance };
         Self {
             me,
-            allowance,
             eager_below: if eager_limit == 0 { 0 } else { eager_limit.saturating_add(1) },
-            peers: (0..size).map(|_| Peer::default()).collect(),
-            ops: Operations::default(),
-            posted: Queue::default(),
-            unexpected: Queue::default(),
-            spares: Spares::default(),
-            listed: Vec::new(),
+            peers: (0..size).map(|rank| Peer { window: window(rank), ..Peer::default() }).collect(),
+            ops: Operations::new(),
+            posted: Default::default(),
+            unexpected: Default::default(),
+            spares: Default::default(),
+            budget,
+            backlog: Vec::new(),
             chores: VecDeque::new(),
+            completed: VecDeque::new(),
+            counts: Default::default(),
+            finished_at_stop: 0,
+            subscriptions: HashMap::new(),
+            readable: Vec::new(),
+            detector: Default::default(),
+            any_departure: false,
             failures: Vec::new(),
-            told: HashMap::new(),
+            reported: HashMap::new(),
             // Far from any other rank's, so that a claim given to the wrong endpoint finds nothing.
             claims: u64::from(me.0) << 46,
-            pools,
+            phase: close::Phase::Open,
+            undelivered: Default::default(),
         }
-    }
-
-    /// Whether `id` is finished, or already collected.
-    #[inline]
-    pub fn is_finished(&self, id: OpId) -> bool {
-        self.ops.get(id).is_none_or(|op| op.state == State::Done)
-    }
-
-    /// The outcome of `id` if it has one, after which the operation is forgotten.
-    #[inline]
-    pub fn collect(&mut self, id: OpId) -> Option<Result<Status>> {
-        match self.ops.get(id) {
-            Some(op) if op.state == State::Done => Some(self.ops.release(id)),
-            Some(_) => None,
-            None => Some(Err(already_collected())),
-        }
-    }
-
-    /// Collects the leading operations of `ids` that have succeeded, and counts them.
-    #[inline]
-    pub fn collect_successes(&mut self, ids: &[OpId]) -> usize {
-        let succeeded = |id: &&OpId| {
-            let done =
-                self.ops.get(**id).is_some_and(|op| op.state == State::Done && op.error.is_none());
-            done && self.ops.release(**id).is_ok()
-        };
-        ids.iter().take_while(succeeded).count()
-    }
-
-    /// As [`collect`](Self::collect), with the memory that the operation owned.
-    pub fn collect_held(&mut self, id: OpId) -> Option<Result<(Held, Status)>> {
-        let done = self.ops.get_mut(id).filter(|op| op.state == State::Done);
-        let held = done.map(|op| std::mem::take(&mut op.held)).unwrap_or_default();
-        Some(self.collect(id)?.map(|status| (held, status)))
-    }
-
-    /// Whether `id` has yet to be collected.
-    #[inline]
-    pub fn exists(&self, id: OpId) -> bool {
-        self.ops.get(id).is_some()
-    }
-
-    /// Changes whenever an operation finishes or a peer fails.
-    #[inline]
-    pub fn epoch(&self) -> u64 {
-        self.ops.finished.wrapping_add(self.failures.len() as u64)
-    }
-
-    /// Asks for a [`Notice`] when `id` finishes, or now if it has.
-    pub fn notify(&mut self, id: OpId) {
-        if let Some(op) = self.ops.get_mut(id) {
-            op.listener = Listener::Callbacks;
-        }
-        if self.is_finished(id) {
-            self.ops.notices.push_back(Notice::Finished(id));
-        }
-    }
-
-    #[inline]
-    pub fn has_notices(&self) -> bool {
-        !self.ops.notices.is_empty()
-    }
-
-    pub fn next_notice(&mut self) -> Option<Notice> {
-        self.ops.notices.pop_front()
     }
 
     /// Gives back the memory of a flood that has passed.
     pub fn trim(&mut self) {
+        self.ops.trim();
         self.posted.trim();
         self.unexpected.trim();
+        trim(&mut self.chores);
+        trim(&mut self.completed);
     }
 
     /// Starts every counter that may wrap at `start`.
     #[cfg(test)]
     pub fn wind_to(&mut self, start: u64) {
-        self.ops.wind_to(start);
+        self.ops.serial = start << 32;
+        self.counts = completion::Counts { finished: start, served: start };
         self.claims = start;
-        self.peers.iter_mut().for_each(|peer| peer.frames_sent = start);
+        for peer in &mut self.peers {
+            (peer.frames_sent, peer.dequeued) = (start, start as u32);
+        }
     }
 
     /// Queues a control frame.
     fn answer(&mut self, to: Rank, header: Header) {
         if self.peers[to.index()].error().is_none() {
             self.peers[to.index()].control.push_back(header);
-            self.list(to);
+            self.add_to_backlog(to);
         }
     }
 
     #[inline]
-    fn list(&mut self, rank: Rank) {
-        if !std::mem::replace(&mut self.peers[rank.index()].listed, true) {
-            self.listed.push(rank);
+    fn add_to_backlog(&mut self, rank: Rank) {
+        if !std::mem::replace(&mut self.peers[rank.index()].in_backlog, true) {
+            self.backlog.push(rank);
         }
     }
 }
 
-#[cold]
-fn already_collected() -> Error {
-    Error::invalid("this operation's outcome has already been taken")
+/// Whether a table with room for `capacity` entries should shrink, now that it has `len`.
+#[inline]
+fn is_oversized(len: usize, capacity: usize) -> bool {
+    capacity > 1 << 14 && len < capacity / 4
+}
+
+#[inline]
+fn trim<T>(queue: &mut VecDeque<T>) {
+    if is_oversized(queue.len(), queue.capacity()) {
+        queue.shrink_to_fit();
+    }
 }

@@ -1,343 +1,367 @@
-//! Sends and receives in progress. The engine owns them; everyone else holds only an [`OpId`].
+//! Sends and receives in progress. The protocol owns them, and everyone else holds only an [`OpId`].
 //!
 //! Once an operation is [`State::Done`], nothing touches its buffer again.
 
 use std::any::Any;
-use std::collections::VecDeque;
+use std::task::Waker;
 
-use super::queue::Slot;
-use crate::buffer::Region;
-use crate::envelope::{Context, Envelope, Pattern};
-use crate::loan::Block;
-use crate::{Error, Group, Rank, Result, Status};
+use bytemuck::Pod;
 
-/// Names an operation by its place and generation, so that a stale name finds nothing.
+use super::matcher::Links;
+use crate::buffer::{Allocate, Region, allocate};
+use crate::envelope::{Envelope, Label, Pattern};
+use crate::transport::{Block, Exposure, RemoteBuffer};
+use crate::{Error, Group, Rank, Status};
+
+/// Names an operation by its slot and a serial number, so that a stale name finds nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct OpId(pub u64);
 
 impl OpId {
-    /// Never names an operation. It stands for one that finished as it started.
-    pub const NONE: Self = Self(0);
+    /// Never names an operation. It stands for a send that finished as it was posted.
+    pub const NONE: Self = Self(u64::MAX);
 
-    /// A name that no operation has, for the `nth` receive that a scope has yet to post.
-    #[inline]
-    pub fn placeholder(nth: usize) -> Self {
-        Self(nth as u64 + 1)
+    #[inline(always)]
+    pub(super) fn slot(self) -> u32 {
+        self.0 as u32
     }
+}
 
-    /// Undoes [`placeholder`](Self::placeholder). Real names are far larger.
-    pub fn place_held(self) -> Option<usize> {
-        u32::try_from(self.0).ok()?.checked_sub(1).map(|nth| nth as usize)
-    }
-
-    #[inline]
-    fn index(self) -> usize {
-        self.0 as u32 as usize
-    }
-
-    #[inline]
-    fn next_generation(self) -> Self {
-        const STEP: u64 = 1 << 32;
-        Self(self.0.checked_add(STEP).unwrap_or(self.index() as u64 + STEP))
+impl Default for OpId {
+    fn default() -> Self {
+        Self::NONE
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
-    /// A send that waits its turn in the peer's lane, or is part of the way out.
-    Queued,
-    /// A send that waits to be pulled.
+pub(crate) enum State {
+    /// In no queue, and about to be given another state.
+    Starting,
+    /// A send at this position of its peer's send queue. It may be part of the way out.
+    Queued(u32),
+    /// A synchronous send that has gone eagerly, and waits for its `Ack`.
+    Unacknowledged,
+    /// A synchronous send to this rank itself, whose message has this slot of the unexpected queue.
+    Looped(u32),
+    /// A send that waits for its CTS.
     Announced,
-    /// A send whose pulled payload is going out in frames, or is about to be placed.
+    /// A send whose payload is going out in frames, or is about to be placed.
     Serving,
     /// A send whose frames the transport has yet to transmit.
     InFlight,
     /// A receive that nothing has matched.
-    Posted(Slot),
-    /// A receive that an eager message is filling.
+    Posted,
+    /// A receive that an eager message of several frames is filling.
     Filling,
-    /// A receive that has matched an announcement.
-    Pulling,
+    /// A receive that has matched an RTS.
+    Fetching,
     /// Either side, while the transport holds its buffer.
     Placed,
     Done,
+    /// The slot holds no operation, and its links lead to the next such slot.
     Vacant,
 }
 
-/// Makes a vector of the receive's item type for a message of this many bytes.
-pub(crate) type Allocate = fn(usize) -> Option<(Box<dyn Any + Send>, Region)>;
-
-/// Where a receive puts its message.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Target {
-    /// The operation's region.
-    Buffer,
-    /// The region, with no error for the bytes that do not fit, and the message left queued.
+/// What an operation does with its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Send,
+    /// Receives it into the operation's region.
+    Receive,
+    /// Receives it into a new vector.
+    Vector,
+    /// Takes the sender's loan if the message is one, and otherwise is like `Vector`.
+    View,
+    /// Copies as much as fits in the region, and leaves the message queued.
     Peek,
-    /// A new vector.
-    Fresh(Allocate),
-    /// The sender's loan if the message is one, or else a new vector.
-    View(Allocate),
-    /// A persistent receive, which starts one `View` receive for each message.
-    Each(Allocate),
+    /// Sets it aside, for a later receive that names it.
+    Claim,
+    /// Sets it aside for a `View` of the subscription's own, and goes on to the next message.
+    Subscribe,
 }
 
-/// Memory that an operation owns.
+/// Where a receive puts its message.
+#[derive(Clone, Copy)]
+pub(crate) struct Landing {
+    pub(super) kind: Kind,
+    pub(super) region: Region,
+    pub(super) allocate: Option<Allocate>,
+}
+
+impl Landing {
+    /// Only gives the message's status.
+    pub const PROBE: Self = Self::peek(Region::EMPTY);
+    pub const CLAIM: Self = Self { kind: Kind::Claim, ..Self::PROBE };
+
+    #[inline(always)]
+    pub const fn buffer(region: Region) -> Self {
+        Self { kind: Kind::Receive, region, allocate: None }
+    }
+
+    pub const fn peek(region: Region) -> Self {
+        Self { kind: Kind::Peek, region, allocate: None }
+    }
+
+    pub fn vector<T: Pod + Send>() -> Self {
+        Self { kind: Kind::Vector, region: Region::for_items::<T>(), allocate: Some(allocate::<T>) }
+    }
+
+    pub fn view<T: Pod + Send>() -> Self {
+        Self { kind: Kind::View, ..Self::vector::<T>() }
+    }
+}
+
+/// What a receive gives its caller, besides a status.
 #[derive(Default)]
 pub(crate) enum Held {
     #[default]
     Nothing,
     Vector(Box<dyn Any + Send>),
     Block(Block),
+    /// The envelope under which a claimed message is queued.
+    Claim(Envelope),
 }
 
 impl Held {
     /// The items that a receive of type `T` has got.
-    pub fn into_vec<T: bytemuck::Pod>(self) -> Vec<T> {
+    pub fn into_vec<T: Pod>(self) -> Vec<T> {
         match self {
-            Self::Nothing => Vec::new(),
+            Self::Nothing | Self::Claim(_) => Vec::new(),
             Self::Vector(vector) => vector.downcast().map(|vector| *vector).unwrap_or_default(),
             Self::Block(block) => bytemuck::pod_collect_to_vec(block.bytes()),
         }
     }
 }
 
-/// The messages that a receive or probe asks for, and how to name their senders.
-#[derive(Clone, Copy)]
-pub(crate) struct Selector<'a> {
-    pub pattern: Pattern,
-    /// The rank that the caller gave, if it gave one.
-    pub shown: Rank,
-    /// The group of a wildcard.
-    pub group: Option<&'a Group>,
-}
-
-impl Selector<'_> {
-    pub fn status(&self, envelope: &Envelope, len: usize) -> Status {
-        let source = show(self.pattern.source.map(|_| self.shown), self.group, envelope.source);
-        Status { source, tag: envelope.tag, len }
-    }
-}
-
-#[inline]
-fn show(named: Option<Rank>, group: Option<&Group>, source: Rank) -> Rank {
-    named.or_else(|| group?.rank_of(source)).unwrap_or(source)
-}
-
-/// Who hears that an operation has finished, without asking about it.
+/// Who takes an operation's outcome, if the caller that posted it will not.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Listener {
+pub(crate) enum Listener {
     Nobody,
-    /// By a [`Notice`].
-    Callbacks,
-    /// The C API's queue of completions.
-    #[cfg(feature = "capi")]
-    Host,
+    /// The reader of the completion queue, who also hears of failures that the operation outlives.
+    Queue,
+    /// The same, but a receive from any source ends with the first failure.
+    Callback,
+    /// Nobody ever will, so the operation is forgotten as it finishes.
+    Detached,
+    /// The subscription that the operation's word names.
+    Subscription,
+    /// The budget, for the unexpected message whose slot is the operation's word.
+    Budget,
 }
 
-pub(super) struct Operation {
-    id: OpId,
-    pub state: State,
-    pub sending: bool,
-    pub listener: Listener,
-    /// What its host knows it by, if that is the listener.
-    #[cfg(feature = "capi")]
-    pub word: usize,
-    /// The other rank of the job, unless this is a wildcard that nothing has matched.
-    pub peer: Option<Rank>,
+/// All that a short message needs. A posted receive is also its own node in the matcher's queue.
+pub(crate) struct Operation {
+    pub id: OpId,
     pub region: Region,
-    pub status: Status,
-    pub context: Context,
-    pub target: Target,
+    /// Exact once a receive has matched. The source of a send's pattern is its destination.
+    pub pattern: Pattern,
+    /// The message's length. That of a receive is set when it matches.
+    pub len: usize,
+    /// What the listener knows the operation by.
+    pub word: u64,
+    pub links: Links,
+    pub state: State,
+    /// The source in its status.
+    pub shown: Rank,
+    pub kind: Kind,
+    pub listener: Listener,
+    /// Whether a caller has waited for it, so that a poll should stop once it has finished.
+    pub watched: bool,
+    pub has_extra: bool,
+}
+
+/// The parts of an operation that a short message has no use for.
+#[derive(Default)]
+pub(super) struct Extra {
+    pub error: Option<Error>,
+    pub held: Held,
+    /// Memory that the operation's region points into.
+    pub kept: Option<Box<dyn Send>>,
+    pub allocate: Option<Allocate>,
+    /// The group of a receive from any source.
+    pub group: Option<Group>,
+    /// How many of the job's failures a receive from any source has been through.
+    pub reported: usize,
+    /// The threads that sleep until it finishes.
+    pub wakers: Vec<Waker>,
     /// The other side's operation, in a rendezvous.
     pub remote: OpId,
-    /// How many pulled bytes have arrived.
-    pub arrived: usize,
-    /// How many of the job's failures a wildcard has been through.
-    pub told: usize,
-    pub group: Option<Group>,
-    pub held: Held,
-    pub error: Option<Error>,
+    /// The part of a requested payload that has yet to come.
+    pub missing: std::ops::Range<usize>,
+    pub exposure: Option<Exposure>,
+    pub remote_buffer: Option<RemoteBuffer>,
 }
 
 impl Operation {
+    /// The other rank of the job, unless this is a wildcard that nothing has matched.
+    #[inline(always)]
+    pub fn peer(&self) -> Option<Rank> {
+        self.pattern.source
+    }
+
+    pub fn label(&self) -> Label {
+        Label { context: self.pattern.context, tag: self.pattern.example().tag, len: self.len }
+    }
+
+    #[inline(always)]
+    pub fn status(&self) -> Status {
+        Status { source: self.shown, tag: self.pattern.example().tag, len: self.len }
+    }
+
     /// Notes which message a receive has matched.
     #[inline(always)]
     pub fn record_match(&mut self, envelope: &Envelope, len: usize) {
-        let named = self.peer.replace(envelope.source).map(|_| self.status.source);
-        let source = show(named, self.group.as_ref(), envelope.source);
-        self.status = Status { source, tag: envelope.tag, len };
-    }
-
-    /// Drops what it holds, and takes its outcome.
-    #[inline(never)]
-    fn clear(&mut self) -> Result<Status> {
-        (self.group, self.held) = (None, Held::Nothing);
-        self.error.take().map_or(Ok(self.status), Err)
+        if self.pattern.source.is_none() {
+            (self.pattern.source, self.shown) = (Some(envelope.source), envelope.source);
+        }
+        (self.pattern.tags, self.len) = (envelope.tag.into(), len);
     }
 
     /// How many bytes of its message a receive has room for.
     #[inline]
     pub fn wanted(&self) -> usize {
-        self.status.len.min(self.region.len())
+        self.len.min(self.region.len())
     }
 }
 
-/// Something for a callback to hear.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Notice {
-    Finished(OpId),
-    /// A persistent receive has matched a message from `source`, and `child` receives it.
-    Spawned {
-        parent: OpId,
-        child: OpId,
-        source: Rank,
-    },
-    PeerFailed,
-}
-
-#[derive(Default)]
+/// A slab written by hand: a slot's name shows whether it is in use, which saves a test on each access.
 pub(super) struct Operations {
-    all: Vec<Operation>,
-    vacant: Vec<u32>,
-    /// Counts the operations that have finished, so that a wait for many can skip idle rounds.
-    pub finished: u64,
-    pub notices: VecDeque<Notice>,
-    /// The operations that may have something to tell their host.
-    #[cfg(feature = "capi")]
-    pub news: VecDeque<OpId>,
+    pub all: Vec<Operation>,
+    /// By slot. Those of operations that do not claim one are at their default.
+    extras: Vec<Extra>,
+    /// The first vacant slot.
+    vacant: u32,
+    /// The latest serial number, in the high half.
+    pub serial: u64,
 }
 
 impl Operations {
-    /// Whether there is no operation at all, finished or not.
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.all.len() == self.vacant.len()
-    }
-
-    /// Starts an operation. A vacant one holds nothing, so only plain fields need setting.
-    #[inline(always)]
-    pub fn start(&mut self, sending: bool, region: Region) -> (OpId, &mut Operation) {
-        let index = self.vacant.pop().unwrap_or_else(|| self.grow());
-        let op = &mut self.all[index as usize];
-        (op.state, op.sending, op.region) = (State::Queued, sending, region);
-        op.listener = Listener::Nobody;
-        (op.id, op)
-    }
-
-    #[inline]
-    pub fn get(&self, id: OpId) -> Option<&Operation> {
-        self.all.get(id.index()).filter(|op| op.id == id && op.state != State::Vacant)
-    }
-
-    #[inline]
-    pub fn get_mut(&mut self, id: OpId) -> Option<&mut Operation> {
-        self.all.get_mut(id.index()).filter(|op| op.id == id && op.state != State::Vacant)
-    }
-
-    /// The operation, if it is still in `state` with `peer`. This checks a name from a frame.
-    #[inline]
-    pub fn expecting(&mut self, id: OpId, peer: Rank, state: State) -> Option<&mut Operation> {
-        self.get_mut(id).filter(|op| op.state == state && op.peer == Some(peer))
+    pub fn new() -> Self {
+        Self { all: Vec::new(), extras: Vec::new(), vacant: Links::NONE.next, serial: 0 }
     }
 
     #[inline(always)]
-    pub fn succeed(&mut self, id: OpId) {
-        let op = &mut self.all[id.index()];
-        op.state = State::Done;
-        self.finished = self.finished.wrapping_add(1);
-        match op.listener {
-            Listener::Nobody => {}
-            Listener::Callbacks => self.notices.push_back(Notice::Finished(id)),
-            #[cfg(feature = "capi")]
-            Listener::Host => self.news.push_back(id),
+    pub fn start(
+        &mut self,
+        kind: Kind,
+        pattern: Pattern,
+        shown: Rank,
+        region: Region,
+    ) -> &mut Operation {
+        if self.vacant as usize >= self.all.len() {
+            self.grow();
         }
+        let op = &mut self.all[self.vacant as usize];
+        self.serial = self.serial.wrapping_add(1 << 32);
+        op.id = OpId(self.serial | u64::from(std::mem::replace(&mut self.vacant, op.links.next)));
+        (op.pattern, op.shown, op.region, op.state) = (pattern, shown, region, State::Starting);
+        (op.kind, op.listener, op.watched, op.has_extra) = (kind, Listener::Nobody, false, false);
+        op
     }
 
     #[cold]
-    pub fn fail(&mut self, id: OpId, error: Error) {
-        self[id].error = Some(error);
-        self.succeed(id);
-    }
-
-    /// Finishes a receive that has all the bytes it has room for.
-    #[inline]
-    pub fn filled(&mut self, id: OpId) {
-        let op = &self[id];
-        if op.status.len > op.region.len() && matches!(op.target, Target::Buffer) {
-            self.fail(id, Error::Truncated { status: op.status, capacity: op.region.len() });
-        } else {
-            self.succeed(id);
-        }
-    }
-
-    /// Forgets a finished operation, and returns its outcome.
-    #[inline(always)]
-    pub fn release(&mut self, id: OpId) -> Result<Status> {
-        self.vacant.push(id.index() as u32);
-        let op = &mut self.all[id.index()];
-        (op.id, op.state) = (id.next_generation(), State::Vacant);
-        let plain = op.error.is_none() && op.group.is_none() && matches!(op.held, Held::Nothing);
-        if plain { Ok(op.status) } else { op.clear() }
-    }
-
-    pub fn unfinished(&self) -> impl Iterator<Item = (OpId, &Operation)> {
-        let all = if self.is_empty() { &[] } else { &self.all[..] };
-        all.iter()
-            .filter(|op| !matches!(op.state, State::Done | State::Vacant))
-            .map(|op| (op.id, op))
-    }
-
-    #[cold]
-    fn grow(&mut self) -> u32 {
-        let index = u32::try_from(self.all.len()).expect("fewer than 2^32 operations are pending");
+    fn grow(&mut self) {
+        self.vacant =
+            u32::try_from(self.all.len() + 1).expect("fewer than 2^32 operations are pending") - 1;
         self.all.push(Operation {
-            id: OpId(index.into()).next_generation(),
-            state: State::Vacant,
-            sending: false,
-            listener: Listener::Nobody,
-            #[cfg(feature = "capi")]
-            word: 0,
-            peer: None,
+            id: OpId::NONE,
             region: Region::EMPTY,
-            status: Status::default(),
-            context: Context::WORLD,
-            target: Target::Buffer,
-            remote: OpId::NONE,
-            arrived: 0,
-            told: 0,
-            group: None,
-            held: Held::Nothing,
-            error: None,
+            pattern: Envelope::default().into(),
+            len: 0,
+            word: 0,
+            links: Links::NONE,
+            state: State::Vacant,
+            shown: Rank(0),
+            kind: Kind::Send,
+            listener: Listener::Nobody,
+            watched: false,
+            has_extra: false,
         });
-        index
     }
 
-    /// Moves every vacant operation, and the count of finished ones, close to `start`.
-    #[cfg(test)]
-    pub fn wind_to(&mut self, start: u64) {
-        self.finished = start;
-        for _ in 0..8 {
-            let index = self.grow();
-            self.all[index as usize].id =
-                OpId(u64::from((start as u32).max(1)) << 32 | u64::from(index));
-            self.vacant.push(index);
+    #[inline(always)]
+    pub fn get(&self, id: OpId) -> Option<&Operation> {
+        self.all.get(id.slot() as usize).filter(|op| op.id == id)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: OpId) -> Option<&mut Operation> {
+        self.all.get_mut(id.slot() as usize).filter(|op| op.id == id)
+    }
+
+    /// The state of `id`, if it is an operation with `peer`. This checks a name from a frame.
+    #[inline]
+    pub fn state_with(&self, id: OpId, peer: Rank) -> Option<State> {
+        self.get(id).filter(|op| op.peer() == Some(peer)).map(|op| op.state)
+    }
+
+    #[inline]
+    pub fn extra(&self, id: OpId) -> Option<&Extra> {
+        self.get(id).filter(|op| op.has_extra).map(|_| &self.extras[id.slot() as usize])
+    }
+
+    pub fn extra_mut(&mut self, id: OpId) -> &mut Extra {
+        self[id].has_extra = true;
+        let slot = id.slot() as usize;
+        if slot >= self.extras.len() {
+            self.extras.resize_with(slot + 1, Extra::default);
+        }
+        &mut self.extras[slot]
+    }
+
+    /// Forgets an operation, and returns what it had out of line.
+    #[inline(always)]
+    pub fn remove(&mut self, id: OpId) -> Option<Extra> {
+        let op = &mut self.all[id.slot() as usize];
+        op.links.next = std::mem::replace(&mut self.vacant, id.slot());
+        (op.id, op.state) = (OpId::NONE, State::Vacant);
+        op.has_extra.then(|| std::mem::take(&mut self.extras[id.slot() as usize]))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Operation> {
+        self.all.iter().filter(|op| op.state != State::Vacant)
+    }
+
+    pub fn unfinished(&self) -> impl Iterator<Item = &Operation> {
+        self.iter().filter(|op| op.state != State::Done)
+    }
+
+    /// The names of the unfinished operations that are `chosen`.
+    pub fn select(&self, chosen: impl Fn(&Operation) -> bool) -> Vec<OpId> {
+        self.unfinished().filter(|op| chosen(op)).map(|op| op.id).collect()
+    }
+
+    pub fn trim(&mut self) {
+        let len =
+            self.all.iter().rposition(|op| op.state != State::Vacant).map_or(0, |last| last + 1);
+        if super::is_oversized(len, self.all.len()) {
+            self.all.truncate(len);
+            self.all.shrink_to_fit();
+            self.extras.truncate(len);
+            self.extras.shrink_to_fit();
+            self.vacant = Links::NONE.next;
+            for (slot, op) in
+                self.all.iter_mut().enumerate().rev().filter(|it| it.1.state == State::Vacant)
+            {
+                op.links.next = std::mem::replace(&mut self.vacant, slot as u32);
+            }
         }
     }
 }
 
+/// For names that are known to be good.
 impl std::ops::Index<OpId> for Operations {
     type Output = Operation;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: OpId) -> &Operation {
-        &self.all[id.index()]
+        &self.all[id.slot() as usize]
     }
 }
 
 impl std::ops::IndexMut<OpId> for Operations {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: OpId) -> &mut Operation {
-        &mut self.all[id.index()]
+        &mut self.all[id.slot() as usize]
     }
 }

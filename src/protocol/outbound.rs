@@ -1,52 +1,56 @@
 //! Turning queued work into frames, a bounded amount for each peer at a time.
 
-use super::frame::{Delivery, Header};
-use super::operation::{Held, OpId, Operations, State, Target};
-use super::peer::{Mode, Peer, PeerState, Queued};
-use super::unexpected::cost;
-use super::{Chore, ONE_FRAME, Protocol};
-use crate::buffer::Region;
-use crate::loan::Pools;
-use crate::transport::{Class, Transport};
-use crate::{Error, Rank};
+use super::frame::{Header, Offer};
+use super::message::cost;
+use super::operation::{Held, OpId, State};
+use super::peer::{PeerState, Queued};
+use super::send::Mode;
+use super::{Chore, Protocol};
+use crate::Rank;
+use crate::buffer::Part;
+use crate::transport::{Class, Frame, Transport};
 
-/// The most frames from one peer's lane, and from its streams, in one flush.
-const LANE_FRAMES: usize = 128;
+/// The most frames from one peer's send queue, and from its streams, in one flush.
+const QUEUE_FRAMES: usize = 128;
 const STREAM_FRAMES: usize = 16;
+/// The longest message that always goes in one frame, if the link allows. Up to here, several
+/// frames would cost more than it saves for both sides to copy at once.
+const ONE_FRAME: usize = 16 << 10;
 
 impl Protocol {
     /// Sends what there is room for. Returns whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, wire: &mut impl Transport) -> bool {
         self.has_output() && self.flush_output(wire)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_output(&self) -> bool {
-        !(self.listed.is_empty() && self.chores.is_empty())
+        self.backlog.len() | self.chores.len() != 0
     }
 
     #[inline(never)]
     fn flush_output(&mut self, wire: &mut impl Transport) -> bool {
         let mut moved = !self.chores.is_empty();
         while let Some(chore) = self.chores.pop_front() {
-            self.do_chore(wire, chore);
+            match chore {
+                Chore::Request(receive, offer) => self.request(wire, receive, offer),
+                Chore::Place { send, len } => self.place(wire, send, len),
+                Chore::Abandoned { id, closing } => self.on_abandoned(wire, id, closing),
+                Chore::Fetched(receive) => self.on_fetched(receive),
+                Chore::Expel(rank, cause) => self.expel(wire, rank, &cause),
+            }
         }
         let mut nth = 0;
-        while let Some(&to) = self.listed.get(nth) {
-            if self.connect_or_expel(wire, to) {
-                let (peer, ops) = (&mut self.peers[to.index()], &mut self.ops);
-                let mut output =
-                    Output { wire, to, peer, ops, pools: &mut self.pools, moved: false };
-                output.flush(self.eager_below);
-                moved |= output.moved;
-            }
+        while let Some(&to) = self.backlog.get(nth) {
+            moved |= self.connect_or_expel(wire, to) && self.flush_peer(wire, to);
             let peer = &mut self.peers[to.index()];
-            peer.listed = peer.has_output();
-            if peer.listed {
+            peer.in_backlog = peer.has_output();
+            if peer.in_backlog {
                 nth += 1;
             } else {
-                self.listed.swap_remove(nth);
+                peer.trim();
+                self.backlog.swap_remove(nth);
             }
         }
         moved
@@ -54,7 +58,7 @@ impl Protocol {
 
     /// A peer that cannot be answered would wait for ever, so it counts as failed.
     #[inline]
-    fn connect_or_expel(&mut self, wire: &mut impl Transport, to: Rank) -> bool {
+    pub(super) fn connect_or_expel(&mut self, wire: &mut impl Transport, to: Rank) -> bool {
         if matches!(self.peers[to.index()].state, PeerState::Unconnected)
             && let Err(error) = self.connect(wire, to)
         {
@@ -63,224 +67,149 @@ impl Protocol {
         matches!(self.peers[to.index()].state, PeerState::Up)
     }
 
-    fn do_chore(&mut self, wire: &mut impl Transport, chore: Chore) {
-        let peer_of =
-            |ops: &Operations, id, state| ops.get(id).filter(|op| op.state == state)?.peer;
-        match chore {
-            Chore::Pull { receive, contiguous } => {
-                if let Some(from) = peer_of(&self.ops, receive, State::Pulling)
-                    && self.connect_or_expel(wire, from)
-                {
-                    self.pull(wire, from, receive, contiguous);
-                }
-            }
-            Chore::Place { send, len } => {
-                if let Some(to) = peer_of(&self.ops, send, State::Serving) {
-                    self.ops[send].state = State::Placed;
-                    self.ops[send].region.place(wire, (to, send.0, send.0), len, false);
-                }
-            }
-            Chore::Recall(id) => {
-                if let Some(rank) = peer_of(&self.ops, id, State::Placed) {
-                    wire.recall(id.0);
-                    self.ops.fail(id, Error::Withdrawn { rank });
-                }
-            }
-            Chore::Expel(rank, cause) => self.expel(wire, rank, &cause),
-        }
-    }
-
-    fn pull(&mut self, wire: &mut impl Transport, from: Rank, receive: OpId, contiguous: bool) {
-        let op = &mut self.ops[receive];
-        let (send, len) = (op.remote, op.wanted());
-        let placeable = contiguous && op.region.is_contiguous();
-        let delivery = if matches!(op.target, Target::Peek) {
-            Delivery::Peek
-        } else if placeable && len >= self.peers[from.index()].link.place_from.max(1) {
-            op.state = State::Placed;
-            op.region.place(wire, (from, send.0, receive.0), len, true);
-            Delivery::Place
-        } else {
-            Delivery::Stream
-        };
-        self.answer(from, Header::Pull { send, receive, len, delivery });
-        if len == 0 {
-            self.ops.filled(receive);
-        }
-    }
-}
-
-/// One peer's turn at the transport.
-struct Output<'a, W> {
-    wire: &'a mut W,
-    to: Rank,
-    peer: &'a mut Peer,
-    ops: &'a mut Operations,
-    pools: &'a mut Pools,
-    moved: bool,
-}
-
-impl<W: Transport> Output<'_, W> {
-    fn flush(&mut self, eager_below: usize) {
-        while let Some(&header) = self.peer.control.front()
-            && self.emit(Class::Control, header, &Region::EMPTY, 0, 0).is_some()
+    fn flush_peer(&mut self, wire: &mut impl Transport, to: Rank) -> bool {
+        let before = (self.peers[to.index()].frames_sent, self.counts.finished);
+        while let Some(header) = self.peers[to.index()].control.front()
+            && self.emit(wire, to, Class::Control, header.with(Part::EMPTY)).is_some()
         {
-            self.peer.control.pop_front();
+            self.peers[to.index()].control.pop_front();
         }
-        for _ in 0..LANE_FRAMES {
-            if self.advance_lane(eager_below).is_none() {
-                break;
-            }
+        let _ = (0..QUEUE_FRAMES).try_for_each(|_| self.advance_queue(wire, to));
+        let _ = (0..STREAM_FRAMES).try_for_each(|_| self.advance_stream(wire, to));
+
+        let peer = &mut self.peers[to.index()];
+        if !peer.link.instant {
+            self.finish_transmitted(wire, to);
+        } else if peer.queue.is_empty() {
+            peer.inject_below = self.eager_below.min(peer.link.max_payload.min(ONE_FRAME) + 1);
         }
-        for _ in 0..STREAM_FRAMES {
-            if self.advance_stream().is_none() {
-                break;
-            }
-        }
-        let link = self.peer.link;
-        if !link.instant {
-            self.finish_transmitted();
-        } else if self.peer.lane.is_empty() {
-            self.peer.express_below = eager_below.min(link.max_payload.min(ONE_FRAME) + 1);
-        }
+        before != (self.peers[to.index()].frames_sent, self.counts.finished)
     }
 
     /// Sends the next frame of the oldest message. `None` if there is none, or no room.
     #[inline]
-    fn advance_lane(&mut self, eager_below: usize) -> Option<()> {
-        let &Queued { op: id, label, mode, sent } = self.peer.lane.front()?;
-        let Some(op) = self.ops.expecting(id, self.to, State::Queued) else {
-            let withdrawn = Header::Announce { label, send: OpId::NONE, contiguous: false };
-            return self.end_message(if sent == 0 { withdrawn } else { Header::Abort });
-        };
-        let payload = op.region;
-
-        if let Held::Block(block) = &op.held
-            && self.peer.link.shares_memory
+    fn advance_queue(&mut self, wire: &mut impl Transport, to: Rank) -> Option<()> {
+        let peer = &self.peers[to.index()];
+        let &Queued { op: id, label, mode, sent } = peer.queue.front()?;
+        if id == OpId::NONE {
+            self.dequeue(to, 0);
+            return Some(());
+        }
+        if !matches!(self.ops.state_with(id, to), Some(State::Queued(_))) {
+            let withdrawn = Header::Rts { label, send: OpId::NONE, offer: Offer::default() };
+            return self.end_message(wire, to, if sent == 0 { withdrawn } else { Header::Abort });
+        }
+        if let Some(Held::Block(block)) = self.ops.extra(id).map(|extra| &extra.held)
+            && peer.link.shares_memory
         {
-            let offset = block.offset();
-            self.end_message(Header::Loan { label, offset })?;
-            if let Held::Block(block) = std::mem::take(&mut self.ops[id].held) {
-                self.pools.hand_over(block, self.to);
+            self.end_message(wire, to, Header::Loan { label, offset: block.offset() })?;
+            if let Held::Block(block) = std::mem::take(&mut self.ops.extra_mut(id).held) {
+                wire.hand_over(to, block);
             }
-            self.sent(id);
+            self.sent(to, id);
             return Some(());
         }
 
-        let short_enough = match mode {
-            Mode::Standard => label.len < eager_below,
-            Mode::Buffered => eager_below > 0,
-            Mode::Synchronous => false,
+        let (payload, one_frame) =
+            (self.ops[id].region, label.len <= peer.link.max_payload.min(ONE_FRAME));
+        let may_go_eagerly = match mode {
+            Mode::Standard => label.len < self.eager_below,
+            Mode::Buffered => self.eager_below > 0,
+            Mode::Synchronous => label.len < self.eager_below && one_frame && !self.is_closing(),
         };
-        if sent == 0 && !(short_enough && self.peer.credit >= cost(label.len)) {
-            let contiguous = payload.is_contiguous();
-            self.end_message(Header::Announce { label, send: id, contiguous })?;
+        if sent == 0 && !(may_go_eagerly && peer.credit >= cost(label.len)) {
+            let (exposure, buffer) = wire.expose(to, id.0, &payload).unzip();
+            let starved = may_go_eagerly && mode != Mode::Synchronous || self.is_closing();
+            let offer = Offer { contiguous: payload.contiguous(0).is_some(), starved, buffer };
+            self.end_message(wire, to, Header::Rts { label, send: id, offer })?;
+            self.ops.extra_mut(id).exposure = exposure;
             self.ops[id].state = State::Announced;
             return Some(());
         }
 
-        let len = self.peer.fragment(label.len).min(label.len - sent);
+        let len = if one_frame { label.len } else { self.fragment(wire, to, label.len, sent) };
         let header = match sent {
-            0 if len == label.len => Header::Whole(label),
+            0 if mode == Mode::Synchronous => Header::Sync { label, send: id },
+            0 if len == label.len => Header::Eager(label),
             0 => Header::First(label),
             _ => Header::More,
         };
-        self.emit(Class::Data, header, &payload, sent, len)?;
+        self.emit(wire, to, Class::Data, header.with(payload.part(sent, len)))?;
+        let peer = &mut self.peers[to.index()];
         if sent == 0 {
-            self.peer.credit -= cost(label.len);
+            peer.credit -= cost(label.len);
         }
         if sent + len < label.len {
-            self.peer.lane[0].sent += len;
+            peer.queue[0].sent += len;
+            return Some(());
+        }
+        self.dequeue(to, 1);
+        if mode == Mode::Synchronous {
+            self.ops[id].state = State::Unacknowledged;
         } else {
-            self.pop_lane();
-            self.sent(id);
+            self.sent(to, id);
         }
         Some(())
     }
 
     /// Sends the oldest message's last frame, which has no payload.
-    fn end_message(&mut self, header: Header) -> Option<()> {
-        self.emit(Class::Data, header, &Region::EMPTY, 0, 0)?;
-        self.pop_lane();
+    fn end_message(&mut self, wire: &mut impl Transport, to: Rank, header: Header) -> Option<()> {
+        self.emit(wire, to, Class::Data, header.with(Part::EMPTY))?;
+        self.dequeue(to, 1);
         Some(())
     }
 
-    fn pop_lane(&mut self) {
-        self.peer.lane.pop_front();
-        self.peer.messages_sent += 1;
+    fn dequeue(&mut self, to: Rank, messages_sent: u64) {
+        let peer = &mut self.peers[to.index()];
+        peer.queue.pop_front();
+        peer.dequeued = peer.dequeued.wrapping_add(1);
+        peer.messages_sent += messages_sent;
     }
 
-    /// Sends the next frame of the oldest pulled payload. `None` if there is none, or no room.
-    #[inline]
-    fn advance_stream(&mut self) -> Option<()> {
-        let stream = self.peer.streams.front()?;
-        let (send, receive, sent, total) = (stream.send, stream.receive, stream.sent, stream.len);
-        let live = |state| matches!(state, State::Announced | State::Serving);
-        match self.ops.get(send).filter(|op| live(op.state)) {
-            None => self.emit(Class::Control, Header::Refuse { receive }, &Region::EMPTY, 0, 0)?,
-            Some(op) => {
-                let (payload, len) = (op.region, self.peer.fragment(total).min(total - sent));
-                self.emit(Class::Data, Header::Data { receive }, &payload, sent, len)?;
-                if sent + len < total {
-                    self.peer.streams[0].sent += len;
-                    return Some(());
-                }
-                if !self.peer.streams[0].peek {
-                    self.sent(send);
-                }
-            }
-        }
-        self.peer.streams.pop_front().map(drop)
-    }
-
-    #[inline(always)]
-    fn emit(
-        &mut self,
-        class: Class,
-        header: Header,
-        from: &Region,
-        at: usize,
+    /// The length of the next fragment of a payload of `len` bytes, of which some have been `sent`.
+    pub(super) fn fragment(
+        &self,
+        wire: &impl Transport,
+        to: Rank,
         len: usize,
+        sent: usize,
+    ) -> usize {
+        wire.fragment(to, len).min(self.peers[to.index()].link.max_payload).min(len - sent)
+    }
+
+    /// `None` if the transport has no room.
+    #[inline(never)]
+    pub(super) fn emit(
+        &mut self,
+        wire: &mut impl Transport,
+        to: Rank,
+        class: Class,
+        frame: Frame<'_>,
     ) -> Option<()> {
-        let Peer { link, copier, .. } = self.peer;
-        let copy = |out: &mut [u8]| {
-            if link.shares_memory { copier.copy(from, at, out) } else { from.read(at, out) }
-        };
-        let frame_len = header.len() + len;
-        self.wire
-            .send(
-                self.to,
-                class,
-                frame_len,
-                #[inline(always)]
-                |frame| header.write(frame, copy),
-            )
-            .then(|| {
-                self.peer.frames_sent = self.peer.frames_sent.wrapping_add(1);
-                self.moved = true;
-            })
+        let frames_sent = &mut self.peers[to.index()].frames_sent;
+        wire.send(to, class, frame).then(|| *frames_sent = frames_sent.wrapping_add(1))
     }
 
     /// The transport has a send's last frame. The sender may not poll again for an hour, so the
     /// send is complete only once that frame needs nothing more of it.
-    fn sent(&mut self, id: OpId) {
-        if self.peer.link.instant {
-            self.ops.succeed(id);
+    pub(super) fn sent(&mut self, to: Rank, id: OpId) {
+        let peer = &mut self.peers[to.index()];
+        if peer.link.instant {
+            self.finish(id);
         } else {
             self.ops[id].state = State::InFlight;
-            self.peer.in_flight.push_back((self.peer.frames_sent, id));
+            peer.in_flight.push_back((peer.frames_sent, id));
         }
     }
 
-    fn finish_transmitted(&mut self) {
-        let untransmitted = self.wire.in_flight(self.to);
-        while let Some(&(last_frame, id)) = self.peer.in_flight.front()
-            && self.peer.frames_sent.wrapping_sub(last_frame) >= untransmitted
+    fn finish_transmitted(&mut self, wire: &impl Transport, to: Rank) {
+        let (untransmitted, frames_sent) = (wire.in_flight(to), self.peers[to.index()].frames_sent);
+        while let Some(&(last_frame, id)) = self.peers[to.index()].in_flight.front()
+            && frames_sent.wrapping_sub(last_frame) >= untransmitted
         {
-            self.peer.in_flight.pop_front();
-            self.moved = true;
-            if self.ops.expecting(id, self.to, State::InFlight).is_some() {
-                self.ops.succeed(id);
+            self.peers[to.index()].in_flight.pop_front();
+            if self.ops.state_with(id, to) == Some(State::InFlight) {
+                self.finish(id);
             }
         }
     }

@@ -2,14 +2,13 @@
 
 use std::collections::VecDeque;
 
-use super::frame::{Header, Label};
+use super::frame::Header;
+use super::message::cost;
 use super::operation::OpId;
+use super::send::Mode;
 use crate::Error;
-use crate::buffer::Copier;
+use crate::envelope::Label;
 use crate::transport::Link;
-
-/// The shortest fragment that is worth a fence of its own.
-const DISTANT_FRAGMENT: usize = 16 << 10;
 
 #[derive(Default)]
 pub(super) enum PeerState {
@@ -20,22 +19,13 @@ pub(super) enum PeerState {
     /// It has broken the protocol and is about to be declared failed.
     Expelled,
     /// It has closed or failed, and operations that need it get this.
-    Gone(Error),
+    Gone(Box<Error>),
 }
 
-/// When a send may carry its payload without being asked for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mode {
-    /// Up to the eager limit, while there is credit.
-    Standard,
-    /// At any length, while there is credit.
-    Buffered,
-    /// Never, so it completes only once matched.
-    Synchronous,
-}
-
-/// A message in the lane. It outlives a withdrawn operation, so that the receiver hears of that.
+/// A message in a send queue. It outlives a withdrawn operation, so that the receiver hears of that.
+#[derive(Clone, Copy)]
 pub(super) struct Queued {
+    /// `OpId::NONE` once it is cancelled, which the receiver never hears of.
     pub op: OpId,
     pub label: Label,
     pub mode: Mode,
@@ -43,7 +33,8 @@ pub(super) struct Queued {
     pub sent: usize,
 }
 
-/// A pulled payload on its way out.
+/// A requested payload on its way out.
+#[derive(Clone, Copy)]
 pub(super) struct Stream {
     pub send: OpId,
     pub receive: OpId,
@@ -67,34 +58,45 @@ pub(super) enum Sink {
 
 #[derive(Default)]
 pub(super) struct Peer {
-    /// Messages shorter than this may skip the lane. Zero unless the lane is empty and instant.
-    pub express_below: usize,
+    /// Messages shorter than this may be injected. Zero unless the send queue is empty and the
+    /// link is instant.
+    pub inject_below: usize,
     /// How much more of its budget the peer lets us use.
     pub credit: u64,
-    /// Budget that its matched messages have freed, and that it has not heard of.
-    pub owed: u64,
-    /// Budget that its unexpected messages take.
+    /// The part of our budget that is the peer's: its credit, and the two amounts below.
+    pub window: u64,
+    /// What its unexpected messages take.
     pub held: u64,
+    /// What its matched messages have freed, and it has not heard of.
+    pub owed: u64,
     pub messages_sent: u64,
     pub messages_received: u64,
     pub state: PeerState,
     pub link: Link,
-    pub copier: Copier,
-    /// Whether it is on the list of peers with output.
-    pub listed: bool,
+    pub in_backlog: bool,
+    /// Whether it is on the budget's list of peers that may have credit to spare.
+    pub may_have_spare: bool,
+    /// Whether a `Data` frame has come since the last look for senders that are away.
+    pub streaming: bool,
+    /// Whether a payload has ever been read from it directly.
+    pub was_away: bool,
     /// Messages in the order sent. A new one never passes them.
-    pub lane: VecDeque<Queued>,
+    pub queue: VecDeque<Queued>,
+    /// How many messages have left the queue, and so the position of its first.
+    pub dequeued: u32,
     pub control: VecDeque<Header>,
     pub streams: VecDeque<Stream>,
     /// Counts frames, on a link that is not instant.
     pub frames_sent: u64,
     /// Sends that finish when the frame with this count is transmitted.
     pub in_flight: VecDeque<(u64, OpId)>,
-    pub assembly: Option<Assembly>,
+    pub assembly: Option<Box<Assembly>>,
+    /// Its starved messages, by slot and send, in order. Some may have been matched since.
+    pub starved: VecDeque<(u32, OpId)>,
 }
 
 impl Peer {
-    #[inline]
+    #[inline(always)]
     pub fn error(&self) -> Option<&Error> {
         match &self.state {
             PeerState::Gone(error) => Some(error),
@@ -110,20 +112,29 @@ impl Peer {
     /// Whether its next frame may begin a message.
     #[inline(always)]
     pub fn is_between_messages(&self) -> bool {
-        self.assembly.is_none() && !self.is_ignored()
+        !self.is_ignored() && self.assembly.is_none()
+    }
+
+    /// Notes that a message of `len` bytes no longer needs its credit. That goes back in batches,
+    /// and this returns whether one is due.
+    #[inline(always)]
+    pub fn owe(&mut self, len: usize) -> bool {
+        self.owed += cost(len);
+        self.owed > self.window / 4
     }
 
     pub fn has_output(&self) -> bool {
-        !(self.lane.is_empty()
+        !(self.queue.is_empty()
             && self.control.is_empty()
             && self.streams.is_empty()
             && self.in_flight.is_empty())
     }
 
-    /// How much of a payload of `len` bytes goes in each frame.
-    pub fn fragment(&self, len: usize) -> usize {
-        let least =
-            if self.copier.is_distant() { DISTANT_FRAGMENT } else { self.link.min_fragment };
-        (len / 4).next_multiple_of(64).max(least).min(self.link.max_payload)
+    /// Gives back the memory of a flood that has passed.
+    pub fn trim(&mut self) {
+        super::trim(&mut self.queue);
+        super::trim(&mut self.control);
+        super::trim(&mut self.streams);
+        super::trim(&mut self.in_flight);
     }
 }

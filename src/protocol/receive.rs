@@ -1,358 +1,317 @@
-//! Where receives meet messages, whichever comes first; and probes, which only look.
+//! Where receives meet messages, whichever comes first.
 
-use super::frame::{Header, Label};
-use super::operation::{Held, Listener, Notice, OpId, Selector, State, Target};
-use super::queue::Slot;
-use super::unexpected::{Body, Unexpected};
-use super::{Chore, Peer, Posted, Protocol};
-use crate::buffer::Region;
+use super::Protocol;
+use super::frame::Header;
+use super::inbound::Violation;
+use super::message::{Body, Message};
+use super::operation::{Held, Kind, Landing, OpId, State};
+use crate::buffer::Part;
 use crate::envelope::{Context, Envelope, Pattern};
-use crate::{Claim, Error, Rank, Result, Status, Tag, Tags};
+use crate::group::Selector;
+use crate::{Error, Rank};
 
 impl Protocol {
-    /// Whether the next frame from `from` may go to [`receive_express`](Self::receive_express):
-    /// nothing older can claim it, and nothing else needs the engine.
+    /// Starts a receive, a probe or a claim.
     #[inline(always)]
-    pub fn is_idle_for(&self, from: Rank) -> bool {
-        self.is_idle() && self.peers.get(from.index()).is_some_and(Peer::is_between_messages)
-    }
-
-    #[inline(always)]
-    pub fn is_idle(&self) -> bool {
-        self.ops.is_empty() && self.unexpected.is_empty() && !self.has_output()
-    }
-
-    /// Receives `frame` with no operation behind it, if it is a whole message that matches and fits.
-    /// Gives its tag and length.
-    #[inline(always)]
-    pub fn receive_express(
-        &mut self,
-        from: Rank,
-        frame: &[u8],
-        selector: &Selector<'_>,
-        buffer: &Region,
-    ) -> Option<(Tag, usize)> {
-        let (label, payload) = Header::read_whole(frame)?;
-        let Pattern { context, tags, .. } = selector.pattern;
-        if label.context != context || !tags.contains(label.tag) {
-            return None;
+    pub fn post_recv(&mut self, selector: &Selector<'_>, landing: Landing) -> OpId {
+        let pattern = &selector.pattern;
+        let op = self.ops.start(landing.kind, *pattern, selector.shown, landing.region);
+        let (id, found) = (op.id, self.unexpected.find(pattern));
+        if found.is_none() {
+            (op.state, op.links) = (State::Posted, self.posted.links_of_last());
+            self.posted.push(&mut self.ops.all, id);
         }
-        if label.len == buffer.len() {
-            // A length that the caller's code knows lets the copy compile to a few moves.
-            buffer.write(0, &payload[..buffer.len()]);
-        } else if buffer.can_hold(label.len) {
-            buffer.write(0, payload);
-        } else {
-            return None;
+        if landing.allocate.is_some() || selector.group.is_some() {
+            let extra = self.ops.extra_mut(id);
+            (extra.allocate, extra.group) = (landing.allocate, selector.group.cloned());
         }
-        self.peers[from.index()].messages_received += 1;
-        self.return_credit(from, label.len);
-        Some((label.tag, label.len))
-    }
-
-    /// As [`receive_express`](Self::receive_express), for a loan of whole items to read in place.
-    #[inline(always)]
-    pub fn view_express(
-        &mut self,
-        from: Rank,
-        frame: &[u8],
-        selector: &Selector<'_>,
-        item: usize,
-    ) -> Option<(Held, Status)> {
-        let (Header::Loan { label: Label { context, tag, len }, offset }, _) = Header::read(frame)?
-        else {
-            return None;
-        };
-        if !(selector.pattern.matches(&Envelope { context, tag, source: from })
-            && len.is_multiple_of(item))
-        {
-            return None;
-        }
-        let block = self.pools.open_mapped(from, offset, len)?;
-        // A loan is often answered by a loan, and the lines of the two then travel together.
-        self.pools.prefetch();
-        self.peers[from.index()].messages_received += 1;
-        Some((Held::Block(block), Status { source: selector.shown, tag, len }))
-    }
-
-    /// Receives the oldest unexpected message that matches with no operation behind it, if its
-    /// payload is here and fits.
-    #[inline(always)]
-    pub fn receive_waiting(&mut self, selector: &Selector<'_>, buffer: &Region) -> Option<Status> {
-        let slot = self.find_unexpected(&selector.pattern)?;
-        let message = self.unexpected.get(slot);
-        let (from, status) =
-            (message.envelope.source, selector.status(&message.envelope, message.len));
-        buffer.write(0, message.copied().filter(|bytes| buffer.can_hold(bytes.len()))?);
-        if let Body::Copied(bytes) = self.unexpected.remove(slot).body {
-            self.spares.give_back(bytes);
-        }
-        if from != self.me {
-            self.let_go(from, status.len);
-        }
-        Some(status)
-    }
-
-    /// Starts a receive. For a target that allocates, `buffer` is empty and gives the item size.
-    #[inline(always)]
-    pub fn receive(&mut self, selector: &Selector<'_>, buffer: Region, target: Target) -> OpId {
-        let pattern = selector.pattern;
-        let told = self.told_in(pattern.context);
-        let (id, op) = self.ops.start(false, buffer);
-        (op.peer, op.context, op.target, op.told) = (pattern.source, pattern.context, target, told);
-        op.status.source = selector.shown;
-        if let Some(group) = selector.group {
-            op.group = Some(group.clone());
-        }
-        if !self.unexpected.is_empty()
-            && self.take_unexpected(id, pattern.context, pattern.tags, pattern.source)
-        {
-            return id;
-        }
-        match self.never_coming(&pattern) {
-            Some(error) => self.ops.fail(id, error),
-            None => {
-                self.ops[id].state = State::Posted(self.posted.push(Posted { pattern, op: id }))
-            }
+        if let Some(slot) = found {
+            self.meet(id, slot);
+        } else if self.may_fail(pattern) {
+            self.check_new_receive(id);
         }
         id
     }
 
-    /// The oldest message that a receive would match now.
-    pub fn probe(&mut self, selector: &Selector<'_>) -> Result<Option<Status>> {
-        let found = self.look_for(selector)?.map(|slot| self.unexpected.get(slot));
-        Ok(found.map(|message| selector.status(&message.envelope, message.len)))
-    }
-
-    /// Moves the oldest matching message into a context of its own, where no other receive sees it.
-    pub fn claim(&mut self, selector: &Selector<'_>) -> Result<Option<Claim>> {
-        let Some(slot) = self.look_for(selector)? else { return Ok(None) };
-        let mut message = self.unexpected.remove(slot);
-        self.claims = self.claims.wrapping_add(1);
-        message.envelope.context = Context::claimed(self.claims);
-        let status = selector.status(&message.envelope, message.len);
-        let claim = Claim { envelope: message.envelope, status };
-        self.unexpected.push(message);
-        Ok(Some(claim))
-    }
-
-    /// Starts to copy the first bytes of the oldest matching message, which stays queued.
-    pub fn peek(&mut self, selector: &Selector<'_>, buffer: Region) -> Result<Option<OpId>> {
-        let Some(slot) = self.look_for(selector)? else { return Ok(None) };
-        let message = self.unexpected.get(slot);
-        let (id, op) = self.ops.start(false, buffer);
-        (op.peer, op.context) = (Some(message.envelope.source), message.envelope.context);
-        (op.status, op.target) = (selector.status(&message.envelope, message.len), Target::Peek);
-        match &message.body {
-            &Body::Announced { send, contiguous } => self.fetch(id, send, contiguous),
-            Body::Lost(error) => self.ops.fail(id, error.clone()),
-            Body::Lent(block) => match block.read(buffer.len(), |at, it| buffer.write(at, it)) {
-                Ok(()) => self.ops.succeed(id),
-                Err(error) => self.ops.fail(id, error),
-            },
-            _ => {
-                buffer.write(0, message.copied().unwrap_or_default());
-                self.ops.succeed(id);
-            }
-        }
-        Ok(Some(id))
-    }
-
-    fn look_for(&mut self, selector: &Selector<'_>) -> Result<Option<Slot>> {
-        let found = self.find_unexpected(&selector.pattern);
-        if found.is_some() {
-            return Ok(found);
-        }
-        let error =
-            self.never_coming(&selector.pattern).or_else(|| self.failure_for_probe(selector));
-        error.map_or(Ok(None), Err)
-    }
-
+    /// Whether a receive that was posted now would have something to say at once.
     #[inline(always)]
-    pub(super) fn find_unexpected(&mut self, pattern: &Pattern) -> Option<Slot> {
-        self.unexpected.find(pattern.exact(), |message| pattern.matches(&message.envelope))
+    pub fn has_answer_for(&mut self, selector: &Selector<'_>) -> bool {
+        self.unexpected.find(&selector.pattern).is_some()
+            || self.may_fail(&selector.pattern)
+                && self.has_error_for(
+                    selector.pattern.context,
+                    selector.pattern.source,
+                    selector.group,
+                )
     }
 
-    /// Why no message that is not already here can match.
+    /// Whether a receive of `capacity` bytes that was posted now would have all its message at once.
+    #[cfg(feature = "capi")]
+    pub fn has_whole_message_for(&mut self, pattern: &Pattern, capacity: usize) -> bool {
+        let payload =
+            self.unexpected.find(pattern).and_then(|slot| self.unexpected[slot].payload());
+        payload.is_some_and(|bytes| bytes.len() <= capacity)
+    }
+
+    /// Whether a receive with this pattern may have an error to report from the start.
     #[inline(always)]
-    fn never_coming(&self, pattern: &Pattern) -> Option<Error> {
-        if pattern.context.is_claimed() {
-            return Some(Error::invalid(
-                "the claimed message was already received, or has another tag",
-            ));
-        }
-        self.peers[pattern.source?.index()].error().cloned()
+    fn may_fail(&self, pattern: &Pattern) -> bool {
+        self.any_departure | pattern.context.is_claimed()
     }
 
-    /// Gives a new receive what is waiting for it. Returns whether it wants nothing more.
-    #[inline(never)]
-    fn take_unexpected(
+    /// Takes a message whose payload is all here. `send` is its operation, if that wants an `Ack`.
+    /// Returns whether a caller was waiting for it, or no other receive is.
+    #[inline(always)]
+    pub(super) fn arrive_eager(
         &mut self,
-        id: OpId,
-        context: Context,
-        tags: Tags,
-        source: Option<Rank>,
-    ) -> bool {
-        let pattern = &Pattern { context, tags, source };
-        while let Some(slot) = self.find_unexpected(pattern) {
-            let message = self.unexpected.get_mut(slot);
-            let (envelope, len) = (message.envelope, message.len);
-            let lent = message.is_viewed_by(self.ops[id].target);
-            let Some(receiver) = self.accept(id, &envelope, len, lent) else { return true };
-            let message = self.unexpected.remove(slot);
-            self.deliver(receiver, message);
-            if receiver == id {
+        envelope: Envelope,
+        send: OpId,
+        payload: Part<'_>,
+    ) -> Result<bool, Violation> {
+        self.fill_receive(envelope, send, payload)
+            .or_else(|found| self.arrive_unready(envelope, found, send, payload))
+    }
+
+    /// The first half of [`arrive_eager`](Self::arrive_eager). If no receive is ready for a plain
+    /// copy, the error is the slot of the one that matches, if any.
+    #[inline(always)]
+    pub(super) fn fill_receive(
+        &mut self,
+        envelope: Envelope,
+        send: OpId,
+        payload: Part<'_>,
+    ) -> Result<bool, Option<u32>> {
+        let (ops, len) = (&mut self.ops.all[..], payload.len());
+        let slot = self.posted.find(ops, &envelope).ok_or(None)?;
+        let op = &ops[slot as usize];
+        if !(op.kind == Kind::Receive && !op.has_extra && op.region.can_hold(len)) {
+            return Err(Some(slot));
+        }
+        self.posted.remove(ops, slot);
+        let op = &mut ops[slot as usize];
+        op.record_match(&envelope, len);
+        let (region, served) = (op.region, op.watched);
+        let listened_to = self.counts.finish(op).then_some(op.id);
+        region.write_part(payload);
+        if let Some(id) = listened_to {
+            self.notify(id);
+        }
+        self.acknowledge(envelope.source, send);
+        self.owe(envelope.source, len);
+        Ok(served || self.posted.is_empty())
+    }
+
+    /// The second half, for a message that no receive matches, or whose receive needs more than a copy.
+    #[inline(never)]
+    pub(super) fn arrive_unready(
+        &mut self,
+        envelope: Envelope,
+        found: Option<u32>,
+        send: OpId,
+        payload: Part<'_>,
+    ) -> Result<bool, Violation> {
+        let (source, len, served) = (envelope.source, payload.len(), self.counts.served);
+        let receive = found.map(|slot| self.ops.all[slot as usize].id);
+        if let Some(id) = receive.filter(|&id| self.bind(id, &envelope, len, false)) {
+            self.ops[id].region.write_part(payload);
+            self.finish_receive(id);
+            self.acknowledge(source, send);
+            self.owe(source, len);
+            return Ok(self.counts.served != served || self.posted.is_empty());
+        }
+        self.hold(source, len)?;
+        let body = self.spares.body_for(len).ok_or("more than there is memory for")?;
+        let slot = self.unexpected.push(Message::new(envelope, len, send, body));
+        self.unexpected[slot].fill(payload);
+        if receive.is_some() || self.is_closing() {
+            self.offer(slot);
+        }
+        // If something has finished since the last stop, the caller has work of its own to do.
+        Ok(std::mem::replace(&mut self.finished_at_stop, self.counts.finished)
+            != self.counts.finished)
+    }
+
+    /// Takes any other message. Returns its slot if it stays in the unexpected queue.
+    pub(super) fn arrive(&mut self, message: Message) -> Option<u32> {
+        let slot = self.unexpected.push(message);
+        (!self.offer(slot)).then_some(slot)
+    }
+
+    /// Shows a new message to the receives that match it, oldest first. Returns whether one took it.
+    pub(super) fn offer(&mut self, slot: u32) -> bool {
+        let envelope = self.unexpected[slot].envelope;
+        while let Some(receive) = self.posted.find(&self.ops.all, &envelope) {
+            if self.meet(self.ops.all[receive as usize].id, slot) {
                 return true;
             }
         }
-        false
-    }
-
-    /// Delivers a message that has just arrived, or queues it.
-    pub(super) fn arrive(&mut self, message: Unexpected) {
-        if let Some(unmatched) = self.offer(message) {
-            self.unexpected.push(unmatched);
+        if self.is_closing() {
+            self.decline(slot);
         }
+        self.is_closing()
     }
 
-    /// Delivers a message to the oldest receive that matches, or hands it back.
-    pub(super) fn offer(&mut self, mut message: Unexpected) -> Option<Unexpected> {
-        let (envelope, len) = (message.envelope, message.len);
-        let Some(id) = self.match_posted(&envelope, len, |target| message.is_viewed_by(target))
-        else {
-            return Some(message);
-        };
-        self.deliver(id, message);
-        None
-    }
-
-    /// The receive that takes this message, ready for its bytes.
-    #[inline(always)]
-    pub(super) fn match_posted(
-        &mut self,
-        envelope: &Envelope,
-        len: usize,
-        mut lent: impl FnMut(Target) -> bool,
-    ) -> Option<OpId> {
-        loop {
-            let slot =
-                self.posted.find(Some(*envelope), |posted| posted.pattern.matches(envelope))?;
-            let id = self.posted.get(slot).op;
-            let receiver = self.accept(id, envelope, len, lent(self.ops[id].target));
-            if receiver.is_none_or(|receiver| receiver == id) {
-                self.posted.remove(slot);
-            }
-            if receiver.is_some() {
-                return receiver;
-            }
-        }
-    }
-
-    /// Binds a receive, or the child of a persistent one, to a message. A receive that cannot take
-    /// the message fails and leaves it for another.
-    #[inline(always)]
-    fn accept(&mut self, id: OpId, envelope: &Envelope, len: usize, lent: bool) -> Option<OpId> {
-        let op = &mut self.ops[id];
-        let whole_items = len == op.region.len() || len.is_multiple_of(op.region.item());
-        if whole_items && matches!(op.target, Target::Buffer) {
-            op.record_match(envelope, len);
-            return Some(id);
-        }
-        self.accept_allocating(id, envelope, len, lent)
-            .map_err(|error| self.ops.fail(id, error))
-            .ok()
-    }
-
+    /// Lets an operation act on a queued message that it matches. Returns whether it took the
+    /// message. If not, it matches nothing more, and the message is left for another.
     #[inline(never)]
-    fn accept_allocating(
+    pub(super) fn meet(&mut self, id: OpId, slot: u32) -> bool {
+        let message = &mut self.unexpected[slot];
+        let (envelope, len) = (message.envelope, message.len);
+        let in_place = match &mut message.body {
+            Body::Lent(block) => self.ops[id].kind == Kind::View && block.try_map(),
+            _ => false,
+        };
+        if self.bind(id, &envelope, len, in_place) {
+            self.deliver(id, slot, in_place);
+            return true;
+        }
+        let (kind, region) = (self.ops[id].kind, self.ops[id].region);
+        if kind == Kind::Subscribe && region.divides(len) {
+            self.set_aside_for(id, slot);
+            return true;
+        }
+        self.record_match(id, &envelope, len);
+        match kind {
+            Kind::Claim => {
+                let context = self.private_context();
+                self.unexpected.move_to(slot, context);
+                self.ops.extra_mut(id).held = Held::Claim(Envelope { context, ..envelope });
+                self.finish(id);
+            }
+            Kind::Peek if region.len().min(len) == 0 => self.finish(id),
+            Kind::Peek => self.copy_out(id, slot),
+            _ if region.divides(len) => {
+                self.fail(
+                    id,
+                    Error::system(format_args!("cannot allocate {len} bytes for a message")),
+                );
+            }
+            _ => self
+                .fail(id, Error::ItemSize { status: self.ops[id].status(), item: region.item() }),
+        }
+        kind == Kind::Claim
+    }
+
+    /// Matches a receive with a message, if it wants the bytes and has somewhere to put them.
+    #[inline(always)]
+    pub(super) fn bind(
         &mut self,
         id: OpId,
         envelope: &Envelope,
         len: usize,
-        lent: bool,
-    ) -> Result<OpId> {
-        let op = &mut self.ops[id];
-        let item = op.region.item();
-        if !len.is_multiple_of(item) {
-            op.record_match(envelope, len);
-            return Err(Error::ItemSize { status: op.status, item });
+        in_place: bool,
+    ) -> bool {
+        let op = &self.ops[id];
+        let ready = op.region.divides(len)
+            && (op.kind == Kind::Receive || self.make_room(id, len, in_place));
+        if ready {
+            self.record_match(id, envelope, len);
         }
-        let vector = match op.target {
-            Target::View(_) | Target::Each(_) if lent => None,
-            Target::Buffer | Target::Peek => None,
-            Target::Fresh(allocate) | Target::View(allocate) | Target::Each(allocate) => {
-                let refusal =
-                    || Error::system(format!("cannot allocate {len} bytes for a message"));
-                Some(allocate(len).ok_or_else(refusal)?)
-            }
-        };
-        let receiver = self.spawn_if_persistent(id, envelope.source);
-        let op = &mut self.ops[receiver];
-        op.record_match(envelope, len);
-        if let Some((vector, region)) = vector {
-            (op.held, op.region) = (Held::Vector(vector), region);
-        }
-        Ok(receiver)
+        ready
     }
 
-    fn spawn_if_persistent(&mut self, parent: OpId, source: Rank) -> OpId {
-        let from = &self.ops[parent];
-        let Target::Each(allocate) = from.target else { return parent };
-        let inherited = (from.peer, from.context, from.status, from.group.clone());
-        let (child, op) = self.ops.start(false, Region::EMPTY);
-        (op.peer, op.context, op.status, op.group) = inherited;
-        (op.target, op.listener) = (Target::View(allocate), Listener::Callbacks);
-        self.ops.notices.push_back(Notice::Spawned { parent, child, source });
-        child
+    #[inline(never)]
+    fn make_room(&mut self, id: OpId, len: usize, in_place: bool) -> bool {
+        match self.ops[id].kind {
+            Kind::View if in_place => true,
+            Kind::View | Kind::Vector => {
+                let extra = self.ops.extra_mut(id);
+                let Some((vector, region)) = extra.allocate.and_then(|allocate| allocate(len))
+                else {
+                    return false;
+                };
+                extra.held = Held::Vector(vector);
+                self.ops[id].region = region;
+                true
+            }
+            _ => false,
+        }
     }
 
     #[inline(always)]
-    fn deliver(&mut self, id: OpId, message: Unexpected) {
-        let op = &mut self.ops[id];
-        let from = message.envelope.source;
-        match message.body {
-            Body::Inline(bytes) => op.region.write(0, &bytes[..message.len]),
-            Body::Copied(bytes) => {
-                op.region.write(0, &bytes);
-                self.spares.give_back(bytes);
-            }
-            Body::Lent(block) => {
-                if matches!(op.target, Target::View(_)) && block.is_mapped() {
-                    op.held = Held::Block(block);
-                } else if let Err(error) =
-                    block.read(op.region.len(), |at, it| op.region.write(at, it))
-                {
-                    return self.ops.fail(id, error);
-                }
-                return self.ops.filled(id);
-            }
-            Body::Announced { send, contiguous } => return self.fetch(id, send, contiguous),
-            Body::Lost(error) => return self.ops.fail(id, error),
-        }
-        self.ops.filled(id);
-        if from != self.me {
-            self.let_go(from, message.len);
+    pub(super) fn record_match(&mut self, id: OpId, envelope: &Envelope, len: usize) {
+        self.unpost(id);
+        self.ops[id].record_match(envelope, len);
+        if let Some(rank) =
+            self.ops.extra(id).and_then(|it| it.group.as_ref()?.rank_of(envelope.source))
+        {
+            self.ops[id].shown = rank;
         }
     }
 
-    /// Gets an announced payload from its sender.
-    fn fetch(&mut self, receive: OpId, send: OpId, contiguous: bool) {
-        let op = &mut self.ops[receive];
-        let from = op.peer.expect("a matched receive has a peer");
-        let (buffer, peek) = (op.region, matches!(op.target, Target::Peek));
-        if let Some(error) = self.peers[from.index()].error() {
-            self.ops.fail(receive, error.clone());
-        } else if from != self.me {
-            (op.state, op.remote, op.arrived) = (State::Pulling, send, 0);
-            self.chores.push_back(Chore::Pull { receive, contiguous });
-        } else if let Some(own) = self.ops.expecting(send, from, State::Announced) {
-            own.region.copy_to(&buffer);
-            if !peek {
-                self.ops.succeed(send);
-            }
-            self.ops.filled(receive);
-        } else {
-            self.ops.fail(receive, Error::Withdrawn { rank: from });
+    /// Takes a receive out of the matcher's queue, if it is there.
+    #[inline(always)]
+    pub(super) fn unpost(&mut self, id: OpId) {
+        if std::mem::replace(&mut self.ops[id].state, State::Starting) == State::Posted {
+            self.posted.remove(&mut self.ops.all, id.slot());
         }
+    }
+
+    /// Gives a queued message to the receive that is bound to it.
+    #[inline(always)]
+    fn deliver(&mut self, id: OpId, slot: u32, in_place: bool) {
+        let message = &self.unexpected[slot];
+        if in_place {
+            if let Body::Lent(block) = self.unexpected.remove(slot).body {
+                self.ops.extra_mut(id).held = Held::Block(block);
+            }
+            return self.finish(id);
+        }
+        if message.payload().is_some() {
+            self.acknowledge(message.envelope.source, message.send);
+        }
+        self.copy_out(id, slot);
+        self.discard(slot);
+    }
+
+    /// Copies a queued message's payload into a matched receive, or starts to fetch it.
+    #[inline(always)]
+    pub(super) fn copy_out(&mut self, id: OpId, slot: u32) {
+        let message = &self.unexpected[slot];
+        match &message.body {
+            &Body::Announced(offer) => self.fetch(id, message.send, offer),
+            Body::Lent(block) => {
+                let region = self.ops[id].region;
+                match block.read(region.len(), |at, bytes| region.write(at, bytes)) {
+                    Ok(()) => self.finish_receive(id),
+                    Err(error) => self.fail(id, error),
+                }
+            }
+            Body::Lost(error) => self.fail(id, Error::clone(error)),
+            _ => {
+                self.ops[id].region.write(0, message.payload().unwrap_or_default());
+                self.finish_receive(id);
+            }
+        }
+    }
+
+    /// Removes a queued message, and frees what it has taken of the budget.
+    #[inline(always)]
+    pub(super) fn discard(&mut self, slot: u32) {
+        let Message { envelope, len, body, .. } = self.unexpected.remove(slot);
+        self.free_body(envelope.source, len, body);
+    }
+
+    #[inline(always)]
+    pub(super) fn free_body(&mut self, from: Rank, len: usize, body: Body) {
+        match body {
+            Body::Inline(_) => {}
+            Body::Copied(bytes) => self.spares.give_back(bytes),
+            _ => return,
+        }
+        self.release(from, len);
+    }
+
+    #[inline(always)]
+    pub(super) fn acknowledge(&mut self, to: Rank, send: OpId) {
+        if send != OpId::NONE {
+            self.answer(to, Header::Ack { send });
+        }
+    }
+
+    /// A context that only this rank can put messages in.
+    pub(super) fn private_context(&mut self) -> Context {
+        self.claims = self.claims.wrapping_add(1);
+        Context::claimed(self.claims)
     }
 }

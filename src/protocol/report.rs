@@ -3,9 +3,9 @@
 use std::fmt;
 
 use super::Protocol;
-use super::operation::State;
+use super::message::cost;
+use super::operation::{Kind, State};
 use super::peer::PeerState;
-use super::unexpected::cost;
 use crate::{Failure, Rank, Tag, Tags, TransportKind};
 
 /// The most operations, and the most messages, that a snapshot lists.
@@ -27,11 +27,11 @@ pub struct Snapshot {
     pub unexpected: Vec<Waiting>,
     /// How much of the budget they take.
     pub unexpected_bytes: u64,
-    /// Each peer's share of the budget.
+    /// The part of the budget that each peer may always use. It gets more while there is room.
     pub allowance: u64,
-    /// The peers whose share of our budget has no room for a message of the eager limit.
+    /// The peers for which our budget has no room for a message of the eager limit.
     pub full_here: Vec<Rank>,
-    /// The peers in whose budget our share has no such room.
+    /// The peers with which this rank has too little credit for such a message.
     pub full_there: Vec<Rank>,
     /// The peers that have failed.
     pub failed: Vec<Failure>,
@@ -99,17 +99,22 @@ pub struct Waiting {
 
 impl Protocol {
     pub fn snapshot(&self, route: impl Fn(Rank) -> Option<TransportKind>) -> Snapshot {
-        let pending = self.ops.unfinished().map(|(_, op)| {
-            let (activity, tags) = match op.state {
-                State::Posted(slot) => {
-                    (Activity::AwaitingMessage, self.posted.get(slot).pattern.tags)
+        let pending = self.ops.unfinished().map(|op| {
+            let activity = match op.state {
+                State::Posted => Activity::AwaitingMessage,
+                State::Announced | State::Unacknowledged | State::Looped(_) => {
+                    Activity::AwaitingReceive
                 }
-                State::Announced => (Activity::AwaitingReceive, op.status.tag.into()),
-                State::Queued | State::InFlight => (Activity::AwaitingRoom, op.status.tag.into()),
-                _ if op.sending => (Activity::Sending, op.status.tag.into()),
-                _ => (Activity::Receiving, op.status.tag.into()),
+                State::Queued(_) | State::InFlight => Activity::AwaitingRoom,
+                _ if op.kind == Kind::Send => Activity::Sending,
+                _ => Activity::Receiving,
             };
-            Pending { activity, peer: op.peer, tags, context: op.context.0 }
+            Pending {
+                activity,
+                peer: op.peer(),
+                tags: op.pattern.tags,
+                context: op.pattern.context.0,
+            }
         });
         let unexpected = self.unexpected.iter().map(|(_, message)| Waiting {
             source: message.envelope.source,
@@ -122,12 +127,12 @@ impl Protocol {
             pending: pending.take(LISTED).collect(),
             unexpected_count: self.unexpected.len(),
             unexpected: unexpected.take(LISTED).collect(),
-            allowance: self.allowance,
+            allowance: self.budget.allowance,
             failed: self.failures.iter().map(|failure| Failure::clone(failure)).collect(),
             ..Snapshot::default()
         };
         let largest = cost(self.eager_below.saturating_sub(1).min(isize::MAX as usize));
-        let is_full = |used: u64, of: u64| used > of / 2 && used.saturating_add(largest) > of;
+        let free = self.budget.free.max(0) as u64;
         for (rank, peer) in (0..).map(Rank).zip(&self.peers) {
             let traffic = match route(rank) {
                 Some(TransportKind::Shm) => &mut snapshot.shm,
@@ -137,11 +142,13 @@ impl Protocol {
             traffic.sent += peer.messages_sent;
             traffic.received += peer.messages_received;
             snapshot.unexpected_bytes += peer.held;
-            if is_full(peer.held + peer.owed, self.allowance) {
+            if !peer.starved.is_empty() || peer.held > 0 && peer.window - peer.held + free < largest
+            {
                 snapshot.full_here.push(rank);
             }
-            let theirs = peer.link.allowance;
-            if matches!(peer.state, PeerState::Up) && is_full(theirs - peer.credit, theirs) {
+            if matches!(peer.state, PeerState::Up)
+                && peer.credit < largest.min(peer.link.allowance / 2)
+            {
                 snapshot.full_there.push(rank);
             }
         }
@@ -155,7 +162,7 @@ impl fmt::Display for Snapshot {
         list(f, "unexpected messages", self.unexpected_count, &self.unexpected)?;
         write!(
             f,
-            "  budget: {} bytes held, {} allowed a peer",
+            "  budget: {} bytes held, {} reserved for each peer",
             self.unexpected_bytes, self.allowance
         )?;
         if self.full_here.is_empty() && self.full_there.is_empty() {

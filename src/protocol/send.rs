@@ -1,154 +1,144 @@
-//! Starting a send: straight into the transport, into the peer's lane, or to this rank itself.
+//! Posting a send: straight into the transport, into the peer's send queue, or to this rank itself.
 
 use super::Protocol;
-use super::frame::{Header, Label};
-use super::operation::{Held, OpId, State};
-use super::peer::{Mode, PeerState, Queued};
-use super::unexpected::{Body, Unexpected, cost};
+use super::frame::{Header, Offer};
+use super::message::{Body, Message, cost};
+use super::operation::{Held, Kind, OpId, State};
+use super::peer::{PeerState, Queued};
 use crate::buffer::Region;
-use crate::envelope::Envelope;
-use crate::loan::Block;
-use crate::transport::{Class, Transport};
-use crate::{Error, Rank, Result, Status};
+use crate::envelope::Label;
+use crate::group::Address;
+use crate::transport::{Block, Class, Transport};
+use crate::{Error, Rank, Result};
+
+/// When a send may complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// Before it is matched, if it is within the eager limit.
+    Standard,
+    /// Before it is matched, at any length.
+    Buffered,
+    /// Only once it is matched.
+    Synchronous,
+}
 
 impl Protocol {
-    /// Sends a short message with no operation behind it, if it can complete here and now.
+    /// Hands a short message to the transport, if that completes its send here and now.
     #[inline(always)]
-    pub fn send_express(
-        &mut self,
-        wire: &mut impl Transport,
-        to: Rank,
-        label: Label,
-        payload: &Region,
-    ) -> bool {
-        let Some(peer) = self.peers.get_mut(to.index()) else { return false };
-        if label.len >= peer.express_below {
+    pub fn inject(&mut self, wire: &mut impl Transport, to: &Address, payload: &Region) -> bool {
+        let (peer, len) = (&mut self.peers[to.to.index()], payload.len());
+        let Some(credit) = peer.credit.checked_sub(cost(len)).filter(|_| len < peer.inject_below)
+        else {
             return false;
+        };
+        let sent =
+            wire.send(to.to, Class::Data, Header::Eager(to.label(len)).with(payload.part(0, len)));
+        if sent {
+            peer.credit = credit;
+            peer.messages_sent += 1;
         }
-        if peer.credit < cost(label.len) {
-            return false;
-        }
-        let (len, payload) = (Header::Whole(label).len() + label.len, *payload);
-        let copier = &mut peer.copier;
-        let sent = wire.send(
-            to,
-            Class::Data,
-            len,
-            #[inline(always)]
-            move |frame| {
-                Header::Whole(label).write(
-                    frame,
-                    #[inline(always)]
-                    |out| copier.copy(&payload, 0, out),
-                );
-            },
-        );
-        if !sent {
-            return false;
-        }
-        peer.credit -= cost(label.len);
-        peer.messages_sent += 1;
-        true
-    }
-
-    /// As [`send_express`](Self::send_express), for a block of this rank's pool, which it gives
-    /// back if the send cannot complete here and now.
-    #[inline(always)]
-    pub fn lend_express(
-        &mut self,
-        wire: &mut impl Transport,
-        to: Rank,
-        label: Label,
-        block: Block,
-    ) -> Option<Block> {
-        let (peer, header) =
-            (&mut self.peers[to.index()], Header::Loan { label, offset: block.offset() });
-        let clear = peer.express_below > 0 && peer.link.shares_memory;
-        if !(clear && wire.send(to, Class::Data, header.len(), |frame| header.write(frame, |_| {})))
-        {
-            return Some(block);
-        }
-        peer.messages_sent += 1;
-        self.pools.hand_over(block, to);
-        None
+        sent
     }
 
     /// Whether a message would be announced only for want of credit, which a poll may bring.
     pub fn is_short_of_credit(&self, to: Rank, len: usize) -> bool {
         let peer = &self.peers[to.index()];
-        matches!(peer.state, PeerState::Up) && peer.credit < cost(len)
+        len < self.eager_below && matches!(peer.state, PeerState::Up) && peer.credit < cost(len)
     }
 
-    /// Starts a send of `payload`, which `held` may own. `shown` is the sender in its status.
-    pub fn send(
+    /// Starts a send that was not injected. `loan` is the block of this rank's pool that `payload`
+    /// is in, if any. Returns `OpId::NONE` if the send is complete and needed no operation.
+    pub fn start_send(
         &mut self,
         wire: &mut impl Transport,
-        (to, shown): (Rank, Rank),
-        label: Label,
+        to: &Address,
+        payload: &Region,
         mode: Mode,
-        (payload, held): (Region, Held),
+        loan: Option<Block>,
     ) -> OpId {
-        let (id, op) = self.ops.start(true, payload);
-        (op.peer, op.context, op.held) = (Some(to), label.context, held);
-        op.status = Status { source: shown, tag: label.tag, len: label.len };
-        if to == self.me {
-            self.send_to_self(id, label, mode);
-        } else if let Err(error) = self.connect(wire, to) {
-            self.ops.fail(id, error);
-        } else {
-            let peer = &mut self.peers[to.index()];
-            peer.express_below = 0;
-            peer.lane.push_back(Queued { op: id, label, mode, sent: 0 });
-            self.list(to);
+        if to.to == self.me {
+            return self.send_to_self(to, payload, mode, loan);
+        }
+        let id = self.new_send(to, payload);
+        if let Some(block) = loan {
+            self.ops.extra_mut(id).held = Held::Block(block);
+        }
+        match self.connect(wire, to.to) {
+            Ok(()) => {
+                let peer = &mut self.peers[to.to.index()];
+                self.ops[id].state =
+                    State::Queued(peer.dequeued.wrapping_add(peer.queue.len() as u32));
+                peer.queue.push_back(Queued {
+                    op: id,
+                    label: to.label(payload.len()),
+                    mode,
+                    sent: 0,
+                });
+                peer.inject_below = 0;
+                self.add_to_backlog(to.to);
+            }
+            Err(error) => self.fail(id, error),
         }
         id
     }
 
+    /// An operation for a send that needed none, so that a listener can hear of it.
+    pub fn finished_send(&mut self, to: &Address, payload: &Region) -> OpId {
+        let id = self.new_send(to, payload);
+        self.finish(id);
+        id
+    }
+
+    #[inline]
     pub(super) fn connect(&mut self, wire: &mut impl Transport, to: Rank) -> Result<()> {
         let peer = &mut self.peers[to.index()];
         match &peer.state {
             PeerState::Up | PeerState::Expelled => {}
-            PeerState::Gone(error) => return Err(error.clone()),
+            PeerState::Gone(error) => return Err(Error::clone(error)),
             PeerState::Unconnected => {
                 peer.link = wire.connect(to)?;
                 (peer.state, peer.credit) = (PeerState::Up, peer.link.allowance);
+                tracing::debug!(rank = self.me.0, peer = to.0, link = ?peer.link, "connected");
             }
         }
         Ok(())
     }
 
+    #[inline]
+    fn new_send(&mut self, to: &Address, payload: &Region) -> OpId {
+        let pattern = to.label(0).sent_by(to.to).into();
+        let op = self.ops.start(Kind::Send, pattern, to.shown, *payload);
+        op.len = payload.len();
+        op.id
+    }
+
     /// Nobody else could ever make room, so only a synchronous send waits for its receive.
-    fn send_to_self(&mut self, send: OpId, label: Label, mode: Mode) {
-        let envelope = Envelope { context: label.context, tag: label.tag, source: self.me };
+    fn send_to_self(
+        &mut self,
+        to: &Address,
+        payload: &Region,
+        mode: Mode,
+        loan: Option<Block>,
+    ) -> OpId {
+        let label @ Label { len, .. } = to.label(payload.len());
+        let envelope = label.sent_by(self.me);
         let me = &mut self.peers[self.me.index()];
         me.messages_sent += 1;
         me.messages_received += 1;
 
-        let op = &mut self.ops[send];
-        op.state = State::Announced;
-        let body = match std::mem::take(&mut op.held) {
-            Held::Block(block) => {
-                self.ops.succeed(send);
-                Body::Lent(block)
-            }
-            other => {
-                op.held = other;
-                Body::Announced { send, contiguous: false }
-            }
-        };
-        let Some(mut message) = self.offer(Unexpected { envelope, len: label.len, body }) else {
-            return;
-        };
-        if mode != Mode::Synchronous && matches!(message.body, Body::Announced { .. }) {
-            let Some(mut copy) = self.spares.take(label.len) else {
-                let refusal = format!("cannot allocate {} bytes for a send to self", label.len);
-                return self.ops.fail(send, Error::system(refusal));
-            };
-            copy.resize(label.len, 0);
-            self.ops[send].region.read(0, &mut copy);
-            self.ops.succeed(send);
-            message.body = Body::Copied(copy);
+        let mut id = OpId::NONE;
+        if let Some(block) = loan {
+            self.arrive(Message::new(envelope, len, id, Body::Lent(block)));
+        } else if mode == Mode::Synchronous {
+            id = self.new_send(to, payload);
+            let body = Body::Announced(Offer::default());
+            let slot = self.unexpected.push(Message::new(envelope, len, id, body));
+            self.ops[id].state = State::Looped(slot);
+            self.offer(slot);
+        } else if let Err(refusal) = self.arrive_eager(envelope, id, payload.part(0, len)) {
+            id = self.new_send(to, payload);
+            self.fail(id, Error::system(format_args!("a send to self is {refusal}: {len} bytes")));
         }
-        self.unexpected.push(message);
+        id
     }
 }

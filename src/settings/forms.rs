@@ -13,7 +13,9 @@ pub(super) trait Form {
     fn parse(&self, text: &str) -> Option<Self::Value>;
 
     /// Whether `value` is in range, however it was given.
-    fn allows(&self, value: &Self::Value) -> bool;
+    fn allows(&self, _value: &Self::Value) -> bool {
+        true
+    }
 
     fn show(&self, value: &Self::Value) -> String;
 
@@ -40,16 +42,31 @@ impl Form for Switch {
         }
     }
 
-    fn allows(&self, _: &bool) -> bool {
-        true
-    }
-
     fn show(&self, value: &bool) -> String {
         if *value { "on" } else { "off" }.into()
     }
 
     fn choices(&self) -> String {
         "1, true, on or yes; or 0, false, off or no".into()
+    }
+}
+
+/// A level of detail for the log.
+pub(super) struct Level;
+
+impl Form for Level {
+    type Value = tracing::Level;
+
+    fn parse(&self, text: &str) -> Option<Self::Value> {
+        text.trim().parse().ok()
+    }
+
+    fn show(&self, value: &Self::Value) -> String {
+        value.as_str().to_lowercase()
+    }
+
+    fn choices(&self) -> String {
+        "error, warn, info, debug or trace".into()
     }
 }
 

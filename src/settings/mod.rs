@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use self::forms::{
-    Bytes, Count, Directory, Form, Optional, Secret, Switch, Text, Time, Transports,
+    Bytes, Count, Directory, Form, Level, Optional, Secret, Switch, Text, Time, Transports,
 };
 use crate::envelope::Context;
 use crate::{Error, Result};
@@ -54,6 +54,12 @@ declare::declare! {
         stats: bool = false,
         "NEARWIRE_STATS" as Switch,
         |on: bool| on;
+
+        /// Print to stderr what the library does, from this level up. A Rust program that has its
+        /// own `tracing` subscriber gets the events there.
+        log: Option<tracing::Level> = None,
+        "NEARWIRE_LOG" as Optional(Level),
+        |level: tracing::Level| Some(level);
 
         /// How much payload an endpoint holds for messages that no receive has asked for yet.
         /// Past it, senders keep the payload.

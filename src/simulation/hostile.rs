@@ -1,14 +1,14 @@
 //! A peer that sends any bytes at all. It may be expelled, but it must not crash the rank, write
-//! outside a buffer, or make it hold more than the allowance.
+//! outside a buffer, or make it hold more than the budget.
 
 use super::wire::Wire;
 use crate::buffer::Region;
-use crate::envelope::{Context, Pattern};
-use crate::protocol::{Held, Label, Mode, Selector, Target};
+use crate::envelope::{Context, Label, Pattern};
+use crate::protocol::{Landing, Mode, Protocol};
 use crate::transport::Events;
 use crate::{Rank, Tag, Tags};
 
-const ALLOWANCE: u64 = 2048;
+const BUDGET: u64 = 2048;
 const GUARD: u8 = 0xa5;
 
 /// Feeds frames, each after a byte that gives its length, to a rank with operations under way.
@@ -17,30 +17,30 @@ pub fn frames(mut bytes: &[u8]) -> bool {
     let peer = Rank(1);
     let payload = [1u8; 400];
     let mut buffers = [[GUARD; 401]; 4];
-    let mut wire = Wire::new(2, ALLOWANCE, false, 1000);
-    let mut protocol = super::protocol(Rank(0), 2, ALLOWANCE, 100);
+    let mut wire = Wire::new(2, BUDGET, false, 1000);
+    let mut protocol = Protocol::new(Rank(0), 2, BUDGET, 100);
 
     for (nth, buffer) in buffers.iter_mut().enumerate() {
         let label = Label { context: Context::WORLD, tag: Tag(0), len: payload.len() };
         // SAFETY: both arrays outlive the protocol, and are left alone until it is dropped.
         let (from, into) = unsafe { (Region::of(&payload), Region::of_mut(&mut buffer[..400])) };
-        protocol.send(&mut wire, (peer, Rank(0)), label, Mode::Standard, (from, Held::Nothing));
+        super::send(&mut protocol, &mut wire, (Rank(0), peer), label, Mode::Standard, &from);
         let pattern = Pattern {
             context: Context::WORLD,
             tags: Tags::masked(Tag(nth as u64), 3),
             source: None,
         };
-        protocol.receive(&Selector { pattern, shown: peer, group: None }, into, Target::Buffer);
+        protocol.post_recv(&pattern.into(), Landing::buffer(into));
     }
     while let Some((&len, rest)) = bytes.split_first() {
         let frame;
         (frame, bytes) = rest.split_at(rest.len().min(len.into()));
         protocol.flush(&mut wire);
         protocol.frame(peer, frame);
-        assert!(protocol.snapshot(|_| None).unexpected_bytes <= ALLOWANCE);
+        assert!(protocol.snapshot(|_| None).unexpected_bytes <= BUDGET);
     }
     protocol.flush(&mut wire);
-    protocol.withdraw_all(&mut wire);
+    protocol.leave(&mut wire);
     let expelled = !protocol.failures().is_empty();
     drop(protocol);
     assert!(wire.placements.is_empty() && buffers.iter().all(|buffer| buffer[400] == GUARD));
@@ -54,10 +54,10 @@ mod tests {
 
     /// Close enough to a real frame to get past the first checks.
     fn frame() -> impl Strategy<Value = Vec<u8>> {
-        let operation = (0..9u64).prop_map(|index| 1 << 32 | index);
+        let operation = (0..9u64).prop_map(|slot| (slot + 1) << 32 | slot);
         let word = prop_oneof![3 => 0..4u64, 3 => 0..500u64, 3 => operation, 1 => any::<u64>()];
         let payload = prop_oneof![3 => Just(0), 1 => 0..190usize];
-        (0..13u64, prop::array::uniform6(word), payload).prop_map(|(kind, words, payload)| {
+        (0..19u64, prop::array::uniform6(word), payload).prop_map(|(kind, words, payload)| {
             let header = [kind].into_iter().chain(words).flat_map(u64::to_le_bytes);
             [56 + payload as u8].into_iter().chain(header).chain(vec![7; payload]).collect()
         })

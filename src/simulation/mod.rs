@@ -8,18 +8,24 @@ mod reference;
 pub mod startup;
 mod wire;
 
-use std::sync::Arc;
-
-use shm_ring::Segment;
-
 use crate::Rank;
-use crate::loan::{Pools, footprint};
-use crate::protocol::Protocol;
+use crate::buffer::Region;
+use crate::envelope::Label;
+use crate::group::Address;
+use crate::protocol::{Mode, OpId, Protocol};
 
-fn protocol(rank: Rank, size: u32, allowance: u64, eager_limit: usize) -> Protocol {
-    let segment = Segment::create("simulation", footprint(0)).expect("a segment");
-    let presence = Arc::new(segment.hold(0).expect("a seat"));
-    let pools =
-        Pools::new(segment, presence, [(rank, 0..footprint(0))].into_iter(), 0).expect("a pool");
-    Protocol::new(rank, size, allowance, eager_limit, pools)
+/// Posts a send as the engine does.
+fn send(
+    protocol: &mut Protocol,
+    wire: &mut wire::Wire,
+    (from, to): (Rank, Rank),
+    label: Label,
+    mode: Mode,
+    payload: &Region,
+) -> OpId {
+    let to = Address { to, context: label.context, tag: label.tag, shown: from };
+    if mode != Mode::Synchronous && protocol.inject(wire, &to, payload) {
+        return OpId::NONE;
+    }
+    protocol.start_send(wire, &to, payload, mode, None)
 }

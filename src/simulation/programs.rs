@@ -9,8 +9,9 @@ use proptest::test_runner::RngSeed;
 use super::reference::Reference;
 use super::wire::Wire;
 use crate::buffer::Region;
-use crate::envelope::{Context, Envelope, Pattern};
-use crate::protocol::{Header, Held, Label, Mode, OpId, Protocol, Selector, Target};
+use crate::envelope::{Context, Envelope, Label, Pattern};
+use crate::group::Selector;
+use crate::protocol::{Header, Held, Landing, Mode, OpId, Protocol};
 use crate::transport::Events;
 use crate::{Claim, Error, Rank, Source, Status, Tag, Tags};
 
@@ -64,19 +65,29 @@ struct Job {
     processes: Vec<Process>,
     messages: Vec<Message>,
     receives: Vec<Receive>,
-    allowance: u64,
+    budget: u64,
 }
 
-fn selector(pattern: Pattern) -> Selector<'static> {
-    Selector { pattern, shown: pattern.source.unwrap_or_default(), group: None }
+impl Process {
+    /// A probe or a claim that does not wait.
+    fn look(&mut self, pattern: Pattern, landing: Landing) -> Option<(Held, Status)> {
+        self.protocol.has_answer_for(&pattern.into()).then(|| {
+            let id = self.protocol.post_recv(&pattern.into(), landing);
+            self.protocol.collect(id).unwrap()
+        })
+    }
+
+    fn outcome(&mut self, id: OpId) -> Option<crate::Result<Status>> {
+        self.protocol.take_news(id, false).map(|news| Ok(news.outcome?.1))
+    }
 }
 
 impl Job {
-    fn new(allowance: u64, eager_limit: usize, instant: bool, room: usize, start: u64) -> Self {
+    fn new(budget: u64, eager_limit: usize, instant: bool, room: usize, start: u64) -> Self {
         let process = |rank| {
-            let mut protocol = super::protocol(Rank(rank), SIZE, allowance, eager_limit);
+            let mut protocol = Protocol::new(Rank(rank), SIZE, budget, eager_limit);
             protocol.wind_to(start);
-            let wire = Wire::new(SIZE, allowance, instant, room);
+            let wire = Wire::new(SIZE, budget, instant, room);
             let expected = vec![Default::default(); SIZE as usize];
             Process {
                 protocol,
@@ -90,7 +101,7 @@ impl Job {
             processes: (0..SIZE).map(process).collect(),
             messages: Vec::new(),
             receives: Vec::new(),
-            allowance,
+            budget,
         }
     }
 
@@ -100,15 +111,18 @@ impl Job {
             Step::Send { to, label, mode } => self.send(rank, to, label, mode),
             Step::Receive(pattern, capacity) => {
                 it.reference.post(self.receives.len(), pattern);
-                self.receive(rank, &selector(pattern), capacity);
+                self.receive(rank, &pattern.into(), capacity);
             }
             Step::Probe(pattern) => {
                 let expected = it.reference.probe(&pattern).map(|nth| self.messages[nth].status());
-                assert_eq!(it.protocol.probe(&selector(pattern)), Ok(expected));
+                assert_eq!(it.look(pattern, Landing::PROBE).map(|found| found.1), expected);
             }
             Step::Claim(pattern) => {
-                let (claim, expected) =
-                    (it.protocol.claim(&selector(pattern)).unwrap(), it.reference.claim(&pattern));
+                let claim = it.look(pattern, Landing::CLAIM).map(|found| match found {
+                    (Held::Claim(envelope), status) => Claim { envelope, status },
+                    _ => panic!("a claim holds an envelope"),
+                });
+                let expected = it.reference.claim(&pattern);
                 assert_eq!(
                     claim.as_ref().map(Claim::status),
                     expected.map(|nth| self.messages[nth].status())
@@ -156,7 +170,7 @@ impl Job {
         let it = &mut self.processes[rank.index()];
         it.protocol.flush(&mut it.wire);
         let held = it.protocol.snapshot(|_| None).unexpected_bytes;
-        assert!(held <= self.allowance * u64::from(SIZE - 1), "{held} bytes are held");
+        assert!(held <= self.budget, "{held} bytes are held");
         assert_eq!(it.protocol.failures(), []);
     }
 
@@ -167,12 +181,7 @@ impl Job {
         // SAFETY: the job keeps the vector, unchanged, for as long as it steps any protocol.
         let region = unsafe { Region::of(&payload) };
         let Process { protocol, wire, .. } = &mut self.processes[from.index()];
-        let express = mode == Mode::Standard && protocol.send_express(wire, to, label, &region);
-        let op = if express {
-            OpId::NONE
-        } else {
-            protocol.send(wire, (to, from), label, mode, (region, Held::Nothing))
-        };
+        let op = super::send(protocol, wire, (from, to), label, mode, &region);
         self.messages.push(Message {
             from,
             to,
@@ -195,7 +204,7 @@ impl Job {
         let mut buffer = vec![UNTOUCHED; capacity + 1];
         // SAFETY: the job keeps the vector, and reads it only once the operation has finished.
         let region = unsafe { Region::of_mut(&mut buffer[..capacity]) };
-        let op = self.processes[rank.index()].protocol.receive(selector, region, Target::Buffer);
+        let op = self.processes[rank.index()].protocol.post_recv(selector, Landing::buffer(region));
         self.receives.push(Receive { rank, op, buffer });
     }
 
@@ -207,7 +216,9 @@ impl Job {
         let it = &mut self.processes[to.index()];
         let (coming, missing, unmatched) = &mut it.expected[from.index()];
         match Header::read(&frame).unwrap() {
-            (Header::Whole(_) | Header::Announce { .. }, _) => *unmatched = coming.pop_front(),
+            (Header::Eager(_) | Header::Sync { .. } | Header::Rts { .. }, _) => {
+                *unmatched = coming.pop_front()
+            }
             (Header::First(label), bytes) => {
                 (*unmatched, *missing) = (coming.pop_front(), label.len - bytes.len())
             }
@@ -295,7 +306,7 @@ impl Job {
     fn check_outcomes(mut self) {
         for (nth, Receive { rank, op, buffer }) in self.receives.iter().enumerate() {
             let it = &mut self.processes[rank.index()];
-            let outcome = it.protocol.collect(*op);
+            let outcome = it.outcome(*op);
             let Some(message) =
                 it.reference.matches.get(&nth).map(|&message| &self.messages[message])
             else {
@@ -322,10 +333,7 @@ impl Job {
             } else {
                 Ok(message.status())
             };
-            assert_eq!(
-                self.processes[message.from.index()].protocol.collect(message.op),
-                Some(expected)
-            );
+            assert_eq!(self.processes[message.from.index()].outcome(message.op), Some(expected));
         }
         for it in &self.processes {
             assert_eq!(it.protocol.snapshot(|_| None).unexpected_bytes, 0);
@@ -380,14 +388,14 @@ proptest! {
     /// The counters start just below a power of two at which a narrower one would wrap.
     #[test]
     fn random_programs_agree_with_the_reference_matcher(
-        allowance in prop_oneof![Just(0u64), 100..3000u64, Just(1 << 20)],
+        budget in prop_oneof![Just(0u64), 100..12_000u64, Just(1 << 20)],
         eager_limit in prop_oneof![Just(0usize), Just(100), Just(500)],
         instant: bool,
         room in 1..20usize,
         start in prop::sample::select(vec![0, (1 << 16) - 2, (1 << 31) - 2, (1 << 32) - 2, u64::MAX - 1]),
         steps in prop::collection::vec((rank(), step()), 0..700),
     ) {
-        let mut job = Job::new(allowance, eager_limit, instant, room, start);
+        let mut job = Job::new(budget, eager_limit, instant, room, start);
         for (rank, step) in steps {
             job.step(rank, step);
         }

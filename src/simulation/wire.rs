@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::transport::{Awaited, Class, Events, Link, Nap, Placement, Transport};
+use crate::transport::{Awaited, Class, Events, Frame, Link, Nap, Placement, Transport};
 use crate::{Rank, Result};
 
 pub struct Wire {
@@ -19,12 +19,11 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn new(size: u32, allowance: u64, instant: bool, room: usize) -> Self {
+    pub fn new(size: u32, budget: u64, instant: bool, room: usize) -> Self {
         let place_from = if instant { usize::MAX } else { 300 };
         let link = Link {
-            allowance,
+            allowance: crate::protocol::allowance(budget, size),
             max_payload: 128,
-            min_fragment: 64,
             instant,
             shares_memory: false,
             place_from,
@@ -49,16 +48,20 @@ impl Transport for Wire {
         "simulated".into()
     }
 
-    fn send(&mut self, peer: Rank, class: Class, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
         let lane = &mut self.lanes[peer.index()];
         if lane.len() >= self.room + usize::from(class == Class::Control) {
             return false;
         }
-        let mut frame = vec![0xee; len];
-        fill(&mut frame);
-        lane.push_back(frame);
+        let mut bytes = vec![0xee; frame.len()];
+        frame.write(&mut bytes);
+        lane.push_back(bytes);
         self.untransmitted[peer.index()] += u64::from(!self.link.instant);
         true
+    }
+
+    fn fragment(&self, _: Rank, len: usize) -> usize {
+        (len / 4).max(64)
     }
 
     fn in_flight(&self, peer: Rank) -> u64 {

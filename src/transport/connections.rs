@@ -1,11 +1,15 @@
 //! The table of connections: each peer is reached by the first transport that can.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::fabric::Fabric;
 use super::shm::Shm;
-use super::{Awaited, Class, Events, Link, Nap, Placement, Transport, sleep};
+use super::{
+    Awaited, Block, Class, Events, Exposure, Frame, Link, Nap, Placement, RemoteBuffer, Transport,
+};
+use crate::buffer::Region;
 use crate::{Rank, Result, TransportKind};
 
 /// Polling the fabric can be a system call, so while it is idle and local peers are not, it is
@@ -48,20 +52,6 @@ impl Connections {
         self.pace.countdown = 0;
     }
 
-    /// Sleeps until there may be work, or for `limit`.
-    pub fn nap(&mut self, limit: Duration) {
-        if let Some(naps) = self.prepare_naps() {
-            sleep(naps, None, limit);
-            self.end_nap();
-        }
-    }
-
-    /// Undoes a [`prepare_nap`](Transport::prepare_nap) and its descriptors.
-    pub fn end_nap(&mut self) {
-        self.shm.end_nap();
-        self.hurry();
-    }
-
     /// What to sleep on: one nap for each transport. `None` if there is work.
     pub fn prepare_naps(&mut self) -> Option<[Nap; 2]> {
         let remote = self.prepare_nap();
@@ -75,14 +65,8 @@ impl Connections {
     }
 
     #[inline(never)]
-    fn send_remote(
-        &mut self,
-        peer: Rank,
-        class: Class,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
-        self.remote().send(peer, class, len, fill)
+    fn send_remote(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
+        self.remote().send(peer, class, frame)
     }
 
     #[inline(never)]
@@ -97,6 +81,12 @@ impl Connections {
 }
 
 impl Pace {
+    /// Counts a poll, and returns whether that may leave the fabric out.
+    #[inline(always)]
+    fn skip(&mut self) -> bool {
+        self.countdown.checked_sub(1).inspect(|&left| self.countdown = left).is_some()
+    }
+
     fn restart(&mut self, now: Instant) {
         if std::mem::take(&mut self.used) {
             self.last_use = now;
@@ -120,17 +110,21 @@ impl Transport for Connections {
     fn host(&mut self, peer: Rank) -> Arc<str> {
         match &mut self.fabric {
             Some(fabric) if !self.shm.reaches(peer) => fabric.host(peer),
-            _ => self.shm.host(),
+            _ => self.shm.host(peer),
         }
     }
 
     #[inline(always)]
-    fn send(&mut self, peer: Rank, class: Class, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
         if self.shm.reaches(peer) {
-            self.shm.send(peer, class, len, fill)
+            self.shm.send(peer, class, frame)
         } else {
-            self.send_remote(peer, class, len, fill)
+            self.send_remote(peer, class, frame)
         }
+    }
+
+    fn fragment(&self, peer: Rank, len: usize) -> usize {
+        if self.shm.reaches(peer) { self.shm.fragment(peer, len) } else { len }
     }
 
     fn in_flight(&self, peer: Rank) -> u64 {
@@ -147,21 +141,43 @@ impl Transport for Connections {
         self.remote().recall(token);
     }
 
-    #[inline]
+    fn hand_over(&mut self, peer: Rank, block: Block) {
+        self.shm.hand_over(peer, block);
+    }
+
+    fn expose(&self, peer: Rank, key: u64, payload: &Region) -> Option<(Exposure, RemoteBuffer)> {
+        self.shm.expose(peer, key, payload)
+    }
+
+    fn read(
+        &self,
+        peer: Rank,
+        key: u64,
+        from: RemoteBuffer,
+        range: Range<usize>,
+        into: &Region,
+    ) -> bool {
+        self.shm.read(peer, key, from, range, into)
+    }
+
+    #[inline(always)]
+    fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
+        self.shm.poll_peer(peer, events)
+    }
+
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        self.shm.is_idle() && (self.fabric.is_none() || self.pace.skip())
+    }
+
+    #[inline(always)]
     fn poll(&mut self, events: &mut impl Events) -> bool {
-        let moved = self.shm.poll(events);
-        if self.fabric.is_none() {
-            return moved;
-        }
-        match self.pace.countdown.checked_sub(1) {
-            Some(left) => self.pace.countdown = left,
-            None => return self.poll_remote(events) | moved,
-        }
-        moved
+        self.shm.poll(events)
+            | (self.fabric.is_some() && !self.pace.skip() && self.poll_remote(events))
     }
 
     fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
-        self.shm.tick(now, events);
+        self.shm.tick(now, awaited, events);
         if let Some(fabric) = &mut self.fabric {
             let ranks = awaited.ranks.iter().copied().filter(|&rank| !self.shm.reaches(rank));
             fabric.tick(now, &Awaited { ranks: ranks.collect(), anyone: awaited.anyone }, events);
@@ -172,6 +188,11 @@ impl Transport for Connections {
     fn prepare_nap(&mut self) -> Option<Nap> {
         let nothing = Nap { descriptor: None, limit: Duration::MAX };
         self.fabric.as_mut().map_or(Some(nothing), |fabric| fabric.prepare_nap())
+    }
+
+    fn end_nap(&mut self) {
+        self.shm.end_nap();
+        self.hurry();
     }
 
     fn disown(&mut self, peer: Rank) {

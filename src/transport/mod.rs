@@ -2,23 +2,26 @@
 
 mod connections;
 pub(crate) mod fabric;
+mod frame;
 pub(crate) mod shm;
 mod sleep;
 
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::buffer::Region;
 use crate::{Rank, Result};
 pub(crate) use connections::Connections;
+pub(crate) use frame::{Frame, MAX_FRAME_HEADER};
+pub(crate) use shm::loans::{self, Block, Pools};
+pub(crate) use shm::{Exposure, RemoteBuffer};
 pub(crate) use sleep::sleep;
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
 pub(crate) const WIRE_VERSION: u32 = 3;
-
-/// The most that the protocol puts in a frame besides payload.
-pub(crate) const MAX_FRAME_HEADER: usize = 64;
 
 /// What every transport knows of the job.
 #[derive(Clone, Debug)]
@@ -30,7 +33,7 @@ pub(crate) struct Job {
     /// Traffic that does not carry this is refused.
     pub key: u128,
     pub host: Arc<str>,
-    /// Bytes of unexpected messages that this rank will hold for each peer.
+    /// The credit that each peer has with this rank from the start.
     pub allowance: u64,
 }
 
@@ -41,8 +44,6 @@ pub(crate) struct Link {
     pub allowance: u64,
     /// The most payload in one frame.
     pub max_payload: usize,
-    /// Longer messages are cut into frames of at least this much, so that both sides copy at once.
-    pub min_fragment: usize,
     /// Whether a frame needs nothing more of its sender once [`Transport::send`] has taken it.
     pub instant: bool,
     /// Whether the peer can read this rank's loans in place.
@@ -74,6 +75,22 @@ pub(crate) struct Placement {
     pub incoming: bool,
 }
 
+impl Placement {
+    /// Lends the first `len` bytes of a contiguous region to `wire`. The operation that holds the
+    /// region must not finish until `wire` has reported or recalled them.
+    pub fn start(
+        wire: &mut impl Transport,
+        (peer, key, token): (Rank, u64, u64),
+        (region, len): (&Region, usize),
+        incoming: bool,
+    ) {
+        let buffer = region.contiguous(len).expect("only contiguous bytes are placed");
+        // SAFETY: the memory stays borrowed until its operation finishes, and a placed operation
+        // finishes only on `placed`, on `departed` or after `recall`.
+        unsafe { wire.place(Self { peer, key, token, buffer, incoming }) }
+    }
+}
+
 /// Why a peer will never be heard from again.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Departure {
@@ -86,6 +103,13 @@ pub(crate) enum Departure {
 pub(crate) trait Events {
     /// The next frame from `peer`.
     fn frame(&mut self, peer: Rank, frame: &[u8]);
+
+    /// The next frame from `peer`'s ring, which may hand over a block of one of `pools`. Returns
+    /// whether this poll should go on to the frames behind it, or leave them in the ring.
+    fn ring_frame(&mut self, peer: Rank, frame: &[u8], _pools: &mut Pools) -> bool {
+        self.frame(peer, frame);
+        true
+    }
 
     /// The whole payload has reached the receiver's buffer, and this side's buffer is free.
     fn placed(&mut self, token: u64, outcome: Result<()>);
@@ -104,7 +128,7 @@ pub(crate) struct Nap {
     pub limit: Duration,
 }
 
-/// An ordered, reliable lane of frames to each peer. No call waits for a peer.
+/// An ordered, reliable stream of frames to each peer. No call waits for a peer.
 pub(crate) trait Transport {
     /// Prepares to send to `peer`. Called before the first [`send`](Self::send) to it.
     fn connect(&mut self, peer: Rank) -> Result<Link>;
@@ -112,8 +136,14 @@ pub(crate) trait Transport {
     /// The name of `peer`'s host, for error messages.
     fn host(&mut self, peer: Rank) -> Arc<str>;
 
-    /// Has `fill` write a frame of `len` bytes in place, or returns false if there is no room.
-    fn send(&mut self, peer: Rank, class: Class, len: usize, fill: impl FnOnce(&mut [u8])) -> bool;
+    /// Takes a frame, or returns false if there is no room for it.
+    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool;
+
+    /// How much of a payload of `len` bytes is best put in one frame, so that both sides copy at
+    /// once. [`Link::max_payload`] applies as well.
+    fn fragment(&self, _peer: Rank, len: usize) -> usize {
+        len
+    }
 
     /// How many of the latest frames to `peer` still need this rank to poll before they can
     /// arrive. Always zero on an [instant](Link::instant) link.
@@ -131,6 +161,45 @@ pub(crate) trait Transport {
     /// reported for `token`.
     fn recall(&mut self, token: u64);
 
+    /// Gives up a block of this rank's pool, which a frame has told `peer` of. Only for a link
+    /// that [shares memory](Link::shares_memory).
+    fn hand_over(&mut self, _peer: Rank, _block: Block) {}
+
+    /// Lets `peer` [read](Self::read) the payload of the send `key` without this rank's help, if
+    /// the transport can, until the exposure is dropped.
+    fn expose(
+        &self,
+        _peer: Rank,
+        _key: u64,
+        _payload: &Region,
+    ) -> Option<(Exposure, RemoteBuffer)> {
+        None
+    }
+
+    /// Copies a range of a payload that `peer` has exposed. Returns whether that worked. If not,
+    /// that range of `into` may hold anything.
+    fn read(
+        &self,
+        _peer: Rank,
+        _key: u64,
+        _: RemoteBuffer,
+        _: Range<usize>,
+        _into: &Region,
+    ) -> bool {
+        false
+    }
+
+    /// Takes frames from `peer` alone, for a caller that waits for it. It does nothing unless that
+    /// is cheaper than a [`poll`](Self::poll). Returns whether anything moved.
+    fn poll_peer(&mut self, _peer: Rank, _events: &mut impl Events) -> bool {
+        false
+    }
+
+    /// Whether a poll is known to have nothing to do. If so, this cheaper call counts as that poll.
+    fn is_idle(&mut self) -> bool {
+        false
+    }
+
     /// Does a bounded amount of work for each peer. Returns whether anything moved.
     fn poll(&mut self, events: &mut impl Events) -> bool;
 
@@ -140,6 +209,9 @@ pub(crate) trait Transport {
 
     /// Asks to be woken by work. `None` if there is some already.
     fn prepare_nap(&mut self) -> Option<Nap>;
+
+    /// Follows the sleep that [`prepare_nap`](Self::prepare_nap) allowed.
+    fn end_nap(&mut self) {}
 
     /// Has `peer` count this rank as failed, if the transport can say so without a frame.
     fn disown(&mut self, _peer: Rank) {}

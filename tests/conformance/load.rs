@@ -97,7 +97,8 @@ fn one_rank_s_flood_leaves_another_its_allowance(job: Job) {
             assert_eq!(ep.snapshot()?.full_here, [Rank(1)]);
             signal(ep, Rank(2))?;
             hear(ep, Rank(2))?;
-            expect(ep, Rank(2), DATA, 0, PIECE)
+            expect(ep, Rank(2), DATA, 0, PIECE)?;
+            (0..BUDGET / PIECE).try_for_each(|_| ep.recv_vec::<u8>(Rank(1), DATA).map(drop))
         }
         Rank(1) => {
             (0..BUDGET / PIECE).for_each(|_| post(ep, Rank(0), DATA, vec![0; PIECE]));

@@ -27,6 +27,25 @@ fn a_scope_refuses_the_ticket_of_a_request() -> Result<()> {
 }
 
 #[test]
+fn a_ticket_does_nothing_to_the_operations_of_a_later_scope() -> Result<()> {
+    let [sender, ep] = &mut ranks_as_threads(2)[..] else { unreachable!() };
+    let (mut first, mut second) = (0u64, 0u64);
+    sender.send(Rank(1), DATA, &1u64)?;
+    let stale = ep.scope(|s| s.recv(Rank(0), DATA, &mut first))?;
+    ep.scope(|s| {
+        s.recv(Rank(0), OTHER, &mut second)?;
+        assert_fails!(s.cancel(stale), Error::Invalid(_), "another scope");
+        assert_fails!(s.test(stale), Error::Invalid(_), "another scope");
+        assert_fails!(s.wait_any(&[stale], None), Error::Invalid(_), "another scope");
+        sender.send(Rank(1), OTHER, &2u64)
+    })?;
+    let request = ep.start_recv_vec::<u8>(Rank(0), DATA);
+    assert!(!ep.cancel(stale)? && ep.cancel(&request)?);
+    assert_eq!([first, second], [1, 2]);
+    Ok(())
+}
+
+#[test]
 fn an_endpoint_refuses_the_group_and_the_claim_of_another() -> Result<()> {
     let mut ranks = ranks_as_threads(2);
     ranks[0].send(Rank(0), DATA, b"for 0")?;

@@ -118,9 +118,12 @@ fn a_send_withdrawn_by_its_scope_fails_the_receive_that_matches_it(job: Job) {
                 let data = payload(0, LARGE);
                 leave_early(ep, exit, |s| s.send(to, DATA, &data).map(drop));
             }
+            // Any sooner, the receiver might read a payload by itself before it is withdrawn.
+            cue::give("both are withdrawn");
             ep.send(to, DATA, &payload(1, LARGE))
         },
         |ep, from| {
+            cue::poll_until(ep, "both are withdrawn")?;
             for _ in 0..2 {
                 let words = &format!("rank {from} withdrew");
                 assert_fails!(ep.recv_vec::<u8>(from, DATA), Error::Withdrawn { .. }, words);

@@ -9,9 +9,11 @@
 mod harness;
 
 mod allocation;
+mod budget;
 mod callbacks;
 mod cancel;
 mod collectives;
+mod costs;
 mod delivery;
 mod groups;
 mod layouts;

@@ -102,3 +102,49 @@ fn threads_that_claim_from_one_stream_get_each_message_once(job: Job) {
         },
     );
 }
+
+/// How often the calling thread has gone to sleep.
+fn sleeps() -> usize {
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+    let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+    count.unwrap().trim().parse().unwrap()
+}
+
+#[apply(on_each_transport)]
+fn blocked_threads_are_not_woken_by_the_messages_of_others(job: Job) {
+    const ROUNDS: usize = 2000;
+    job.all(2, |ep| {
+        let (me, peer) = (ep.rank(), Rank(1 - ep.rank().0));
+        let mut counts = on_threads(ep, 17, |ep, thread| {
+            if thread > 0 {
+                return ep.recv(me, Tag(100 + thread as u64), &mut 0u8).map(|_| sleeps());
+            }
+            while ep.snapshot()?.pending_count < 16 {
+                thread::sleep(MOMENT);
+            }
+            for _ in 0..ROUNDS {
+                ep.send_recv(peer, DATA, &0u8, peer, DATA, &mut 0u8)?;
+            }
+            (101..117).try_for_each(|tag| ep.send(me, Tag(tag), &0u8)).map(|()| 0)
+        })?;
+        // One of them stands by to take over the polling.
+        counts.sort_unstable();
+        assert!(counts[12] < ROUNDS / 20, "{counts:?}");
+        Ok(())
+    });
+}
+
+#[apply(on_each_transport)]
+fn a_blocked_thread_takes_over_the_polling_from_one_that_leaves(job: Job) {
+    job.pair(
+        |ep, to| {
+            (0..4).try_for_each(|thread| {
+                thread::sleep(MOMENT);
+                ep.ssend(to, Tag(thread), &0u8)
+            })
+        },
+        |ep, from| {
+            on_threads(ep, 4, |ep, thread| ep.recv(from, Tag(thread as u64), &mut 0u8)).map(drop)
+        },
+    );
+}

@@ -70,3 +70,55 @@ fn a_peer_that_computes_while_its_sender_closes(job: Job) {
         ep.close()
     });
 }
+
+/// The sender makes no call between starting its sends and hearing that they have arrived.
+#[test]
+fn long_messages_arrive_from_a_local_sender_that_computes() {
+    const LONG: usize = 9 * MIB + 1;
+    Job::new(Layout::Shm).pair(
+        |ep, to| {
+            let mut sends =
+                [LARGE, LONG, LARGE].map(|len| ep.start_send(to, DATA, payload(len, len)));
+            cue::take("they have arrived");
+            ep.wait_all(&mut sends, None).map(drop)
+        },
+        |ep, from| {
+            expect(ep, from, DATA, LARGE, LARGE)?;
+            let (mut head, mut tail) = (vec![0u8; 1000], vec![0u8; LONG - 1000]);
+            ep.recv(from, DATA, &mut nearwire::Scatter::new().and(&mut head).and(&mut tail))?;
+            assert_payload(&[head, tail].concat(), LONG, LONG);
+            let mut polled = ep.start_recv_vec(from, DATA);
+            while ep.test(&mut polled)?.is_none() {}
+            assert_payload(polled.buffer().unwrap(), LARGE, LARGE);
+            cue::give("they have arrived");
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_send_that_was_withdrawn_is_not_read_while_its_sender_computes() {
+    Job::new(Layout::Shm).pair(
+        |ep, to| {
+            let mut data = payload(0, LARGE);
+            let gives_up =
+                |s: &mut nearwire::Scope<'_, '_>| s.progress().and(Err::<(), _>(Error::Cancelled));
+            assert_fails!(
+                ep.scope(|s| s.send(to, DATA, &data).and_then(|_| gives_up(s))),
+                Error::Cancelled
+            );
+            data.fill(0);
+            cue::give("it is withdrawn");
+            cue::take("the receiver has waited");
+            Ok(())
+        },
+        |ep, from| {
+            cue::take("it is withdrawn");
+            let mut receive = ep.start_recv_vec::<u8>(from, DATA);
+            assert_eq!(ep.wait_timeout(&mut receive, 10 * MOMENT)?, None);
+            cue::give("the receiver has waited");
+            assert_fails!(ep.wait(&mut receive), Error::Withdrawn { .. });
+            Ok(())
+        },
+    );
+}

@@ -1,4 +1,4 @@
-//! Closing loses nothing that has completed, and waits for nothing else.
+//! Closing delivers every send or says which it could not, and waits for nothing else.
 
 use crate::prelude::*;
 use crate::victim::Victim;
@@ -49,7 +49,74 @@ fn ranks_that_close_with_unmatched_large_sends_to_each_other_all_return(job: Job
         ep.barrier(&ep.world())?;
         let _unmatched: Vec<_> =
             others(&ep).map(|to| ep.start_send(to, DATA, payload(0, LARGE))).collect();
-        ep.close()
+        // A peer that has not begun to close takes its message, and one that has does not.
+        match ep.close() {
+            Err(Error::Undelivered { first, .. }) => {
+                assert!(first.iter().all(|it| matches!(it.reason, Error::PeerClosed { .. })));
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    });
+}
+
+#[apply(everywhere)]
+fn dropped_sends_are_delivered_by_the_close(job: Job) {
+    let lengths = || [4000; 1000].into_iter().chain(LENGTHS).enumerate();
+    job.run(2, &[], |mut ep| {
+        if ep.rank() == Rank(0) {
+            lengths().for_each(|(nth, len)| post(&mut ep, Rank(1), DATA, payload(nth, len)));
+            drop(ep.start_ssend(Rank(1), DATA, payload(0, 8)));
+            cue::give("all are started");
+            return ep.close();
+        }
+        cue::take("all are started");
+        lengths().try_for_each(|(nth, len)| expect(&mut ep, Rank(0), DATA, nth, len))?;
+        expect(&mut ep, Rank(0), DATA, 0, 8)
+    });
+}
+
+/// The receiver waits for a message that never comes, and only the close can tell it so.
+#[apply(everywhere)]
+fn a_close_does_not_wait_for_a_receive_even_past_the_budget(job: Job) {
+    job.set("NEARWIRE_UNEXPECTED_BUDGET", "100K").run(2, &[], |mut ep| {
+        if ep.rank() == Rank(0) {
+            (0..2).for_each(|nth| post(&mut ep, Rank(1), DATA, payload(nth, LARGE)));
+            return ep.close();
+        }
+        assert_fails!(ep.recv(Rank(0), OTHER, &mut 0u8), Error::PeerClosed { .. });
+        (0..2).try_for_each(|nth| expect(&mut ep, Rank(0), DATA, nth, LARGE))
+    });
+}
+
+#[apply(on_each_transport)]
+fn a_flush_and_a_close_each_say_once_which_sends_were_not_delivered(job: Job) {
+    job.run(2, &[], |mut ep| {
+        if ep.rank() == Rank(1) {
+            return ep.probe(Rank(0), DATA).map(drop);
+        }
+        post(&mut ep, Rank(1), DATA, payload(0, LARGE));
+        let words =
+            format!("1 sends were not delivered; {LARGE} bytes to rank 1 with tag 1: rank 1");
+        assert_fails!(ep.flush(), Error::Undelivered { count: 1, .. }, &words);
+        ep.flush()?;
+        (0..20).for_each(|_| post(&mut ep, Rank(1), OTHER, Vec::new()));
+        let _never_waited_for = ep.start_send(Rank(1), OTHER, vec![0u8]);
+        assert_fails!(ep.close(), Error::Undelivered { count: 21, .. }, "has closed its endpoint");
+        Ok(())
+    });
+}
+
+#[apply(everywhere)]
+fn after_a_flush_a_rank_may_exit(job: Job) {
+    let lengths = || LENGTHS.repeat(10).into_iter().enumerate();
+    job.run(2, &[0], |mut ep| {
+        if ep.rank() == Rank(0) {
+            lengths().for_each(|(nth, len)| post(&mut ep, Rank(1), DATA, payload(nth, len)));
+            ep.flush()?;
+            std::process::exit(3);
+        }
+        lengths().try_for_each(|(nth, len)| expect(&mut ep, Rank(0), DATA, nth, len))
     });
 }
 

@@ -51,7 +51,8 @@ fn a_snapshot_shows_the_same_and_a_healthy_job_prints_nothing(job: Job) {
         let first = snapshot.unexpected[0];
         assert_eq!((first.source, first.tag, first.len), (peer, Tag(8), LARGE));
         assert_eq!([snapshot.shm.sent, snapshot.fabric.sent], [local.into(), u64::from(!local)]);
-        Ok(())
+        ep.barrier(&ep.world())?;
+        expect(ep, peer, Tag(8), 0, LARGE)
     });
     assert_eq!(ended.stderr, "");
 }
@@ -73,4 +74,28 @@ fn with_stats_each_rank_counts_its_messages_on_each_transport() {
     lines.sort_unstable();
     let counts = ["0 sent shm=3 fabric=6", "1 sent shm=0 fabric=0", "2 sent shm=0 fabric=0"];
     assert_eq!(lines, counts.map(|counts| format!("nearwire: rank {counts}")));
+}
+
+#[test]
+fn the_log_tells_of_start_up_back_pressure_and_failures_but_of_no_message() {
+    let job =
+        Job::new(Layout::Shm).set("NEARWIRE_LOG", "debug").set("NEARWIRE_UNEXPECTED_BUDGET", "10K");
+    let ended = job.run(2, &[1], |mut ep| {
+        if ep.rank() == Rank(1) {
+            (0..1000).try_for_each(|_| ep.ssend(Rank(0), DATA, b""))?;
+            post(&mut ep, Rank(0), OTHER, payload(0, 20_000));
+            ep.ssend(Rank(0), SIGNAL, b"")?;
+            crate::victim::die();
+        }
+        (0..1000).try_for_each(|_| expect(&mut ep, Rank(1), DATA, 0, 0))?;
+        hear(&mut ep, Rank(1))?;
+        assert_fails!(ep.probe(Rank(1), DATA), Error::PeerFailed(_));
+        Ok(())
+    });
+    for words in
+        ["joined the job", "chose the transports", "the budget is full", "ERROR", "left the job"]
+    {
+        assert!(ended.stderr.contains(words), "{}", ended.stderr);
+    }
+    assert!(ended.stderr.lines().count() < 20, "{}", ended.stderr);
 }

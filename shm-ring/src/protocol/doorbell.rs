@@ -49,9 +49,15 @@ impl<M: Memory> Doorbell<M> {
     /// Takes the bits that are set, and calls `visit` with the writer of each.
     #[inline]
     pub fn answer(&self, visit: impl FnMut(usize)) {
-        if self.memory.head(SUMMARY).load(Relaxed) & !ASLEEP != 0 {
+        if self.has_rung() {
             self.take_bits(visit);
         }
+    }
+
+    /// Whether any bit is set.
+    #[inline]
+    pub fn has_rung(&self) -> bool {
+        self.memory.head(SUMMARY).load(Relaxed) & !ASLEEP != 0
     }
 
     /// Marks the owner asleep, unless a bit is set.

@@ -256,6 +256,12 @@ impl<M: Memory> Reader<M> {
         }
     }
 
+    /// As [`Self::is_empty`], but cheaper, and false at the padding that ends a lap.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.length_at(self.position).is_none()
+    }
+
     /// Passes the message just seen, of `len` bytes. True if the writer must be told.
     #[inline]
     pub fn release(&mut self, len: usize) -> bool {

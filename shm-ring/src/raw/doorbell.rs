@@ -36,6 +36,12 @@ impl Doorbell {
         self.0.answer(visit);
     }
 
+    /// Whether any bit is set. It is one load.
+    #[inline]
+    pub fn has_rung(&self) -> bool {
+        self.0.has_rung()
+    }
+
     /// Marks the owner asleep and returns true, unless a bit is set.
     #[must_use]
     pub fn try_sleep(&self) -> bool {

@@ -140,6 +140,13 @@ impl Reader {
         self.0.is_empty()
     }
 
+    /// As [`is_empty`](Self::is_empty), but cheaper. Once a lap it may be false for an empty ring,
+    /// until the next [`peek`](Self::peek).
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.0.is_idle()
+    }
+
     /// Asks to be told, or not, of each commit. On in a new ring.
     #[inline]
     pub fn set_wants_bell(&mut self, wanted: bool) {

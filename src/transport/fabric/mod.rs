@@ -34,7 +34,9 @@ pub use self::start::{ProviderInfo, providers};
 use self::wire::packet::{Header, Record};
 #[cfg(fuzzing)]
 pub use self::wire::parse_all;
-use super::{Awaited, Class, Events, Job, Link, MAX_FRAME_HEADER, Nap, Placement, Transport};
+use super::{
+    Awaited, Class, Events, Frame, Job, Link, MAX_FRAME_HEADER, Nap, Placement, Transport,
+};
 use crate::error::Failure;
 use crate::{Error, Rank, Result};
 
@@ -180,7 +182,6 @@ impl Transport for Fabric {
         Ok(Link {
             allowance,
             max_payload,
-            min_fragment: max_payload,
             instant: false,
             shares_memory: false,
             place_from: self.bulk.shortest_direct().max(max_payload + 1),
@@ -192,9 +193,9 @@ impl Transport for Fabric {
     }
 
     #[inline]
-    fn send(&mut self, peer: Rank, class: Class, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let fill = |record: &mut [u8]| fill(Record::frame(record));
-        self.lanes.write(&mut self.mailbox, peer, class, (Record::PREFIX + len, 1), fill)
+    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
+        let fill = |record: &mut [u8]| frame.write(Record::frame(record));
+        self.lanes.write(&mut self.mailbox, peer, class, (Record::PREFIX + frame.len(), 1), fill)
     }
 
     #[inline]

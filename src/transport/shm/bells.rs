@@ -16,8 +16,8 @@ use crate::transport::Nap;
 const UNFENCED_NAP: Duration = Duration::from_millis(2);
 
 impl Shm {
-    /// Unless this returns `None`, [`end_nap`](Self::end_nap) must follow.
-    pub fn prepare_nap(&mut self) -> Option<Nap> {
+    /// Asks every writer, and every reader that owes us room, to wake this rank.
+    pub(super) fn arm_doorbell(&mut self) -> Option<Nap> {
         if !self.fenced {
             return Some(Nap { descriptor: None, limit: UNFENCED_NAP });
         }
@@ -34,12 +34,6 @@ impl Shm {
             return None;
         }
         Some(Nap { descriptor: Some(self.alarm.descriptor()), limit: Duration::MAX })
-    }
-
-    pub fn end_nap(&mut self) {
-        self.doorbell.wake();
-        self.alarm.silence();
-        self.forget_refusals();
     }
 
     pub(super) fn room_bell(&self) -> usize {
@@ -74,7 +68,7 @@ impl Shm {
     }
 
     /// The next flush notes again those that still stand.
-    fn forget_refusals(&mut self) {
+    pub(super) fn forget_refusals(&mut self) {
         self.ask_for_room(false);
         for peer in self.blocked.drain(..) {
             neighbour(&mut self.neighbours, peer).refused = None;
@@ -82,7 +76,7 @@ impl Shm {
     }
 
     /// Returns whether a member has rung to say that it has left.
-    #[inline]
+    #[cold]
     pub(super) fn heat_rung_rings(&mut self) -> bool {
         let (mut departure, departure_bell) = (false, self.departure_bell());
         let Self { doorbell, neighbours, node, hot, .. } = self;

@@ -40,7 +40,9 @@ pub(crate) struct Member {
     pub allowance: u64,
     pub pool: u64,
     /// Nonzero if a sleeper's heavy fence reaches this process.
-    pub fenced: u64,
+    pub fenced: u32,
+    /// As the process sees itself. In another PID namespace it names a stranger, or nobody.
+    pub pid: u32,
 }
 
 impl Member {
@@ -53,6 +55,7 @@ impl Member {
             allowance: job.allowance,
             pool: settings.loan_pool as u64,
             fenced: shm_ring::raw::fence::register().into(),
+            pid: std::process::id(),
         }
     }
 

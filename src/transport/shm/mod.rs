@@ -2,27 +2,39 @@
 
 mod alarm;
 mod bells;
+mod copier;
 mod departures;
-mod express;
+mod direct;
+mod guard;
+pub(crate) mod loans;
 pub(crate) mod meeting;
 mod node;
+mod prefetch;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use shm_ring::raw::{Doorbell, Reader, Writer};
 
-use super::{Class, Departure, Events, Job, Link};
+use super::{Awaited, Class, Events, Frame, Job, Link, Nap, Placement, Transport};
+use crate::buffer::{LINE, Region};
 use crate::{Error, Rank, Result};
 use alarm::Alarm;
-pub(crate) use express::{Expectation, Then};
+use copier::Copier;
+pub(crate) use direct::{Exposure, RemoteBuffer};
+use loans::{Block, Pools};
 pub(crate) use node::Node;
+use node::Standing;
+use prefetch::Prefetcher;
 
 /// The most frames taken from one ring in one poll.
 const FRAMES_PER_POLL: usize = 64;
 /// Room in each ring that only control frames may use.
 const CONTROL_ROOM: usize = 1024;
 const MIN_FRAGMENT: usize = 4096;
+/// The shortest fragment that is worth a fence of its own, when it is written past the caches.
+const MIN_DISTANT_FRAGMENT: usize = 16 << 10;
 const MAX_FRAGMENT: usize = 32 << 10;
 /// Polling this many idle rings costs less than cooling them.
 const FEW_RINGS: usize = 4;
@@ -32,8 +44,10 @@ const POLLS_PER_COOLING: u32 = 4096;
 struct Neighbour {
     writer: Option<Writer>,
     reader: Option<Reader>,
+    prefetcher: Prefetcher,
+    copier: Copier,
     doorbell: Doorbell,
-    seat: usize,
+    local_rank: usize,
     hot: bool,
     /// Whether a frame has come since the last cooling.
     active: bool,
@@ -52,7 +66,8 @@ pub(crate) struct Shm {
     doorbell: Doorbell,
     alarm: Alarm,
     node: Node,
-    host: Arc<str>,
+    pub pools: Pools,
+    job: Job,
     /// Whether the heavy fence reaches every member.
     fenced: bool,
     polls: u32,
@@ -62,13 +77,14 @@ pub(crate) struct Shm {
 impl Shm {
     pub fn new(node: Node, job: &Job) -> Result<Self> {
         let mut neighbours: Vec<_> = (0..job.size).map(|_| None).collect();
-        for (seat, member) in node.roster.iter().enumerate().filter(|&(seat, _)| seat != node.seat)
-        {
+        for (local_rank, member) in node.roster.iter().enumerate() {
             neighbours[member.rank().index()] = Some(Box::new(Neighbour {
                 writer: None,
                 reader: None,
-                doorbell: node.doorbell(seat),
-                seat,
+                prefetcher: Prefetcher::default(),
+                copier: Copier::default(),
+                doorbell: node.doorbell(local_rank),
+                local_rank,
                 hot: false,
                 active: false,
                 refused: None,
@@ -76,20 +92,27 @@ impl Shm {
                 gone: false,
             }));
         }
+        neighbours[job.rank.index()] = None;
         let alarm = Alarm::new(job.id, job.rank);
         Ok(Self {
             neighbours,
             hot: Vec::new(),
             blocked: Vec::new(),
-            doorbell: node.doorbell(node.seat),
+            doorbell: node.doorbell(node.local_rank),
             alarm: alarm
                 .map_err(|error| Error::system(format!("cannot open a socket: {error}")))?,
-            host: job.host.clone(),
+            pools: node.pools()?,
+            job: job.clone(),
             fenced: node.roster.iter().all(|member| member.fenced != 0),
             polls: 0,
             next_roll_call: Instant::now(),
             node,
         })
+    }
+
+    /// The ranks that share this one's segment, in order.
+    pub fn ranks(&self) -> Vec<Rank> {
+        self.node.ranks()
     }
 
     /// Leaves every peer to another transport.
@@ -99,7 +122,7 @@ impl Shm {
 
     #[inline(always)]
     pub fn reaches(&self, peer: Rank) -> bool {
-        matches!(self.neighbours.get(peer.index()), Some(Some(_)))
+        self.get(peer).is_some()
     }
 
     #[inline]
@@ -107,60 +130,162 @@ impl Shm {
         self.hot.is_empty()
     }
 
-    pub fn host(&self) -> Arc<str> {
-        self.host.clone()
+    #[inline(always)]
+    fn get(&self, peer: Rank) -> Option<&Neighbour> {
+        self.neighbours.get(peer.index())?.as_deref()
     }
 
-    pub fn connect(&mut self, peer: Rank) -> Result<Link> {
+    /// The ring to wait on for a message from any rank, if there is only one to poll.
+    #[inline(always)]
+    pub fn only_hot_ring(&self) -> Option<Rank> {
+        if let [only] = self.hot[..] { Some(only) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn has_input(&self, peer: Rank) -> bool {
+        self.get(peer).and_then(|it| it.reader.as_ref()).is_some_and(|it| !it.is_idle())
+    }
+
+    #[inline(never)]
+    fn drain(&mut self, peer: Rank, events: &mut impl Events) -> bool {
+        self.poll_peer(peer, events)
+    }
+
+    /// A number for the send `key` of `sender` that no send of another rank or job has.
+    fn name_of(&self, sender: Rank, key: u64) -> u64 {
+        let rank = (u64::from(sender.0) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (self.job.id as u64 ^ rank ^ key).max(1)
+    }
+}
+
+impl Transport for Shm {
+    fn connect(&mut self, peer: Rank) -> Result<Link> {
         let neighbour = neighbour(&mut self.neighbours, peer);
-        neighbour.writer = Some(self.node.writer(neighbour.seat)?);
+        neighbour.writer = Some(self.node.writer(neighbour.local_rank)?);
         Ok(Link {
-            allowance: self.node.roster[neighbour.seat].allowance,
+            allowance: self.node.roster[neighbour.local_rank].allowance,
             max_payload: (self.node.layout.ring_capacity / 4).min(MAX_FRAGMENT),
-            min_fragment: MIN_FRAGMENT,
             instant: true,
             shares_memory: true,
             place_from: usize::MAX,
         })
     }
 
+    fn host(&mut self, _: Rank) -> Arc<str> {
+        self.job.host.clone()
+    }
+
     #[inline(always)]
-    pub fn send(
-        &mut self,
-        peer: Rank,
-        class: Class,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
-        let neighbour = neighbour(&mut self.neighbours, peer);
-        let Some(writer) = &mut neighbour.writer else { return false };
-        let keep_free = if class == Class::Data { CONTROL_ROOM } else { 0 };
-        let Some(mut frame) = writer.reserve(len, keep_free) else {
+    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
+        let Some(Some(to)) = self.neighbours.get_mut(peer.index()) else { return false };
+        let Neighbour { writer: Some(writer), copier, prefetcher, .. } = &mut **to else {
+            return false;
+        };
+        let (len, keep_free) = (frame.len(), if class == Class::Data { CONTROL_ROOM } else { 0 });
+        let Some(mut room) = writer.reserve(len, keep_free) else {
             self.note_refusal(peer, len, keep_free);
             return false;
         };
-        express::take_lines(&frame);
-        fill(&mut frame);
-        frame.commit();
+        Prefetcher::before_writing(&room);
+        frame.write_with(
+            &mut room,
+            #[inline(always)]
+            |payload, out| copier.copy(payload, out),
+        );
+        room.commit();
+        prefetcher.after_sending(len, writer);
         if writer.reader_wants_bell() {
-            self.ring(peer, self.node.seat);
+            self.ring(peer, self.node.local_rank);
         }
         true
     }
 
-    #[inline]
-    pub fn poll(&mut self, events: &mut impl Events) -> bool {
-        let mut moved = self.heat_rung_rings() && self.see_off(events);
-        for nth in 0..self.hot.len() {
-            let peer = self.hot[nth];
-            if neighbour(&mut self.neighbours, peer)
-                .reader
-                .as_ref()
-                .is_some_and(|it| !it.is_empty())
-            {
-                self.drain(peer, FRAMES_PER_POLL, events);
-                moved = true;
+    fn fragment(&self, peer: Rank, len: usize) -> usize {
+        let distant = self.get(peer).is_some_and(|it| it.copier.is_distant());
+        let least = if distant { MIN_DISTANT_FRAGMENT } else { MIN_FRAGMENT };
+        (len / 4).next_multiple_of(LINE).max(least)
+    }
+
+    fn in_flight(&self, _: Rank) -> u64 {
+        0
+    }
+
+    unsafe fn place(&mut self, _: Placement) {
+        unreachable!("this transport's links say that it places nothing")
+    }
+
+    fn recall(&mut self, _: u64) {}
+
+    fn hand_over(&mut self, peer: Rank, block: Block) {
+        self.pools.hand_over(block, peer);
+    }
+
+    fn expose(&self, peer: Rank, key: u64, payload: &Region) -> Option<(Exposure, RemoteBuffer)> {
+        let payload = payload.contiguous(payload.len()).filter(|_| self.reaches(peer))?;
+        Some(Exposure::new(payload, self.name_of(self.job.rank, key)))
+    }
+
+    fn read(
+        &self,
+        peer: Rank,
+        key: u64,
+        from: RemoteBuffer,
+        range: Range<usize>,
+        into: &Region,
+    ) -> bool {
+        let pid = self.get(peer).map(|it| self.node.roster[it.local_rank].pid);
+        pid.is_some_and(|pid| direct::read(pid, self.name_of(peer, key), from, range, into))
+    }
+
+    #[inline(always)]
+    fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
+        let Some(Some(from)) = self.neighbours.get_mut(peer.index()) else { return false };
+        let Neighbour { reader: Some(reader), writer, prefetcher, active, .. } = &mut **from else {
+            return false;
+        };
+        let mut left = FRAMES_PER_POLL;
+        loop {
+            let frame = match reader.peek() {
+                Ok(Some(frame)) => frame,
+                Ok(None) if left < FRAMES_PER_POLL => return true,
+                Ok(None) => {
+                    prefetcher.while_waiting(reader);
+                    return false;
+                }
+                Err(error) => {
+                    let (host, how) = self.give_up_on(peer, error);
+                    events.departed(peer, host, how);
+                    return true;
+                }
+            };
+            let (len, wants_more) = (frame.len(), events.ring_frame(peer, &frame, &mut self.pools));
+            let wants_bell = frame.release();
+            prefetcher.after_receiving(len, reader, writer);
+            (*active, left) = (true, left - 1);
+            if wants_bell {
+                self.ring(peer, self.room_bell());
+                return true;
+            } else if !wants_more || left == 0 {
+                return true;
             }
+        }
+    }
+
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        let has_input = match self.hot[..] {
+            [only] => self.has_input(only),
+            ref all => all.len() > FEW_RINGS || all.iter().any(|&peer| self.has_input(peer)),
+        };
+        !(has_input || self.doorbell.has_rung())
+    }
+
+    #[inline]
+    fn poll(&mut self, events: &mut impl Events) -> bool {
+        let mut moved =
+            self.doorbell.has_rung() && self.heat_rung_rings() && self.report_departures(events);
+        for nth in 0..self.hot.len() {
+            moved |= self.has_input(self.hot[nth]) && self.drain(self.hot[nth], events);
         }
         if self.hot.len() > FEW_RINGS {
             self.polls += 1;
@@ -171,30 +296,38 @@ impl Shm {
         moved
     }
 
-    #[inline(never)]
-    fn drain(&mut self, peer: Rank, most: usize, events: &mut impl Events) {
-        let from = neighbour(&mut self.neighbours, peer);
-        let Some(reader) = &mut from.reader else { return };
-        from.active = true;
-        let mut wants_bell = false;
-        for _ in 0..most {
-            match reader.peek() {
-                Ok(None) => break,
-                Ok(Some(frame)) => {
-                    events.frame(peer, &frame);
-                    wants_bell |= frame.release();
-                }
-                Err(error) => {
-                    (from.reader, from.gone) = (None, true);
-                    self.node.disown(from.seat);
-                    let cause = Departure::Failed(error.to_string().into());
-                    return events.departed(peer, self.host.clone(), cause);
-                }
-            }
+    fn tick(&mut self, now: Instant, _: &Awaited, events: &mut impl Events) {
+        self.call_roll(now);
+        self.report_departures(events);
+        if self.hot.len() > 1 {
+            self.cool_idle_rings();
         }
-        if wants_bell {
-            self.ring(peer, self.room_bell());
+    }
+
+    fn prepare_nap(&mut self) -> Option<Nap> {
+        self.arm_doorbell()
+    }
+
+    fn end_nap(&mut self) {
+        self.doorbell.wake();
+        self.alarm.silence();
+        self.forget_refusals();
+    }
+
+    /// The peer hears at its next tick.
+    fn disown(&mut self, peer: Rank) {
+        if let Some(it) = self.get(peer) {
+            self.node.disown(it.local_rank);
         }
+    }
+
+    /// A frame in a ring outlives its sender.
+    fn settled(&mut self) -> bool {
+        true
+    }
+
+    fn close(&mut self) {
+        self.leave(Standing::Closed);
     }
 }
 

@@ -5,7 +5,7 @@
 //! ```
 //!
 //! The segment is sparse: a ring takes memory when its pair first talks, a pool as it is lent.
-//! A member's *seat* is its place in the roster.
+//! A member's *local rank* is its place in the roster.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,8 +15,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use shm_ring::raw::{self, Doorbell, Reader, Writer};
 use shm_ring::{Mapping, Presence, Segment};
 
+use super::loans::{self, Pools};
 use super::meeting::Member;
-use crate::loan::{self, Pools};
 use crate::transport::WIRE_VERSION;
 use crate::{Error, Rank, Result};
 
@@ -31,7 +31,7 @@ const RING_BUDGET: usize = 4 << 20;
 const SMALLEST_RING: usize = 16 << 10;
 const LARGEST_RING: usize = 1 << 20;
 
-/// Beyond a bit for each seat, a doorbell has one that says "a ring of yours has room" and one that
+/// Beyond a bit for each local rank, a doorbell has one that says "a ring of yours has room" and one that
 /// says "a member has left".
 pub(super) const EXTRA_BELLS: usize = 2;
 
@@ -66,14 +66,14 @@ impl Layout {
         let mut end = layout.end_of_rings() as u64;
         for member in roster {
             let start = end.next_multiple_of(POOL_ALIGN);
-            end = start + loan::footprint(member.pool);
+            end = start + loans::footprint(member.pool);
             layout.pools.push(start..end);
         }
         layout
     }
 
     pub fn create_segment(&self) -> shm_ring::Result<Segment> {
-        let segment = Segment::create("nearwire", loan::spread(self.len()))?;
+        let segment = Segment::create("nearwire", loans::spread(self.len()))?;
         let head = segment.map(0, self.rings)?;
         head.commit(0..self.rings)?;
         // The descriptor is passed on afterwards, which orders this before every load.
@@ -109,18 +109,19 @@ fn word(mapping: &Mapping, offset: usize) -> &AtomicU64 {
 /// This rank's hold on its node's segment.
 pub(crate) struct Node {
     pub(super) roster: Vec<Member>,
-    pub(super) seat: usize,
+    pub(super) local_rank: usize,
     pub(super) layout: Layout,
     segment: Segment,
     mapping: Mapping,
     presence: Arc<Presence>,
-    /// For each seat, whether the writer to it, and the reader from it, has been made.
+    /// For each local rank, whether the writer to it, and the reader from it, has been made.
     made: Vec<[bool; 2]>,
 }
 
 impl Node {
     pub fn attach(roster: Vec<Member>, segment: Segment, me: Rank) -> Result<Self> {
-        let seat = roster.iter().position(|member| member.rank() == me).expect("the roster has us");
+        let local_rank =
+            roster.iter().position(|member| member.rank() == me).expect("the roster has us");
         let layout = Layout::of(&roster);
         if segment.len() < layout.len() {
             let (found, needed) = (segment.len(), layout.len());
@@ -134,11 +135,11 @@ impl Node {
                 "the segment is version {found}, not {WIRE_VERSION}"
             )));
         }
-        let presence = Arc::new(segment.hold(seat as u32).map_err(Error::system)?);
+        let presence = Arc::new(segment.hold(local_rank as u32).map_err(Error::system)?);
         Ok(Self {
             made: vec![[false; 2]; roster.len()],
             roster,
-            seat,
+            local_rank,
             layout,
             segment,
             mapping,
@@ -153,38 +154,38 @@ impl Node {
 
     pub fn pools(&self) -> Result<Pools> {
         let extents = self.ranks().into_iter().zip(self.layout.pools.iter().cloned());
-        Pools::new(self.segment.clone(), self.presence.clone(), extents, self.seat)
+        Pools::new(self.segment.clone(), self.presence.clone(), extents, self.local_rank)
     }
 
-    pub(super) fn doorbell(&self, seat: usize) -> Doorbell {
-        let offset = self.layout.doorbells + seat * doorbell_size(self.layout.members);
+    pub(super) fn doorbell(&self, local_rank: usize) -> Doorbell {
+        let offset = self.layout.doorbells + local_rank * doorbell_size(self.layout.members);
         // SAFETY: the layout keeps these bytes, zero at first, for this one doorbell.
         unsafe { Doorbell::new(&self.mapping, offset, self.layout.members + EXTRA_BELLS) }
     }
 
-    /// Backs the ring to `seat` with memory, and returns its only writer.
-    pub(super) fn writer(&mut self, seat: usize) -> Result<Writer> {
-        let ring = self.layout.ring(seat, self.seat);
+    /// Backs the ring to `local_rank` with memory, and returns its only writer.
+    pub(super) fn writer(&mut self, local_rank: usize) -> Result<Writer> {
+        let ring = self.layout.ring(local_rank, self.local_rank);
         self.mapping.commit(ring.clone()).map_err(Error::system)?;
-        assert!(!std::mem::replace(&mut self.made[seat][0], true));
-        // SAFETY: the layout keeps these bytes for this ring. Only the holder of our seat writes
+        assert!(!std::mem::replace(&mut self.made[local_rank][0], true));
+        // SAFETY: the layout keeps these bytes for this ring. Only the holder of our local rank writes
         // it, `made` allows one writer, and a forked child never uses the engine.
         Ok(unsafe { Writer::new(&self.mapping, ring.start, self.layout.ring_capacity) })
     }
 
-    /// The only reader of the ring from `seat`, whose writer has backed it.
-    pub(super) fn reader(&mut self, seat: usize) -> Reader {
-        let ring = self.layout.ring(self.seat, seat);
+    /// The only reader of the ring from `local_rank`, whose writer has backed it.
+    pub(super) fn reader(&mut self, local_rank: usize) -> Reader {
+        let ring = self.layout.ring(self.local_rank, local_rank);
         // The pages exist, so this cannot be refused. It saves a fault on each of them.
         let _ = self.mapping.commit(ring.clone());
-        assert!(!std::mem::replace(&mut self.made[seat][1], true));
+        assert!(!std::mem::replace(&mut self.made[local_rank][1], true));
         // SAFETY: as in `writer`.
         unsafe { Reader::new(&self.mapping, ring.start, self.layout.ring_capacity) }
     }
 
-    pub(super) fn standing(&self, seat: usize) -> Standing {
+    pub(super) fn standing(&self, local_rank: usize) -> Standing {
         // Acquire: pairs with `leave`, so the member's last frames and bells are visible.
-        match self.status(seat, 0).load(Acquire) {
+        match self.status(local_rank, 0).load(Acquire) {
             0 => Standing::Up,
             1 => Standing::Closed,
             2 => Standing::Panicked,
@@ -192,10 +193,10 @@ impl Node {
         }
     }
 
-    /// Records how `seat` has left, unless that is known already.
-    pub(super) fn leave(&self, seat: usize, how: Standing) {
+    /// Records how `local_rank` has left, unless that is known already.
+    pub(super) fn leave(&self, local_rank: usize, how: Standing) {
         // Release: pairs with the load in `standing`.
-        let _ = self.status(seat, 0).compare_exchange(
+        let _ = self.status(local_rank, 0).compare_exchange(
             Standing::Up as u64,
             how as u64,
             Release,
@@ -203,35 +204,35 @@ impl Node {
         );
     }
 
-    /// Tells `seat`, with no need of a ring, that this rank counts it as failed.
-    pub(super) fn disown(&self, seat: usize) {
-        let (word, bit) = self.disowned(seat, self.seat);
+    /// Tells `local_rank`, with no need of a ring, that this rank counts it as failed.
+    pub(super) fn disown(&self, local_rank: usize) {
+        let (word, bit) = self.disowned(local_rank, self.local_rank);
         // Release: pairs with the load in `is_disowned_by`.
         word.fetch_or(bit, Release);
     }
 
-    pub(super) fn is_disowned_by(&self, seat: usize) -> bool {
-        let (word, bit) = self.disowned(self.seat, seat);
+    pub(super) fn is_disowned_by(&self, local_rank: usize) -> bool {
+        let (word, bit) = self.disowned(self.local_rank, local_rank);
         // Acquire: pairs with `disown`, so the member's last frames and bells are visible.
         word.load(Acquire) & bit != 0
     }
 
-    fn disowned(&self, seat: usize, by: usize) -> (&AtomicU64, u64) {
-        let nth = seat * self.layout.members + by;
+    fn disowned(&self, local_rank: usize, by: usize) -> (&AtomicU64, u64) {
+        let nth = local_rank * self.layout.members + by;
         (word(&self.mapping, self.layout.disowned + nth / 64 * 8), 1 << (nth % 64))
     }
 
     /// A counter that a member advances while it polls. It only spares others a system call.
-    pub(super) fn heartbeat(&self, seat: usize) -> &AtomicU64 {
-        self.status(seat, 1)
+    pub(super) fn heartbeat(&self, local_rank: usize) -> &AtomicU64 {
+        self.status(local_rank, 1)
     }
 
     /// Asks the kernel, which answers for a process that is busy or stopped too.
-    pub(super) fn is_alive(&self, seat: usize) -> bool {
-        self.segment.is_held(seat as u32)
+    pub(super) fn is_alive(&self, local_rank: usize) -> bool {
+        self.segment.is_held(local_rank as u32)
     }
 
-    fn status(&self, seat: usize, nth: usize) -> &AtomicU64 {
-        word(&self.mapping, LINE * (1 + seat) + 8 * nth)
+    fn status(&self, local_rank: usize, nth: usize) -> &AtomicU64 {
+        word(&self.mapping, LINE * (1 + local_rank) + 8 * nth)
     }
 }

@@ -129,7 +129,7 @@ fn control_frames_have_room_that_data_cannot_use() {
     let mut job = start("net", 2);
     let full = vec![0; job[0].fabric.mailbox.pool().packet_len - Header::LEN - Record::PREFIX];
     assert_eq!((0..99).take_while(|_| job[0].send(1, &full)).count(), PACKETS_FOR_DATA);
-    assert!(job[0].fabric.send(Rank(1), Class::Control, 8, |room| room.fill(1)));
+    assert!(job[0].fabric.send(Rank(1), Class::Control, [1; 8].as_slice().into()));
 }
 
 #[test]

@@ -87,7 +87,7 @@ impl Member {
 
     fn send(&mut self, to: u32, frame: &[u8]) -> bool {
         self.fabric.connect(Rank(to)).unwrap();
-        self.fabric.send(Rank(to), Class::Data, frame.len(), |room| room.copy_from_slice(frame))
+        self.fabric.send(Rank(to), Class::Data, frame.into())
     }
 
     /// Places `buffer`, under a token equal to `key`. The test keeps it for longer than the job.

@@ -128,7 +128,7 @@ impl Pools {
 
     /// Starts to take back the lines that the next loan is likely to write first.
     #[inline]
-    pub fn prefetch(&self) {
+    fn prefetch(&self) {
         let next = if self.returned == END { self.last_lent } else { self.returned };
         if let Some(header) = self.windows.latest(self.me).address(&(next..next + 1)) {
             prefetch::to_write(self.shared.top(self.me).as_ptr().cast());
@@ -148,20 +148,12 @@ impl Pools {
     /// The block that `from` has handed over. It may not be [mapped](Block::is_mapped).
     #[inline(always)]
     pub fn open(&mut self, from: Rank, offset: u64, len: usize) -> Result<Block> {
+        // A loan is often answered by a loan, and the lines of the two then travel together.
+        self.prefetch();
         let stray = || Error::invalid(format!("rank {from} sent a loan that is not in its pool"));
         let (lender, range) = self.locate(from, offset, len).ok_or_else(stray)?;
         // SAFETY: peers of a job are trusted to hand over only blocks that they own, once.
         unsafe { Block::open(self.windows.reaching(lender, &range), offset, len) }
-    }
-
-    /// As [`open`](Self::open), but it leaves the block alone unless it is mapped already.
-    #[inline(always)]
-    pub fn open_mapped(&self, from: Rank, offset: u64, len: usize) -> Option<Block> {
-        let (lender, range) = self.locate(from, offset, len)?;
-        let window = self.windows.latest(lender);
-        window.address(&range)?;
-        // SAFETY: as in `open`.
-        unsafe { Block::open(window, offset, len) }.ok()
     }
 
     /// `rank` will open no more blocks, though it may still hold some.

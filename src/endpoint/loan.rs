@@ -1,27 +1,17 @@
 //! Zero-copy messages: the sender fills a [`Loan`] in shared memory, and the receiver reads the
 //! same memory as a [`View`].
 
-mod block;
-mod pages;
-mod pool;
-mod returns;
-mod space;
-#[cfg(test)]
-mod tests;
-mod window;
-
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicU64;
 
 use bytemuck::Pod;
 
-pub(crate) use block::Block;
-pub(crate) use pool::{Pools, footprint, spread};
-
-use crate::protocol::Held;
-use crate::{Error, Result, Status};
+use super::Endpoint;
+use super::blocking::{address, select};
+use crate::engine::{Held, Landing};
+use crate::transport::loans::{ALIGNMENT, Block};
+use crate::{Error, Peer, Result, Source, Status, Tag, Tags};
 
 /// Shared memory to fill in place and pass to [`send_loan`](crate::Endpoint::send_loan).
 ///
@@ -38,27 +28,6 @@ use crate::{Error, Result, Status};
 pub struct Loan<T> {
     block: Block,
     items: PhantomData<T>,
-}
-
-impl<T: Pod> Loan<T> {
-    /// The bytes that `count` items take.
-    pub(crate) fn bytes_for(count: usize) -> Result<usize> {
-        if align_of::<T>() > block::HEADER {
-            return Err(Error::invalid(format!(
-                "loans are aligned to only {} bytes",
-                block::HEADER
-            )));
-        }
-        Ok(count.saturating_mul(size_of::<T>()))
-    }
-
-    pub(crate) fn new(block: Block) -> Self {
-        Self { block, items: PhantomData }
-    }
-
-    pub(crate) fn into_block(self) -> Block {
-        self.block
-    }
 }
 
 impl<T: Pod> Deref for Loan<T> {
@@ -104,9 +73,11 @@ enum Items<T> {
 
 impl<T: Pod> View<T> {
     #[inline(always)]
-    pub(crate) fn new((held, status): (Held, Status)) -> Self {
+    pub(super) fn new((held, status): (Held, Status)) -> Self {
         let items = match held {
-            Held::Block(block) if align_of::<T>() <= block::HEADER => Items::Lent(Loan::new(block)),
+            Held::Block(block) if align_of::<T>() <= ALIGNMENT => {
+                Items::Lent(Loan { block, items: PhantomData })
+            }
             other => Items::Copied(other.into_vec()),
         };
         Self { items, status }
@@ -138,5 +109,69 @@ impl<T: Pod> fmt::Debug for View<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut view = f.debug_struct("View");
         view.field("status", &self.status).field("in_place", &self.is_in_place()).finish()
+    }
+}
+
+impl Endpoint {
+    /// Shared memory for `count` items, to fill and [send](Self::send_loan). If the pool is full,
+    /// this waits for a receiver to drop a view.
+    ///
+    /// ```
+    /// # use nearwire::{Endpoint, Rank, Tag};
+    /// # let mut ep = Endpoint::from_env()?;
+    /// let mut loan = ep.loan::<f64>(1 << 20)?;
+    /// loan.fill(0.25);
+    /// ep.send_loan(Rank(0), Tag(0), loan)?;
+    ///
+    /// let view = ep.recv_view::<f64>(Rank(0), Tag(0))?;
+    /// assert!(view.is_in_place() && view.iter().all(|&x| x == 0.25));
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::PoolExhausted`] if waiting cannot help: the loan is larger than the pool, or this
+    /// rank itself holds all that is lent.
+    #[inline]
+    pub fn loan<T: Pod>(&mut self, count: usize) -> Result<Loan<T>> {
+        self.lend(count, true)
+    }
+
+    /// As [`loan`](Self::loan), but a full pool is [`Error::PoolExhausted`] at once.
+    pub fn try_loan<T: Pod>(&mut self, count: usize) -> Result<Loan<T>> {
+        self.lend(count, false)
+    }
+
+    /// Sends a loan, which any receive may match.
+    ///
+    /// A local peer gets the memory itself, at once. A remote peer gets a copy, which does not wait
+    /// for its receive while the receiver's budget has room.
+    #[inline]
+    pub fn send_loan<'a, T: Pod>(
+        &mut self,
+        to: impl Into<Peer<'a>>,
+        tag: Tag,
+        loan: Loan<T>,
+    ) -> Result<()> {
+        self.handle.send_loan(&address(&self.handle, to, tag)?, loan.block)
+    }
+
+    /// Receives a message of any length: in place if it is a local peer's loan, or else as a copy.
+    #[inline]
+    pub fn recv_view<'a, T: Pod + Send>(
+        &mut self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+    ) -> Result<View<T>> {
+        let from = select(&self.handle, from, tags)?;
+        self.handle.recv_held(&from, Landing::view::<T>(), "in a receive").map(View::new)
+    }
+
+    #[inline]
+    fn lend<T: Pod>(&mut self, count: usize, wait: bool) -> Result<Loan<T>> {
+        if align_of::<T>() > ALIGNMENT {
+            return Err(Error::invalid(format!("loans are aligned to only {ALIGNMENT} bytes")));
+        }
+        let block = self.handle.lend(count.saturating_mul(size_of::<T>()), wait)?;
+        Ok(Loan { block, items: PhantomData })
     }
 }

@@ -14,7 +14,7 @@ use super::window::{ALIGN, Window};
 use crate::Result;
 
 /// The bytes before each payload, and the alignment of both.
-pub(super) const HEADER: usize = 128;
+pub(crate) const HEADER: usize = 128;
 
 // The offsets of a header's words.
 /// The block's `SpanId`, which only the pool's rank uses.

@@ -1,15 +1,16 @@
-//! Messages that came before their receive, and what they cost the budget.
+//! A message that came before its receive, and what it costs the budget.
 
-use super::operation::{OpId, Target};
-use super::queue::Keyed;
+use super::frame::Offer;
+use super::matcher::Links;
+use super::operation::OpId;
 use crate::Error;
-use crate::buffer::copy_short;
+use crate::buffer::Part;
 use crate::envelope::Envelope;
-use crate::loan::Block;
+use crate::transport::Block;
 
 /// Payloads up to this length are kept in the queue's own entry.
 const INLINE: usize = 32;
-/// What an entry of the queue and its share of the index take.
+/// What an entry of the queue and its share of an index take.
 const ENVELOPE_COST: usize = 128;
 /// Payloads up to this length get a buffer of a power of two, which is used again.
 const LARGEST_SPARE: usize = 64 << 10;
@@ -19,7 +20,7 @@ const SPARE_BYTES: usize = 2 << 20;
 /// The memory that a message of `len` bytes takes while it is unexpected.
 #[inline(always)]
 pub(super) fn cost(len: usize) -> u64 {
-    (ENVELOPE_COST + if len <= INLINE { 0 } else { capacity_for(len) }) as u64
+    (if len <= INLINE { ENVELOPE_COST } else { ENVELOPE_COST + capacity_for(len) }) as u64
 }
 
 #[inline]
@@ -27,57 +28,52 @@ fn capacity_for(len: usize) -> usize {
     if len <= LARGEST_SPARE { len.next_power_of_two() } else { len }
 }
 
-pub(super) struct Unexpected {
+pub(crate) struct Message {
     pub envelope: Envelope,
     pub len: usize,
+    /// The sender's operation, if that is waiting to hear of this message.
+    pub send: OpId,
     pub body: Body,
+    pub links: Links,
 }
 
 /// Where an unexpected message's payload is.
-pub(super) enum Body {
+pub(crate) enum Body {
     Inline([u8; INLINE]),
     Copied(Vec<u8>),
     Lent(Block),
-    Announced {
-        send: OpId,
-        contiguous: bool,
-    },
+    Announced(Offer),
     /// It will never come, and the receive that matches it gets this.
-    Lost(Error),
+    Lost(Box<Error>),
 }
 
-impl Keyed for Unexpected {
-    #[inline]
-    fn key(&self) -> Option<Envelope> {
-        Some(self.envelope)
+impl Message {
+    #[inline(always)]
+    pub fn new(envelope: Envelope, len: usize, send: OpId, body: Body) -> Self {
+        Self { envelope, len, send, body, links: Links::NONE }
     }
-}
 
-impl Unexpected {
     /// Stores the payload. Doing so once the entry is in its queue saves moving it there.
     #[inline(always)]
-    pub fn fill(&mut self, payload: &[u8]) {
-        match &mut self.body {
-            Body::Inline(bytes) => copy_short(payload, &mut bytes[..payload.len()]),
-            Body::Copied(buffer) => buffer.extend_from_slice(payload),
+    pub fn fill(&mut self, payload: Part<'_>) {
+        match (&mut self.body, payload) {
+            (Body::Inline(bytes), _) => payload.copy_to(&mut bytes[..payload.len()]),
+            (Body::Copied(buffer), Part::Bytes(bytes)) => buffer.extend_from_slice(bytes),
+            (Body::Copied(buffer), _) => {
+                buffer.resize(payload.len(), 0);
+                payload.copy_to(buffer);
+            }
             _ => unreachable!("only a body from `body_for` is filled"),
         }
     }
 
-    /// Whether it is a loan that a receive with this `target` will read in place.
-    #[inline]
-    pub fn is_viewed_by(&mut self, target: Target) -> bool {
-        let Body::Lent(block) = &mut self.body else { return false };
-        matches!(target, Target::View(_) | Target::Each(_)) && block.try_map()
-    }
-
-    /// The payload, if this rank has made a copy of it.
+    /// The payload, if this rank has a copy of it.
     #[inline(always)]
-    pub fn copied(&self) -> Option<&[u8]> {
+    pub fn payload(&self) -> Option<&[u8]> {
         match &self.body {
             Body::Inline(bytes) => Some(&bytes[..self.len]),
             Body::Copied(bytes) => Some(bytes),
-            Body::Lent(_) | Body::Announced { .. } | Body::Lost(_) => None,
+            Body::Lent(_) | Body::Announced(_) | Body::Lost(_) => None,
         }
     }
 }
@@ -90,13 +86,13 @@ pub(super) struct Spares {
 }
 
 impl Spares {
-    /// Room for a payload of `len` bytes, to [`fill`](Unexpected::fill).
+    /// Room for a payload of `len` bytes to [`fill`](Message::fill), unless memory is refused.
     #[inline(always)]
-    pub fn body_for(&mut self, len: usize) -> Body {
+    pub fn body_for(&mut self, len: usize) -> Option<Body> {
         if len <= INLINE {
-            Body::Inline([0; INLINE])
+            Some(Body::Inline([0; INLINE]))
         } else {
-            Body::Copied(self.take(len).unwrap_or_default())
+            self.take(len).map(Body::Copied)
         }
     }
 
@@ -115,7 +111,8 @@ impl Spares {
 
     pub fn give_back(&mut self, mut buffer: Vec<u8>) {
         let capacity = buffer.capacity();
-        if (1..=LARGEST_SPARE).contains(&capacity) && self.bytes + capacity <= SPARE_BYTES {
+        let reusable = capacity.is_power_of_two() && capacity <= LARGEST_SPARE;
+        if reusable && self.bytes + capacity <= SPARE_BYTES {
             buffer.clear();
             self.bytes += capacity;
             self.by_size[capacity.ilog2() as usize].push(buffer);

@@ -1,0 +1,205 @@
+//! The engine's slow work, and how polls find time for it without reading a precise clock.
+//!
+//! Polls count down to a look at the coarse clock, which needs no system call. Only when that has
+//! moved is the precise clock read.
+
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+use super::Engine;
+use crate::Rank;
+use crate::transport::{Awaited, Transport};
+
+/// How often slow things are looked after, and so the longest sleep.
+pub(super) const TICK: Duration = Duration::from_millis(100);
+/// A sender that has streamed nothing for this long is away, and its payloads are read directly.
+pub(super) const ABSENCE: Duration = Duration::from_micros(300);
+/// While polls come quickly, a wait looks at the clock after this many.
+const POLLS_PER_LOOK: i32 = 64;
+/// A call that does not wait counts as this many, since the next may be a long time coming.
+const POLLS_PER_CALL: i32 = 8;
+/// With this many fruitless looks in one tick, a program does nothing but poll, and so is waiting.
+const SPINNING_LOOKS: u32 = 1000;
+
+pub(super) struct Clock {
+    countdown: i32,
+    looks: u32,
+    /// Whether a call that does not wait has moved anything since the last look.
+    moved: bool,
+    /// Set when such calls keep finding nothing on a crowded machine.
+    pub should_yield: bool,
+    /// How many looks since the last tick have followed such calls.
+    fruitless_looks: u32,
+    coarse_time: Timespec,
+    next_tick: Instant,
+    next_read: Instant,
+    pub ticks: u64,
+    /// The last tick by which an operation had finished, and how many had in all.
+    last_activity: (u64, u64),
+    /// Whether the program has asked since the last tick about any rank, and then about each.
+    probed: Vec<bool>,
+}
+
+impl Clock {
+    pub fn new(size: u32) -> Self {
+        Self {
+            countdown: 0,
+            looks: 0,
+            moved: false,
+            should_yield: false,
+            fruitless_looks: 0,
+            coarse_time: clock_gettime(ClockId::MonotonicCoarse),
+            next_tick: Instant::now(),
+            next_read: Instant::now(),
+            ticks: 0,
+            last_activity: (0, 0),
+            probed: vec![false; size as usize + 1],
+        }
+    }
+
+    /// Counts a poll of a wait, and returns whether it is time to look at the clock.
+    #[inline(always)]
+    pub fn count_poll(&mut self) -> bool {
+        self.countdown -= 1;
+        self.countdown <= 0
+    }
+
+    fn restart(&mut self, countdown: i32) {
+        (self.looks, self.countdown) = (self.looks.wrapping_add(1), countdown);
+    }
+
+    /// Changes with every poll.
+    pub fn polls(&self) -> (u32, i32) {
+        (self.looks, self.countdown)
+    }
+
+    /// Has `source` watched for a while, as it would be for a pending receive.
+    #[inline(always)]
+    pub fn note_probe(&mut self, source: Option<Rank>) {
+        self.probed[source.map_or(0, |rank| rank.index() + 1)] = true;
+    }
+
+    /// For how many ticks no operation has finished.
+    pub fn idle_ticks(&self) -> u64 {
+        self.ticks - self.last_activity.0
+    }
+
+    fn take_probed(&mut self) -> Vec<Option<Rank>> {
+        let sources = [None].into_iter().chain((0..).map(|rank| Some(Rank(rank))));
+        sources
+            .zip(&mut self.probed)
+            .filter_map(|(source, it)| std::mem::take(it).then_some(source))
+            .collect()
+    }
+}
+
+impl Engine {
+    /// Whether a call that does not wait would find nothing to do. If so, this counts as its poll.
+    #[inline(always)]
+    pub(super) fn is_quiet(&mut self) -> bool {
+        let is_idle =
+            self.protocol.is_quiet() && !self.signals.has_orphans() && self.wire.is_idle();
+        is_idle && {
+            self.clock.countdown -= POLLS_PER_CALL;
+            self.clock.countdown > 0 || self.is_quiet_after_look()
+        }
+    }
+
+    #[inline(never)]
+    fn is_quiet_after_look(&mut self) -> bool {
+        !self.competition.crowded
+            && clock_gettime(ClockId::MonotonicCoarse) == self.clock.coarse_time
+            && {
+                self.clock.fruitless_looks += 1;
+                self.clock.restart(POLLS_PER_LOOK);
+                true
+            }
+    }
+
+    /// Counts a call that has polled without waiting. Returns whether anything has moved in it.
+    #[inline(always)]
+    pub(super) fn count_progress(&mut self, moved: bool) -> bool {
+        if moved {
+            self.clock.moved = true;
+        }
+        self.clock.countdown -= POLLS_PER_CALL;
+        if self.clock.countdown > 0 { moved } else { self.look_between_calls() | moved }
+    }
+
+    #[inline(never)]
+    fn look_between_calls(&mut self) -> bool {
+        if !std::mem::take(&mut self.clock.moved) {
+            self.clock.should_yield = self.competition.crowded;
+            self.clock.fruitless_looks += 1;
+        }
+        self.look_at_clock()
+    }
+
+    /// Returns whether anything moved.
+    #[inline]
+    pub(super) fn look_at_clock(&mut self) -> bool {
+        let (clock, coarse_time) = (&mut self.clock, clock_gettime(ClockId::MonotonicCoarse));
+        if std::mem::replace(&mut clock.coarse_time, coarse_time) == coarse_time {
+            clock.restart(POLLS_PER_LOOK);
+            return false;
+        }
+        // Polls may be far apart, so the next one looks too.
+        clock.restart(0);
+        self.wire.hurry();
+        self.do_what_is_due(Instant::now()) | self.poll()
+    }
+
+    #[inline(never)]
+    pub(super) fn do_what_is_due(&mut self, now: Instant) -> bool {
+        let mut moved = false;
+        if self.protocol.may_read() && now >= self.clock.next_read {
+            moved = self.protocol.read_from_absent_senders(&self.wire);
+            self.clock.next_read = if moved { now } else { now + ABSENCE };
+        }
+        // A sleep lasts a whole tick, and the next must be due when it ends.
+        if now + TICK / 10 >= self.clock.next_tick {
+            self.clock.next_tick = now + TICK;
+            moved |= self.tick(now);
+        }
+        self.flush() | moved
+    }
+
+    #[cold]
+    fn tick(&mut self, now: Instant) -> bool {
+        self.adopt_orphans();
+        let (probed, before) =
+            (self.clock.take_probed(), (self.protocol.finished(), self.protocol.failures().len()));
+        self.clock.ticks += 1;
+        if before.0 != self.clock.last_activity.1 {
+            self.clock.last_activity = (self.clock.ticks, before.0);
+        }
+        let spinning = std::mem::take(&mut self.clock.fruitless_looks) >= SPINNING_LOOKS;
+        if spinning
+            && self.clock.idle_ticks() > 0
+            && self.protocol.suspects_deadlock()
+            && self.is_stalled(1)
+        {
+            self.protocol.on_stall(
+                &mut self.wire,
+                &self.protocol.pending(),
+                &probed,
+                self.clock.ticks,
+            );
+        }
+
+        let mut awaited = Awaited::default();
+        if self.wire.fabric.is_some() {
+            for source in self.protocol.awaited().chain(probed).filter(|&it| it != Some(self.rank))
+            {
+                awaited.anyone |= source.is_none();
+                awaited.ranks.extend(source.filter(|rank| awaited.ranks.last() != Some(rank)));
+            }
+            awaited.ranks.sort_unstable();
+            awaited.ranks.dedup();
+        }
+        self.wire.tick(now, &awaited, &mut self.protocol);
+        self.protocol.trim();
+        before != (self.protocol.finished(), self.protocol.failures().len())
+    }
+}

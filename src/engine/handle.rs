@@ -1,0 +1,190 @@
+//! One thread's way to the engine: direct while there is one handle, and under a lock once shared.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use shm_ring::Origin;
+
+use super::threads::{Shared, Signals};
+use super::{Engine, OpId};
+use crate::bootstrap::{self, Bootstrap};
+use crate::{Error, Rank, Result, Settings};
+
+pub(crate) struct Handle {
+    pub(super) owner: Owner,
+    origin: Origin,
+    rank: Rank,
+    size: u32,
+    number: u64,
+    pub(super) signals: Arc<Signals>,
+    /// Room for the operations of a wait for several, so that it allocates nothing.
+    pub(super) scratch: Vec<OpId>,
+}
+
+#[derive(Default)]
+pub(super) enum Owner {
+    Sole(Box<Engine>),
+    Shared(Arc<Shared>),
+    /// The handle is closed.
+    #[default]
+    Gone,
+}
+
+impl Handle {
+    /// Joins the job that the launcher has started.
+    pub fn open(settings: Settings) -> Result<Self> {
+        settings.validate()?;
+        let bootstrap = bootstrap::detect(&settings)?;
+        Self::with_bootstrap(settings, bootstrap)
+    }
+
+    pub fn with_bootstrap(settings: Settings, bootstrap: Box<dyn Bootstrap>) -> Result<Self> {
+        let size = bootstrap.size();
+        let engine = Box::new(Engine::start(settings, bootstrap)?);
+        Ok(Self {
+            origin: Origin::here(),
+            rank: engine.rank,
+            size,
+            number: Self::fresh_number(),
+            signals: engine.signals.clone(),
+            scratch: Vec::new(),
+            owner: Owner::Sole(engine),
+        })
+    }
+
+    /// A number that is not zero, and that this process has not had before.
+    pub fn fresh_number() -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        // Relaxed: the counter guards no memory.
+        NEXT.fetch_add(1, Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    #[inline(always)]
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    /// The same for all handles to one engine, and for no other. Never zero.
+    #[inline(always)]
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    #[inline(always)]
+    pub fn signals(&self) -> &Arc<Signals> {
+        &self.signals
+    }
+
+    /// Runs `work` on the engine.
+    #[inline(always)]
+    pub fn with<R>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {
+        match &mut self.owner {
+            Owner::Sole(engine) if self.origin.is_here() => Ok(work(engine)),
+            _ => self.lock(true, work),
+        }
+    }
+
+    /// As [`with`](Self::with). A thread that sleeps on the transports wakes only with `rouse`.
+    #[inline(always)]
+    pub(super) fn lock<R>(
+        &mut self,
+        rouse: bool,
+        work: impl FnOnce(&mut Engine) -> R,
+    ) -> Result<R> {
+        let mut guard;
+        let engine = match &mut self.owner {
+            _ if !self.origin.is_here() => return Err(Error::Forked),
+            Owner::Sole(engine) => engine,
+            Owner::Shared(shared) => {
+                guard = shared.lock(&self.signals);
+                if rouse {
+                    guard.threads.rouse();
+                }
+                &mut *guard
+            }
+            Owner::Gone => return Err(Error::Forked),
+        };
+        Ok(work(engine))
+    }
+
+    /// Polls once, and runs the callbacks that are due. Returns whether anything happened.
+    #[inline(always)]
+    pub fn progress(&mut self) -> Result<bool> {
+        if self.is_quiet(|_| true)? {
+            return Ok(false);
+        }
+        self.poll_with(Engine::progress).map(|(moved, called)| moved || called)
+    }
+
+    /// Whether a caller that is `unserved` would find nothing by polling, which it then need not do.
+    #[inline(always)]
+    pub(super) fn is_quiet(&mut self, unserved: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
+        self.with(
+            #[inline(always)]
+            |engine| unserved(engine) && engine.is_quiet(),
+        )
+    }
+
+    /// Runs `work`, which polls without waiting, and then the callbacks that are due. If polls keep
+    /// finding nothing, it gives way to other ranks. Returns `work`'s answer, and whether any
+    /// callback ran.
+    #[inline(never)]
+    pub fn poll_with(&mut self, work: impl FnOnce(&mut Engine) -> bool) -> Result<(bool, bool)> {
+        let (found, should_yield, is_due) = self.with(|engine| {
+            (
+                work(engine),
+                std::mem::take(&mut engine.clock.should_yield),
+                engine.has_callbacks_due(),
+            )
+        })?;
+        if should_yield {
+            std::thread::yield_now();
+        }
+        Ok((found, is_due && self.run_callbacks()?))
+    }
+
+    /// Another handle to the same engine.
+    pub fn share(&mut self) -> Result<Self> {
+        self.with(|engine| engine.threads.add_handle())??;
+        let shared = match std::mem::take(&mut self.owner) {
+            Owner::Sole(engine) => Arc::new(Shared::new(engine)),
+            Owner::Shared(shared) => shared,
+            Owner::Gone => unreachable!("`with` has succeeded"),
+        };
+        self.owner = Owner::Shared(shared.clone());
+        Ok(Self {
+            owner: Owner::Shared(shared),
+            signals: self.signals.clone(),
+            scratch: Vec::new(),
+            ..*self
+        })
+    }
+
+    /// Gives up this handle's share. If there is no other, it keeps the engine to itself.
+    pub(super) fn unshare(&mut self) -> Result<()> {
+        if !self.origin.is_here() {
+            // The rings and sockets that a child inherits are still the parent's.
+            std::mem::forget(std::mem::take(&mut self.owner));
+            return Err(Error::Forked);
+        }
+        self.owner = match std::mem::take(&mut self.owner) {
+            Owner::Shared(shared) => {
+                shared.lock(&self.signals).threads.remove_handle();
+                Arc::into_inner(shared).map_or(Owner::Gone, |last| Owner::Sole(last.into_engine()))
+            }
+            other => other,
+        };
+        Ok(())
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let _ = self.close();
+    }
+}

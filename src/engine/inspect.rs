@@ -1,0 +1,70 @@
+//! What the engine can say about itself and its job.
+
+use std::sync::Arc;
+
+use super::{Engine, Handle};
+use crate::envelope::Context;
+use crate::transport::Transport;
+use crate::{Error, Failure, Group, Rank, Result, Snapshot, TransportKind};
+
+impl Engine {
+    pub fn snapshot(&self) -> Snapshot {
+        self.protocol.snapshot(|rank| self.route(rank))
+    }
+
+    /// The transport that reaches `peer`, or `None` for this rank itself.
+    pub fn route(&self, peer: Rank) -> Option<TransportKind> {
+        (peer != self.rank).then(|| self.wire.route(peer))
+    }
+
+    pub fn host(&mut self, peer: Rank) -> Arc<str> {
+        self.wire.host(peer)
+    }
+
+    /// The ranks that share this one's segment.
+    pub fn node(&self) -> Vec<Rank> {
+        self.wire.shm.ranks()
+    }
+
+    pub fn provider(&self) -> Option<String> {
+        self.wire.fabric.as_ref().map(|fabric| fabric.provider().to_owned())
+    }
+
+    pub fn notices(&self) -> Vec<String> {
+        self.wire.fabric.as_ref().map(|fabric| fabric.notices()).unwrap_or_default()
+    }
+
+    /// Whether no other member of `group` is left.
+    pub fn is_alone_in(&self, group: &Group) -> bool {
+        self.protocol.is_alone(None, Some(group))
+    }
+
+    /// A context that no rank has made or will make.
+    pub fn found_context(&mut self) -> Result<Context> {
+        self.contexts_founded += 1;
+        Context::founded(self.rank, self.contexts_founded)
+            .ok_or_else(|| Error::system("this rank has made all the groups that it can"))
+    }
+
+    /// Says on stderr, in one write, what a wait that has stalled is waiting for.
+    pub(super) fn report_stall(&self, what: &str) {
+        let (rank, after, snapshot) = (self.rank, self.settings.stall_report, self.snapshot());
+        print(&format!(
+            "nearwire: rank {rank} has waited {after:?} {what} with no progress\n{snapshot}\n"
+        ));
+    }
+}
+
+impl Handle {
+    /// Polls, and gives the peers known to have failed. All peers are then watched for a while.
+    pub fn failures(&mut self) -> Result<Vec<Failure>> {
+        self.with(|engine| engine.clock.note_probe(None))?;
+        self.progress()?;
+        self.with(|engine| engine.protocol.failures().iter().map(|it| Failure::clone(it)).collect())
+    }
+}
+
+/// Unlike `eprint!`, this does not panic if stderr is closed.
+pub(super) fn print(text: &str) {
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
+}

@@ -1,0 +1,246 @@
+//! The one loop in which every call waits: it spins, then yields, then sleeps.
+
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+use super::backoff::{Backoff, Competition, Pause};
+use super::clock::{ABSENCE, TICK};
+use super::threads::Waiter;
+use super::{Engine, Handle, OpId, SPINS};
+use crate::transport::{Nap, Transport, sleep};
+use crate::{Error, Result};
+
+/// The longest sleep while waiting for something that is no operation, and so wakes nobody.
+const SHORT_SLEEP: Duration = Duration::from_millis(2);
+/// The polls between two looks at such a thing.
+const SHORT_SPIN: u32 = 4;
+
+/// What a wait is for, and for how long.
+#[derive(Clone, Copy)]
+pub(crate) struct Wait {
+    /// Ends the sentence "rank 0 has waited 60s ..." in a stall report.
+    pub what: &'static str,
+    pub timeout: Option<Duration>,
+}
+
+impl Wait {
+    pub const fn new(what: &'static str, timeout: Option<Duration>) -> Self {
+        Self { what, timeout }
+    }
+}
+
+impl Handle {
+    /// Waits until one of `ops` has finished, or has a failure to report, and gives the index of
+    /// the first such. `None` after the timeout.
+    pub fn wait_any(
+        &mut self,
+        ops: impl Iterator<Item = OpId>,
+        wait: Wait,
+    ) -> Result<Option<usize>> {
+        let mut ids = std::mem::take(&mut self.scratch);
+        ids.clear();
+        ids.extend(ops);
+        let (mut seen, mut found) = (None, None);
+        let mut ready = |engine: &mut Engine| {
+            let served = engine.protocol.served();
+            if seen.replace(served) != Some(served) {
+                found = ids.iter().position(|&id| engine.protocol.watch(id));
+            }
+            found.is_some()
+        };
+        let hopeless = |engine: &Engine| ids.iter().all(|&id| engine.protocol.would_deadlock(id));
+        let waited = self.wait(wait, &ids, &mut ready, &hopeless);
+        self.scratch = ids;
+        waited.map(|()| found)
+    }
+
+    /// Waits until `ready` gives a value, which may be for a reason that the engine knows nothing
+    /// of. `hopeless` says whether no other rank is left to bring that about.
+    pub fn wait_until<R>(
+        &mut self,
+        wait: Wait,
+        mut ready: impl FnMut(&mut Engine) -> Option<R>,
+        hopeless: impl Fn(&Engine) -> bool,
+    ) -> Result<Option<R>> {
+        let mut value = None;
+        let mut ready = |engine: &mut Engine| {
+            value = value.take().or_else(|| ready(engine));
+            value.is_some()
+        };
+        self.wait(wait, &[], &mut ready, &hopeless).map(|()| value)
+    }
+
+    fn wait(
+        &mut self,
+        wait: Wait,
+        ops: &[OpId],
+        ready: &mut dyn FnMut(&mut Engine) -> bool,
+        hopeless: &dyn Fn(&Engine) -> bool,
+    ) -> Result<()> {
+        if wait.timeout == Some(Duration::ZERO) {
+            return self
+                .poll_with(|engine| ready(engine) || engine.progress() && ready(engine))
+                .map(drop);
+        }
+        let deadline = wait.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let state =
+            State { wait, ops, deadline, backoff: Backoff::default(), waiter: None, moved: false };
+        let mut it = Waiting { handle: self, state };
+        loop {
+            match it.handle.lock(false, |engine| it.state.step(engine, ready, hopeless))?? {
+                Next::Return => return Ok(()),
+                Next::Poll => it.handle.signals.let_contenders_in(),
+                Next::Callbacks => it.state.moved = it.handle.run_callbacks()?,
+                Next::Park(limit) => std::thread::park_timeout(limit),
+                Next::Yield(competition) => {
+                    let competition = competition.give_way();
+                    it.handle.lock(false, |engine| {
+                        engine.competition = competition;
+                        engine.wire.hurry();
+                    })?;
+                }
+                Next::Sleep(naps, alarm, limit) => {
+                    sleep(naps, alarm, limit);
+                    // If another thread is busy, waking this one for each of its calls would slow it.
+                    it.state.moved = it.handle.lock(false, |engine| {
+                        engine.wire.end_nap();
+                        engine.threads.wake_up()
+                    })?;
+                }
+            }
+        }
+    }
+}
+
+/// What a waiting thread does once it has let go of the engine.
+enum Next {
+    Return,
+    Poll,
+    Callbacks,
+    Yield(Competition),
+    Park(Duration),
+    Sleep([Nap; 2], Option<RawFd>, Duration),
+}
+
+struct State<'a> {
+    wait: Wait,
+    ops: &'a [OpId],
+    deadline: Option<Instant>,
+    backoff: Backoff,
+    /// Present once the wait has outlasted its spinning, if there are other threads.
+    waiter: Option<Waiter>,
+    /// Whether something has happened since the last step.
+    moved: bool,
+}
+
+impl State<'_> {
+    fn step(
+        &mut self,
+        engine: &mut Engine,
+        ready: &mut dyn FnMut(&mut Engine) -> bool,
+        hopeless: &dyn Fn(&Engine) -> bool,
+    ) -> Result<Next> {
+        let called = std::mem::take(&mut self.moved);
+        if (called || !engine.has_callbacks_due()) && ready(engine) {
+            return Ok(Next::Return);
+        }
+        let park = self.waiter.as_ref().and_then(|waiter| engine.time_to_park(waiter, self.ops));
+        let moved = called | (park.is_none() && self.poll(engine));
+        if let Some(waiter) = &mut self.waiter {
+            waiter.polls = engine.clock.polls();
+        }
+        let is_due = engine.has_callbacks_due();
+        if !is_due && ready(engine) {
+            return Ok(Next::Return);
+        }
+
+        let now = Instant::now();
+        let mut limit = self.deadline.map_or(Duration::MAX, |deadline| deadline - now);
+        if is_due && !(limit.is_zero() && called) {
+            return Ok(Next::Callbacks);
+        } else if limit.is_zero() {
+            return Ok(Next::Return);
+        } else if self.ops.is_empty() {
+            limit = limit.min(SHORT_SLEEP);
+        }
+        let moved = moved | (park.is_none() && engine.do_what_is_due(now));
+        Ok(
+            match (
+                self.backoff.after(moved, now, engine.competition, engine.settings.stall_report),
+                park,
+            ) {
+                (Pause::Report, _) => {
+                    engine.report_stall(self.wait.what);
+                    Next::Poll
+                }
+                (_, Some(longest)) => Next::Park(limit.min(longest)),
+                (Pause::Spin, _) => Next::Poll,
+                _ if self.waiter.is_none() && engine.threads.has_company() => {
+                    self.waiter = Some(engine.enlist_waiter());
+                    Next::Poll
+                }
+                (Pause::Yield, _) => Next::Yield(engine.competition),
+                (Pause::Sleep, _) => return self.prepare_to_sleep(engine, limit, hopeless),
+            },
+        )
+    }
+
+    fn poll(&self, engine: &mut Engine) -> bool {
+        engine.threads.rouse();
+        let tokens = engine.protocol.tokens_seen();
+        let peer =
+            if let [id] = *self.ops { engine.protocol.watch_peer(id).flatten() } else { None };
+        let moved = engine.spin(peer, if self.ops.is_empty() { SHORT_SPIN } else { SPINS });
+        moved && engine.protocol.tokens_seen() == tokens
+    }
+
+    fn prepare_to_sleep(
+        &self,
+        engine: &mut Engine,
+        limit: Duration,
+        hopeless: &dyn Fn(&Engine) -> bool,
+    ) -> Result<Next> {
+        // No callback is due, and only another rank can make one so.
+        let no_callbacks = engine.callbacks.is_empty() || engine.protocol.is_alone(None, None);
+        if self.deadline.is_none()
+            && no_callbacks
+            && !engine.threads.has_company()
+            && hopeless(engine)
+        {
+            let what = self.wait.what;
+            return Err(Error::Deadlock(
+                format!("only this rank is left to end its own wait {what}").into(),
+            ));
+        }
+        if engine.protocol.suspects_deadlock() && engine.is_stalled(0) {
+            let all = engine.threads.has_company().then(|| engine.protocol.pending());
+            let anyone = if self.ops.is_empty() { &[None][..] } else { &[] };
+            engine.protocol.on_stall(
+                &mut engine.wire,
+                all.as_deref().unwrap_or(self.ops),
+                anyone,
+                engine.clock.ticks,
+            );
+            if engine.flush() {
+                return Ok(Next::Poll);
+            }
+        }
+        let limit = limit.min(if engine.protocol.may_read() { ABSENCE } else { TICK });
+        let naps = engine.wire.prepare_naps();
+        Ok(naps.map_or(Next::Poll, |naps| Next::Sleep(naps, engine.threads.fall_asleep(), limit)))
+    }
+}
+
+/// Takes a thread off the list of waiters however its wait ends, even by a callback's panic.
+struct Waiting<'a> {
+    handle: &'a mut Handle,
+    state: State<'a>,
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        if let Some(waiter) = &self.state.waiter {
+            let _ = self.handle.lock(false, |engine| engine.threads.leave(waiter));
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Finding out whether a full budget has deadlocked some ranks, so that it can give way.
+//!
+//! A rank that is stalled while it keeps a sender waiting for room sends out a *token*. A rank
+//! passes the token on only while it is stalled itself, and first adds to it the ranks that it
+//! waits for. So a token that comes home has visited every rank that could end its origin's wait,
+//! and found each stalled. Each also adds in how many operations it has ever finished. If two laps
+//! give the same sum, none of them moved in between, and none will until the budget gives way.
+//!
+//! A flood with no such cycle brings no token home, and stays within the budget.
+
+use std::collections::BTreeMap;
+
+use super::Protocol;
+use super::close::Phase;
+use super::frame::Header;
+use super::inbound::Violation;
+use super::operation::OpId;
+use crate::Rank;
+use crate::buffer::Part;
+use crate::transport::{Class, Transport};
+
+/// The most ranks that a token lists, which fit in any link's frame. Past this it visits them all.
+const MAX_LISTED: usize = 1000;
+/// The most ticks between two tokens of a stalled rank. One is lost if its holder leaves.
+const MAX_INTERVAL: u64 = 64;
+
+/// What a token says besides its list of ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lap {
+    pub origin: Rank,
+    /// Only the origin's latest token counts.
+    pub serial: u64,
+    /// How many ranks of its route the token has left behind.
+    pub visited: usize,
+    /// One more than the operations that those ranks have finished.
+    pub activity: u64,
+    /// That sum at the end of the lap before, or zero.
+    pub previous: u64,
+}
+
+struct Token {
+    lap: Lap,
+    /// The ranks to visit, from the origin on. If it is empty, that is all ranks in turn.
+    route: Vec<Rank>,
+}
+
+#[derive(Default)]
+pub(super) struct Detector {
+    /// The latest token from each origin that waits here to be passed on.
+    held: BTreeMap<Rank, Token>,
+    /// How many tokens have come here.
+    pub arrivals: u64,
+    serial: u64,
+    /// This rank's activity at its last launch, the tick of the next, and the interval before it.
+    launched: Option<(u64, u64, u64)>,
+}
+
+impl Protocol {
+    /// Whether [`on_stall`](Self::on_stall) has anything to do.
+    pub fn suspects_deadlock(&self) -> bool {
+        !(self.budget.waiting.is_empty() && self.detector.held.is_empty())
+    }
+
+    /// Changes whenever a token arrives, which is no sign of progress.
+    #[inline]
+    pub fn tokens_seen(&self) -> u64 {
+        self.detector.arrivals
+    }
+
+    /// Tells the protocol that this rank can do nothing until one of `ops` finishes, or a message
+    /// comes from one of `probed`, where `None` is any rank. `tick` counts the engine's ticks.
+    pub fn on_stall(
+        &mut self,
+        wire: &mut impl Transport,
+        ops: &[OpId],
+        probed: &[Option<Rank>],
+        tick: u64,
+    ) {
+        let awaited = self.ranks_awaited_by(ops, probed);
+        if awaited.as_ref().is_some_and(Vec::is_empty) || self.phase == Phase::Leaving {
+            return;
+        }
+        self.launch_if_due(tick);
+        for (origin, mut token) in std::mem::take(&mut self.detector.held) {
+            if origin == self.me && token.lap.visited > 0 && !self.on_homecoming(&mut token) {
+                continue;
+            }
+            if self.pass_on(wire, &token, awaited.as_deref()).is_none() {
+                self.detector.held.insert(origin, token);
+            }
+        }
+    }
+
+    /// The other ranks that could finish one of `ops`, or `None` if any could.
+    fn ranks_awaited_by(&self, ops: &[OpId], probed: &[Option<Rank>]) -> Option<Vec<Rank>> {
+        let mut ranks: Vec<Rank> = probed.iter().copied().collect::<Option<_>>()?;
+        for op in ops.iter().filter_map(|&id| self.ops.get(id)) {
+            match op.peer() {
+                Some(rank) => ranks.push(rank),
+                None => ranks.extend(self.ops.extra(op.id)?.group.as_ref()?.members()),
+            }
+        }
+        ranks.sort_unstable();
+        ranks.dedup();
+        ranks.retain(|&rank| rank != self.me);
+        Some(ranks)
+    }
+
+    fn launch_if_due(&mut self, tick: u64) {
+        let activity = self.counts.finished;
+        let interval = match self.detector.launched {
+            _ if self.budget.waiting.is_empty() => return,
+            Some((last, due, _)) if last == activity && tick < due => return,
+            Some((last, _, interval)) if last == activity => (2 * interval).min(MAX_INTERVAL),
+            _ => 1,
+        };
+        self.detector.launched = Some((activity, tick + interval, interval));
+        // In a large job a lap may take longer than any interval, so an older token stays good.
+        self.detector.serial += u64::from(interval == 1);
+        let lap = Lap {
+            origin: self.me,
+            serial: self.detector.serial,
+            visited: 0,
+            activity: 1,
+            previous: 0,
+        };
+        self.detector.held.entry(self.me).or_insert(Token { lap, route: vec![self.me] });
+    }
+
+    /// Gives way if the token proves a deadlock. Returns whether it is ready for another lap instead.
+    fn on_homecoming(&mut self, token: &mut Token) -> bool {
+        let Lap { serial, activity, previous, .. } = token.lap;
+        if serial != self.detector.serial || self.budget.waiting.is_empty() {
+            return false;
+        }
+        if activity != previous {
+            token.lap = Lap { visited: 0, activity: 1, previous: activity, ..token.lap };
+            token.route = vec![self.me];
+            return true;
+        }
+        for rank in self.budget.waiting.clone() {
+            if token.route.is_empty() || token.route.contains(&rank) {
+                self.give_way_to(rank);
+                self.detector.launched = None;
+            }
+        }
+        false
+    }
+
+    /// Sends a token to the next rank of its route. `None` if the transport has no room for it.
+    fn pass_on(
+        &mut self,
+        wire: &mut impl Transport,
+        token: &Token,
+        awaited: Option<&[Rank]>,
+    ) -> Option<()> {
+        let (mut lap, mut route) = (token.lap, token.route.clone());
+        lap.activity = lap.activity.wrapping_add(self.counts.finished);
+        if !route.is_empty() {
+            match awaited.filter(|ranks| route.len() + ranks.len() <= MAX_LISTED) {
+                Some(ranks) => {
+                    route.extend(ranks.iter().filter(|rank| !token.route.contains(rank)))
+                }
+                None => (route, lap.visited) = (Vec::new(), 0),
+            }
+        }
+        let size = self.peers.len();
+        let next = loop {
+            lap.visited += 1;
+            let in_turn = || Rank(((lap.origin.index() + lap.visited) % size) as u32);
+            let next = if route.is_empty() {
+                (lap.visited < size).then(in_turn)
+            } else {
+                route.get(lap.visited).copied()
+            };
+            match next {
+                Some(rank) if rank == self.me || !self.connect_or_expel(wire, rank) => {}
+                _ => break next.unwrap_or(lap.origin),
+            }
+        };
+        if next == self.me || !self.connect_or_expel(wire, next) {
+            return Some(());
+        }
+        let payload: Vec<u8> = route.iter().flat_map(|rank| rank.0.to_le_bytes()).collect();
+        self.emit(wire, next, Class::Data, Header::Token(lap).with(Part::Bytes(&payload)))
+    }
+
+    pub(super) fn on_token(&mut self, lap: Lap, payload: &[u8]) -> Result<(), Violation> {
+        let route: Vec<_> =
+            payload.as_chunks().0.iter().map(|&rank| Rank(u32::from_le_bytes(rank))).collect();
+        if route.iter().chain([&lap.origin]).any(|rank| rank.index() >= self.peers.len()) {
+            return Err("a token for ranks that do not exist");
+        }
+        self.detector.arrivals += 1;
+        self.detector.held.insert(lap.origin, Token { lap, route });
+        Ok(())
+    }
+}

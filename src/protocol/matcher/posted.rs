@@ -1,0 +1,137 @@
+//! The receives that nothing has matched.
+//!
+//! A receive starts in a list, and moves into the index when a search has to pass it. So all those
+//! in the index are older than any in the list.
+
+use super::SHALLOW;
+use super::index::Index;
+use super::list::{Links, List, Table};
+use crate::envelope::{Context, Envelope, Pattern, Rank, Shape, Tag};
+use crate::protocol::operation::{OpId, Operation};
+
+type Operations = [Operation];
+
+impl Table for Operations {
+    #[inline(always)]
+    fn links(&mut self, slot: u32) -> Option<&mut Links> {
+        self.get_mut(slot as usize).map(|op| &mut op.links)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Posted {
+    recent: List,
+    index: Index,
+    /// The shapes of the patterns in the index, and how many have each.
+    shapes: Vec<(Shape, usize)>,
+    /// By slot: the order in which receives were indexed, which decides between two shapes.
+    ages: Vec<u64>,
+    next_age: u64,
+}
+
+impl Posted {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.recent.head == super::list::NIL && self.index.is_empty()
+    }
+
+    /// The links to give a receive before it is [pushed](Self::push).
+    #[inline(always)]
+    pub fn links_of_last(&self) -> Links {
+        self.recent.links_of_last()
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, ops: &mut Operations, id: OpId) {
+        self.recent.append(ops, id.slot());
+    }
+
+    /// Removes a receive, whose pattern has not changed yet.
+    #[inline(always)]
+    pub fn remove(&mut self, ops: &mut Operations, slot: u32) {
+        let op = &ops[slot as usize];
+        let links = op.links;
+        if self.index.is_empty() || !self.remove_indexed(op) {
+            self.recent.unlink(ops, links);
+        }
+    }
+
+    /// The slot of the oldest receive that matches `envelope`.
+    #[inline(always)]
+    pub fn find(&mut self, ops: &Operations, envelope: &Envelope) -> Option<u32> {
+        let &Envelope { context, tag, source } = envelope;
+        if !self.index.is_empty()
+            && let Some(slot) = self.search(ops, context, tag, source)
+        {
+            return Some(slot);
+        }
+        let mut slot = self.recent.head;
+        for _ in 0..SHALLOW {
+            let op = ops.get(slot as usize)?;
+            if op.pattern.matches(envelope) {
+                return Some(slot);
+            }
+            slot = op.links.next;
+        }
+        self.index_all(ops);
+        self.search(ops, context, tag, source)
+    }
+
+    /// The receives whose pattern is `pattern`, unless it also covers patterns of another shape.
+    pub fn equal_to(&mut self, ops: &Operations, pattern: &Pattern) -> Option<Vec<OpId>> {
+        self.index_all(ops);
+        let own = pattern.shape();
+        if self.shapes.iter().any(|&(shape, _)| shape != own && own.is_within(shape)) {
+            return None;
+        }
+        let candidates = self.index.candidates(pattern).map(|slot| &ops[slot as usize]);
+        Some(candidates.filter(|op| op.pattern == *pattern).map(|op| op.id).collect())
+    }
+
+    pub fn trim(&mut self) {
+        if self.index.is_empty() && self.index.is_oversized() {
+            *self = Self { recent: self.recent, ..Self::default() };
+        }
+    }
+
+    /// The envelope comes in parts, so that the caller can keep it in registers.
+    #[inline(never)]
+    fn search(&self, ops: &Operations, context: Context, tag: Tag, source: Rank) -> Option<u32> {
+        let envelope = Envelope { context, tag, source };
+        let oldest_of = |&(shape, _): &(Shape, usize)| {
+            let key = shape.around(&envelope);
+            self.index.candidates(&key).find(|&slot| ops[slot as usize].pattern == key)
+        };
+        self.shapes.iter().filter_map(oldest_of).min_by_key(|&slot| self.ages[slot as usize])
+    }
+
+    #[inline(never)]
+    fn index_all(&mut self, ops: &Operations) {
+        let mut slot = std::mem::take(&mut self.recent).head;
+        while let Some(op) = ops.get(slot as usize) {
+            self.index.insert(slot, |slot| ops[slot as usize].pattern);
+            match self.shapes.iter_mut().find(|(shape, _)| *shape == op.pattern.shape()) {
+                Some((_, count)) => *count += 1,
+                None => self.shapes.push((op.pattern.shape(), 1)),
+            }
+            if slot as usize >= self.ages.len() {
+                self.ages.resize(slot as usize + 1, 0);
+            }
+            self.ages[slot as usize] = self.next_age;
+            self.next_age += 1;
+            slot = op.links.next;
+        }
+    }
+
+    #[inline(never)]
+    fn remove_indexed(&mut self, op: &Operation) -> bool {
+        let indexed = self.index.remove(op.id.slot());
+        if indexed && let Some(nth) = self.shapes.iter().position(|it| it.0 == op.pattern.shape()) {
+            self.shapes[nth].1 -= 1;
+            if self.shapes[nth].1 == 0 {
+                self.shapes.swap_remove(nth);
+            }
+        }
+        indexed
+    }
+}

@@ -1,0 +1,168 @@
+//! The messages that no receive has matched, in order of arrival.
+//!
+//! There is an index for each shape of pattern that has needed a deep search. It catches up with
+//! the queue only when it is used, so a probe that is repeated looks at each message once.
+
+use slab::Slab;
+
+use super::SHALLOW;
+use super::index::Index;
+use super::list::{Links, List, NIL, Table};
+use crate::envelope::{Context, Pattern, Rank, Shape, Tags};
+use crate::protocol::is_oversized;
+use crate::protocol::message::Message;
+
+/// The most indexes. Past this, the oldest makes way.
+const MAX_SHAPES: usize = 8;
+
+impl Table for Slab<Message> {
+    #[inline(always)]
+    fn links(&mut self, slot: u32) -> Option<&mut Links> {
+        self.get_mut(slot as usize).map(|message| &mut message.links)
+    }
+}
+
+struct ByShape {
+    shape: Shape,
+    index: Index,
+    /// This message and all after it are not in the index yet.
+    unindexed: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Unexpected {
+    messages: Slab<Message>,
+    order: List,
+    indexes: Vec<ByShape>,
+}
+
+impl Unexpected {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.messages.len()
+    }
+
+    /// Queues a message, and returns the slot that it has until it is removed.
+    #[inline(always)]
+    pub fn push(&mut self, message: Message) -> u32 {
+        let slot = self.messages.insert(message);
+        assert!(slot < NIL as usize, "fewer than 2^32 messages are unexpected");
+        self.link(slot as u32);
+        slot as u32
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, slot: u32) -> Message {
+        self.unlink(slot);
+        self.messages.remove(slot as usize)
+    }
+
+    /// Moves a message into another context, as its newest.
+    pub fn move_to(&mut self, slot: u32, context: Context) {
+        self.unlink(slot);
+        self[slot].envelope.context = context;
+        self.link(slot);
+    }
+
+    pub fn get(&self, slot: u32) -> Option<&Message> {
+        self.messages.get(slot as usize)
+    }
+
+    /// The oldest message that matches.
+    #[inline(always)]
+    pub fn find(&mut self, pattern: &Pattern) -> Option<u32> {
+        let oldest = self.get(self.order.head)?;
+        if pattern.matches(&oldest.envelope) {
+            Some(self.order.head)
+        } else if self.len() == 1 {
+            None
+        } else {
+            self.find_later(pattern.context, pattern.tags, pattern.source)
+        }
+    }
+
+    /// The pattern comes in parts, so that the caller can keep it in registers.
+    #[inline(never)]
+    fn find_later(&mut self, context: Context, tags: Tags, source: Option<Rank>) -> Option<u32> {
+        let pattern = Pattern { context, tags, source };
+        if self.len() > SHALLOW {
+            return self.search(pattern, |_| true);
+        }
+        self.iter().skip(1).find(|(_, it)| pattern.matches(&it.envelope)).map(|(slot, _)| slot)
+    }
+
+    /// The oldest message that matches and is `chosen`.
+    #[inline]
+    pub fn search(&mut self, pattern: Pattern, chosen: impl Fn(&Message) -> bool) -> Option<u32> {
+        let shape = pattern.shape();
+        let nth = self.indexes.iter().position(|it| it.shape == shape).unwrap_or_else(|| {
+            if self.indexes.len() == MAX_SHAPES {
+                self.indexes.remove(0);
+            }
+            self.indexes.push(ByShape {
+                shape,
+                index: Index::default(),
+                unindexed: self.order.head,
+            });
+            self.indexes.len() - 1
+        });
+        let (ByShape { index, unindexed, .. }, messages) = (&mut self.indexes[nth], &self.messages);
+        while let Some(message) = messages.get(*unindexed as usize) {
+            index.insert(*unindexed, |slot| shape.around(&messages[slot as usize].envelope));
+            *unindexed = message.links.next;
+        }
+        index.candidates(&pattern).find(|&slot| {
+            let message = &messages[slot as usize];
+            pattern.matches(&message.envelope) && chosen(message)
+        })
+    }
+
+    /// Every message and its slot, the oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &Message)> {
+        let entry = |slot| Some((slot, self.get(slot)?));
+        std::iter::successors(entry(self.order.head), move |(_, it)| entry(it.links.next))
+    }
+
+    pub fn trim(&mut self) {
+        if is_oversized(self.len(), self.messages.capacity()) {
+            self.messages.shrink_to_fit();
+            self.indexes.retain(|it| !it.index.is_oversized());
+        }
+    }
+
+    #[inline(always)]
+    fn link(&mut self, slot: u32) {
+        self[slot].links = self.order.links_of_last();
+        self.order.append(&mut self.messages, slot);
+        for it in self.indexes.iter_mut().filter(|it| it.unindexed == NIL) {
+            it.unindexed = slot;
+        }
+    }
+
+    #[inline(always)]
+    fn unlink(&mut self, slot: u32) {
+        let links = self[slot].links;
+        for it in &mut self.indexes {
+            if !it.index.remove(slot) && it.unindexed == slot {
+                it.unindexed = links.next;
+            }
+        }
+        self.order.unlink(&mut self.messages, links);
+    }
+}
+
+impl std::ops::Index<u32> for Unexpected {
+    type Output = Message;
+
+    #[inline(always)]
+    fn index(&self, slot: u32) -> &Message {
+        self.get(slot).expect("the message is queued")
+    }
+}
+
+impl std::ops::IndexMut<u32> for Unexpected {
+    #[inline(always)]
+    fn index_mut(&mut self, slot: u32) -> &mut Message {
+        self.messages.get_mut(slot as usize).expect("the message is queued")
+    }
+}

@@ -1,0 +1,98 @@
+//! Persistent receives.
+//!
+//! A subscription sets each message that it matches aside, in a context of its own. There it stays
+//! charged to the budget, so a slow handler slows its senders. For each source, one receive at a
+//! time takes the oldest of them to the completion queue.
+
+use std::collections::HashSet;
+
+use super::Protocol;
+use super::completion::Completion;
+use super::operation::{Kind, Landing, Listener, OpId, State};
+use crate::envelope::{Context, Pattern};
+use crate::group::Selector;
+use crate::{Error, Group, Rank, Tags};
+
+pub(super) struct Subscription {
+    word: u64,
+    context: Context,
+    /// How each message is received.
+    landing: Landing,
+    /// The rank that statuses show if the subscription names one, and otherwise its group.
+    shown: Option<Rank>,
+    group: Option<Group>,
+    /// The sources that have a receive under way, or on the completion queue.
+    active: HashSet<Rank>,
+}
+
+impl Protocol {
+    /// Starts a subscription, whose messages come to the completion queue under `word`.
+    pub fn subscribe(&mut self, selector: &Selector<'_>, landing: Landing, word: u64) -> OpId {
+        let id =
+            self.ops.start(Kind::Subscribe, selector.pattern, selector.shown, landing.region).id;
+        let (shown, group) =
+            (selector.pattern.source.map(|_| selector.shown), selector.group.cloned());
+        self.ops.extra_mut(id).group = group.clone();
+        let (context, active) = (self.private_context(), HashSet::new());
+        self.subscriptions
+            .insert(id, Subscription { word, context, landing, shown, group, active });
+        while let Some(slot) = self.unexpected.find(&selector.pattern)
+            && self.meet(id, slot)
+        {}
+        if self.ops[id].state != State::Done {
+            (self.ops[id].state, self.ops[id].links) = (State::Posted, self.posted.links_of_last());
+            self.posted.push(&mut self.ops.all, id);
+            self.check_new_receive(id);
+        }
+        self.listen(id, Listener::Queue, word);
+        id
+    }
+
+    pub(super) fn set_aside_for(&mut self, id: OpId, slot: u32) {
+        let subscription = self.subscriptions.get_mut(&id).expect("it is subscribed");
+        self.unexpected.move_to(slot, subscription.context);
+        let message = &mut self.unexpected[slot];
+        let source = message.envelope.source;
+        if subscription.active.insert(source) {
+            self.receive_next(id, source);
+        } else if message.payload().is_some() {
+            let send = std::mem::take(&mut message.send);
+            self.acknowledge(source, send);
+        } else {
+            // The message has been matched, so its send must not wait for the handler.
+            self.want_payload(slot);
+        }
+    }
+
+    fn receive_next(&mut self, id: OpId, source: Rank) {
+        let it = self.subscriptions.get_mut(&id).expect("it is subscribed");
+        let pattern = Pattern { context: it.context, tags: Tags::ANY, source: Some(source) };
+        if self.unexpected.find(&pattern).is_some() {
+            let shown = it.shown.or_else(|| it.group.as_ref()?.rank_of(source)).unwrap_or(source);
+            let landing = it.landing;
+            let receive = self.post_recv(&Selector { pattern, shown, group: None }, landing);
+            self.listen(receive, Listener::Subscription, id.0);
+        } else if it.active.remove(&source) && it.active.is_empty() && self.is_finished(id) {
+            self.completed.push_back(id);
+        }
+    }
+
+    pub(super) fn next_message_of_subscription(&mut self, receive: OpId) -> Option<Completion> {
+        let (id, source) = (OpId(self.ops[receive].word), self.ops[receive].peer()?);
+        let (word, outcome) = (self.subscriptions[&id].word, self.collect(receive));
+        self.receive_next(id, source);
+        Some(Completion { word, outcome, pending: true })
+    }
+
+    /// After its last message, a subscription says why it has ended, and then that it is cancelled.
+    pub(super) fn end_of_subscription(&mut self, id: OpId) -> Option<Completion> {
+        let word = self.subscriptions.get(&id).filter(|it| it.active.is_empty())?.word;
+        match self.ops.extra_mut(id).error.replace(Error::Cancelled) {
+            Some(Error::Cancelled) | None => {
+                self.subscriptions.remove(&id);
+                self.take_news(id, true)
+            }
+            Some(error) => Some(Completion { word, outcome: Err(error), pending: true }),
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The budget for unexpected messages: it is shared on demand, it gives way to a deadlock, and
+//! otherwise it holds.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use nearwire::View;
+
+use crate::prelude::*;
+
+const BUDGET: usize = MIB;
+const PIECE: usize = 2000;
+/// Enough pieces for several budgets.
+const FLOOD: usize = 4 * BUDGET / PIECE;
+
+fn tight(job: Job) -> Job {
+    job.set("NEARWIRE_UNEXPECTED_BUDGET", BUDGET.to_string())
+}
+
+fn flood(ep: &mut Endpoint, to: Rank) -> Result<()> {
+    (0..FLOOD).try_for_each(|nth| ep.send(to, DATA, &payload(nth, PIECE)))
+}
+
+fn take_flood(ep: &mut Endpoint, from: Rank) -> Result<()> {
+    (0..FLOOD).try_for_each(|nth| expect(ep, from, DATA, nth, PIECE))
+}
+
+fn held(ep: &mut Endpoint) -> Result<usize> {
+    Ok(ep.snapshot()?.unexpected_bytes as usize)
+}
+
+/// Rank 0 only polls now and then, so it is never stalled, and no deadlock is found.
+#[apply(on_each_transport)]
+fn a_pair_can_use_most_of_the_budget_however_many_ranks_there_are(job: Job) {
+    const COUNT: usize = BUDGET / 2 / (40 * KIB) / 2;
+    tight(job).all(20, |ep| {
+        for sender in [Rank(1), Rank(2), Rank(1)] {
+            if ep.rank() == sender {
+                hear(ep, Rank(0))?;
+                (0..COUNT).try_for_each(|nth| ep.send(Rank(0), DATA, &payload(nth, 40 * KIB)))?;
+                cue::give("all are sent");
+            } else if ep.rank() == Rank(0) {
+                signal(ep, sender)?;
+                cue::poll_until(ep, "all are sent")?;
+                assert!(held(ep)? <= BUDGET);
+                (0..COUNT).try_for_each(|nth| expect(ep, sender, DATA, nth, 40 * KIB))?;
+            }
+        }
+        Ok(())
+    });
+}
+
+#[apply(on_each_transport)]
+fn a_ring_of_ranks_that_send_several_budgets_before_they_receive_ends(job: Job) {
+    tight(job).all(3, |ep| {
+        let (next, previous) = (Rank((ep.rank().0 + 1) % 3), Rank((ep.rank().0 + 2) % 3));
+        flood(ep, next)?;
+        take_flood(ep, previous)
+    });
+}
+
+/// Rank 1 floods rank 0, which does `wait` for a signal that rank 2 passes on from rank 1.
+fn behind_a_flood(job: Job, wait: impl FnOnce(&mut Endpoint) -> Result<()>) {
+    tight(job).all(3, |ep| match ep.rank() {
+        Rank(0) => wait(ep).and_then(|()| take_flood(ep, Rank(1))),
+        Rank(1) => flood(ep, Rank(0)).and_then(|()| signal(ep, Rank(2))),
+        _ => hear(ep, Rank(1)).and_then(|()| signal(ep, Rank(0))),
+    });
+}
+
+#[apply(on_each_transport)]
+fn a_cycle_through_receives_ends(job: Job) {
+    behind_a_flood(job, |ep| hear(ep, Rank(2)));
+}
+
+#[apply(on_each_transport)]
+fn a_cycle_through_a_receive_from_any_source_ends(job: Job) {
+    behind_a_flood(job, |ep| ep.recv::<[u8]>(Source::Any, SIGNAL, &mut []).map(drop));
+}
+
+#[apply(on_each_transport)]
+fn a_cycle_through_a_loop_of_probes_ends(job: Job) {
+    behind_a_flood(job, |ep| {
+        while ep.try_probe(Rank(2), SIGNAL)?.is_none() {}
+        hear(ep, Rank(2))
+    });
+}
+
+#[apply(on_each_transport)]
+fn a_cycle_through_a_shared_handle_ends(job: Job) {
+    behind_a_flood(job, |ep| {
+        let mut other = ep.share()?;
+        let listener = std::thread::spawn(move || hear(&mut other, Rank(0)));
+        hear(ep, Rank(2))?;
+        signal(ep, Rank(0))?;
+        listener.join().unwrap()
+    });
+}
+
+/// Rank 0 waits for any rank, and rank 2 computes before it answers.
+#[apply(on_each_transport)]
+fn a_flood_stays_within_the_budget_while_its_receiver_waits_for_a_busy_rank(job: Job) {
+    tight(job).all(3, |ep| match ep.rank() {
+        Rank(0) => {
+            ep.recv::<[u8]>(Source::Any, SIGNAL, &mut [])?;
+            assert!(held(ep)? <= BUDGET, "{}", ep.snapshot()?);
+            take_flood(ep, Rank(1))
+        }
+        Rank(1) => flood(ep, Rank(0)),
+        _ => {
+            std::thread::sleep(40 * MOMENT);
+            signal(ep, Rank(0))
+        }
+    });
+}
+
+#[apply(on_each_transport)]
+fn messages_that_wait_for_a_slow_handler_stay_within_the_budget(job: Job) {
+    tight(job).pair(
+        |ep, to| {
+            flood(ep, to)?;
+            (0..2).try_for_each(|_| signal(ep, to))
+        },
+        |ep, from| {
+            let (handled, before) = (Arc::new(AtomicUsize::new(0)), usage::heap());
+            let count = handled.clone();
+            ep.subscribe(from, DATA, move |_, view: Result<View<u8>>| {
+                assert_payload(&view.unwrap(), count.fetch_add(1, Relaxed), PIECE);
+                assert!(usage::heap() < before + 2 * BUDGET);
+                std::thread::sleep(Duration::from_micros(200));
+            })?;
+            // A second thread goes on polling while the first runs the handler.
+            let mut other = ep.share()?;
+            let listener = std::thread::spawn(move || hear(&mut other, from));
+            hear(ep, from)?;
+            listener.join().unwrap()?;
+            while handled.load(Relaxed) < FLOOD {
+                ep.progress()?;
+            }
+            ep.cancel_receives(from, DATA).map(drop)
+        },
+    );
+}
+
+#[test]
+fn a_rank_that_only_starts_and_drops_sends_frees_their_buffers() {
+    let lengths = || [1000, 200 * KIB].into_iter().flat_map(|len| [len; 100]);
+    Job::new(Layout::Shm).pair(
+        |ep, to| {
+            hear(ep, to)?;
+            let mut settled = usize::MAX;
+            for (nth, len) in lengths().enumerate() {
+                post(ep, to, DATA, payload(nth, len));
+                // The receiver is kept two messages behind, so that it never needs a poll from here.
+                if nth >= 2 {
+                    cue::take(&format!("{} has arrived", nth - 2));
+                }
+                settled = settled.min(usage::heap());
+            }
+            assert!(usage::heap() < settled + 2 * MIB);
+            Ok(())
+        },
+        |ep, from| {
+            signal(ep, from)?;
+            lengths().enumerate().try_for_each(|(nth, len)| {
+                expect(ep, from, DATA, nth, len).map(|()| cue::give(&format!("{nth} has arrived")))
+            })
+        },
+    );
+}
+
+#[test]
+fn the_tables_that_a_flood_has_grown_shrink_again() {
+    const COUNT: u64 = 100_000;
+    let both = |ep: &mut Endpoint, peer| {
+        let before = usage::heap();
+        let mut receives: Vec<_> =
+            (0..COUNT).map(|tag| ep.start_recv(peer, Tag(COUNT + tag), vec![0u8])).collect();
+        (0..2 * COUNT).rev().for_each(|tag| post(ep, peer, Tag(tag), vec![0]));
+        ep.wait_all(&mut receives, None)?;
+        drop(receives);
+        (0..COUNT).try_for_each(|tag| ep.recv(peer, Tag(tag), &mut 0u8).map(drop))?;
+        while usage::heap() > before + MIB {
+            ep.progress()?;
+        }
+        Ok(())
+    };
+    Job::new(Layout::Shm).pair(both, both);
+}

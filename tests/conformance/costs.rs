@@ -1,0 +1,109 @@
+//! No wait, probe, cancel or match costs more for entries that do not concern it.
+//!
+//! Each test makes as many calls as there are such entries. If a call walked them, that would be
+//! billions of steps, and the job would miss its deadline.
+
+use crate::prelude::*;
+
+const MANY: u64 = 60_000;
+
+fn alone(body: impl FnOnce(&mut Endpoint) -> Result<()>) {
+    Job::new(Layout::Shm).all(1, body);
+}
+
+/// A pattern of each shape for the `nth` of many messages, whose tags are `nth << 8`.
+fn shapes(nth: u64) -> [(Source<'static>, Tags); 4] {
+    let (exact, masked) = (Tag(nth << 8).into(), Tags::masked(Tag(nth << 8), !0xf0));
+    [(Rank(0).into(), exact), (Source::Any, exact), (Rank(0).into(), masked), (Source::Any, masked)]
+}
+
+#[test]
+fn probes_of_any_shape_do_not_walk_other_messages() {
+    alone(|ep| {
+        let group = ep.duplicate(&ep.world())?;
+        for nth in 0..MANY {
+            ep.send(Rank(0), DATA, &nth)?;
+            for (source, tags) in shapes(1).into_iter().chain([(group.any(), Tags::ANY)]) {
+                assert_eq!(ep.try_probe(source, tags)?, None);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_probe_that_waits_does_not_walk_the_messages_that_come_meanwhile() {
+    Job::new(Layout::Shm).pair(
+        |ep, to| {
+            (0..5 * MANY).try_for_each(|nth| ep.send(to, DATA, &nth)).and_then(|()| signal(ep, to))
+        },
+        |ep, from| {
+            assert_eq!(ep.probe(Source::Any, Tags::masked(SIGNAL, 0xff))?.tag, SIGNAL);
+            hear(ep, from)
+        },
+    );
+}
+
+#[test]
+fn a_message_does_not_walk_the_wildcards_that_it_does_not_match() {
+    alone(|ep| {
+        let start = |nth| {
+            let (source, tags) = shapes(nth)[nth as usize % 4];
+            ep.start_recv(source, tags, vec![0u64])
+        };
+        let mut receives: Vec<_> = (0..MANY).map(start).collect();
+        (0..MANY).rev().try_for_each(|nth| ep.send(Rank(0), Tag(nth << 8), &nth))?;
+        ep.wait_all(&mut receives, None)?;
+        assert!(receives.iter().map(|it| it.buffer().unwrap()[0]).eq(0..MANY));
+        Ok(())
+    });
+}
+
+#[test]
+fn cancels_do_not_walk_other_operations() {
+    Job::new(Layout::Shm).pair(
+        |ep, to| {
+            let me = ep.rank();
+            let _receives: Vec<_> =
+                (0..MANY).map(|tag| ep.start_recv_vec::<u8>(me, Tag(MANY + tag))).collect();
+            let looped: Vec<_> = (0..MANY).map(|_| ep.start_ssend(me, DATA, vec![0u8])).collect();
+            looped.iter().rev().for_each(|send| assert_eq!(ep.cancel(send), Ok(true)));
+            (0..MANY).for_each(|tag| assert_eq!(ep.cancel_receives(me, Tag(MANY + tag)), Ok(1)));
+
+            cue::take("the receiver has stopped polling");
+            (0..2000).for_each(|_| post(ep, to, DATA, vec![0; 1000]));
+            let queued: Vec<_> =
+                (0..2 * MANY).map(|_| ep.start_send(to, DATA, vec![0u8])).collect();
+            queued.iter().for_each(|send| assert_eq!(ep.cancel(send), Ok(true)));
+            cue::give("all are cancelled");
+            signal(ep, to)
+        },
+        |ep, from| {
+            cue::give("the receiver has stopped polling");
+            cue::take("all are cancelled");
+            hear(ep, from)?;
+            assert_eq!(ep.snapshot()?.unexpected_count, 2000);
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_wait_for_any_does_not_walk_its_requests_when_others_finish() {
+    Job::new(Layout::Shm).pair(
+        |ep, to| {
+            hear(ep, to)?;
+            (0..MANY)
+                .try_for_each(|_| ep.ssend(to, DATA, b""))
+                .and_then(|()| ep.send(to, OTHER, b""))
+        },
+        |ep, from| {
+            let _others: Vec<_> = (0..MANY).map(|_| ep.start_recv(from, DATA, vec![0u8])).collect();
+            let awaited: Vec<_> =
+                (0..MANY).map(|_| ep.start_recv(from, OTHER, vec![0u8])).collect();
+            signal(ep, from)?;
+            assert_eq!(ep.wait_any(&awaited, None)?, Some(0));
+            Ok(())
+        },
+    );
+}
