@@ -41,7 +41,6 @@ mod object;
 mod offer;
 mod queue;
 mod staging;
-mod throttle;
 
 pub use completion::Completion;
 pub use endpoint::{Address, Endpoint, MAX_NAME_LEN, Options, Transfer};

@@ -18,7 +18,6 @@ use crate::object::call;
 use crate::offer::Offer;
 use crate::queue::Readiness;
 use crate::staging::{Mark, Passage, Staging};
-use crate::throttle::Throttle;
 
 /// Keeps buffers off the start of a page. The kernel would copy them to just past the start of
 /// another, behind a provider's header, and some AMD processors do that several times slower.
@@ -83,7 +82,6 @@ pub struct Mailbox {
     unposted: Vec<u32>,
     completions: VecDeque<Completion>,
     staging: Staging,
-    throttle: Option<Throttle>,
 }
 
 // SAFETY: the pointers lead to memory and registrations that the mailbox owns.
@@ -101,7 +99,6 @@ impl Mailbox {
             unposted: Vec::new(),
             completions: VecDeque::with_capacity(BATCH),
             staging: Staging::of(offer.provider()),
-            throttle: Throttle::of(offer),
         };
         mailbox.add_receives(pool.receives)?;
         mailbox.add_sends(pool.sends)?;
@@ -224,9 +221,6 @@ impl Mailbox {
     ) -> Result<Option<Packet>> {
         assert!(len <= self.pool.packet_len && !self.is_for_receiving(packet.0));
         let Buffer { start, descriptor, .. } = *self.lent(&packet);
-        if self.throttle.as_mut().is_some_and(|throttle| !throttle.admit(packet.0, to, len)) {
-            return Ok(Some(packet));
-        }
         let (start, to) = (start.as_ptr().cast(), self.endpoint.resolve(to));
         let exposed = self.staging.mark(len);
         // SAFETY: the bytes are registered, and nobody can reach them once they are not lent.
@@ -235,9 +229,6 @@ impl Mailbox {
                 call!(ep, msg.send(ep, start, len, descriptor, to, context))
             })
         });
-        if let (Some(throttle), Ok(false) | Err(_)) = (&mut self.throttle, started) {
-            throttle.release(packet.0);
-        }
         match started {
             Ok(true) => {
                 let buffer = &mut self.buffers[packet.0 as usize];
@@ -300,9 +291,6 @@ impl Mailbox {
             let index = token as u32;
             if !self.is_for_receiving(index) {
                 self.free.push(index);
-                if let Some(throttle) = &mut self.throttle {
-                    throttle.release(index);
-                }
                 let Buffer { token, exposed, .. } = self.buffers[index as usize];
                 let outcome = outcome.map(|_| self.staging.passage(exposed));
                 return Some(Event::Sent { token, outcome });

@@ -7,7 +7,6 @@ use std::ptr::{self, NonNull};
 use nearwire_libfabric_sys::{self as sys, Library, fi_info};
 
 use crate::error::{Error, Result, check};
-use crate::throttle::THROTTLED;
 
 /// The requirements that this crate can meet, should a provider have them.
 const MODES: u64 = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_ASYNC_IOV | sys::FI_RX_CQ_DATA;
@@ -138,10 +137,7 @@ impl Offer {
         // SAFETY: nothing shares the copy. `fi_freeinfo` frees the keys, so `malloc` makes them.
         unsafe {
             let info = &mut *copy.raw();
-            // rxd sizes the queue that its throttle guards by this, so it keeps all that it offers.
-            if self.provider() != THROTTLED {
-                (*info.tx_attr).size = (*info.tx_attr).size.min(depth);
-            }
+            (*info.tx_attr).size = (*info.tx_attr).size.min(depth);
             (*info.rx_attr).size = (*info.rx_attr).size.min(depth);
             if matches!(self.provider(), "psm2" | "psm3") {
                 let (domain, endpoint) = (&mut *info.domain_attr, &mut *info.ep_attr);
@@ -174,11 +170,6 @@ impl Offer {
     pub(crate) fn domain_attributes(&self) -> &sys::fi_domain_attr {
         // SAFETY: every description has them.
         unsafe { &*self.info().domain_attr }
-    }
-
-    pub(crate) fn send_attributes(&self) -> &sys::fi_tx_attr {
-        // SAFETY: every description has them.
-        unsafe { &*self.info().tx_attr }
     }
 
     fn endpoint_attributes(&self) -> &sys::fi_ep_attr {

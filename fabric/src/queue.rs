@@ -32,8 +32,8 @@ impl Queue {
     /// # Safety
     /// The domain must outlive the queue.
     pub unsafe fn open(domain: &Domain, provider: &str, size: usize) -> Result<Self> {
-        // These two signal only what a poll has already found.
-        if !(provider == "sockets" || provider.ends_with("ofi_rxd"))
+        // This one signals only what a poll has already found.
+        if provider != "sockets"
             // SAFETY: as the caller promises.
             && let Ok(queue) = unsafe { Self::open_waitable(domain, provider, size) }
         {

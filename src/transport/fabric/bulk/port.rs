@@ -15,11 +15,9 @@ use crate::transport::fabric::wire::packet::Piece;
 ///
 /// When a connection ends, rxm does not clean up after a half-received message that it has cut into
 /// segments, as it does up to 128 KiB. Over tcp before libfabric 1.18, it crashes on longer ones.
-/// rxd over UDP copies every byte anyway, and is safe only behind the mailbox's throttle.
 fn shortest(offer: &Offer) -> usize {
     match offer.provider() {
         "tcp;ofi_rxm" if nearwire_fabric::version().is_ok_and(|v| v < (1, 18)) => usize::MAX,
-        "udp;ofi_rxd" => usize::MAX,
         layered if layered.ends_with("ofi_rxm") => (128 << 10) + 1,
         _ => 1,
     }

@@ -12,7 +12,7 @@ use crate::{Error, Result, Settings};
 const HARDWARE: [&str; 6] = ["cxi", "opx", "psm2", "efa", "verbs;ofi_rxm", "psm3"];
 
 /// Providers over the kernel's sockets, best first. `net` became `tcp` in libfabric 1.18.
-const SOFTWARE: [&str; 6] = ["net", "tcp", "tcp;ofi_rxm", "net;ofi_rxm", "sockets", "udp;ofi_rxd"];
+const SOFTWARE: [&str; 5] = ["net", "tcp", "tcp;ofi_rxm", "net;ofi_rxm", "sockets"];
 
 /// Providers that do not leave the host.
 const ONE_HOST: [&str; 2] = ["shm", "sm2"];
@@ -60,6 +60,12 @@ pub(super) fn is_hardware(provider: &str) -> bool {
     !SOFTWARE.contains(&provider)
 }
 
+/// Whether `provider` is rxd, or UDP, which needs it. rxd stops retransmitting to a peer that has
+/// long been busy, and then a send never ends.
+fn is_refused(provider: &str) -> bool {
+    provider.split(';').any(|layer| matches!(layer, "udp" | "ofi_rxd"))
+}
+
 /// The pool for a provider. Every rank must come to the same packet length.
 pub(super) fn pool(provider: &str) -> Pool {
     // Past 16 KiB, rxm and adapters segment a message or turn to a rendezvous of their own. Over
@@ -75,16 +81,12 @@ fn preference(provider: &str) -> Option<usize> {
     if provider == "psm3" && rdma_device().is_none() {
         return None;
     }
-    // rxd stops retransmitting to a peer that has long been busy, so it must be asked for.
-    if provider == "udp;ofi_rxd" {
-        return None;
-    }
     HARDWARE.iter().chain(&SOFTWARE).position(|&known| known == provider)
 }
 
 fn ranked_offers() -> Result<Vec<Offer>, String> {
     let mut offers = nearwire_fabric::discover().map_err(|error| format!("{error}: {INSTALL}"))?;
-    offers.retain(|offer| !ONE_HOST.contains(&offer.provider()));
+    offers.retain(|offer| !ONE_HOST.contains(&offer.provider()) && !is_refused(offer.provider()));
     offers.sort_by_cached_key(|offer| preference(offer.provider()).unwrap_or(usize::MAX));
     Ok(offers)
 }
@@ -102,6 +104,14 @@ pub(super) fn routes(settings: &Settings, notices: &mut Vec<String>) -> Result<V
     let filter = std::env::var("FI_PROVIDER").ok().filter(|filter| !filter.is_empty());
     let narrowed = filter.as_ref().map_or(String::new(), |f| format!(" under FI_PROVIDER={f}"));
     let offered = list(offers.iter().map(Offer::provider));
+
+    let only_filter = filter.as_deref().filter(|_| offers.is_empty());
+    if let Some(name) = settings.provider.as_deref().or(only_filter).filter(|it| is_refused(it)) {
+        return Err(format!(
+            "the {name} provider is not supported, because udp;ofi_rxd can hang a send: \
+             unset NEARWIRE_PROVIDER and FI_PROVIDER, or choose tcp"
+        ));
+    }
 
     // libfabric's own filter lets a provider through both with and without a layer that it names.
     let has = |name: &str| offers.iter().any(|offer| offer.provider() == name);
@@ -179,19 +189,4 @@ pub(super) fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
         }
     }
     if distinct.is_empty() { "none".into() } else { distinct.join(", ") }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn udp_is_never_a_fallback() {
-        let providers = |settings: Settings| {
-            let routes = routes(&settings.interface("lo"), &mut Vec::new()).unwrap();
-            list(routes.iter().map(|route| route.offer.provider()))
-        };
-        assert!(!providers(Settings::default()).contains("udp"));
-        assert_eq!(providers(Settings::default().provider("udp")), "udp;ofi_rxd");
-    }
 }

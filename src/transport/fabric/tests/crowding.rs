@@ -1,4 +1,4 @@
-//! More full packets at once than `udp;ofi_rxd` can keep track of: all arrive, and no peer starves.
+//! More full packets at once than the pool holds: all arrive, and no peer starves.
 
 use super::{Member, introduce, pattern, run, start};
 use crate::Rank;
@@ -9,7 +9,7 @@ const PEERS: u32 = 48;
 
 /// A job in which rank 0 is connected to all others, and a frame that fills a packet.
 fn crowd() -> (Vec<Member>, Vec<u8>) {
-    let mut job = start("udp;ofi_rxd", PEERS as usize + 1);
+    let mut job = start("net;ofi_rxm", PEERS as usize + 1);
     for peer in 1..=PEERS {
         introduce(&mut job, 0, peer);
     }

@@ -93,7 +93,7 @@ fn a_close_before_first_contact_is_no_failure() {
 
 #[test]
 fn a_goodbye_completes_the_frames_that_arrived() {
-    let mut job = start("udp;ofi_rxd", 2);
+    let mut job = start("sockets", 2);
     introduce(&mut job, 0, 1);
     assert!(job[0].send(1, b"last"));
     run(&mut job[1..], |receiver| !receiver[0].log.frames.is_empty());

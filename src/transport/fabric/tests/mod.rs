@@ -34,7 +34,6 @@ macro_rules! on_every_provider {
         on_every_provider!(tcp_rxm "tcp;ofi_rxm": $($test)*);
         on_every_provider!(net_rxm "net;ofi_rxm": $($test)*);
         on_every_provider!(sockets "sockets": $($test)*);
-        on_every_provider!(rxd "udp;ofi_rxd": $($test)*);
     };
     ($module:ident $provider:literal: $($test:ident)*) => {
         mod $module {

@@ -35,3 +35,12 @@ fn a_missing_interface_fails_every_rank_and_names_the_others() {
     assert!(refusal.contains("NEARWIRE_INTERFACE=ib7"), "{refusal}");
     assert!(refusal.contains("lo (127.0.0.1)"), "{refusal}");
 }
+
+#[test]
+fn udp_is_refused_by_name_and_never_listed() {
+    for name in ["udp", "udp;ofi_rxd", "verbs;ofi_rxd"] {
+        let refusal = refusal(&[loopback("net"), loopback(name)]);
+        assert!(refusal.contains(&format!("the {name} provider is not supported")), "{refusal}");
+    }
+    assert!(crate::providers().unwrap().iter().all(|provider| !provider.name.contains("rxd")));
+}
