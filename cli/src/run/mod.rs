@@ -14,12 +14,14 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Start N ranks of a program on this machine
 ///
 /// The ranks write straight to this command's output, and rank 0 reads its input. When a rank
 /// fails it is named and the job ends. The exit status is the highest of the failed ranks', with
 /// 128 plus its number for a signal. No process of the job outlives this command.
+/// The ranks may open as many files as the hard limit allows.
 ///
 /// Across machines, start the program with srun or mpirun instead.
 #[derive(clap::Args)]
@@ -62,5 +64,13 @@ pub enum Pin {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let (ranks, nodes) = (options.ranks, options.nodes.unwrap_or(1));
     ensure!(nodes <= ranks, "--nodes {nodes} needs at least {nodes} ranks, but -n is {ranks}");
+    raise_descriptor_limit();
     lifeline::supervise(|signals| job::Job::start(options)?.watch(signals))
+}
+
+/// The launcher needs a socket for each rank, and a rank one for each remote peer. The ranks
+/// inherit the limit. If it cannot be raised, whoever runs out says so.
+fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
