@@ -8,7 +8,7 @@
 //! memory, and binding of each registration to its endpoint. Neither promises any order.
 //!
 //! ```
-//! use nearwire_fabric::{Event, Mailbox, Options, Pool, discover};
+//! use nearwire_fabric::{Mailbox, Options, Pool, discover};
 //!
 //! let offers = discover()?;
 //! let offer = offers.iter().find(|offer| offer.domain() == "lo").expect("a loopback offer");
@@ -24,7 +24,7 @@
 //!         unsent = mailbox.send(packet, 5, myself, 0)?;
 //!     }
 //!     mailbox.progress()?;
-//!     if let Some(Event::Received { packet, len }) = mailbox.next_event() {
+//!     if let Some((packet, len)) = mailbox.next_received() {
 //!         assert_eq!(&mailbox.bytes(&packet)[..len], b"hello");
 //!         break;
 //!     }
@@ -40,12 +40,10 @@ mod mailbox;
 mod object;
 mod offer;
 mod queue;
-mod staging;
 
 pub use completion::Completion;
 pub use endpoint::{Address, Endpoint, MAX_NAME_LEN, Options, Transfer};
 pub use error::{Error, Result};
-pub use mailbox::{Event, Mailbox, Packet, Pool};
+pub use mailbox::{Mailbox, Packet, Pool, Sent};
 pub use offer::{Offer, discover, version};
 pub use queue::Readiness;
-pub use staging::{FLUSHING_LEN, Passage};

@@ -17,7 +17,6 @@ use crate::error::{Error, Result};
 use crate::object::call;
 use crate::offer::Offer;
 use crate::queue::Readiness;
-use crate::staging::{Mark, Passage, Staging};
 
 /// Keeps buffers off the start of a page. The kernel would copy them to just past the start of
 /// another, behind a provider's header, and some AMD processors do that several times slower.
@@ -39,23 +38,14 @@ pub struct Pool {
 #[must_use = "the buffer is lost to the pool unless it is sent or released"]
 pub struct Packet(u32);
 
-/// What [`Mailbox::progress`] found.
+/// A send that has ended. Its buffer is back in the pool.
 #[derive(Debug)]
-pub enum Event {
-    /// A packet arrived. [Release](Mailbox::release) it to receive another.
-    Received {
-        /// The buffer.
-        packet: Packet,
-        /// How many bytes arrived.
-        len: usize,
-    },
-    /// A send ended, and its buffer is back in the pool.
-    Sent {
-        /// What the send was started with.
-        token: u64,
-        /// Whether the provider took it, and how far it got.
-        outcome: Result<Passage>,
-    },
+pub struct Sent {
+    /// What the send was started with.
+    pub token: u64,
+    /// Success means that the packet has reached the peer's endpoint, and needs nothing more of
+    /// this process or its host: libfabric's `FI_TRANSMIT_COMPLETE`.
+    pub outcome: Result<()>,
 }
 
 struct Buffer {
@@ -66,8 +56,6 @@ struct Buffer {
     lent: bool,
     /// The caller's, while the buffer is being sent.
     token: u64,
-    /// When its send began, if the provider may stage that.
-    exposed: Option<Mark>,
 }
 
 /// An [`Endpoint`] that owns the memory of its operations, and so is safe.
@@ -80,8 +68,8 @@ pub struct Mailbox {
     /// The last to be freed is the first to be taken, while it is still in the cache.
     free: Vec<u32>,
     unposted: Vec<u32>,
-    completions: VecDeque<Completion>,
-    staging: Staging,
+    sent: VecDeque<Completion>,
+    received: VecDeque<Completion>,
 }
 
 // SAFETY: the pointers lead to memory and registrations that the mailbox owns.
@@ -91,14 +79,14 @@ impl Mailbox {
     /// Opens an endpoint, ready to receive.
     pub fn open(offer: &Offer, options: Options, pool: Pool) -> Result<Self> {
         let mut mailbox = Self {
-            endpoint: Endpoint::open(offer, options)?,
+            endpoint: Endpoint::open(&offer.completing_on_arrival(), options)?,
             memory: Vec::new(),
             pool: Pool { receives: 0, sends: 0, ..pool },
             buffers: Vec::new(),
             free: Vec::new(),
             unposted: Vec::new(),
-            completions: VecDeque::with_capacity(BATCH),
-            staging: Staging::of(offer.provider()),
+            sent: VecDeque::with_capacity(BATCH),
+            received: VecDeque::with_capacity(BATCH),
         };
         mailbox.add_receives(pool.receives)?;
         mailbox.add_sends(pool.sends)?;
@@ -138,7 +126,7 @@ impl Mailbox {
         self.buffers.extend((0..count).map(|index| {
             // SAFETY: the mapping has room for the skew and `count` strides.
             let start = unsafe { base.add(SKEW + index * stride) };
-            Buffer { start, descriptor, for_receiving, lent: false, token: 0, exposed: None }
+            Buffer { start, descriptor, for_receiving, lent: false, token: 0 }
         }));
         Ok(first..end)
     }
@@ -171,10 +159,10 @@ impl Mailbox {
 
     /// See [`Endpoint::arm`].
     pub fn arm(&mut self) -> Readiness {
-        if !self.completions.is_empty() {
+        if !(self.sent.is_empty() && self.received.is_empty()) {
             return Readiness::Busy;
         }
-        self.staging.observe(|| self.endpoint.arm())
+        self.endpoint.arm()
     }
 
     /// A buffer to fill and send, if one is free.
@@ -222,17 +210,16 @@ impl Mailbox {
         assert!(len <= self.pool.packet_len && !self.is_for_receiving(packet.0));
         let Buffer { start, descriptor, .. } = *self.lent(&packet);
         let (start, to) = (start.as_ptr().cast(), self.endpoint.resolve(to));
-        let exposed = self.staging.mark(len);
         // SAFETY: the bytes are registered, and nobody can reach them once they are not lent.
-        let started = self.staging.observe(|| unsafe {
+        let started = unsafe {
             self.endpoint.start("fi_send", packet.0.into(), None, |ep, context| {
                 call!(ep, msg.send(ep, start, len, descriptor, to, context))
             })
-        });
+        };
         match started {
             Ok(true) => {
                 let buffer = &mut self.buffers[packet.0 as usize];
-                (buffer.lent, buffer.token, buffer.exposed) = (false, token, exposed);
+                (buffer.lent, buffer.token) = (false, token);
                 Ok(None)
             }
             Ok(false) => Ok(Some(packet)),
@@ -276,29 +263,35 @@ impl Mailbox {
         Ok(())
     }
 
-    /// Lets the provider make progress, and gathers a bounded number of [events](Self::next_event).
+    /// Lets the provider make progress, and gathers a bounded number of completions.
     #[inline]
     pub fn progress(&mut self) -> Result<()> {
         self.post_receives()?;
-        self.staging.observe(|| self.endpoint.poll(|each| self.completions.push_back(each)))
+        self.endpoint.poll(|each| {
+            let received = self.buffers[each.token as usize].for_receiving;
+            if received { &mut self.received } else { &mut self.sent }.push_back(each);
+        })
     }
 
-    /// The next thing that [`Self::progress`] found.
+    /// The next send that [`Self::progress`] found to have ended.
     #[inline]
-    pub fn next_event(&mut self) -> Option<Event> {
+    pub fn next_sent(&mut self) -> Option<Sent> {
+        let Completion { token: index, outcome } = self.sent.pop_front()?;
+        self.free.push(index as u32);
+        Some(Sent { token: self.buffers[index as usize].token, outcome: outcome.map(drop) })
+    }
+
+    /// The next packet that [`Self::progress`] found, and its length. [Release](Self::release) it
+    /// to receive another.
+    #[inline]
+    pub fn next_received(&mut self) -> Option<(Packet, usize)> {
         loop {
-            let Completion { token, outcome } = self.completions.pop_front()?;
+            let Completion { token, outcome } = self.received.pop_front()?;
             let index = token as u32;
-            if !self.is_for_receiving(index) {
-                self.free.push(index);
-                let Buffer { token, exposed, .. } = self.buffers[index as usize];
-                let outcome = outcome.map(|_| self.staging.passage(exposed));
-                return Some(Event::Sent { token, outcome });
-            }
             match outcome {
                 Ok(len) if len <= self.pool.packet_len => {
                     self.buffers[index as usize].lent = true;
-                    return Some(Event::Received { packet: Packet(index), len });
+                    return Some((Packet(index), len));
                 }
                 // Its sender died halfway, or is a stranger with longer packets.
                 _ => self.unposted.push(index),

@@ -154,6 +154,14 @@ impl Offer {
         copy
     }
 
+    /// A copy whose sends complete only when they have reached the peer's endpoint.
+    pub(crate) fn completing_on_arrival(&self) -> Self {
+        let copy = self.clone();
+        // SAFETY: nothing shares the copy, and every description has these attributes.
+        unsafe { (*(*copy.raw()).tx_attr).op_flags |= u64::from(sys::FI_TRANSMIT_COMPLETE) };
+        copy
+    }
+
     pub(crate) fn library(&self) -> &'static Library {
         self.library
     }

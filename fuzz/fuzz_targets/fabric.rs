@@ -1,4 +1,4 @@
-//! Business cards, lifeline handshakes and packets.
+//! Endpoint addresses, hellos, packets and records.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

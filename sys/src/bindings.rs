@@ -9,6 +9,7 @@ pub const FI_MSG: u32 = 2;
 pub const FI_TAGGED: u32 = 8;
 pub const FI_RECV: u32 = 1024;
 pub const FI_SEND: u32 = 2048;
+pub const FI_TRANSMIT_COMPLETE: u32 = 134217728;
 pub const FI_MR_LOCAL: u32 = 4;
 pub const FI_MR_VIRT_ADDR: u32 = 16;
 pub const FI_MR_ALLOCATED: u32 = 32;

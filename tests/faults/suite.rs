@@ -14,6 +14,7 @@ mod deaths;
 mod detection;
 mod forks;
 mod loans;
+mod remote;
 mod reports;
 mod seccomp;
 mod signals;
@@ -21,5 +22,6 @@ mod soak;
 mod surroundings;
 mod survivors;
 mod victim;
+mod watching;
 
 use harness::prelude;

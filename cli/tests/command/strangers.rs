@@ -138,7 +138,20 @@ fn stray_clients_of_the_nodes_socket_are_ignored() {
 #[ignore = "needs root"]
 fn stray_clients_of_the_ranks_ports_are_ignored() {
     isolated(|| {
-        let job = start(|_, _, _| {}, || {});
+        let mut job = start(|_, _, _| {}, || {});
+        // The provider's port opens with the first large message.
+        thread::scope(|scope| {
+            for ep in job.iter_mut().flatten() {
+                scope.spawn(|| {
+                    let (me, large) = (ep.rank().0, vec![0u8; 300_000]);
+                    let sent = |to| ep.start_send(Rank(to), Tag(0), large.clone());
+                    let peers = if me == 2 { 0..2 } else { 2..3 };
+                    let mut sends: Vec<_> = peers.clone().map(sent).collect();
+                    peers.for_each(|from| drop(ep.recv_vec::<u8>(Rank(from), Tag(0)).unwrap()));
+                    ep.wait_all(&mut sends, None).unwrap();
+                });
+            }
+        });
         let mut callers = Vec::new();
         for listening in listeners("tcp", "0A") {
             let port = u16::from_str_radix(listening[1].split_once(':').unwrap().1, 16).unwrap();
@@ -147,7 +160,7 @@ fn stray_clients_of_the_ranks_ports_are_ignored() {
                 let _ = callers.last().unwrap().write_all(&words);
             }
         }
-        assert!(callers.len() >= 24, "each rank has a port for the provider, and a lifeline's");
+        assert!(callers.len() >= 24, "each rank has a port for the provider, and one of its own");
         assert_undisturbed(job);
     });
 }

@@ -1,4 +1,4 @@
-//! One descriptor that wakes a sleeping rank for either endpoint, and how long it may be trusted.
+//! One descriptor that wakes a sleeping rank for any traffic, and how long it may be trusted.
 #![forbid(unsafe_code)]
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -14,7 +14,7 @@ const FIRST_NAP: Duration = Duration::from_micros(50);
 /// The longest nap when something may happen that no descriptor shows.
 const BLIND_NAP: Duration = Duration::from_millis(10);
 
-/// The longest nap otherwise: lifelines are looked at between naps.
+/// The longest nap otherwise: the failure detector runs between naps.
 const LONGEST_NAP: Duration = Duration::from_millis(100);
 
 pub(super) struct Alarm {

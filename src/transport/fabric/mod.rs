@@ -1,18 +1,19 @@
 //! The transport between hosts, over libfabric.
 //!
-//! Frames travel as records in packets from one shared pool, in a numbered [lane](lane) for each
-//! peer. Large payloads go straight between users' buffers on a second endpoint ([`bulk`]).
-//! Whether a peer is alive is asked of its kernel ([`lifeline`]), never guessed from its silence.
+//! Frames travel as records: in an adapter's packets ([`packets`]), or on a TCP stream to the peer
+//! ([`tcp`]). Large payloads go straight between users' buffers through the provider ([`bulk`]).
+//! Whether a peer is alive is asked of its kernel, never guessed from its silence, and ranks tell
+//! each other who has left ([`detector`]).
 
 mod alarm;
 mod bulk;
 mod departures;
-mod lane;
-mod lanes;
-mod lifeline;
+mod detector;
+mod packets;
 mod roster;
-mod sequence;
+mod routes;
 mod start;
+mod tcp;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -21,41 +22,42 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use nearwire_fabric::{Event, Mailbox, Readiness};
+use nearwire_fabric::Readiness;
 
 use self::alarm::Alarm;
 use self::bulk::Bulk;
-use self::lane::Lane;
-use self::lanes::Lanes;
-use self::lifeline::Lifelines;
+use self::detector::Detector;
+use self::packets::Incoming;
 use self::roster::{Roster, Standing};
-use self::sequence::Arrival;
+use self::routes::Routes;
 pub use self::start::{ProviderInfo, providers};
 use self::wire::packet::{Header, Record};
 #[cfg(fuzzing)]
 pub use self::wire::parse_all;
 use super::{
-    Awaited, Class, Events, Frame, Job, Link, MAX_FRAME_HEADER, Nap, Placement, Transport,
+    Awaited, Class, Departure, Events, Frame, Job, Link, MAX_FRAME_HEADER, Nap, Placement,
+    Transport,
 };
 use crate::error::Failure;
 use crate::{Error, Rank, Result};
 
+/// Beside an adapter, whose polls make no system call, the streams are read once in this many.
+const POLLS_PER_STREAM_READ: u32 = 1024;
+
 pub(crate) struct Fabric {
     // Users' buffers are given back first, and peers learn of a failure last.
     bulk: Bulk,
-    mailbox: Mailbox,
-    lanes: Lanes,
-    lifelines: Lifelines,
+    routes: Routes,
+    detector: Detector,
     roster: Roster,
     alarm: Alarm,
     job: Job,
     provider: String,
     ip: IpAddr,
     notices: Vec<String>,
-    /// Whether the pool has had a free packet since the last tick.
-    pool_had_room: bool,
-    /// Where the round of visits stands.
-    last_visited: Rank,
+    /// Since when this process has lacked a descriptor that it needs.
+    starved_since: Option<Instant>,
+    polls_to_streams: u32,
     closing: bool,
 }
 
@@ -70,114 +72,135 @@ impl Fabric {
         self.notices.clone()
     }
 
-    /// Says that another transport serves `peer`, so this one neither watches nor reports it.
+    /// Says that another transport serves `peer`, so this one never reports it.
     pub fn leave_out(&mut self, peer: Rank) {
         self.roster.strike_off(peer);
     }
 
+    /// Prepares to exchange records with `peer`, and returns its allowance. Nothing is sent.
     #[cold]
-    fn open_lane(&mut self, peer: Rank) -> Result<(), String> {
-        let address = self.mailbox.insert(&self.roster.card(peer)?.name);
-        let Job { key, rank: source, .. } = self.job;
-        let header =
-            Header { key, source, sequence: 0, acknowledged: 0, urgent: false, trailing: false };
-        self.lanes.insert(peer, Lane::new(address.map_err(|error| error.to_string())?, header));
-        Ok(())
+    fn open(&mut self, peer: Rank) -> Result<u64, String> {
+        let address = self.roster.address(peer)?;
+        self.routes.streams.set_address(peer, address.listener_for(self.job.rank));
+        if let Some(packets) = self.routes.packets.as_mut().filter(|it| it.get(peer).is_none()) {
+            packets.open(peer, &address.name, &self.job)?;
+        }
+        Ok(address.allowance)
     }
 
-    /// Takes a packet from the provider. One from outside the job is dropped.
+    /// Takes what the provider has received. Returns whether anything moved.
     #[inline]
-    fn receive(&mut self, packet: &nearwire_fabric::Packet, len: usize, events: &mut impl Events) {
-        let Some((header, _)) = Header::decode(&self.mailbox.bytes(packet)[..len]) else { return };
+    fn read_packets(&mut self, events: &mut impl Events) -> bool {
+        let Some(packets) = &mut self.routes.packets else { return false };
+        let mut moved = packets.progress().unwrap_or_else(|error| {
+            self.break_down(&error.to_string());
+            false
+        });
+        while let Some((packet, len)) =
+            self.routes.packets.as_mut().and_then(|packets| packets.mailbox.next_received())
+        {
+            self.take_packet(&Incoming::Pooled(&packet, len), events);
+            if let Some(packets) = &mut self.routes.packets {
+                packets.mailbox.release(packet);
+            }
+            moved = true;
+        }
+        moved
+    }
+
+    /// Delivers a packet's records when their turn comes. One from outside the job is dropped.
+    #[inline]
+    fn take_packet(&mut self, packet: &Incoming<'_>, events: &mut impl Events) -> Option<()> {
+        let packets = self.routes.packets.as_ref()?;
+        let (header, _) = Header::decode(packet.bytes(&packets.mailbox))?;
         let peer = header.source;
         if header.key != self.job.key || self.roster.standing(peer) == Standing::Gone {
-            return;
+            return None;
         }
-        if self.lanes.get(peer).is_none()
-            && let Err(reason) = self.open_lane(peer)
-        {
-            return self.lanes.fail(&mut self.mailbox, peer, reason);
+        if packets.get(peer).is_none() {
+            self.open(peer).map_err(|reason| self.give_up(peer, &reason)).ok()?;
         }
-        let records = &self.mailbox.bytes(packet)[Header::LEN..len];
-        if accept(header, records, &mut self.lanes, &mut self.bulk, events).is_none() {
-            self.lanes.fail(&mut self.mailbox, peer, "it sent a malformed packet".into());
-        }
-    }
-
-    /// A queue that cannot be read loses every peer.
-    #[cold]
-    fn break_down(&mut self, error: nearwire_fabric::Error) {
-        for peer in (0..self.job.size).map(Rank) {
-            if self.roster.standing(peer) == Standing::Present {
-                self.lanes.fail(&mut self.mailbox, peer, error.to_string());
+        let accepted = self.routes.packets.as_mut()?.accept(header, packet, |mut records| {
+            while !records.is_empty() {
+                deliver(peer, Record::take(&mut records)?, &mut self.bulk, events)?;
             }
+            Some(())
+        });
+        if accepted.is_none() {
+            self.give_up(peer, "it sent a malformed packet");
         }
+        accepted
+    }
+
+    /// Reads the streams, and has `take` deal with the records that carry the program's data.
+    /// Returns whether anything came.
+    #[inline]
+    fn read_streams(
+        &mut self,
+        mut take: impl FnMut(&mut Self, Rank, Record<'_>) -> Option<()>,
+    ) -> bool {
+        self.routes.streams.poll();
+        let mut moved = false;
+        while let Some((peer, input)) = self.routes.streams.read() {
+            let mut records = Record::whole(input.bytes());
+            let (used, mut sound) = (records.len(), self.locate(peer));
+            while sound && !records.is_empty() {
+                match Record::take(&mut records) {
+                    Some(Record::Gossip(gossip)) => {
+                        self.detector.hear(peer, gossip, Instant::now());
+                        self.routes.streams.acknowledge(peer);
+                    }
+                    Some(Record::Goodbye(expected)) => self.hear_goodbye(peer, expected),
+                    Some(_) if self.roster.standing(peer) == Standing::Gone => {}
+                    record => sound = record.and_then(|it| take(self, peer, it)).is_some(),
+                }
+            }
+            self.routes.streams.keep(peer, input, used);
+            if !sound {
+                self.give_up(peer, "it sent a malformed record");
+            }
+            moved = true;
+        }
+        moved
+    }
+
+    #[cold]
+    fn hear_goodbye(&mut self, peer: Rank, expected: Option<u32>) {
+        let queue = self.routes.packets.as_mut().and_then(|packets| packets.get_mut(peer));
+        if let (Some(queue), Some(number)) = (queue, expected) {
+            queue.acknowledged(number);
+        }
+        self.routes.streams.heard_goodbye(peer);
+        self.routes.streams.acknowledge(peer);
+        self.detector.closing(peer);
+        self.leave(peer, Departure::Closed);
     }
 }
 
-/// Delivers a packet's records when their turn comes. `None` if the packet makes no sense.
-#[inline]
-fn accept(
-    header: Header,
-    records: &[u8],
-    lanes: &mut Lanes,
-    bulk: &mut Bulk,
-    events: &mut impl Events,
-) -> Option<()> {
-    let peer = header.source;
-    let lane = lanes.get_mut(peer)?;
-    lane.acknowledged(header.acknowledged);
-    if header.trailing {
-        lane.inbox.sent_before(header.sequence);
-    }
-    if !records.is_empty() {
-        match lane.inbox.arrive(header.sequence, records) {
-            Arrival::Due => deliver(peer, records, lanes, bulk, events)?,
-            Arrival::Early => {}
-            Arrival::Impossible => return None,
-        }
-        while let Some(records) = lanes.get_mut(peer)?.inbox.take_due() {
-            deliver(peer, &records, lanes, bulk, events)?;
-        }
-    }
-    lanes.update(peer, |lane| {
-        if lane.inbox.owes_report(header.urgent) {
-            lane.acknowledge_soon();
-        }
-    });
-    Some(())
-}
-
+/// `None` if the record makes no sense.
 #[inline]
 fn deliver(
     peer: Rank,
-    mut records: &[u8],
-    lanes: &mut Lanes,
+    record: Record<'_>,
     bulk: &mut Bulk,
     events: &mut impl Events,
 ) -> Option<()> {
-    while !records.is_empty() {
-        match Record::take(&mut records)? {
-            Record::Frame(frame) => events.frame(peer, frame),
-            Record::Note(note) => bulk.note(peer, note, lanes),
-            Record::Padding => {}
-            Record::Chunk { key, offset, bytes } => {
-                bulk.chunk((peer, key), offset, bytes, lanes)?
-            }
-        }
+    match record {
+        Record::Frame(frame) => events.frame(peer, frame),
+        Record::Note(note) => bulk.note(peer, note),
+        Record::Chunk { key, offset, bytes } => bulk.chunk((peer, key), offset, bytes)?,
+        Record::Packet(_) | Record::Gossip(_) | Record::Goodbye(_) => return None,
     }
     Some(())
 }
 
 impl Transport for Fabric {
     fn connect(&mut self, peer: Rank) -> Result<Link> {
-        let opened = if self.lanes.get(peer).is_some() { Ok(()) } else { self.open_lane(peer) };
-        let allowance = opened.and_then(|()| Ok(self.roster.card(peer)?.allowance));
-        let allowance = allowance.map_err(|reason| {
+        let allowance = self.open(peer).map_err(|reason| {
             let (host, cause) = (self.host(peer), self.explain(peer, &reason));
             Error::PeerFailed(Failure { rank: peer, host, cause }.into())
         })?;
-        let room = self.mailbox.pool().packet_len - Header::LEN - Record::PREFIX;
+        let room = self.routes.max_record() - Record::PREFIX;
         let max_payload = room - MAX_FRAME_HEADER;
         Ok(Link {
             allowance,
@@ -189,56 +212,55 @@ impl Transport for Fabric {
     }
 
     fn host(&mut self, peer: Rank) -> Arc<str> {
-        self.roster.card(peer).map_or_else(|_| "an unknown host".into(), |card| card.host.clone())
+        self.roster
+            .address(peer)
+            .map_or_else(|_| "an unknown host".into(), |address| address.host.clone())
     }
 
     #[inline]
     fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
         let fill = |record: &mut [u8]| frame.write(Record::frame(record));
-        self.lanes.write(&mut self.mailbox, peer, class, (Record::PREFIX + frame.len(), 1), fill)
+        self.routes.write(peer, class, (Record::PREFIX + frame.len(), true), fill)
     }
 
     #[inline]
     fn in_flight(&self, peer: Rank) -> u64 {
-        self.lanes.get(peer).map_or(0, Lane::in_flight)
+        self.routes.in_flight(peer)
     }
 
     unsafe fn place(&mut self, placement: Placement) {
         // SAFETY: the conditions are the same.
-        unsafe { self.bulk.place(placement, &mut self.lanes) }
+        unsafe { self.bulk.place(placement) };
+        self.bulk.post_notes(&mut self.routes);
     }
 
     fn recall(&mut self, token: u64) {
-        self.bulk.recall(token, &mut self.lanes);
-        self.lanes.flush(&mut self.mailbox);
+        self.bulk.withdraw(token);
+        self.bulk.post_notes(&mut self.routes);
+        self.routes.flush();
     }
 
     #[inline]
     fn poll(&mut self, events: &mut impl Events) -> bool {
-        self.lanes.begin_poll();
-        let mut moved = self.lanes.has_unsent() && self.lanes.flush(&mut self.mailbox);
-        if let Err(error) = self.mailbox.progress() {
-            self.break_down(error);
-        }
-        let mut due = false;
-        while let Some(event) = self.mailbox.next_event() {
-            due = true;
-            match event {
-                Event::Received { packet, len } => {
-                    self.receive(&packet, len, events);
-                    self.mailbox.release(packet);
-                }
-                Event::Sent { token, outcome } => {
-                    self.lanes.sent(&mut self.mailbox, token, outcome)
-                }
+        let mut moved = self.routes.flush();
+        let mut due = self.read_packets(events);
+        self.polls_to_streams = self.polls_to_streams.saturating_sub(1);
+        if self.polls_to_streams == 0 {
+            let heard = self.read_streams(|fabric, peer, record| match record {
+                Record::Packet(bytes) => fabric.take_packet(&Incoming::Streamed(bytes), events),
+                record => deliver(peer, record, &mut fabric.bulk, events),
+            });
+            if self.routes.packets.is_some() && !heard {
+                self.polls_to_streams = POLLS_PER_STREAM_READ;
             }
+            due |= heard;
         }
-        self.pool_had_room |= self.mailbox.available() > 0;
         if !self.bulk.is_idle() {
-            due |= self.bulk.poll(&mut self.lanes, &mut self.mailbox, events);
+            due |= self.bulk.poll(&mut self.routes, events);
         }
-        if due && self.lanes.has_unsent() {
-            self.lanes.flush(&mut self.mailbox);
+        self.bulk.post_notes(&mut self.routes);
+        if due {
+            self.routes.flush();
         }
         moved |= due;
         if moved {
@@ -249,18 +271,19 @@ impl Transport for Fabric {
 
     fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
         self.watch(awaited);
-        self.learn_fates(now);
+        self.detect(now, awaited);
+        self.check_descriptors(now);
         self.report_departures(now, events);
-        self.bulk.tick(now, &mut self.lanes, events);
-        // Peers that do not poll hold every packet. If memory is refused, the others wait for them.
-        if !std::mem::take(&mut self.pool_had_room) && self.mailbox.available() == 0 {
-            let _ = self.mailbox.add_sends(self.mailbox.pool().sends);
-        }
-        self.lanes.tick(&mut self.mailbox);
+        self.bulk.tick(now, events);
+        self.bulk.post_notes(&mut self.routes);
+        self.routes.packets.iter_mut().for_each(|packets| packets.tick());
+        self.routes.flush();
+        self.polls_to_streams = 0;
     }
 
     fn prepare_nap(&mut self) -> Option<Nap> {
-        if self.bulk.has_outcomes() || self.lanes.flush(&mut self.mailbox) {
+        self.polls_to_streams = 0;
+        if self.bulk.has_outcomes() || self.routes.flush() {
             return None;
         }
         let wakes = |readiness, descriptor| match readiness {
@@ -268,30 +291,40 @@ impl Transport for Fabric {
             Readiness::Armed => Some(self.alarm.include(descriptor)),
             Readiness::Unknown => Some(false),
         };
-        let mut shows_all = wakes(self.mailbox.arm(), self.mailbox.descriptor())?;
+        let mut shows_all = match self.routes.packets.as_mut().map(|packets| &mut packets.mailbox) {
+            Some(mailbox) => {
+                wakes(mailbox.arm(), mailbox.descriptor())?
+                    && mailbox.available() == mailbox.pool().sends
+            }
+            None => true,
+        };
         let idle = self.bulk.is_idle();
         match self.bulk.endpoint() {
             Some(endpoint) if idle => self.alarm.exclude(endpoint.descriptor()),
             Some(endpoint) => _ = wakes(endpoint.arm(), endpoint.descriptor())?,
             None => {}
         }
-        // Providers connect and retransmit by timers, which no descriptor shows.
-        shows_all &= idle && !self.closing && !self.lanes.has_unsent();
-        Some(self.alarm.nap(shows_all && self.mailbox.available() == self.mailbox.pool().sends))
+        // No descriptor shows that a window has opened, or that a provider's timer is due.
+        shows_all &= idle && !self.closing && !self.routes.has_unsent();
+        Some(self.alarm.nap(shows_all))
     }
 
     fn disown(&mut self, peer: Rank) {
-        self.lanes.sever(&mut self.mailbox, peer);
+        self.routes.sever(peer);
         self.roster.strike_off(peer);
-        self.lifelines.forget(peer);
+        self.give_up(peer, "it has broken the protocol");
     }
 
     fn settled(&mut self) -> bool {
         self.closing = true;
-        self.learn_fates(Instant::now());
-        self.lanes.update_all(Lane::urge);
-        self.lanes.flush(&mut self.mailbox);
-        self.lanes.unsettled().next().is_none()
+        self.routes.packets.iter_mut().for_each(|packets| packets.urge());
+        self.routes.flush();
+        self.routes.streams.is_settled()
+            && self
+                .routes
+                .packets
+                .as_ref()
+                .is_none_or(|packets| packets.unsettled().next().is_none())
     }
 
     fn close(&mut self) {

@@ -1,12 +1,13 @@
-//! What is known of each peer: its business card, and whether it is still there.
+//! What is known of each peer: its endpoint address, and whether it is still there.
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::wire::card::Card;
+use super::wire::address::EndpointAddress;
 use crate::Rank;
 use crate::bootstrap::Bootstrap;
 use crate::transport::Departure;
@@ -27,40 +28,47 @@ struct Leaver {
     peer: Rank,
     how: Departure,
     since: Instant,
-    /// What its lane expected at the last tick, once there has been one.
-    expected: Option<Option<u32>>,
+    /// How much had come from it at the last tick, once there has been one.
+    received: Option<u64>,
 }
 
 pub(super) struct Roster {
     bootstrap: Box<dyn Bootstrap>,
-    card_key: String,
-    cards: HashMap<Rank, Card>,
+    address_key: String,
+    addresses: HashMap<Rank, EndpointAddress>,
     /// By rank.
     standings: Vec<Standing>,
     leavers: Vec<Leaver>,
 }
 
 impl Roster {
-    pub fn new(bootstrap: Box<dyn Bootstrap>, card_key: String) -> Self {
+    pub fn new(bootstrap: Box<dyn Bootstrap>, address_key: String) -> Self {
         let mut standings = vec![Standing::Present; bootstrap.size() as usize];
         standings[bootstrap.rank().index()] = Standing::Gone;
-        Self { bootstrap, card_key, cards: HashMap::new(), standings, leavers: Vec::new() }
+        Self { bootstrap, address_key, addresses: HashMap::new(), standings, leavers: Vec::new() }
     }
 
-    /// `peer`'s card, which is fetched when it is first needed.
-    pub fn card(&mut self, peer: Rank) -> Result<&Card, String> {
-        Ok(match self.cards.entry(peer) {
+    /// `peer`'s address, which is fetched when it is first needed.
+    pub fn address(&mut self, peer: Rank) -> Result<&EndpointAddress, String> {
+        Ok(match self.addresses.entry(peer) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let bytes = self.bootstrap.get(peer, &self.card_key);
-                unknown.insert(Card::decode(&bytes.map_err(|error| error.to_string())?)?)
+                let bytes = self.bootstrap.get(peer, &self.address_key);
+                unknown.insert(EndpointAddress::decode(&bytes.map_err(|error| error.to_string())?)?)
             }
         })
     }
 
+    /// `peer`'s host, if its address has been fetched.
+    pub fn known_host(&self, peer: Rank) -> Arc<str> {
+        self.addresses
+            .get(&peer)
+            .map_or_else(|| "another host".into(), |address| address.host.clone())
+    }
+
     /// The listener at which `caller` reaches `peer`.
     pub fn listener(&mut self, peer: Rank, caller: Rank) -> Result<SocketAddr, String> {
-        Ok(self.card(peer)?.listener_for(caller))
+        Ok(self.address(peer)?.listener_for(caller))
     }
 
     /// A rank that is not of this job counts as gone.
@@ -78,29 +86,30 @@ impl Roster {
     pub fn leave(&mut self, peer: Rank, how: Departure, now: Instant) {
         if self.standing(peer) == Standing::Present {
             self.standings[peer.index()] = Standing::Leaving;
-            self.leavers.push(Leaver { peer, how, since: now, expected: None });
+            self.leavers.push(Leaver { peer, how, since: now, received: None });
         } else if how == Departure::Closed
             && let Some(leaver) = self.leavers.iter_mut().find(|leaver| leaver.peer == peer)
         {
-            (leaver.how, leaver.expected) = (how, None);
+            (leaver.how, leaver.received) = (how, None);
         }
     }
 
-    /// Strikes off the leavers from which nothing has arrived for a whole tick, going by what
-    /// their lanes are `expecting`.
+    /// Strikes off the leavers from which nothing has arrived for a whole tick, going by how
+    /// much has been `received` from them.
     pub fn take_departed(
         &mut self,
         now: Instant,
-        expecting: impl Fn(Rank) -> Option<u32>,
+        received: impl Fn(Rank) -> u64,
     ) -> Vec<(Rank, Departure)> {
         let departed = self.leavers.extract_if(.., |leaver| {
-            let expected = expecting(leaver.peer);
-            let quiet = leaver.expected.replace(expected) == Some(expected);
+            let received = received(leaver.peer);
+            let quiet = leaver.received.replace(received) == Some(received);
             let certain = now.saturating_duration_since(leaver.since) >= GRACE;
             quiet && (certain || leaver.how == Departure::Closed)
         });
         let departed: Vec<_> = departed.map(|leaver| (leaver.peer, leaver.how)).collect();
-        departed.iter().for_each(|&(peer, _)| self.strike_off(peer));
+        departed.iter().for_each(|&(peer, _)| self.standings[peer.index()] = Standing::Gone);
+        self.leavers.shrink_to(16);
         departed
     }
 }

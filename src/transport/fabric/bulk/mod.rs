@@ -5,29 +5,29 @@
 //! limit goes piece by piece. The receiver ends with `Done`.
 //!
 //! A buffer that the provider will not give back is freed by closing the [`Port`]. The transfers
-//! that this interrupts, and any that the provider refuses, take a detour: they are copied through
-//! the lane, from their first byte. Nothing interrupts a detour, so every transfer ends.
+//! that this interrupts, and any that the provider refuses, fall back to a copy: they go as
+//! records, from their first byte. Nothing interrupts a copy, so every transfer ends.
 //!
 //! The provider has a transfer's buffer exactly while its stage is `Posted` or `Cancelling`.
 
+mod cancel;
 mod port;
-mod recall;
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
-use nearwire_fabric::{Completion, Endpoint, Mailbox, Offer};
+use nearwire_fabric::{Completion, Endpoint, Offer};
 
 use self::port::{Port, part};
-use super::lanes::Lanes;
-use super::wire::packet::{Header, News, Note, Piece, Record};
+use super::routes::Routes;
+use super::wire::packet::{News, Note, Piece, Record};
 use crate::transport::{Class, Events, Job, Placement};
 use crate::{Error, Rank, Result};
 
 /// The most receives that are posted for one peer. Later ones wait their turn.
 const POSTED_FOR_PEER: usize = 8;
 
-/// The most operations in the provider's hands. Later ones take the detour, so that peers which
+/// The most operations in the provider's hands. Later ones are copied, so that peers which
 /// do not poll cannot hold up the others.
 const POSTED: usize = 192;
 
@@ -38,7 +38,7 @@ enum Stage {
     /// With this many bytes.
     Posted(usize),
     Cancelling,
-    Detour,
+    Copying,
 }
 
 impl Stage {
@@ -72,7 +72,7 @@ pub(super) struct Bulk {
     /// Tokens by peer, key and whether the transfer is incoming.
     tokens: HashMap<(Rank, u64, bool), u64>,
     queues: HashMap<Rank, Queue>,
-    /// What receivers have asked for and this side has not begun: a piece, or else the detour.
+    /// What receivers have asked for and this side has not begun: a piece, or else a copy.
     requests: HashMap<(Rank, u64), Option<Piece>>,
     /// Outgoing transfers that may be able to move.
     runnable: VecDeque<u64>,
@@ -80,6 +80,8 @@ pub(super) struct Bulk {
     completions: Vec<Completion>,
     /// Outcomes to report.
     ended: Vec<(u64, Result<()>)>,
+    /// What peers are still to be told.
+    notes: Vec<(Rank, Note)>,
 }
 
 // SAFETY: whoever places a buffer keeps it valid, on whichever thread the transport is used.
@@ -97,6 +99,7 @@ impl Bulk {
             posted: 0,
             completions: Vec::new(),
             ended: Vec::new(),
+            notes: Vec::new(),
         }
     }
 
@@ -105,9 +108,25 @@ impl Bulk {
         self.transfers.is_empty() && self.ended.is_empty()
     }
 
-    /// The shortest payload that does not take the detour.
+    /// The shortest payload that is not copied.
     pub fn shortest_direct(&self) -> usize {
         self.port.shortest
+    }
+
+    /// Queues the notes that the last calls have made.
+    #[inline]
+    pub fn post_notes(&mut self, routes: &mut Routes) {
+        self.notes.drain(..).for_each(|(peer, note)| routes.note(peer, &note));
+    }
+
+    pub fn is_using_provider(&mut self) -> bool {
+        self.port.endpoint().is_some()
+    }
+
+    /// Frees the provider's descriptors. Every payload is copied from now on.
+    pub fn stop_using_provider(&mut self) {
+        self.port.shortest = usize::MAX;
+        self.close_port();
     }
 
     pub fn has_outcomes(&self) -> bool {
@@ -120,7 +139,7 @@ impl Bulk {
 
     /// # Safety
     /// As for [`Transport::place`](crate::transport::Transport::place).
-    pub unsafe fn place(&mut self, placement: Placement, lanes: &mut Lanes) {
+    pub unsafe fn place(&mut self, placement: Placement) {
         let Placement { peer, key, token, incoming, .. } = placement;
         let transfer = Transfer {
             placement,
@@ -133,23 +152,23 @@ impl Bulk {
         self.tokens.insert((peer, key, incoming), token);
         if incoming {
             self.queues.entry(peer).or_default().waiting.push_back(token);
-            self.admit(peer, lanes);
-        } else if !self.send_piece(token, lanes) {
+            self.admit(peer);
+        } else if !self.send_piece(token) {
             self.runnable.push_back(token);
         }
     }
 
-    fn admit(&mut self, peer: Rank, lanes: &mut Lanes) {
+    fn admit(&mut self, peer: Rank) {
         while let Some(queue) = self.queues.get_mut(&peer)
             && queue.admitted.len() < POSTED_FOR_PEER
             && let Some(token) = queue.waiting.pop_front()
         {
             queue.admitted.push(token);
-            self.receive_piece(token, lanes);
+            self.receive_piece(token);
         }
     }
 
-    fn receive_piece(&mut self, token: u64, lanes: &mut Lanes) {
+    fn receive_piece(&mut self, token: u64) {
         let Some(transfer) = self.transfers.get_mut(&token) else { return };
         let Placement { peer, key, buffer, .. } = transfer.placement;
         if transfer.stage != Stage::Waiting {
@@ -162,13 +181,13 @@ impl Bulk {
         {
             transfer.stage = Stage::Posted(piece.len as usize);
             self.posted += 1;
-            return lanes.note(peer, &Note { key, news: News::Ready(piece) });
+            return self.notes.push((peer, Note { key, news: News::Ready(piece) }));
         }
-        self.detour(token, lanes);
+        self.fall_back(token);
     }
 
     /// Sends the piece that the receiver has asked for. Returns false if that must be tried again.
-    fn send_piece(&mut self, token: u64, lanes: &mut Lanes) -> bool {
+    fn send_piece(&mut self, token: u64) -> bool {
         let Some(transfer) = self.transfers.get_mut(&token) else { return true };
         let Placement { peer, key, buffer, .. } = transfer.placement;
         let (Stage::Waiting, Some(request)) = (transfer.stage, self.requests.get(&(peer, key)))
@@ -188,38 +207,38 @@ impl Bulk {
             }
             return posted;
         }
-        self.detour(token, lanes);
+        self.fall_back(token);
         true
     }
 
-    /// Restarts a transfer that the provider does not have, as a copy through the lane.
-    fn detour(&mut self, token: u64, lanes: &mut Lanes) {
+    /// Restarts a transfer that the provider does not have, as a copy in records.
+    fn fall_back(&mut self, token: u64) {
         let Some(transfer) = self.transfers.get_mut(&token) else { return };
-        if transfer.stage == Stage::Detour {
+        if transfer.stage == Stage::Copying {
             return;
         }
-        (transfer.stage, transfer.offset) = (Stage::Detour, 0);
+        (transfer.stage, transfer.offset) = (Stage::Copying, 0);
         let Placement { peer, key, incoming, .. } = transfer.placement;
         if transfer.done_since.is_some() {
-            self.end(token, Some(Ok(())), lanes);
+            self.end(token, Some(Ok(())));
         } else if incoming {
-            lanes.note(peer, &Note { key, news: News::Detour });
+            self.notes.push((peer, Note { key, news: News::Copy }));
         } else {
             self.runnable.push_back(token);
         }
     }
 
-    /// Copies chunks into the lane while it has room. Returns whether all are in.
-    fn send_chunks(transfer: &mut Transfer, lanes: &mut Lanes, mailbox: &mut Mailbox) -> bool {
+    /// Copies chunks into records while there is room. Returns whether all are in.
+    fn send_chunks(transfer: &mut Transfer, routes: &mut Routes) -> bool {
         let Placement { peer, key, buffer, .. } = transfer.placement;
-        let most = mailbox.pool().packet_len - Header::LEN - Record::CHUNK_PREFIX;
+        let most = routes.max_record() - Record::CHUNK_PREFIX;
         while transfer.offset < buffer.len() {
             let (offset, len) = (transfer.offset, most.min(buffer.len() - transfer.offset));
             // SAFETY: a placed buffer is valid until its transfer ends.
             let bytes = unsafe { part(buffer, offset, len).as_ref() };
             let fill =
                 |room: &mut [u8]| Record::chunk(room, key, offset as u64).copy_from_slice(bytes);
-            if !lanes.write(mailbox, peer, Class::Data, (Record::CHUNK_PREFIX + len, 0), fill) {
+            if !routes.write(peer, Class::Data, (Record::CHUNK_PREFIX + len, false), fill) {
                 return false;
             }
             transfer.offset += len;
@@ -228,16 +247,10 @@ impl Bulk {
     }
 
     /// Takes a chunk from `peer`. `None` if it does not continue its transfer.
-    pub fn chunk(
-        &mut self,
-        (peer, key): (Rank, u64),
-        offset: u64,
-        bytes: &[u8],
-        lanes: &mut Lanes,
-    ) -> Option<()> {
+    pub fn chunk(&mut self, (peer, key): (Rank, u64), offset: u64, bytes: &[u8]) -> Option<()> {
         let Some(&token) = self.tokens.get(&(peer, key, true)) else { return Some(()) };
-        self.cancel(&[token], lanes);
-        self.detour(token, lanes);
+        self.cancel(&[token]);
+        self.fall_back(token);
         let transfer = self.transfers.get_mut(&token)?;
         let buffer = transfer.placement.buffer;
         if offset != transfer.offset as u64 || bytes.len() > buffer.len() - transfer.offset {
@@ -247,13 +260,13 @@ impl Bulk {
         unsafe { part(buffer, transfer.offset, bytes.len()).as_mut() }.copy_from_slice(bytes);
         transfer.offset += bytes.len();
         if transfer.offset == buffer.len() {
-            self.end(token, Some(Ok(())), lanes);
+            self.end(token, Some(Ok(())));
         }
         Some(())
     }
 
     /// Acts on a note from `peer`. A request may come before its transfer is placed.
-    pub fn note(&mut self, peer: Rank, Note { key, news }: Note, lanes: &mut Lanes) {
+    pub fn note(&mut self, peer: Rank, Note { key, news }: Note) {
         let token =
             self.tokens.get(&(peer, key, matches!(news, News::Withdrawn | News::Sent))).copied();
         if matches!(news, News::Done | News::Declined) {
@@ -264,20 +277,20 @@ impl Bulk {
                 self.requests.insert((peer, key), Some(piece));
                 self.runnable.extend(token);
             }
-            (News::Detour, None) => drop(self.requests.insert((peer, key), None)),
-            (News::Detour, Some(token)) => {
-                self.cancel(&[token], lanes);
-                self.detour(token, lanes);
+            (News::Copy, None) => drop(self.requests.insert((peer, key), None)),
+            (News::Copy, Some(token)) => {
+                self.cancel(&[token]);
+                self.fall_back(token);
             }
             (News::Done, Some(token)) => match self.transfers.get_mut(&token) {
                 Some(Transfer { stage: Stage::Posted(_), done_since, .. }) => {
                     *done_since = Some(Instant::now());
                 }
-                _ => self.end(token, Some(Ok(())), lanes),
+                _ => self.end(token, Some(Ok(()))),
             },
             (News::Declined | News::Withdrawn, Some(token)) => {
-                self.take_back(token, lanes);
-                self.end(token, Some(Err(Error::Withdrawn { rank: peer })), lanes);
+                self.take_back(token);
+                self.end(token, Some(Err(Error::Withdrawn { rank: peer })));
             }
             (News::Sent, Some(token)) => {
                 self.transfers.entry(token).and_modify(|each| each.ticks_since_sent = Some(0));
@@ -287,45 +300,40 @@ impl Bulk {
     }
 
     /// Moves every transfer along, and reports those that have ended.
-    pub fn poll(
-        &mut self,
-        lanes: &mut Lanes,
-        mailbox: &mut Mailbox,
-        events: &mut impl Events,
-    ) -> bool {
+    pub fn poll(&mut self, routes: &mut Routes, events: &mut impl Events) -> bool {
         for _ in 0..self.runnable.len() {
             let Some(token) = self.runnable.pop_front() else { break };
             let ran = match self.transfers.get_mut(&token) {
                 Some(transfer) if transfer.placement.incoming => true,
-                Some(transfer) if transfer.stage == Stage::Detour => {
-                    Self::send_chunks(transfer, lanes, mailbox)
+                Some(transfer) if transfer.stage == Stage::Copying => {
+                    Self::send_chunks(transfer, routes)
                 }
-                _ => self.send_piece(token, lanes),
+                _ => self.send_piece(token),
             };
             if !ran {
                 self.runnable.push_back(token);
             }
         }
-        let moved = self.collect(lanes) || self.has_outcomes();
+        let moved = self.collect() || self.has_outcomes();
         self.report(events);
         moved
     }
 
     /// Polls the provider once. Returns whether anything completed.
-    fn collect(&mut self, lanes: &mut Lanes) -> bool {
+    fn collect(&mut self) -> bool {
         let Some(endpoint) = self.port.endpoint() else { return false };
         let mut completions = std::mem::take(&mut self.completions);
         let healthy = endpoint.poll(|completion| completions.push(completion)).is_ok();
         let moved = !completions.is_empty();
-        completions.drain(..).for_each(|completion| self.completed(completion, lanes));
+        completions.drain(..).for_each(|completion| self.completed(completion));
         self.completions = completions;
         if !healthy {
-            self.close_port(lanes);
+            self.close_port();
         }
         moved
     }
 
-    fn completed(&mut self, Completion { token, outcome }: Completion, lanes: &mut Lanes) {
+    fn completed(&mut self, Completion { token, outcome }: Completion) {
         let Some(transfer) = self.transfers.get_mut(&token) else { return };
         self.posted -= 1;
         let Stage::Posted(len) = std::mem::replace(&mut transfer.stage, Stage::Waiting) else {
@@ -333,21 +341,21 @@ impl Bulk {
         };
         let Placement { incoming, buffer, .. } = transfer.placement;
         if !outcome.is_ok_and(|received| !incoming || received == len) {
-            return self.detour(token, lanes);
+            return self.fall_back(token);
         }
         transfer.offset += len;
         transfer.ticks_since_sent = (!incoming).then_some(0);
         if transfer.done_since.is_some() || (incoming && transfer.offset == buffer.len()) {
-            self.end(token, Some(Ok(())), lanes);
+            self.end(token, Some(Ok(())));
         } else if incoming {
-            self.receive_piece(token, lanes);
+            self.receive_piece(token);
         } else {
             self.runnable.push_back(token);
         }
     }
 
     /// Forgets a transfer that the provider does not have, and tells whoever needs to know.
-    fn end(&mut self, token: u64, outcome: Option<Result<()>>, lanes: &mut Lanes) {
+    fn end(&mut self, token: u64, outcome: Option<Result<()>>) {
         let Some(transfer) = self.transfers.remove(&token) else { return };
         debug_assert!(!transfer.stage.is_with_provider());
         let Placement { peer, key, incoming, .. } = transfer.placement;
@@ -359,7 +367,7 @@ impl Bulk {
             (false, Some(_)) => None,
         };
         if let Some(news) = news {
-            lanes.note(peer, &Note { key, news });
+            self.notes.push((peer, Note { key, news }));
         }
         self.ended.extend(outcome.map(|outcome| (token, outcome)));
         if incoming && let Some(queue) = self.queues.get_mut(&peer) {
@@ -367,7 +375,7 @@ impl Bulk {
                 Some(index) => drop(queue.admitted.swap_remove(index)),
                 None => queue.waiting.retain(|&each| each != token),
             }
-            self.admit(peer, lanes);
+            self.admit(peer);
         }
     }
 

@@ -1,6 +1,6 @@
 //! The bulk endpoint: the only one that ever holds a user's buffer.
 //!
-//! It opens on first use, and closing it takes every such buffer back without touching the lanes.
+//! It opens on first use, and closing it takes every such buffer back and disturbs nothing else.
 
 use std::collections::HashMap;
 use std::ptr::NonNull;
@@ -28,12 +28,14 @@ const MAX_PIECE: usize = 1 << 30;
 
 pub(super) struct Port {
     offer: Offer,
-    /// Shorter payloads must take the detour.
+    /// Shorter payloads must be copied.
     pub shortest: usize,
     options: Options,
     endpoint: Option<Endpoint>,
     /// The latest bulk endpoint of each peer, by name.
     addresses: HashMap<Rank, (Vec<u8>, Address)>,
+    /// How many entries of the address vector name endpoints that peers have since replaced.
+    pub stale: usize,
     /// Starts from the job's key, so that another job's traffic matches nothing.
     last_tag: u64,
 }
@@ -48,6 +50,7 @@ impl Port {
             options,
             endpoint: None,
             addresses: HashMap::new(),
+            stale: 0,
             last_tag,
         }
     }
@@ -66,6 +69,7 @@ impl Port {
     pub fn close(&mut self) {
         self.endpoint = None;
         self.addresses.clear();
+        self.stale = 0;
     }
 
     /// Posts a receive for the piece of `buffer` that begins at `offset`.
@@ -107,7 +111,8 @@ impl Port {
             Some((name, address)) if *name == piece.name => *address,
             _ => {
                 let address = self.open()?.insert(&piece.name)?;
-                self.addresses.insert(peer, (piece.name.clone(), address));
+                let replaced = self.addresses.insert(peer, (piece.name.clone(), address));
+                self.stale += usize::from(replaced.is_some());
                 address
             }
         };
@@ -119,7 +124,7 @@ impl Port {
     /// Whether this side can send `piece` of a buffer of `len` bytes.
     pub fn can_send(&self, piece: &Piece, len: usize) -> bool {
         let inside = piece.offset.checked_add(piece.len).is_some_and(|end| end <= len as u64);
-        inside && piece.len <= self.offer.max_message() as u64
+        inside && self.shortest != usize::MAX && piece.len <= self.offer.max_message() as u64
     }
 }
 

@@ -1,29 +1,35 @@
-//! Start-up: the ranks agree on a provider, each finds an interface, and all publish their cards.
+//! Start-up: the ranks agree on a provider, each finds an interface, and all publish addresses.
 //!
 //! Every step that can fail on one rank ends in a vote, so the job starts or fails as one. That
 //! takes at most five barriers, and three more for each adapter that some rank cannot open.
 #![forbid(unsafe_code)]
 
-mod ballot;
 mod interface;
-mod knock;
 mod provider;
+mod reachability;
+mod vote;
 
 use nearwire_fabric::{Mailbox, Options};
 
-use self::ballot::{Ballot, Verdict};
 pub use self::provider::{ProviderInfo, providers};
 use self::provider::{Route, is_hardware};
+use self::vote::{Decision, Proposal};
 use super::Fabric;
 use super::alarm::Alarm;
 use super::bulk::Bulk;
-use super::lanes::Lanes;
-use super::lifeline::{Lifelines, Patience};
+use super::departures::descriptor_limit;
+use super::detector::Detector;
+use super::packets::Packets;
 use super::roster::Roster;
-use super::wire::card::Card;
+use super::routes::Routes;
+use super::tcp::{Patience, Streams};
+use super::wire::address::EndpointAddress;
 use crate::bootstrap::{Bootstrap, agree};
 use crate::transport::Job;
 use crate::{Error, Rank, Result, Settings};
+
+/// The most busy ranks that one which waits for anyone watches, if it has descriptors to spare.
+const MAX_REACH: u64 = 256;
 
 /// What the steps of start-up share.
 struct Start<'a> {
@@ -36,8 +42,8 @@ struct Start<'a> {
 /// All that one rank has to open.
 struct Opened {
     route: Route,
-    mailbox: Mailbox,
-    lifelines: Lifelines,
+    mailbox: Option<Mailbox>,
+    streams: Streams,
     alarm: Alarm,
 }
 
@@ -48,23 +54,23 @@ impl Fabric {
             Start { bootstrap, job, settings, stack: interface::network_stack(&job.host) };
         let mut notices = Vec::new();
         let routes = provider::routes(settings, &mut notices);
-        let verdict = start.vote(&routes)?;
+        let decision = start.vote(&routes)?;
         let routes = routes.map_err(Error::startup)?;
 
-        for (round, provider) in verdict.providers.iter().enumerate() {
+        for (round, provider) in decision.providers.iter().enumerate() {
             let own = routes.iter().filter(|route| route.offer.provider() == provider).collect();
-            let card_key = format!("card{round}");
-            let opened = match start.open_together(own, verdict.outsider, &card_key) {
+            let address_key = format!("card{round}");
+            let opened = match start.open_together(own, decision.outsider, &address_key) {
                 Ok(opened) => opened,
                 Err(Error::Startup(why))
-                    if is_hardware(provider) && round + 1 < verdict.providers.len() =>
+                    if is_hardware(provider) && round + 1 < decision.providers.len() =>
                 {
                     notices.push(format!("the {provider} provider cannot be used: {why}"));
                     continue;
                 }
                 Err(error) => return Err(error),
             };
-            let Opened { route: Route { offer, ip }, mailbox, lifelines, alarm } = opened;
+            let Opened { route: Route { offer, ip }, mailbox, streams, alarm } = opened;
             let chosen = settings.provider.is_some() || std::env::var_os("FI_PROVIDER").is_some();
             if !(is_hardware(provider) || chosen || ip.is_loopback())
                 && let Some(device) = interface::rdma_device()
@@ -75,26 +81,26 @@ impl Fabric {
                     job.host
                 ));
             }
-            if lifelines.cramped {
+            if streams.is_cramped() {
                 notices.push(format!(
                     "net.core.somaxconn on {} is too low for {} ranks: raise it, or a rank that \
                      does not poll for long may count as failed",
                     job.host, job.size
                 ));
             }
+            let max_reach = (descriptor_limit() / 4).min(MAX_REACH) as usize;
             return Ok(Self {
                 bulk: Bulk::new(offer, job),
-                mailbox,
-                lanes: Lanes::new(job.size),
-                lifelines,
-                roster: Roster::new(start.bootstrap, card_key),
+                routes: Routes { packets: mailbox.map(|it| Packets::new(it, job.size)), streams },
+                detector: Detector::new(job.rank, job.size, max_reach),
+                roster: Roster::new(start.bootstrap, address_key),
                 alarm,
                 job: job.clone(),
                 provider: provider.clone(),
                 ip,
                 notices,
-                pool_had_room: true,
-                last_visited: job.rank,
+                starved_since: None,
+                polls_to_streams: 0,
                 closing: false,
             });
         }
@@ -103,15 +109,15 @@ impl Fabric {
 }
 
 impl Start<'_> {
-    fn vote(&mut self, routes: &Result<Vec<Route>, String>) -> Result<Verdict> {
-        let ballot = routes.as_ref().map_err(|reason| self.on_host(reason)).map(|routes| {
+    fn vote(&mut self, routes: &Result<Vec<Route>, String>) -> Result<Decision> {
+        let proposal = routes.as_ref().map_err(|reason| self.on_host(reason)).map(|routes| {
             let mut providers: Vec<_> = routes.iter().map(|route| route.offer.provider()).collect();
             providers.dedup();
-            Ballot { stack: self.stack, providers }.encode()
+            Proposal { stack: self.stack, providers }.encode()
         });
-        let verdict = agree(&mut *self.bootstrap, "providers", ballot, ballot::judge)?;
-        let verdict = Verdict::decode(&verdict).filter(|each| each.outsider.0 < self.job.size);
-        verdict.ok_or_else(|| Error::startup("rank 0 runs another version of nearwire"))
+        let decision = agree(&mut *self.bootstrap, "providers", proposal, vote::decide)?;
+        let decision = Decision::decode(&decision).filter(|each| each.outsider.0 < self.job.size);
+        decision.ok_or_else(|| Error::startup("rank 0 runs another version of nearwire"))
     }
 
     fn on_host(&self, reason: &str) -> String {
@@ -122,7 +128,7 @@ impl Start<'_> {
         Patience { timeout: self.settings.connect_timeout, retries: self.settings.connect_retries }
     }
 
-    /// Opens one of `routes`, which have the same provider, and publishes the card under `key`.
+    /// Opens one of `routes`, which have the same provider, and publishes the address under `key`.
     fn open_together(
         &mut self,
         mut routes: Vec<&Route>,
@@ -136,22 +142,24 @@ impl Start<'_> {
         } else {
             routes.retain(|route| !route.ip.is_loopback());
             let ips: Vec<_> = routes.iter().map(|route| route.ip).collect();
-            let (doors, doors_key);
-            ((_listeners, doors), doors_key) =
-                (knock::open_doors(self.stack, &ips), format!("{key}d"));
-            self.bootstrap.put(&doors_key, &doors.encode())?;
+            let (candidates, candidates_key);
+            ((_listeners, candidates), candidates_key) =
+                (reachability::listen(self.stack, &ips), format!("{key}d"));
+            self.bootstrap.put(&candidates_key, &candidates.encode())?;
             self.bootstrap.barrier()?;
-            self.choose(&routes, &doors_key, outsider)
+            self.choose(&routes, &candidates_key, outsider)
         };
 
         let opened = route.and_then(|route| self.open(route)).map_err(|why| self.on_host(&why));
-        if let Ok(Opened { mailbox, lifelines, .. }) = &opened {
+        if let Ok(Opened { mailbox, streams, .. }) = &opened {
             let (allowance, host) = (self.job.allowance, self.job.host.clone());
-            let (name, listeners) = (mailbox.name().to_vec(), lifelines.addresses());
-            self.bootstrap.put(key, &Card { allowance, host, name, listeners }.encode())?;
+            let (name, listeners) =
+                (mailbox.as_ref().map_or(Vec::new(), |it| it.name().to_vec()), streams.addresses());
+            self.bootstrap
+                .put(key, &EndpointAddress { allowance, host, name, listeners }.encode())?;
         }
-        let ballot = opened.as_ref().map(|_| Vec::new()).map_err(String::clone);
-        agree(&mut *self.bootstrap, &format!("{key}ok"), ballot, |_| Ok(Vec::new()))?;
+        let proposal = opened.as_ref().map(|_| Vec::new()).map_err(String::clone);
+        agree(&mut *self.bootstrap, &format!("{key}ok"), proposal, |_| Ok(Vec::new()))?;
         opened.map_err(Error::startup)
     }
 
@@ -159,14 +167,18 @@ impl Start<'_> {
     fn choose<'r>(
         &mut self,
         routes: &[&'r Route],
-        doors_key: &str,
+        candidates_key: &str,
         outsider: Rank,
     ) -> Result<&'r Route, String> {
         let mut ips: Vec<_> = routes.iter().map(|route| route.ip).collect();
         if ips.len() > 1 {
-            let partner =
-                knock::find_partner(&mut *self.bootstrap, doors_key, self.stack, outsider);
-            ips = vec![knock::knock(&ips, partner?, self.patience())?];
+            let partner = reachability::find_partner(
+                &mut *self.bootstrap,
+                candidates_key,
+                self.stack,
+                outsider,
+            );
+            ips = vec![reachability::probe(&ips, partner?, self.patience())?];
         }
         routes.iter().copied().find(|route| ips.contains(&route.ip)).ok_or_else(|| {
             "only the loopback interface is available, and it does not reach the job's other \
@@ -178,12 +190,16 @@ impl Start<'_> {
     fn open(&self, route: &Route) -> Result<Opened, String> {
         let Route { offer, ip } = route;
         let options = Options { peers: self.job.size as usize, job: self.job.id };
-        let mailbox = Mailbox::open(offer, options, provider::pool(offer.provider()))
+        let mailbox = provider::pool(offer.provider())
+            .map(|pool| Mailbox::open(offer, options, pool))
+            .transpose()
             .map_err(|error| format!("{offer:?} cannot be opened: {error}"))?;
-        let lifelines =
-            Lifelines::listen(*ip, self.job, self.patience(), self.settings.host_timeout)
-                .map_err(|error| format!("cannot listen on {ip}: {error}"))?;
+        let streams = Streams::listen(*ip, self.job, self.patience(), self.settings.host_timeout)
+            .map_err(|error| format!("cannot listen on {ip}: {error}"))?;
         let alarm = Alarm::new().map_err(|error| format!("cannot make an epoll set: {error}"))?;
-        Ok(Opened { route: route.clone(), mailbox, lifelines, alarm })
+        if !alarm.include(Some(streams.descriptor())) {
+            return Err("cannot add to an epoll set".into());
+        }
+        Ok(Opened { route: route.clone(), mailbox, streams, alarm })
     }
 }

@@ -66,13 +66,14 @@ fn is_refused(provider: &str) -> bool {
     provider.split(';').any(|layer| matches!(layer, "udp" | "ofi_rxd"))
 }
 
-/// The pool for a provider. Every rank must come to the same packet length.
-pub(super) fn pool(provider: &str) -> Pool {
-    // Past 16 KiB, rxm and adapters segment a message or turn to a rendezvous of their own. Over
-    // plain sockets the cost is in the system calls, so 64 KiB and its headers go as one.
-    let short = is_hardware(provider) || provider.ends_with("ofi_rxm");
-    let (packet_len, receives) = if short { (16 << 10, 64) } else { ((64 << 10) + 256, 16) };
-    Pool { packet_len, receives, sends: 64 }
+/// The pool of packets for a provider, unless it is TCP and records go on the streams.
+///
+/// `net;ofi_rxm` and `sockets` are never preferred to a TCP provider. They are used as adapters
+/// are, so that this path can be run without one.
+pub(super) fn pool(provider: &str) -> Option<Pool> {
+    // Past 16 KiB, rxm and adapters segment a message or turn to a rendezvous of their own.
+    let pool = Pool { packet_len: 16 << 10, receives: 64, sends: 64 };
+    (!matches!(provider, "net" | "tcp" | "tcp;ofi_rxm")).then_some(pool)
 }
 
 /// Where `provider` stands in the order of preference, if nearwire may choose it unasked.
@@ -91,7 +92,7 @@ fn ranked_offers() -> Result<Vec<Offer>, String> {
     Ok(offers)
 }
 
-/// A way to open an endpoint, with the address that its lifelines would have.
+/// A way to open an endpoint, with the address that its streams would have.
 #[derive(Clone, Debug)]
 pub(super) struct Route {
     pub offer: Offer,
@@ -169,7 +170,7 @@ pub(super) fn routes(settings: &Settings, notices: &mut Vec<String>) -> Result<V
     Ok(routes)
 }
 
-/// An adapter without IP addresses leaves lifelines the choice of any interface. Choosing an
+/// An adapter without IP addresses leaves the streams the choice of any interface. Choosing an
 /// interface rules such an adapter out, unless its provider is `named`.
 fn suits(offer: &Offer, interface: &Interface, choice: Option<&str>, named: bool) -> bool {
     let by_device = choice.is_none_or(|choice| choice == offer.domain());

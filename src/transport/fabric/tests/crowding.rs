@@ -1,15 +1,15 @@
 //! More full packets at once than the pool holds: all arrive, and no peer starves.
 
-use super::{Member, introduce, pattern, run, start};
+use super::{ADAPTER, Member, introduce, pattern, run, start};
 use crate::Rank;
 use crate::transport::Transport;
-use crate::transport::fabric::lane::PACKETS_FOR_DATA;
+use crate::transport::fabric::packets::send_queue::PACKETS_FOR_DATA;
 
 const PEERS: u32 = 48;
 
 /// A job in which rank 0 is connected to all others, and a frame that fills a packet.
 fn crowd() -> (Vec<Member>, Vec<u8>) {
-    let mut job = start("net;ofi_rxm", PEERS as usize + 1);
+    let mut job = start(ADAPTER, PEERS as usize + 1);
     for peer in 1..=PEERS {
         introduce(&mut job, 0, peer);
     }
@@ -35,7 +35,7 @@ fn a_burst_to_many_peers_arrives_while_they_send_too() {
 #[test]
 fn endless_streams_to_many_peers_all_move() {
     let (mut job, frame) = crowd();
-    job[0].fabric.mailbox.add_sends(PEERS as usize * PACKETS_FOR_DATA).unwrap();
+    job[0].mailbox().add_sends(PEERS as usize * PACKETS_FOR_DATA).unwrap();
     let mut unserved: Vec<_> = (1..=PEERS as usize).collect();
     run(&mut job, |job| {
         (1..=PEERS).for_each(|peer| while job[0].send(peer, &frame) {});

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{introduce, on_every_provider, pattern, run, run_for, start};
+use super::{ADAPTER, introduce, on_every_provider, pattern, run, run_for, start};
 use crate::Rank;
-use crate::transport::fabric::lane::PACKETS_FOR_DATA;
-use crate::transport::fabric::sequence::{WINDOW, Window};
+use crate::transport::fabric::packets::send_queue::{PACKETS_FOR_DATA, UNPACKED};
+use crate::transport::fabric::packets::sequence::{WINDOW, Window};
+use crate::transport::fabric::tcp::UNSENT_LIMIT;
 use crate::transport::fabric::wire::packet::{Header, Record};
 use crate::transport::{Class, MAX_FRAME_HEADER, Transport};
 
@@ -15,7 +16,8 @@ on_every_provider!(
     frames_of_every_size_arrive_in_order_both_ways,
     a_busy_peer_takes_a_bounded_share_and_loses_nothing,
     frames_that_have_left_need_no_more_polling_even_behind_a_flood,
-    packets_from_outside_the_job_are_dropped,
+    what_has_left_arrives_though_its_sender_dies_with_input_unread,
+    ranks_that_begin_at_once_keep_their_order,
 );
 
 fn frames_of_every_size_arrive_in_order_both_ways(provider: &str) {
@@ -76,7 +78,50 @@ fn flood_and_stop_polling(provider: &str, len: usize) {
     run(&mut job[1..], |receiver| receiver[0].log.frames.len() as u64 >= left);
 }
 
-fn packets_from_outside_the_job_are_dropped(provider: &str) {
+fn what_has_left_arrives_though_its_sender_dies_with_input_unread(provider: &str) {
+    let mut job = start(provider, 2);
+    introduce(&mut job, 0, 1);
+    let sent = (0..40).take_while(|&nth| job[1].send(0, &pattern(nth, 16_000))).count() as u64;
+    run_for(&mut job[1..], Duration::from_millis(100));
+    let left = sent - job[1].fabric.in_flight(Rank(0));
+    assert!(job[0].send(1, b"unread"));
+    job.pop();
+    job[0].send(1, b"too late");
+    run(&mut job, |job| !job[0].log.departed.is_empty());
+    assert!(job[0].log.frames.len() as u64 >= left, "{} of {left}", job[0].log.frames.len());
+}
+
+fn ranks_that_begin_at_once_keep_their_order(provider: &str) {
+    for busy in 0..2 {
+        let mut job = start(provider, 2);
+        for nth in 0..12 {
+            assert!(job[0].send(1, &[nth]) && job[1].send(0, &[nth]));
+            run_for(&mut job[1 - busy..][..1], Duration::from_millis(3));
+        }
+        run(&mut job, |job| job.iter().all(|member| member.log.frames.len() == 12));
+        for member in job {
+            assert!(member.log.frames.iter().map(|(_, frame)| frame[0]).eq(0..12));
+        }
+    }
+}
+
+#[test]
+fn a_first_frame_leaves_though_its_receiver_has_never_polled() {
+    for provider in ["net", "tcp;ofi_rxm", ADAPTER] {
+        let mut job = start(provider, 2);
+        assert!(job[1].send(0, b"first") && job[1].send(0, b"second"));
+        run(&mut job[1..], |sender| sender[0].fabric.in_flight(Rank(0)) == 0);
+        job.pop();
+        run(&mut job, |receiver| receiver[0].log.frames.len() == 2);
+    }
+}
+
+#[test]
+fn packets_from_outside_the_job_are_dropped() {
+    [ADAPTER, "sockets"].into_iter().for_each(drops_strays);
+}
+
+fn drops_strays(provider: &str) {
     let mut job = start(provider, 2);
     let sequence = Window::new().next();
     let honest = Header {
@@ -93,12 +138,12 @@ fn packets_from_outside_the_job_are_dropped(provider: &str) {
     let mut strays = headers.map(|header| [&header.encode()[..], &frame].concat()).to_vec();
     strays.push(b"GET /".to_vec());
 
-    let name = job[1].fabric.mailbox.name().to_vec();
-    let to = job[0].fabric.mailbox.insert(&name).unwrap();
+    let name = job[1].mailbox().name().to_vec();
+    let to = job[0].mailbox().insert(&name).unwrap();
     for stray in strays {
-        let mut unsent = job[0].fabric.mailbox.take();
+        let mut unsent = job[0].mailbox().take();
         run(&mut job, |job| {
-            let (mailbox, packet) = (&mut job[0].fabric.mailbox, unsent.take().unwrap());
+            let (mailbox, packet) = (job[0].mailbox(), unsent.take().unwrap());
             mailbox.bytes_mut(&packet)[..stray.len()].copy_from_slice(&stray);
             unsent = mailbox.send(packet, stray.len(), to, 0).unwrap();
             unsent.is_none()
@@ -110,43 +155,56 @@ fn packets_from_outside_the_job_are_dropped(provider: &str) {
 }
 
 #[test]
-fn a_lone_frame_leaves_at_once_and_a_burst_shares_packets() {
+fn a_lone_frame_leaves_at_once_and_a_burst_waits_for_no_receiver() {
     let mut job = start("net", 2);
     introduce(&mut job, 0, 1);
     assert!(job[0].send(1, b"lone"));
     run(&mut job[1..], |receiver| receiver[0].log.frames.pop().is_some());
 
-    let free = job[0].fabric.mailbox.available();
     assert!((0..1000u64).all(|index| job[0].send(1, &index.to_le_bytes())));
-    assert!(free - job[0].fabric.mailbox.available() <= 4);
-    assert_eq!(job[0].fabric.in_flight(Rank(1)), 1001);
     run(&mut job[..1], |sender| sender[0].fabric.in_flight(Rank(1)) == 0);
     run(&mut job[1..], |receiver| receiver[0].log.frames.len() == 1000);
 }
 
 #[test]
+fn a_short_burst_leaves_without_another_call() {
+    for (provider, burst) in [("net", 200), (ADAPTER, UNPACKED)] {
+        let mut job = start(provider, 2);
+        introduce(&mut job, 0, 1);
+        run_for(&mut job, Duration::from_millis(100));
+        assert!((0..burst).all(|index| job[0].send(1, &index.to_le_bytes())));
+        run(&mut job[1..], |receiver| receiver[0].log.frames.len() == burst);
+    }
+}
+
+#[test]
 fn control_frames_have_room_that_data_cannot_use() {
-    let mut job = start("net", 2);
-    let full = vec![0; job[0].fabric.mailbox.pool().packet_len - Header::LEN - Record::PREFIX];
+    let mut job = start("sockets", 2);
+    let full = vec![0; job[0].fabric.routes.max_record() - Record::PREFIX];
     assert_eq!((0..99).take_while(|_| job[0].send(1, &full)).count(), PACKETS_FOR_DATA);
+    assert!(job[0].fabric.send(Rank(1), Class::Control, [1; 8].as_slice().into()));
+
+    let mut job = start("net", 2);
+    let taken = (0..999).take_while(|_| job[0].send(1, &full)).count();
+    assert!((UNSENT_LIMIT as usize / full.len()..99).contains(&taken), "{taken}");
     assert!(job[0].fabric.send(Rank(1), Class::Control, [1; 8].as_slice().into()));
 }
 
 #[test]
 fn the_pool_grows_only_when_busy_peers_hold_all_of_it() {
-    let mut job = start("net", 14);
-    let before = job[0].fabric.mailbox.pool().sends;
+    let mut job = start("sockets", 14);
+    let before = job[0].mailbox().pool().sends;
     introduce(&mut job, 0, 1);
     run_for(&mut job[..2], Duration::from_millis(100));
-    assert_eq!(job[0].fabric.mailbox.pool().sends, before);
+    assert_eq!(job[0].mailbox().pool().sends, before);
 
     for busy in 2..14 {
-        while job[0].send(busy, &[0; 60_000]) {}
+        while job[0].send(busy, &[0; 16_000]) {}
     }
     assert!(!job[0].send(1, b"starved"));
     run(&mut job[..2], |awake| awake[0].send(1, b"served"));
     run(&mut job[..2], |awake| !awake[1].log.frames.is_empty());
-    assert_eq!(job[0].fabric.mailbox.pool().sends, 2 * before);
+    assert_eq!(job[0].mailbox().pool().sends, 2 * before);
 }
 
 #[test]

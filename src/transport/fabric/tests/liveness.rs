@@ -4,14 +4,12 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use nearwire_fabric::Event;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-use super::{Member, introduce, loopback, on_every_provider, run, run_for, start, start_with};
+use super::{
+    ADAPTER, Member, introduce, loopback, on_every_provider, run, run_for, start, start_with,
+};
 use crate::Rank;
-use crate::transport::fabric::departures::MOST_WATCHED;
-use crate::transport::fabric::wire::hello::{Farewell, Hello};
-use crate::transport::fabric::wire::packet::Header;
+use crate::transport::fabric::wire::hello::Hello;
+use crate::transport::fabric::wire::packet::{Header, Record};
 use crate::transport::{Departure, Transport};
 
 on_every_provider!(
@@ -37,7 +35,8 @@ fn what_a_rank_sent_before_it_closed_arrives(provider: &str) {
     let mut job = start(provider, 2);
     assert!((0..50).all(|index| job[1].send(0, &[index; 1000])));
     run_for(&mut job[1..], Duration::from_millis(100));
-    assert!(!job[1].fabric.settled());
+    // Only an adapter's packets wait for the receiver to acknowledge them.
+    assert_eq!(job[1].fabric.settled(), job[1].fabric.routes.packets.is_none());
     close_last(&mut job);
     assert_eq!(departure(&mut job), (Rank(1), Departure::Closed));
     assert_eq!(job[0].log.frames.len(), 50);
@@ -93,12 +92,12 @@ fn a_close_before_first_contact_is_no_failure() {
 
 #[test]
 fn a_goodbye_completes_the_frames_that_arrived() {
-    let mut job = start("sockets", 2);
+    let mut job = start(ADAPTER, 2);
     introduce(&mut job, 0, 1);
     assert!(job[0].send(1, b"last"));
     run(&mut job[1..], |receiver| !receiver[0].log.frames.is_empty());
     job.pop().unwrap().fabric.close();
-    assert!(job[0].fabric.settled());
+    run(&mut job, |job| job[0].fabric.settled());
     assert_eq!(job[0].fabric.in_flight(Rank(1)), 0);
 }
 
@@ -107,8 +106,8 @@ fn ranks_that_call_each_other_at_once_still_see_the_end() {
     for (dying, surviving) in [(0, 1), (1, 0)] {
         let mut job = start("net", 2);
         for (rank, peer) in [(0, 1), (1, 0)] {
-            let listener = job[peer].fabric.lifelines.addresses()[0];
-            job[rank].fabric.lifelines.watch(Rank(peer as u32), listener);
+            job[rank].fabric.locate(Rank(peer));
+            job[rank].fabric.routes.streams.connect(Rank(peer), Duration::from_secs(1));
         }
         run_for(&mut job, Duration::from_millis(600));
         assert!(job[surviving].log.departed.is_empty());
@@ -138,14 +137,14 @@ fn a_peer_that_is_disowned_counts_this_rank_as_failed() {
 
 #[test]
 fn a_packet_that_the_provider_loses_fails_both_ranks() {
-    let mut job = start("net", 2);
+    let mut job = start(ADAPTER, 2);
     introduce(&mut job, 0, 1);
     run_for(&mut job, Duration::from_millis(100));
     assert!(job[1].send(0, b"swallowed"));
-    let mailbox = &mut job[0].fabric.mailbox;
+    let mailbox = job[0].mailbox();
     run(&mut [], |_| {
         mailbox.progress().unwrap();
-        matches!(mailbox.next_event(), Some(Event::Received { len, .. }) if len > Header::LEN)
+        mailbox.next_received().is_some_and(|(_, len)| len > Header::LEN)
     });
     let (_, Departure::Failed(cause)) = departure(&mut job) else { panic!("not failed") };
     assert!(cause.contains("lost a packet"), "{cause}");
@@ -155,12 +154,12 @@ fn a_packet_that_the_provider_loses_fails_both_ranks() {
 #[test]
 fn strangers_at_the_listener_are_turned_away() {
     let mut job = start("net", 2);
-    let listener = job[0].fabric.lifelines.addresses()[0];
+    let listener = job[0].fabric.routes.streams.addresses()[0];
     let honest = Hello { key: 0xfeed, from: Rank(1), to: Rank(0) };
     let wrong = [Hello { key: 1, ..honest }, Hello { to: Rank(1), ..honest }];
     for hello in wrong.map(Hello::encode).into_iter().chain([[b'x'; Hello::LEN]]) {
         let mut stranger = TcpStream::connect(listener).unwrap();
-        stranger.write_all(&[&hello[..], &Farewell::Closed(None).encode()].concat()).unwrap();
+        stranger.write_all(&[&hello[..], &Record::goodbye(None)].concat()).unwrap();
         stranger.set_nonblocking(true).unwrap();
         let open = |error: std::io::Error| error.kind() == std::io::ErrorKind::WouldBlock;
         run(&mut job, |_| !stranger.read(&mut [0]).is_err_and(open));
@@ -192,30 +191,43 @@ fn a_forked_child_does_not_hide_a_death() {
     assert!(matches!(seen, Ok((Rank(1), Departure::Failed(_)))));
 }
 
-/// More ranks than one of them holds lifelines to.
-fn large_job() -> Vec<Member> {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
-    start("net", MOST_WATCHED + 4)
-}
+/// In a job of 40, these are none of rank 0's witnesses.
+const FAR: [Rank; 2] = [Rank(21), Rank(20)];
 
 #[test]
 fn in_a_large_job_a_wildcard_tells_a_death_from_a_close_without_any_contact() {
-    let mut job = large_job();
-    let last = job.len() as u32 - 1;
-    job.pop().unwrap().fabric.close();
-    let busy = last as usize - 2;
-    assert!(job[busy].fabric.lifelines.take_caller(), "it is told of the close");
+    let mut job = start("net", 40);
+    job.remove(FAR[0].index()).fabric.close();
     job[0].awaited.anyone = true;
-    run_for(&mut job[..1], Duration::from_millis(300));
-    assert!(!job[0].fabric.lifelines.is_watching(Rank(last - 1)));
-    job.pop();
-    run(&mut job[..1], |job| job[0].log.departed.len() > 1);
+    run(&mut job, |job| !job[0].log.departed.is_empty());
+    assert!(!job[0].fabric.routes.streams.is_open(FAR[1]));
+    job.remove(FAR[1].index());
+    run(&mut job, |job| job[0].log.departed.len() > 1);
     let [(closed, _, Departure::Closed), (dead, _, Departure::Failed(_))] = job[0].log.departed[..]
     else {
         panic!("{:?}", job[0].log.departed)
     };
-    assert_eq!((closed, dead), (Rank(last), Rank(last - 1)));
+    assert_eq!([closed, dead], FAR);
+}
 
-    assert!(!job[busy].fabric.lifelines.take_caller(), "visits fill a busy rank's backlog");
+#[test]
+fn a_rank_that_gives_a_live_peer_up_tells_nobody_that_it_died() {
+    let mut job = start("net", 3);
+    introduce(&mut job, 0, 1);
+    job[1].fabric.disown(Rank(0));
+    assert!(matches!(departure(&mut job), (Rank(1), Departure::Failed(_))));
+    run_for(&mut job, Duration::from_secs(1));
+    assert!(job[2].log.departed.is_empty());
+}
+
+#[test]
+fn a_busy_peer_with_a_full_window_outlasts_the_host_timeout() {
+    let mut job = start_with(loopback("net").host_timeout(Duration::from_secs(1)), 2);
+    let mut sent = 0;
+    while job[0].send(1, &[7; 60_000]) {
+        sent += 1;
+    }
+    run_for(&mut job[..1], Duration::from_secs(4));
+    run(&mut job, |job| job[1].log.frames.len() == sent);
+    assert!(job.iter().all(|member| member.log.departed.is_empty()));
 }

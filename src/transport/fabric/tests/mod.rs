@@ -13,6 +13,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nearwire_fabric::Mailbox;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::Fabric;
@@ -42,6 +43,9 @@ macro_rules! on_every_provider {
     };
 }
 use on_every_provider;
+
+/// Stands in for an adapter: it carries packets, and connects only to a rank that polls.
+const ADAPTER: &str = "net;ofi_rxm";
 
 /// Everything that a rank has been told.
 #[derive(Default)]
@@ -82,6 +86,10 @@ impl Member {
             self.ticked = Instant::now();
             self.fabric.tick(self.ticked, &self.awaited, &mut self.log);
         }
+    }
+
+    fn mailbox(&mut self) -> &mut Mailbox {
+        &mut self.fabric.routes.packets.as_mut().unwrap().mailbox
     }
 
     fn send(&mut self, to: u32, frame: &[u8]) -> bool {

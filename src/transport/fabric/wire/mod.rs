@@ -3,7 +3,7 @@
 //! Integers are little-endian. A parser refuses what it does not understand, and never panics.
 #![forbid(unsafe_code)]
 
-pub(super) mod card;
+pub(super) mod address;
 pub(super) mod hello;
 pub(super) mod packet;
 
@@ -47,29 +47,28 @@ fn put_short(out: &mut Vec<u8>, field: &[u8]) {
 /// Gives `bytes` to every parser, and checks that what one accepts survives a round trip.
 #[cfg(any(test, fuzzing))]
 pub fn parse_all(bytes: &[u8]) {
-    if let Ok(card) = card::Card::decode(bytes) {
-        assert_eq!(card::Card::decode(&card.encode()), Ok(card));
+    if let Ok(address) = address::EndpointAddress::decode(bytes) {
+        assert_eq!(address::EndpointAddress::decode(&address.encode()), Ok(address));
     }
-    if let Some(doors) = card::Doors::decode(bytes) {
-        assert_eq!(card::Doors::decode(&doors.encode()), Some(doors));
+    if let Some(candidates) = address::Candidates::decode(bytes) {
+        assert_eq!(address::Candidates::decode(&candidates.encode()), Some(candidates));
     }
     if let Some(hello) = bytes.first_chunk().and_then(hello::Hello::decode) {
         assert!(bytes.starts_with(&hello.encode()));
     }
-    if let Some(farewell) = bytes.first_chunk().and_then(hello::Farewell::decode) {
-        assert_eq!(hello::Farewell::decode(&farewell.encode()), Some(farewell));
-    }
     if let Some((header, _)) = packet::Header::decode(bytes) {
         assert!(bytes.starts_with(&header.encode()));
     }
+    assert!(packet::Record::whole(bytes).len() <= bytes.len());
     let mut body = bytes;
     while let Some(record) = packet::Record::take(&mut body) {
-        if let packet::Record::Note(note) = record {
-            assert_eq!(
-                packet::Record::take(&mut &note.encode()[..]),
-                Some(packet::Record::Note(note))
-            );
-        }
+        let encoded = match &record {
+            packet::Record::Note(note) => note.encode(),
+            packet::Record::Gossip(gossip) => packet::Record::gossip(gossip),
+            packet::Record::Goodbye(expected) => packet::Record::goodbye(*expected),
+            _ => continue,
+        };
+        assert_eq!(packet::Record::take(&mut &encoded[..]), Some(record));
     }
 }
 

@@ -1,10 +1,12 @@
-//! A packet is a header and any number of records. A record is a kind, a 24-bit length and a body.
+//! A record is a kind, a 24-bit length and a body. A stream is a series of records, and an
+//! adapter's packet is a header and any number of them.
 
 use super::{Reader, put_short};
 use crate::Rank;
 use crate::transport::WIRE_VERSION;
+use crate::transport::fabric::detector::{self, Gossip, RankSet};
 
-/// Who sent a packet, and where it belongs in their lane.
+/// Who sent a packet, and where it belongs in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
     pub key: u128,
@@ -55,14 +57,16 @@ impl Header {
 const FRAME: u8 = 0;
 const CHUNK: u8 = 1;
 const READY: u8 = 2;
-const DETOUR: u8 = 3;
+const COPY: u8 = 3;
 const DONE: u8 = 4;
 const DECLINED: u8 = 5;
 const WITHDRAWN: u8 = 6;
 const SENT: u8 = 7;
-const PADDING: u8 = 8;
+const PACKET: u8 = 8;
+const GOSSIP: u8 = 9;
+const GOODBYE: u8 = 10;
 
-/// One item of a packet.
+/// One item of a packet or a stream. The last three kinds go only on streams.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Record<'a> {
     /// The protocol's.
@@ -71,8 +75,12 @@ pub(crate) enum Record<'a> {
     Chunk { key: u64, offset: u64, bytes: &'a [u8] },
     /// About a placed payload.
     Note(Note),
-    /// Only makes its packet longer.
-    Padding,
+    /// A whole packet that the provider could not take yet.
+    Packet(&'a [u8]),
+    /// The failure detector's.
+    Gossip(Gossip),
+    /// The sender is closing. It has had the packets before this sequence number, if it had any.
+    Goodbye(Option<u32>),
 }
 
 /// What one side of a placed transfer tells the other.
@@ -88,7 +96,7 @@ pub(crate) enum News {
     /// A tagged receive is posted.
     Ready(Piece),
     /// Send the whole payload in chunks instead.
-    Detour,
+    Copy,
     /// The whole payload has arrived.
     Done,
     /// The receiver has taken its buffer back.
@@ -129,9 +137,37 @@ impl<'a> Record<'a> {
         &mut body[16..]
     }
 
-    /// Makes all of `record` padding.
-    pub fn padding(record: &mut [u8]) {
-        begin(PADDING, record).fill(0);
+    /// Makes all of `record` a packet, and gives the room for that.
+    pub fn packet(record: &mut [u8]) -> &mut [u8] {
+        begin(PACKET, record)
+    }
+
+    pub fn gossip(Gossip { asked, answered, news }: &Gossip) -> Vec<u8> {
+        let mut record = vec![0; Self::PREFIX];
+        let counts = [*asked, *answered, news.closed.0.len() as u32];
+        record.extend(counts.iter().flat_map(|count| count.to_le_bytes()));
+        record.extend(news.closed.0.iter().chain(&*news.failed.0).flat_map(|it| it.to_le_bytes()));
+        begin(GOSSIP, &mut record);
+        record
+    }
+
+    pub fn goodbye(expected: Option<u32>) -> Vec<u8> {
+        let mut record = vec![0; Self::PREFIX];
+        record.extend(expected.iter().flat_map(|number| number.to_le_bytes()));
+        begin(GOODBYE, &mut record);
+        record
+    }
+
+    /// The part of `bytes` that is whole records.
+    #[inline]
+    pub fn whole(bytes: &[u8]) -> &[u8] {
+        let mut rest = bytes;
+        while let Some(after) = rest.first_chunk().and_then(|&prefix| {
+            rest.get(Self::PREFIX + (u32::from_le_bytes(prefix) as usize >> 8)..)
+        }) {
+            rest = after;
+        }
+        &bytes[..bytes.len() - rest.len()]
     }
 
     /// Takes the first record off `records`. `None` if that is empty or malformed.
@@ -146,8 +182,11 @@ impl<'a> Record<'a> {
     }
 
     fn own(kind: u8, mut body: Reader<'a>) -> Option<Self> {
-        if kind == PADDING {
-            return Some(Self::Padding);
+        match kind {
+            PACKET => return Some(Self::Packet(body.0)),
+            GOSSIP => return read_gossip(body).map(Self::Gossip),
+            GOODBYE => return Some(Self::Goodbye(body.u32())),
+            _ => {}
         }
         let key = body.u64()?;
         let news = match kind {
@@ -157,7 +196,7 @@ impl<'a> Record<'a> {
                 News::Ready(Piece { offset, len, tag, name: body.short()?.to_vec() })
             }
 
-            DETOUR => News::Detour,
+            COPY => News::Copy,
             DONE => News::Done,
             DECLINED => News::Declined,
             WITHDRAWN => News::Withdrawn,
@@ -166,6 +205,15 @@ impl<'a> Record<'a> {
         };
         body.0.is_empty().then_some(Self::Note(Note { key, news }))
     }
+}
+
+fn read_gossip(mut body: Reader<'_>) -> Option<Gossip> {
+    let (asked, answered, closed_words) = (body.u32()?, body.u32()?, body.u32()?);
+    let mut closed: Vec<_> = std::iter::from_fn(|| body.u64()).collect();
+    let failed =
+        (closed_words as usize <= closed.len()).then(|| closed.split_off(closed_words as usize))?;
+    let news = detector::News { closed: RankSet(closed.into()), failed: RankSet(failed.into()) };
+    body.0.is_empty().then_some(Gossip { asked, answered, news })
 }
 
 impl Note {
@@ -179,7 +227,7 @@ impl Note {
                 put_short(&mut record, name);
                 READY
             }
-            News::Detour => DETOUR,
+            News::Copy => COPY,
             News::Done => DONE,
             News::Declined => DECLINED,
             News::Withdrawn => WITHDRAWN,

@@ -3,11 +3,12 @@ use std::net::{IpAddr, SocketAddr};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::card::{Card, Doors, MAX_ADDRESSES};
-use super::hello::{Farewell, Hello};
+use super::address::{Candidates, EndpointAddress, MAX_ADDRESSES};
+use super::hello::Hello;
 use super::packet::{Header, News, Note, Piece, Record};
 use super::parse_all;
 use crate::Rank;
+use crate::transport::fabric::detector::{self, Gossip, RankSet};
 use crate::transport::fabric::tests::seeded;
 
 fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
@@ -18,19 +19,28 @@ fn addresses() -> impl Strategy<Value = Vec<SocketAddr>> {
     vec(any::<(IpAddr, u16)>().prop_map(SocketAddr::from), 1..=MAX_ADDRESSES)
 }
 
-fn card() -> impl Strategy<Value = Card> {
+fn endpoint_address() -> impl Strategy<Value = EndpointAddress> {
     let host = vec(any::<char>(), 0..60).prop_map(String::from_iter);
     (any::<u64>(), host, bytes(255), addresses()).prop_map(|(allowance, host, name, listeners)| {
-        Card { allowance, host: host.into(), name, listeners }
+        EndpointAddress { allowance, host: host.into(), name, listeners }
     })
 }
 
 fn note() -> impl Strategy<Value = Note> {
     let ready = (any::<[u64; 3]>(), bytes(255))
         .prop_map(|([offset, len, tag], name)| News::Ready(Piece { offset, len, tag, name }));
-    let plain = vec![News::Detour, News::Done, News::Declined, News::Withdrawn, News::Sent];
+    let plain = vec![News::Copy, News::Done, News::Declined, News::Withdrawn, News::Sent];
     (any::<u64>(), prop_oneof![ready, prop::sample::select(plain)])
         .prop_map(|(key, news)| Note { key, news })
+}
+
+fn gossip() -> impl Strategy<Value = Gossip> {
+    let ranks = || vec(any::<u64>(), 0..4).prop_map(|words| RankSet(words.into()));
+    (any::<(u32, u32)>(), ranks(), ranks()).prop_map(|((asked, answered), closed, failed)| Gossip {
+        asked,
+        answered,
+        news: detector::News { closed, failed },
+    })
 }
 
 fn header() -> impl Strategy<Value = Header> {
@@ -50,19 +60,26 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn cards_survive_the_wire(card in card(), stack: u64) {
-        let doors = Doors { stack, addresses: card.listeners.clone() };
-        prop_assert_eq!(Doors::decode(&doors.encode()), Some(doors));
-        prop_assert_eq!(Card::decode(&card.encode()), Ok(card));
+    fn addresses_survive_the_wire(address in endpoint_address(), stack: u64) {
+        let candidates = Candidates { stack, addresses: address.listeners.clone() };
+        prop_assert_eq!(Candidates::decode(&candidates.encode()), Some(candidates));
+        prop_assert_eq!(EndpointAddress::decode(&address.encode()), Ok(address));
     }
 
     #[test]
-    fn lifeline_messages_survive_the_wire(key: u128, from: u32, to: u32, last: Option<u32>) {
+    fn stream_messages_survive_the_wire(
+        (key, from, to, last) in any::<(u128, u32, u32, Option<u32>)>(),
+        gossip in gossip(),
+        cut: prop::sample::Index,
+    ) {
         let hello = Hello { key, from: Rank(from), to: Rank(to) };
         prop_assert_eq!(Hello::decode(&hello.encode()), Some(hello));
-        for farewell in [Farewell::Closed(last), Farewell::Spare] {
-            prop_assert_eq!(Farewell::decode(&farewell.encode()), Some(farewell));
-        }
+        let (first, second) = (Record::goodbye(last), Record::gossip(&gossip));
+        let stream = [&first[..], &second].concat();
+        let mut records = Record::whole(&stream);
+        let records: Vec<_> = std::iter::from_fn(|| Record::take(&mut records)).collect();
+        prop_assert_eq!(records, [Record::Goodbye(last), Record::Gossip(gossip)]);
+        prop_assert_eq!(Record::whole(&stream[..first.len() + cut.index(second.len())]), first);
     }
 
     #[test]
@@ -83,9 +100,10 @@ proptest! {
     #[test]
     fn damaged_input_is_refused_or_read_consistently(
         mut input in prop_oneof![
-            card().prop_map(|card| card.encode()),
+            endpoint_address().prop_map(|address| address.encode()),
             note().prop_map(|note| note.encode()),
             header().prop_map(|header| header.encode().to_vec()),
+            gossip().prop_map(|gossip| Record::gossip(&gossip)),
             bytes(80),
         ],
         damage in vec(any::<(prop::sample::Index, u8)>(), 0..3),
@@ -100,13 +118,13 @@ proptest! {
     }
 
     #[test]
-    fn another_version_is_refused(card in card(), header in header()) {
-        let (mut card, mut header) = (card.encode(), header.encode());
+    fn another_version_is_refused(address in endpoint_address(), header in header()) {
+        let (mut address, mut header) = (address.encode(), header.encode());
         let mut hello = Hello { key: 0, from: Rank(0), to: Rank(1) }.encode();
-        for version in [&mut card[0], &mut header[0], &mut hello[4]] {
+        for version in [&mut address[0], &mut header[0], &mut hello[4]] {
             *version += 1;
         }
-        prop_assert!(Card::decode(&card).unwrap_err().contains("version"));
+        prop_assert!(EndpointAddress::decode(&address).unwrap_err().contains("version"));
         prop_assert_eq!((Header::decode(&header), Hello::decode(&hello)), (None, None));
     }
 }

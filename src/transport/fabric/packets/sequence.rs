@@ -5,19 +5,19 @@
 //! records only acknowledges, and weighs nothing. All arithmetic wraps.
 #![forbid(unsafe_code)]
 
-/// The weight that may be unacknowledged before a lane takes no new packet.
-pub(super) const WINDOW: u32 = 4 << 20;
+/// The weight that may be unacknowledged before a send queue takes no new packet.
+pub(crate) const WINDOW: u32 = 4 << 20;
 
 /// How far ahead of the expected packet another may be: the window, and what was queued when the
 /// window filled.
 const HORIZON: u32 = 2 * WINDOW;
 
 /// After how many ticks without an answer a sender says what it has sent.
-pub(super) const REMINDER_TICKS: u32 = 8;
+pub(crate) const REMINDER_TICKS: u32 = 8;
 
 /// For how many ticks a receiver waits for what has left its sender, before it counts as lost.
 /// Ticks pass only while a rank polls, so a busy one misjudges nothing.
-pub(super) const LOSS_TICKS: u32 = 30;
+pub(crate) const LOSS_TICKS: u32 = 30;
 
 /// Close to the wrap, so that every job crosses it early.
 const FIRST: u32 = 0u32.wrapping_sub(WINDOW / 8);
@@ -28,7 +28,7 @@ fn weight(records_len: usize) -> u32 {
 }
 
 /// The sender's side.
-pub(super) struct Window {
+pub(crate) struct Window {
     next: u32,
     acknowledged: u32,
     /// Since the last packet with records.
@@ -82,7 +82,7 @@ impl Window {
 
 /// What to do with a packet.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Arrival {
+pub(crate) enum Arrival {
     /// Deliver it, and then whatever [`Inbox::take_due`] gives.
     Due,
     /// It is kept until its turn.
@@ -92,7 +92,7 @@ pub(super) enum Arrival {
 }
 
 /// The receiver's side.
-pub(super) struct Inbox {
+pub(crate) struct Inbox {
     expected: u32,
     /// What the peer was last told to be expected.
     reported: u32,

@@ -5,9 +5,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use rustix::event::PollFlags;
 use rustix::net::{getpeername, sockopt};
 
-use super::socket::Socket;
+use super::socket::{Socket, is_shortage};
 
 /// How long to try a host that does not answer.
 #[derive(Clone, Copy, Debug)]
@@ -48,12 +49,22 @@ impl Dial {
 
     /// Whether it is this process that lacks descriptors or memory, which says nothing of the host.
     pub fn is_starved(&self) -> bool {
-        let code = self.last_error.as_ref().and_then(io::Error::raw_os_error);
-        matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
+        self.last_error.as_ref().is_some_and(is_shortage)
+    }
+
+    pub fn limit_retries(&mut self, most: u32) {
+        self.patience.retries = self.patience.retries.min(most);
+    }
+
+    /// Waits for the attempt under way to end, for at most `limit`.
+    pub fn wait(&self, limit: Duration) {
+        if let Some(socket) = self.socket.as_ref().filter(|_| !limit.is_zero()) {
+            socket.is_ready(PollFlags::OUT, limit);
+        }
     }
 
     /// Does what is due, without waiting. An attempt is looked at before it is timed out, so it
-    /// does not matter how long ago the last call was.
+    /// does not matter how long ago the last call was. One that finds no descriptor is not counted.
     pub fn advance(&mut self, now: Instant) -> Option<Answer> {
         if let Some(answer) = self.check() {
             return Some(answer);
@@ -69,8 +80,13 @@ impl Dial {
                 "{met} in {attempts} attempts of {timeout:?}"
             )));
         }
-        (self.attempts, self.began, self.socket) = (self.attempts + 1, Some(now), None);
-        match Socket::connect(self.to) {
+        self.socket = None;
+        self.last_error.take_if(|error| is_shortage(error));
+        let connecting = Socket::connect(self.to);
+        if !connecting.as_ref().is_err_and(is_shortage) {
+            (self.attempts, self.began) = (self.attempts + 1, Some(now));
+        }
+        match connecting {
             Ok(socket) => self.socket = Some(socket),
             Err(error) => return self.failed(error),
         }

@@ -1,21 +1,32 @@
 //! The packets on their way to one peer.
 //!
 //! Records go into the newest packet until the provider takes it, and a packet gets its header only
-//! then. A lane holds a bounded number of the pool's packets, so a peer that does not poll cannot
+//! then. A queue holds a bounded number of the pool's packets, so a peer that does not poll cannot
 //! starve the others.
+//!
+//! Some providers take no packet until a new peer has polled. Until then, packets go on the stream.
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
-use nearwire_fabric::{Address, FLUSHING_LEN, Mailbox, Packet, Passage};
+use nearwire_fabric::{Address, Mailbox, Packet};
 
 use super::sequence::{Inbox, WINDOW, Window};
-use super::wire::packet::{Header, Note, Record};
+use crate::Rank;
 use crate::transport::Class;
+use crate::transport::fabric::tcp::Streams;
+use crate::transport::fabric::wire::packet::{Header, Note, Record};
 
 /// The most packets that data may hold. Control frames may hold one more, and an acknowledgement
-/// and padding one more each.
-pub(super) const PACKETS_FOR_DATA: usize = 6;
+/// another.
+pub(crate) const PACKETS_FOR_DATA: usize = 16;
+
+/// While the provider has fewer packets than this, a record does not wait for others.
+pub(crate) const UNPACKED: usize = 10;
+
+/// How long a provider has to connect. A peer that polls lets it, and then costs no descriptor.
+const CONNECT_PATIENCE: Duration = Duration::from_millis(5);
 
 /// A packet that the provider does not have yet.
 struct Draft {
@@ -30,15 +41,15 @@ struct Posted {
     end: u32,
     /// How many frames in it still count as in flight.
     frames: u32,
-    /// Whether the provider sends it only behind all that it has staged.
-    flushes: bool,
-    /// `None` until the provider has completed it.
-    passage: Option<Passage>,
+    /// Whether it went on the stream instead.
+    streamed: bool,
+    completed: bool,
 }
 
-pub(super) struct Lane {
+pub(crate) struct SendQueue {
+    peer: Rank,
     address: Address,
-    /// What every packet of this lane says of its sender.
+    /// What every packet of this queue says of its sender.
     header: Header,
     drafts: VecDeque<Draft>,
     posted: VecDeque<Posted>,
@@ -50,24 +61,30 @@ pub(super) struct Lane {
     in_flight: u64,
     /// A header must go out, even with no records.
     header_due: bool,
-    /// A packet that flushes must go out, because the provider may have staged an earlier one.
-    padding_due: bool,
+    /// Whether the provider has taken a packet, and else since when it has refused.
+    connected: bool,
+    refused_since: Option<Instant>,
+    /// Whether a packet in `posted` waits for the stream to send it.
+    streaming: bool,
     pub inbox: Inbox,
 }
 
-impl Lane {
-    pub fn new(address: Address, header: Header) -> Self {
+impl SendQueue {
+    pub fn new(peer: Rank, address: Address, header: Header) -> Self {
         Self {
+            peer,
             address,
             header,
-            drafts: VecDeque::with_capacity(PACKETS_FOR_DATA + 3),
-            posted: VecDeque::with_capacity(PACKETS_FOR_DATA + 3),
+            drafts: VecDeque::new(),
+            posted: VecDeque::new(),
             retired: 0,
             notes: VecDeque::new(),
             window: Window::new(),
             in_flight: 0,
             header_due: false,
-            padding_due: false,
+            connected: false,
+            refused_since: None,
+            streaming: false,
             inbox: Inbox::new(),
         }
     }
@@ -81,13 +98,19 @@ impl Lane {
     /// Whether [`Self::flush`] has anything to do.
     #[inline]
     pub fn has_unsent(&self) -> bool {
-        !self.drafts.is_empty() || !self.notes.is_empty() || self.header_due || self.padding_due
+        !self.drafts.is_empty() || !self.notes.is_empty() || self.header_due || self.streaming
     }
 
     /// Whether the peer has every record.
     pub fn is_settled(&self) -> bool {
         let empty = |draft: &Draft| draft.len == Header::LEN;
         self.window.unacknowledged() == 0 && self.notes.is_empty() && self.drafts.iter().all(empty)
+    }
+
+    /// Whether the provider has so many packets that the next should wait for more records.
+    #[inline]
+    pub fn is_backed_up(&self) -> bool {
+        self.posted.len() >= UNPACKED
     }
 
     /// Whether the newest packet is worth sending without waiting for more records.
@@ -97,7 +120,7 @@ impl Lane {
         self.drafts.len() > 1 || self.drafts.back().is_some_and(half_full)
     }
 
-    /// Room for a record of `len` bytes that holds `frames` frames, if the lane may have it.
+    /// Room for a record of `len` bytes that holds `frames` frames, if the queue may have it.
     #[inline]
     pub fn append<'m>(
         &mut self,
@@ -153,6 +176,7 @@ impl Lane {
     /// Acknowledges all that has arrived, so that a peer which closes later need not wait, and
     /// reminds a silent peer of what was sent. Returns whether a packet to this rank was lost.
     pub fn tick(&mut self) -> bool {
+        self.notes.shrink_to(16);
         let remind = self.window.tick() && self.posted.is_empty();
         self.header_due |= remind || self.inbox.unreported() > 0;
         self.inbox.tick()
@@ -164,62 +188,73 @@ impl Lane {
         self.header.urgent = true;
     }
 
-    /// Hands the provider all that it will take. Returns whether it took anything.
+    /// Hands the provider all that it will take. Returns whether anything moved.
     #[inline]
-    pub fn flush(&mut self, mailbox: &mut Mailbox, peer: u32) -> nearwire_fabric::Result<bool> {
+    pub fn flush(
+        &mut self,
+        mailbox: &mut Mailbox,
+        streams: &mut Streams,
+    ) -> nearwire_fabric::Result<bool> {
         self.pack_notes(mailbox);
-        if self.padding_due {
-            self.pad(mailbox);
-        }
         if self.header_due && self.drafts.is_empty() {
             self.begin_draft(mailbox, PACKETS_FOR_DATA + 2);
         }
-        let before = self.posted.len();
+        let mut moved = false;
         while let Some(Draft { packet, len, frames }) = self.drafts.pop_front() {
             let (sequence, acknowledged) = (self.window.next(), self.inbox.expected());
             let trailing = self.posted.is_empty();
             let header = Header { sequence, acknowledged, trailing, ..self.header };
             mailbox.bytes_mut(&packet)[..Header::LEN].copy_from_slice(&header.encode());
             let ordinal = self.retired.wrapping_add(self.posted.len() as u32);
-            let token = u64::from(peer) << 32 | u64::from(ordinal);
-            if let Some(packet) = mailbox.send(packet, len, self.address, token)? {
-                self.drafts.push_front(Draft { packet, len, frames });
-                break;
+            let token = u64::from(self.peer.0) << 32 | u64::from(ordinal);
+            let refused = mailbox.send(packet, len, self.address, token)?;
+            let streamed = refused.is_some();
+            match refused {
+                None => self.connected = true,
+                Some(packet) if self.stream(&mailbox.bytes(&packet)[..len], streams) => {
+                    mailbox.release(packet);
+                }
+                Some(packet) => {
+                    self.drafts.push_front(Draft { packet, len, frames });
+                    break;
+                }
             }
             self.window.advance(len - Header::LEN);
-            let (end, flushes) = (self.window.next(), len >= FLUSHING_LEN);
-            self.posted.push_back(Posted { end, frames, flushes, passage: None });
+            self.posted.push_back(Posted {
+                end: self.window.next(),
+                frames,
+                streamed,
+                completed: false,
+            });
             self.inbox.mark_reported();
-            self.header_due = false;
+            (self.header_due, moved) = (false, true);
         }
-        Ok(self.posted.len() > before)
+        if self.streaming && streams.in_flight(self.peer) == 0 {
+            self.posted.iter_mut().for_each(|posted| posted.completed |= posted.streamed);
+            self.retire();
+            (self.streaming, moved) = (false, true);
+        }
+        Ok(moved)
     }
 
-    /// Makes the next packet long enough to flush the provider's staging buffer.
+    /// Sends a packet on the stream, if the provider is slow to connect. Returns whether it did.
     #[cold]
-    fn pad(&mut self, mailbox: &mut Mailbox) {
-        if self.drafts.is_empty() {
-            self.begin_draft(mailbox, PACKETS_FOR_DATA + 3);
-        }
-        let Some(draft) = self.drafts.front_mut() else { return };
-        if draft.len < FLUSHING_LEN {
-            let start = draft.len;
-            draft.len = FLUSHING_LEN + Record::PREFIX;
-            Record::padding(&mut mailbox.bytes_mut(&draft.packet)[start..draft.len]);
-        }
-        self.padding_due = false;
+    fn stream(&mut self, packet: &[u8], streams: &mut Streams) -> bool {
+        let fill = |record: &mut [u8]| Record::packet(record).copy_from_slice(packet);
+        let taken = !self.connected
+            && self.refused_since.get_or_insert_with(Instant::now).elapsed() > CONNECT_PATIENCE
+            && streams.write(self.peer, Class::Data, (Record::PREFIX + packet.len(), true), fill);
+        self.streaming |= taken;
+        taken
     }
 
     /// Notes that the provider has completed the packet whose token ends in `ordinal`.
     #[inline]
-    pub fn completed(&mut self, ordinal: u32, passage: Passage) {
-        let nth = ordinal.wrapping_sub(self.retired) as usize;
-        let Some(posted) = self.posted.get_mut(nth) else { return };
-        // Nobody waits for a packet that has no frame in flight.
-        let doubtful = passage == Passage::Doubtful && posted.frames > 0;
-        posted.passage = Some(if doubtful { Passage::Doubtful } else { Passage::Left });
-        self.padding_due |= doubtful && !self.posted.range(nth..).any(|later| later.flushes);
-        self.retire();
+    pub fn completed(&mut self, ordinal: u32) {
+        if let Some(posted) = self.posted.get_mut(ordinal.wrapping_sub(self.retired) as usize) {
+            posted.completed = true;
+            self.retire();
+        }
     }
 
     /// Notes that the peer has everything before `number`.
@@ -233,27 +268,22 @@ impl Lane {
     /// from a peer that may have closed since.
     #[inline]
     fn retire(&mut self) {
-        let flushed = self.posted.iter().rposition(|each| each.flushes && each.passage.is_some());
-        for (nth, posted) in self.posted.iter_mut().enumerate() {
-            let left = posted.passage == Some(Passage::Left)
-                || posted.passage.is_some() && flushed > Some(nth);
-            if !(left || self.window.has_arrived(posted.end)) {
+        for posted in &mut self.posted {
+            if !(posted.completed || self.window.has_arrived(posted.end)) {
                 break;
             }
             self.in_flight -= u64::from(std::mem::take(&mut posted.frames));
         }
-        while self.posted.front().is_some_and(|each| each.passage.is_some() && each.frames == 0) {
+        while self.posted.front().is_some_and(|each| each.completed) {
             self.posted.pop_front();
             self.retired = self.retired.wrapping_add(1);
         }
-        let doubtful = |each: &Posted| each.passage == Some(Passage::Doubtful) && each.frames > 0;
-        self.padding_due = self.padding_due && self.posted.iter().any(doubtful);
     }
 
     /// Gives up whatever the provider does not have. Its frames stay in flight for ever.
     pub fn discard_unsent(&mut self, mailbox: &mut Mailbox) {
         self.drafts.drain(..).for_each(|draft| mailbox.release(draft.packet));
-        self.notes.clear();
-        (self.header_due, self.padding_due) = (false, false);
+        self.notes = VecDeque::new();
+        self.header_due = false;
     }
 }

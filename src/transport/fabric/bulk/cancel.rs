@@ -3,10 +3,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Bulk, Stage, Transfer};
+use super::{Bulk, POSTED, Stage, Transfer};
 use crate::Rank;
-use crate::transport::fabric::lanes::Lanes;
-use crate::transport::fabric::sequence::{LOSS_TICKS, REMINDER_TICKS};
+use crate::transport::fabric::packets::sequence::{LOSS_TICKS, REMINDER_TICKS};
 use crate::transport::fabric::wire::packet::{News, Note};
 use crate::transport::{Events, Placement};
 
@@ -16,33 +15,53 @@ const CANCEL_PATIENCE: Duration = Duration::from_millis(20);
 /// How long a send may stay with the provider after its receiver has said `Done`.
 const COMPLETION_PATIENCE: Duration = Duration::from_millis(500);
 
+/// An idle port that holds more than this is closed, which frees them.
+const MAX_STALE_ADDRESSES: usize = 64;
+
 impl Bulk {
     /// Ends a transfer without a report.
-    pub fn recall(&mut self, token: u64, lanes: &mut Lanes) {
-        self.take_back(token, lanes);
-        self.end(token, None, lanes);
+    pub fn withdraw(&mut self, token: u64) {
+        self.take_back(token);
+        self.end(token, None);
         self.ended.retain(|&(ended, _)| ended != token);
     }
 
     /// Ends every transfer with a peer that has gone. Only those that were complete are reported.
-    pub fn abandon(&mut self, peer: Rank, lanes: &mut Lanes, events: &mut impl Events) {
+    pub fn abandon(&mut self, peer: Rank, events: &mut impl Events) {
         self.queues.remove(&peer);
         self.requests.retain(|&(from, _), _| from != peer);
-        self.cut_short(|transfer| transfer.placement.peer == peer, lanes, events);
+        self.cut_short(|transfer| transfer.placement.peer == peer, events);
     }
 
     /// Gives the provider a turn while no transfer needs it, and ends the sends that have arrived
     /// but whose completion waits for a receiver that no longer polls.
-    pub fn tick(&mut self, now: Instant, lanes: &mut Lanes, events: &mut impl Events) {
-        self.collect(lanes);
-        self.chase_pieces(lanes);
+    pub fn tick(&mut self, now: Instant, events: &mut impl Events) {
+        self.collect();
+        self.chase_pieces();
+        self.trim();
         let overdue = |since| now.saturating_duration_since(since) > COMPLETION_PATIENCE;
-        self.cut_short(|transfer| transfer.done_since.is_some_and(overdue), lanes, events);
+        self.cut_short(|transfer| transfer.done_since.is_some_and(overdue), events);
+    }
+
+    /// Gives back the memory that a burst of transfers has taken.
+    fn trim(&mut self) {
+        if self.is_idle() {
+            if self.port.stale > MAX_STALE_ADDRESSES {
+                self.port.close();
+            }
+            self.queues = Default::default();
+            self.transfers.shrink_to(POSTED);
+            self.tokens.shrink_to(POSTED);
+            self.requests.shrink_to(POSTED);
+            self.runnable.shrink_to(POSTED);
+            self.ended.shrink_to(POSTED);
+            self.notes.shrink_to(POSTED);
+        }
     }
 
     /// A connection that is reset can swallow a piece without an error on either side. So a sender
-    /// that hears nothing says so, and a receiver that then waits in vain takes the detour.
-    fn chase_pieces(&mut self, lanes: &mut Lanes) {
+    /// that hears nothing says so, and a receiver that then waits in vain asks for a copy.
+    fn chase_pieces(&mut self) {
         let mut lost = false;
         for transfer in self.transfers.values_mut() {
             let Placement { peer, key, incoming, .. } = transfer.placement;
@@ -50,46 +69,41 @@ impl Bulk {
             *ticks = ticks.saturating_add(1);
             match (incoming, transfer.stage, *ticks) {
                 (false, Stage::Waiting, REMINDER_TICKS) => {
-                    lanes.note(peer, &Note { key, news: News::Sent })
+                    self.notes.push((peer, Note { key, news: News::Sent }))
                 }
                 (true, Stage::Posted(_), LOSS_TICKS) => lost = true,
                 _ => {}
             }
         }
         if lost {
-            self.close_port(lanes);
+            self.close_port();
         }
     }
 
-    fn cut_short(
-        &mut self,
-        chosen: impl Fn(&Transfer) -> bool,
-        lanes: &mut Lanes,
-        events: &mut impl Events,
-    ) {
+    fn cut_short(&mut self, chosen: impl Fn(&Transfer) -> bool, events: &mut impl Events) {
         let tokens = self.tokens_where(chosen);
-        self.cancel(&tokens, lanes);
+        self.cancel(&tokens);
         for token in tokens {
             let done = self.transfers.get(&token).and_then(|transfer| transfer.done_since);
-            self.end(token, done.map(|_| Ok(())), lanes);
+            self.end(token, done.map(|_| Ok(())));
         }
         self.report(events);
     }
 
     /// Gets a buffer back while the peer may still be using its side.
-    pub(super) fn take_back(&mut self, token: u64, lanes: &mut Lanes) {
+    pub(super) fn take_back(&mut self, token: u64) {
         match self.transfers.get_mut(&token) {
             // Were the receive just cancelled, its message would block the ones behind it.
             Some(transfer) if transfer.placement.incoming && transfer.stage.is_with_provider() => {
                 transfer.stage = Stage::Cancelling;
-                self.close_port(lanes);
+                self.close_port();
             }
-            _ => self.cancel(&[token], lanes),
+            _ => self.cancel(&[token]),
         }
     }
 
     /// Gets buffers back by asking, or else by closing the port.
-    pub(super) fn cancel(&mut self, tokens: &[u64], lanes: &mut Lanes) {
+    pub(super) fn cancel(&mut self, tokens: &[u64]) {
         for token in tokens {
             if let Some(transfer) = self.transfers.get_mut(token)
                 && let (Stage::Posted(_), Some(endpoint)) = (transfer.stage, self.port.endpoint())
@@ -101,26 +115,26 @@ impl Bulk {
         let deadline = Instant::now() + CANCEL_PATIENCE;
         let held = |transfer: &Transfer| transfer.stage == Stage::Cancelling;
         while tokens.iter().any(|token| self.transfers.get(token).is_some_and(held)) {
-            if !self.collect(lanes) && Instant::now() > deadline {
-                self.close_port(lanes);
+            if !self.collect() && Instant::now() > deadline {
+                self.close_port();
             }
         }
     }
 
-    /// Takes every buffer back, and sends what that interrupts on the detour. A send that has
+    /// Takes every buffer back, and has what that interrupts copied. A send that has
     /// completed counts too: its bytes may have been in the endpoint still.
-    pub(super) fn close_port(&mut self, lanes: &mut Lanes) {
+    pub(super) fn close_port(&mut self) {
         self.port.close();
         self.posted = 0;
         let interrupted = self.tokens_where(|transfer| match transfer.stage {
             Stage::Posted(_) => true,
             Stage::Waiting => !transfer.placement.incoming && transfer.offset > 0,
-            Stage::Cancelling | Stage::Detour => false,
+            Stage::Cancelling | Stage::Copying => false,
         });
         for transfer in self.transfers.values_mut().filter(|each| each.stage.is_with_provider()) {
             transfer.stage = Stage::Waiting;
         }
-        interrupted.into_iter().for_each(|token| self.detour(token, lanes));
+        interrupted.into_iter().for_each(|token| self.fall_back(token));
     }
 
     fn tokens_where(&self, chosen: impl Fn(&Transfer) -> bool) -> Vec<u64> {

@@ -1,18 +1,23 @@
 //! Non-blocking TCP sockets that a forked child does not inherit.
 //!
-//! A child that kept a listener or a lifeline open would hide its parent's death. So every socket
+//! A child that kept a listener or a connection open would hide its parent's death. So every socket
 //! is listed from before it exists until after it is closed, under a lock that `fork` takes too.
+//! The same list lets `exit` wait for what is on the wire.
 
 use std::cell::RefCell;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+
+/// The longest that `exit` waits for a host to acknowledge what has been sent to it.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 type Listed = MutexGuard<'static, Vec<RawFd>>;
 
@@ -21,8 +26,9 @@ thread_local! {
     static FORKING: RefCell<Option<Listed>> = const { RefCell::new(None) };
 }
 
+static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+
 fn listed() -> Listed {
-    static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
     OPEN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -43,6 +49,38 @@ extern "C" fn in_child() {
     }
 }
 
+/// A connection that is closed with input unread is reset, and a segment that the network has
+/// dropped is then never sent again. So a process that exits without closing stays until the peers'
+/// kernels have what is on the wire, which takes no polling of theirs.
+extern "C" fn before_exit() {
+    let began = Instant::now();
+    let on_the_wire = |&descriptor: &RawFd| {
+        // SAFETY: a listed descriptor is open, and the list is locked.
+        let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        net::getpeername(socket).is_ok()
+            && queued(socket, libc::TIOCOUTQ as _) > queued(socket, libc::SIOCOUTQNSD as _)
+    };
+    // A signal's handler may call `exit` while this very thread has the lock.
+    let unfinished = || OPEN.try_lock().map_or(true, |open| open.iter().any(on_the_wire));
+    while began.elapsed() < EXIT_PATIENCE && unfinished() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The length of one of the kernel's queues for `socket`: see `tcp(7)`.
+#[inline]
+fn queued(socket: BorrowedFd<'_>, request: libc::Ioctl) -> u64 {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the socket is open, and both requests write one `int`, or nothing if they fail.
+    unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };
+    bytes as u64
+}
+
+/// Whether `error` says that this process lacks descriptors or memory, and nothing of the peer.
+pub(super) fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
+}
+
 #[derive(Debug)]
 pub(crate) struct Socket(Option<OwnedFd>);
 
@@ -52,6 +90,8 @@ impl Socket {
         HANDLERS.call_once(|| {
             // SAFETY: the handlers only lock, unlock and close, which a child may do.
             unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+            // SAFETY: the handler uses nothing that an earlier one could have destroyed.
+            unsafe { libc::atexit(before_exit) };
         });
         let mut listed = listed();
         let descriptor = open()?;
@@ -99,9 +139,45 @@ impl Socket {
         Ok(net::getsockname(self)?.try_into()?)
     }
 
+    /// Has segments leave at once, and the kernel end an idle connection within `host_timeout` of
+    /// the host's last sign of life. `TCP_USER_TIMEOUT` would also end one to a busy rank whose
+    /// window is full.
+    pub fn keep_alive(&self, host_timeout: Duration) -> io::Result<()> {
+        // The kernel counts in seconds, and judges only when a probe is due.
+        let seconds = host_timeout.as_secs();
+        let (idle, interval) = ((seconds / 3).clamp(1, 600), (seconds / 10).clamp(1, 32_767));
+        let probes = (seconds.saturating_sub(idle + 1) / interval).clamp(1, 127);
+        sockopt::set_tcp_keepidle(self, Duration::from_secs(idle))?;
+        sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval))?;
+        sockopt::set_tcp_keepcnt(self, probes as u32)?;
+        sockopt::set_socket_keepalive(self, true)?;
+        Ok(sockopt::set_tcp_nodelay(self, true)?)
+    }
+
+    /// How many of the bytes written have not been put on the wire.
+    #[inline]
+    pub fn unsent(&self) -> u64 {
+        queued(self.as_fd(), libc::SIOCOUTQNSD as _)
+    }
+
+    /// How many of the bytes written the peer's kernel has not acknowledged.
+    pub fn unacknowledged(&self) -> u64 {
+        queued(self.as_fd(), libc::TIOCOUTQ as _)
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.is_ready(PollFlags::IN, Duration::ZERO)
+    }
+
+    /// Whether one of `events` happens within `limit`.
+    pub fn is_ready(&self, events: PollFlags, limit: Duration) -> bool {
+        let limit = Timespec::try_from(limit).unwrap_or_default();
+        rustix::event::poll(&mut [PollFd::new(self, events)], Some(&limit)) == Ok(1)
+    }
+
     /// Ends the connection so that neither kernel keeps anything of it.
     pub fn reset(self) {
-        let _ = net::sockopt::set_socket_linger(&self, Some(Duration::ZERO));
+        let _ = sockopt::set_socket_linger(&self, Some(Duration::ZERO));
     }
 
     /// Sends a few bytes. They always fit, and a connection that has ended shows when it is read.

@@ -1,6 +1,6 @@
 //! Finds an interface that reaches the peers, by trying.
 //!
-//! Each rank listens on all of its candidate addresses, and knocks at those of one rank on another
+//! Each rank listens on its candidate addresses, and connects to those of one rank on another
 //! host. The kernel's choice of source for the best address that answers is the interface to use.
 #![forbid(unsafe_code)]
 
@@ -10,43 +10,44 @@ use std::time::{Duration, Instant};
 use super::provider::list;
 use crate::Rank;
 use crate::bootstrap::Bootstrap;
-use crate::transport::fabric::lifeline::{Answer, Dial, Patience, Socket};
-use crate::transport::fabric::wire::card::{Doors, MAX_ADDRESSES};
+use crate::transport::fabric::tcp::{Answer, Dial, Patience, Socket};
+use crate::transport::fabric::wire::address::{Candidates, MAX_ADDRESSES};
 
-/// Listeners on `ips`, which must stay open until every rank has knocked.
-pub(super) fn open_doors(stack: u64, ips: &[IpAddr]) -> (Vec<Socket>, Doors) {
+/// Listeners on `ips`, which must stay open until every rank has probed.
+pub(super) fn listen(stack: u64, ips: &[IpAddr]) -> (Vec<Socket>, Candidates) {
     let listeners = ips.iter().filter_map(|&ip| Socket::listen(ip).ok());
     let (sockets, addresses) = listeners.take(MAX_ADDRESSES).unzip();
-    (sockets, Doors { stack, addresses })
+    (sockets, Candidates { stack, addresses })
 }
 
-/// A rank on another host, and its doors. The load is spread where the job's layout allows.
+/// A rank on another host, and where it listens. The load is spread where the job's layout allows.
 pub(super) fn find_partner(
     bootstrap: &mut dyn Bootstrap,
     key: &str,
     stack: u64,
     outsider: Rank,
-) -> Result<(Rank, Doors), String> {
+) -> Result<(Rank, Candidates), String> {
     let (rank, size) = (bootstrap.rank().0, bootstrap.size());
     for partner in [(rank + size / 2) % size, (rank + 1) % size, outsider.0, 0].map(Rank) {
         let bytes = bootstrap.get(partner, key).map_err(|error| error.to_string())?;
-        let doors = Doors::decode(&bytes).ok_or(format!("rank {partner}'s card is malformed"))?;
-        if doors.stack != stack {
-            return Ok((partner, doors));
+        let candidates =
+            Candidates::decode(&bytes).ok_or(format!("rank {partner}'s address is malformed"))?;
+        if candidates.stack != stack {
+            return Ok((partner, candidates));
         }
     }
     Err("the ranks disagree on which of them share a host".into())
 }
 
-/// The one of `own` from which the partner's best door answers.
-pub(super) fn knock(
+/// Returns the local address from which the partner's best listener can be reached.
+pub(super) fn probe(
     own: &[IpAddr],
-    (partner, doors): (Rank, Doors),
+    (partner, candidates): (Rank, Candidates),
     patience: Patience,
 ) -> Result<IpAddr, String> {
     // An address that both hosts have, such as a container bridge's, leads back to this one.
-    let foreign = doors.addresses.iter().filter(|door| !own.contains(&door.ip()));
-    let mut dials: Vec<_> = foreign.map(|&door| (Dial::new(door, patience), None)).collect();
+    let foreign = candidates.addresses.iter().filter(|address| !own.contains(&address.ip()));
+    let mut dials: Vec<_> = foreign.map(|&address| (Dial::new(address, patience), None)).collect();
     while !dials.is_empty() {
         dials.retain_mut(|(dial, source)| {
             if source.is_some() {
@@ -59,7 +60,7 @@ pub(super) fn knock(
             }
             answer.is_none() || source.is_some()
         });
-        // A better door gets one whole attempt before a worse one is taken.
+        // A better address gets one whole attempt before a worse one is taken.
         let best = dials.iter().find(|(dial, source)| source.is_some() || !dial.is_slow());
         if let Some(&(_, Some(source))) = best {
             return Ok(source);
@@ -70,6 +71,6 @@ pub(super) fn knock(
         "none of its addresses ({}) reaches any of rank {partner}'s ({}): check routes and \
          firewalls, or name the network in NEARWIRE_INTERFACE",
         list(own),
-        list(doors.addresses.iter().map(|door| door.ip())),
+        list(candidates.addresses.iter().map(|address| address.ip())),
     ))
 }

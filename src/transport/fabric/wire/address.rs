@@ -12,17 +12,17 @@ pub(crate) const MAX_ADDRESSES: usize = 16;
 
 /// How to reach a rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Card {
+pub(crate) struct EndpointAddress {
     pub allowance: u64,
     /// At most 255 bytes are sent.
     pub host: Arc<str>,
-    /// The name of its libfabric endpoint.
+    /// The name of its libfabric endpoint for packets. Empty if the provider is TCP.
     pub name: Vec<u8>,
-    /// Where it listens for lifelines. Never empty.
+    /// Where it listens for TCP connections. Never empty.
     pub listeners: Vec<SocketAddr>,
 }
 
-impl Card {
+impl EndpointAddress {
     /// The listener that `caller` should use.
     pub fn listener_for(&self, caller: Rank) -> SocketAddr {
         self.listeners[caller.index() % self.listeners.len()]
@@ -44,7 +44,7 @@ impl Card {
             Some(WIRE_VERSION) | None => {}
             Some(other) => return Err(format!("it speaks version {other}, not {WIRE_VERSION}")),
         }
-        Self::read(reader).ok_or_else(|| "its business card is malformed".into())
+        Self::read(reader).ok_or_else(|| "its endpoint address is malformed".into())
     }
 
     fn read(mut reader: Reader<'_>) -> Option<Self> {
@@ -57,16 +57,16 @@ impl Card {
     }
 }
 
-/// Where a rank can be knocked at, to find out which of its addresses lead to it.
+/// Where a rank listens at start-up, so that a peer can find out which of its addresses lead to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Doors {
+pub(crate) struct Candidates {
     /// Equal for ranks that share a network stack.
     pub stack: u64,
     /// The most preferred first.
     pub addresses: Vec<SocketAddr>,
 }
 
-impl Doors {
+impl Candidates {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = self.stack.to_le_bytes().to_vec();
         put_addresses(&mut out, &self.addresses);

@@ -1,4 +1,4 @@
-//! The vote on the provider. Ballots and the verdict are lines of text.
+//! The vote on the provider. Proposals and the decision are lines of text.
 #![forbid(unsafe_code)]
 
 use super::provider::list;
@@ -7,7 +7,7 @@ use crate::transport::WIRE_VERSION;
 
 /// What one rank has.
 #[derive(Debug)]
-pub(super) struct Ballot<'a> {
+pub(super) struct Proposal<'a> {
     /// Equal for ranks that share a network stack.
     pub stack: u64,
     /// Best first.
@@ -16,7 +16,7 @@ pub(super) struct Ballot<'a> {
 
 /// What all ranks have.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Verdict {
+pub(super) struct Decision {
     /// A rank that does not share rank 0's network stack, or rank 0 if all do.
     pub outsider: Rank,
     /// In rank 0's order.
@@ -35,13 +35,13 @@ fn decode(bytes: &[u8]) -> Option<(u64, Vec<&str>)> {
     Some((lines.next()?.parse().ok()?, lines.collect()))
 }
 
-impl Ballot<'_> {
+impl Proposal<'_> {
     pub fn encode(&self) -> Vec<u8> {
         encode(self.stack, &self.providers)
     }
 }
 
-impl Verdict {
+impl Decision {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (outsider, providers) = decode(bytes)?;
         let providers = providers.into_iter().map(str::to_owned).collect();
@@ -49,12 +49,12 @@ impl Verdict {
     }
 }
 
-/// The encoded verdict on every rank's ballot.
-pub(super) fn judge(ballots: Vec<Vec<u8>>) -> Result<Vec<u8>, String> {
+/// The encoded decision on every rank's proposal.
+pub(super) fn decide(proposals: Vec<Vec<u8>>) -> Result<Vec<u8>, String> {
     let (mut home, mut outsider, mut common) = (0, 0, Vec::new());
-    for (rank, ballot) in (0..).zip(&ballots) {
+    for (rank, proposal) in (0..).zip(&proposals) {
         let (stack, providers) =
-            decode(ballot).ok_or(format!("rank {rank} runs another version of nearwire"))?;
+            decode(proposal).ok_or(format!("rank {rank} runs another version of nearwire"))?;
         if rank == 0 {
             (home, common) = (stack, providers.clone());
         } else if stack != home && outsider == 0 {
@@ -77,17 +77,19 @@ pub(super) fn judge(ballots: Vec<Vec<u8>>) -> Result<Vec<u8>, String> {
 mod tests {
     use super::*;
 
-    fn vote(ballots: &[(u64, &[&str])]) -> Result<Verdict, String> {
-        let ballots = ballots.iter().map(|&(stack, has)| Ballot { stack, providers: has.into() });
-        Ok(Verdict::decode(&judge(ballots.map(|ballot| ballot.encode()).collect())?).unwrap())
+    fn vote(proposals: &[(u64, &[&str])]) -> Result<Decision, String> {
+        let proposals =
+            proposals.iter().map(|&(stack, has)| Proposal { stack, providers: has.into() });
+        Ok(Decision::decode(&decide(proposals.map(|proposal| proposal.encode()).collect())?)
+            .unwrap())
     }
 
     #[test]
     fn the_best_providers_that_every_rank_has_win() {
         let (all, some) = (&["cxi", "net", "sockets"], &["sockets", "net"]);
         let providers = vec!["net".into(), "sockets".into()];
-        let verdict = vote(&[(7, all), (7, all), (8, some), (9, all)]);
-        assert_eq!(verdict, Ok(Verdict { outsider: Rank(2), providers }));
+        let decision = vote(&[(7, all), (7, all), (8, some), (9, all)]);
+        assert_eq!(decision, Ok(Decision { outsider: Rank(2), providers }));
     }
 
     #[test]
@@ -98,7 +100,7 @@ mod tests {
 
     #[test]
     fn another_version_is_refused() {
-        let refusal = judge(vec![b"0\n7\nnet".into()]).unwrap_err();
+        let refusal = decide(vec![b"0\n7\nnet".into()]).unwrap_err();
         assert!(refusal.contains("rank 0 runs another version"), "{refusal}");
     }
 }

@@ -1,0 +1,81 @@
+//! The way that records take to a peer: in an adapter's packets, or else on the TCP stream.
+//!
+//! A provider that is itself TCP carries no records. It reports a packet as sent while that can
+//! still be lost with its sender, and any stronger report waits for the receiver to poll.
+#![forbid(unsafe_code)]
+
+use super::packets::Packets;
+use super::tcp::Streams;
+use super::wire::packet::Note;
+use crate::Rank;
+use crate::transport::Class;
+
+/// The longest record on a stream: 64 KiB with its headers.
+const STREAM_RECORD_LEN: usize = (64 << 10) + 224;
+
+pub(super) struct Routes {
+    /// `None` if the provider is TCP.
+    pub packets: Option<Packets>,
+    pub streams: Streams,
+}
+
+impl Routes {
+    /// The longest record. Every rank comes to the same length.
+    pub fn max_record(&self) -> usize {
+        self.packets.as_ref().map_or(STREAM_RECORD_LEN, Packets::max_record)
+    }
+
+    /// Has `fill` write a record, given by its length and whether it is a frame, if there is room.
+    #[inline]
+    pub fn write(
+        &mut self,
+        peer: Rank,
+        class: Class,
+        record: (usize, bool),
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        match &mut self.packets {
+            Some(packets) => packets.write(&mut self.streams, peer, class, record, fill),
+            None => self.streams.write(peer, class, record, fill),
+        }
+    }
+
+    /// Queues a note. It leaves with the next record to `peer`, or at the next flush.
+    pub fn note(&mut self, peer: Rank, note: &Note) {
+        match &mut self.packets {
+            Some(packets) => packets.update(peer, |queue| queue.note(note)),
+            None => self.streams.push(peer, &note.encode(), true),
+        }
+    }
+
+    #[inline]
+    pub fn in_flight(&self, peer: Rank) -> u64 {
+        self.packets.as_ref().map_or_else(|| self.streams.in_flight(peer), |it| it.in_flight(peer))
+    }
+
+    /// Whether anything waits for room, or for a connection.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        self.streams.has_unsent() || self.packets.as_ref().is_some_and(Packets::has_unsent)
+    }
+
+    /// Sends all that can be sent. Returns whether anything was.
+    #[inline]
+    pub fn flush(&mut self) -> bool {
+        self.has_unsent()
+            && self.streams.flush()
+                | self.packets.as_mut().is_some_and(|packets| packets.flush(&mut self.streams))
+    }
+
+    /// Sends nothing more of the program's to `peer`.
+    pub fn sever(&mut self, peer: Rank) {
+        self.streams.sever(peer);
+        self.packets.iter_mut().for_each(|packets| packets.sever(peer));
+    }
+
+    /// A number that changes when something comes from `peer`.
+    pub fn received(&self, peer: Rank) -> u64 {
+        let packets = self.packets.as_ref().and_then(|packets| packets.expected(peer));
+        self.streams.received(peer) + u64::from(packets.unwrap_or(0))
+    }
+}

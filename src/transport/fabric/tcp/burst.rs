@@ -1,0 +1,139 @@
+//! Decides how each record of a burst leaves. A segment costs about five times what it costs to
+//! hand the kernel a record to hold, and gathering records here costs next to nothing.
+//!
+//! No thread sends what is gathered if the program goes away to compute. So records are gathered
+//! only in a very long burst, or for a program that polled straight after its last one.
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+/// Records that follow each other closer than this come faster than the kernel can send them.
+const GAP: Duration = Duration::from_micros(5);
+
+/// How many records of a burst leave with no further call, and how many do if a poll is expected.
+const UNAIDED: u32 = 1024;
+const UNAIDED_BEFORE_A_POLL: u32 = 8;
+
+/// The most records that leave one by one, for a program that waits for each.
+const MAX_SINGLES: u32 = 31;
+
+/// What to do with a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pace {
+    /// Send it at once.
+    Now,
+    /// Give it to the kernel, which joins it to others and sends them when the segment before is
+    /// acknowledged (Nagle's algorithm).
+    Nagle,
+    /// Keep it until the next poll.
+    Gather,
+}
+
+/// The records written to one peer since the last poll or pause.
+#[derive(Default)]
+pub(super) struct Burst {
+    records: u32,
+    /// When the kernel was last given one.
+    handed_over: Option<Instant>,
+    /// Gathering lasts until the coarse clock, which is cheaper to read, moves on from this time.
+    coarse_time: Timespec,
+    /// How many records after the first leave at once.
+    singles: u32,
+    poll_expected: bool,
+}
+
+impl Burst {
+    #[inline]
+    fn unaided(&self) -> u32 {
+        if self.poll_expected { UNAIDED_BEFORE_A_POLL } else { UNAIDED }
+    }
+
+    /// Counts a record. Unless it is gathered, [`Self::handed_over`] must follow.
+    #[inline]
+    pub fn next(&mut self) -> Pace {
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        let same_tick = std::mem::replace(&mut self.coarse_time, now) == now;
+        let follows = match self.records > self.unaided() {
+            true => same_tick,
+            false => self.handed_over.is_some_and(|last| last.elapsed() < GAP),
+        };
+        self.records = if follows { self.records.saturating_add(1) } else { 1 };
+        match self.records {
+            records if records <= 1 + self.singles => Pace::Now,
+            records if records <= self.unaided() => Pace::Nagle,
+            _ => Pace::Gather,
+        }
+    }
+
+    #[inline]
+    pub fn handed_over(&mut self) {
+        self.handed_over = Some(Instant::now());
+    }
+
+    /// Notes that the program polls, and learns from when it does.
+    #[inline]
+    pub fn end(&mut self) {
+        let (records, Some(last)) = (std::mem::take(&mut self.records), self.handed_over.take())
+        else {
+            return;
+        };
+        match records.saturating_sub(1 + self.singles) {
+            0 => {}
+            // The program waited for the first record that was held back, as blocking sends do.
+            1 => self.singles = (2 * self.singles + 1).min(MAX_SINGLES),
+            _ => {
+                self.singles = 0;
+                if records > UNAIDED_BEFORE_A_POLL {
+                    let gathered = records.saturating_sub(self.unaided());
+                    self.poll_expected = last.elapsed() < GAP * gathered.max(4);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The pace of each record, in a burst that no pause of this thread has cut short.
+    fn paces(burst: &mut Burst, records: u32) -> Vec<Pace> {
+        loop {
+            (burst.records, burst.handed_over) = (0, None);
+            let record = |_| {
+                let pace = burst.next();
+                burst.handed_over = Instant::now().checked_add(Duration::from_secs(60));
+                pace
+            };
+            let paces = (0..records).map(record).collect();
+            if burst.records == records {
+                return paces;
+            }
+        }
+    }
+
+    #[test]
+    fn records_are_gathered_only_for_a_program_that_polled_straight_after_its_last_burst() {
+        let mut burst = Burst::default();
+        let unaided = [vec![Pace::Now], vec![Pace::Nagle; 63]].concat();
+        assert_eq!(paces(&mut burst, 64), unaided);
+        burst.end();
+        assert_eq!(paces(&mut burst, 64), [&unaided[..8], &[Pace::Gather; 56]].concat());
+        burst.handed_over();
+        std::thread::sleep(Duration::from_millis(1));
+        burst.end();
+        assert_eq!(paces(&mut burst, 64), unaided);
+    }
+
+    #[test]
+    fn a_program_that_waits_for_each_record_has_ever_more_of_them_sent_at_once() {
+        let mut burst = Burst::default();
+        for at_once in [1, 2, 4, 8, 16, 32, 32] {
+            let paces = paces(&mut burst, at_once + 1);
+            assert_eq!(paces, [vec![Pace::Now; at_once as usize], vec![Pace::Nagle]].concat());
+            burst.end();
+        }
+    }
+}

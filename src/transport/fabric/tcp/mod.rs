@@ -1,0 +1,332 @@
+//! Plain TCP connections between ranks, which do two things that libfabric cannot.
+//!
+//! The peer's kernel accepts a connection, takes its bytes and answers keepalive whether or not the
+//! peer polls, and ends it when the process ends. So a short send need not wait for a busy peer,
+//! and a busy peer can be told from a dead one ([`liveness`]).
+
+mod burst;
+mod dial;
+mod input;
+mod listener;
+mod liveness;
+mod socket;
+mod stream;
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{Timespec, epoll};
+
+pub(super) use self::dial::{Answer, Dial, Patience};
+use self::input::Input;
+use self::listener::Listeners;
+pub(super) use self::liveness::End;
+use self::liveness::Probe;
+pub(super) use self::socket::Socket;
+use self::stream::Stream;
+#[cfg(test)]
+pub(super) use self::stream::UNSENT_LIMIT;
+use super::wire::hello::Hello;
+use crate::Rank;
+use crate::transport::{Class, Job};
+
+/// How long a first send waits for the peer's kernel to accept, so that it can leave at once.
+const FIRST_SEND_PATIENCE: Duration = Duration::from_millis(2);
+
+/// The poller's key for listeners and anonymous callers. A connection's key is its rank.
+const CALLERS: u64 = u64::MAX;
+
+/// An epoll set. A socket leaves it when it is closed.
+struct Poller(OwnedFd);
+
+impl Poller {
+    fn watch(&self, socket: &Socket, key: u64) -> io::Result<()> {
+        let (data, flags) = (epoll::EventData::new_u64(key), epoll::EventFlags::IN);
+        let added = epoll::add(&self.0, socket, data, flags);
+        Ok(added.or_else(|_| epoll::modify(&self.0, socket, data, flags))?)
+    }
+}
+
+/// The streams to all peers.
+pub(super) struct Streams {
+    job: Job,
+    patience: Patience,
+    host_timeout: Duration,
+    listeners: Listeners,
+    poller: Poller,
+    /// By rank.
+    streams: Vec<Option<Box<Stream>>>,
+    /// The ranks that have a stream which has not ended.
+    known: Vec<Rank>,
+    /// The ranks whose streams may have something to flush.
+    unsent: Vec<Rank>,
+    /// The ranks that may have something to read.
+    readable: Vec<Rank>,
+    /// The buffer for reading. A stream keeps it for as long as it holds part of a record.
+    spare: Input,
+    probes: Vec<Probe>,
+    ends: Vec<(Rank, End)>,
+}
+
+impl Streams {
+    pub fn listen(
+        ip: IpAddr,
+        job: &Job,
+        patience: Patience,
+        host_timeout: Duration,
+    ) -> io::Result<Self> {
+        let poller = Poller(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        Ok(Self {
+            job: job.clone(),
+            patience,
+            host_timeout,
+            listeners: Listeners::open(ip, job.size as usize, &poller)?,
+            poller,
+            streams: (0..job.size).map(|_| None).collect(),
+            known: Vec::new(),
+            unsent: Vec::new(),
+            readable: Vec::new(),
+            spare: Input::default(),
+            probes: Vec::new(),
+            ends: Vec::new(),
+        })
+    }
+
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.listeners.sockets.iter().map(|&(_, address)| address).collect()
+    }
+
+    /// Whether the listeners' backlogs cannot hold a call from every rank.
+    pub fn is_cramped(&self) -> bool {
+        self.listeners.cramped
+    }
+
+    /// Becomes readable when a peer has sent something, or calls.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.0.as_fd()
+    }
+
+    #[inline]
+    fn get(&self, peer: Rank) -> Option<&Stream> {
+        self.streams[peer.index()].as_deref()
+    }
+
+    #[inline]
+    fn stream(&mut self, peer: Rank) -> &mut Stream {
+        self.streams[peer.index()].get_or_insert_with(|| {
+            self.known.push(peer);
+            let mut stream = Box::<Stream>::default();
+            stream.yields = self.job.rank > peer;
+            stream
+        })
+    }
+
+    #[inline]
+    pub fn knows_address(&self, peer: Rank) -> bool {
+        self.get(peer).is_some_and(|stream| stream.address.is_some())
+    }
+
+    /// Says where `peer` listens. Nothing is sent.
+    pub fn set_address(&mut self, peer: Rank, listener: SocketAddr) {
+        self.stream(peer).address = Some(listener);
+    }
+
+    /// Whether a connection to `peer` is established.
+    pub fn is_open(&self, peer: Rank) -> bool {
+        self.get(peer).is_some_and(Stream::is_open)
+    }
+
+    /// How many bytes have come from `peer`.
+    pub fn received(&self, peer: Rank) -> u64 {
+        self.get(peer).map_or(0, |stream| stream.received)
+    }
+
+    /// How many of the latest frames to `peer` are not on the wire.
+    #[inline]
+    pub fn in_flight(&self, peer: Rank) -> u64 {
+        self.get(peer).map_or(0, Stream::in_flight)
+    }
+
+    /// Starts to connect to `peer`, unless that has been done, and waits for at most `limit`.
+    pub fn connect(&mut self, peer: Rank, limit: Duration) {
+        let patience = self.patience;
+        let stream = self.stream(peer);
+        if let (Some(address), None) = (stream.address, &stream.dial)
+            && !(stream.is_open() || stream.ended)
+        {
+            stream.dial = Some(Dial::new(address, patience));
+            self.advance_dial(peer);
+            if let Some(dial) = &self.stream(peer).dial {
+                dial.wait(limit);
+                self.advance_dial(peer);
+            }
+        }
+    }
+
+    #[cold]
+    fn advance_dial(&mut self, peer: Rank) {
+        let Some(mut dial) = self.stream(peer).dial.take() else { return };
+        let end = match dial.advance(Instant::now()) {
+            None => return self.stream(peer).dial = Some(dial),
+            // A listener that hangs up before the hello has taken this rank for a stranger.
+            Some(Answer::Connected(socket)) if socket.is_readable() => {
+                return self.stream(peer).dial = Some(Dial::new(dial.to, self.patience));
+            }
+            Some(Answer::Connected(socket)) => match self.adopt(&socket, peer) {
+                Ok(()) => {
+                    socket
+                        .say(&Hello { key: self.job.key, from: self.job.rank, to: peer }.encode());
+                    return self.stream(peer).dialled = Some(socket);
+                }
+                Err(error) => End::Lost(format!("it cannot be watched: {error}")),
+            },
+            Some(Answer::Refused) => End::Vanished,
+            // A rank that is closing has not tried for long enough to tell others of a death.
+            Some(Answer::Unreachable(why)) => {
+                let end = if self.stream(peer).said_goodbye { End::Lost } else { End::Dead };
+                end(format!("its host cannot be reached: {why}"))
+            }
+        };
+        self.end(peer, end);
+    }
+
+    fn adopt(&self, socket: &Socket, peer: Rank) -> io::Result<()> {
+        socket.keep_alive(self.host_timeout)?;
+        self.poller.watch(socket, peer.0.into())
+    }
+
+    /// Takes every waiting call. One from a rank that has ended may still hold its last records.
+    #[cold]
+    fn accept(&mut self) {
+        for (peer, socket) in self.listeners.accept(&self.job, &self.poller) {
+            let stream = self.stream(peer);
+            if stream.accepted.is_none() && !stream.banned && self.adopt(&socket, peer).is_ok() {
+                if self.stream(peer).ended && !self.known.contains(&peer) {
+                    self.known.push(peer);
+                }
+                let stream = self.stream(peer);
+                (stream.accepted, stream.dial) = (Some(socket), None);
+                self.readable.push(peer);
+                self.list(peer);
+            }
+        }
+    }
+
+    /// Has `fill` write a record of `len` bytes, if there is room.
+    #[inline]
+    pub fn write(
+        &mut self,
+        peer: Rank,
+        class: Class,
+        record: (usize, bool),
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        if !self.is_open(peer) {
+            self.connect(peer, FIRST_SEND_PATIENCE);
+        }
+        let taken = self.stream(peer).write(class, record, fill);
+        self.list(peer);
+        taken
+    }
+
+    /// Queues a record, which is never refused. If it `is_due`, the stream is unsettled until it
+    /// has left.
+    pub fn push(&mut self, peer: Rank, record: &[u8], is_due: bool) {
+        self.connect(peer, Duration::ZERO);
+        self.stream(peer).push(record, is_due);
+        self.list(peer);
+    }
+
+    #[inline]
+    fn list(&mut self, peer: Rank) {
+        if !std::mem::replace(&mut self.stream(peer).listed, true) {
+            self.unsent.push(peer);
+        }
+    }
+
+    /// Whether anything waits for room, or for a connection.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// Sends all that the kernel will take, and ends every burst. Returns whether anything left.
+    pub fn flush(&mut self) -> bool {
+        let mut unsent = std::mem::take(&mut self.unsent);
+        let mut moved = false;
+        unsent.retain(|&peer| {
+            if self.stream(peer).dial.is_some() {
+                self.advance_dial(peer);
+            }
+            let stream = self.stream(peer);
+            stream.burst.end();
+            moved |= stream.flush();
+            stream.listed = stream.needs_flush();
+            stream.listed
+        });
+        self.unsent = unsent;
+        moved
+    }
+
+    /// Whether all that the program has sent, and that can still arrive, is on the wire.
+    pub fn is_settled(&self) -> bool {
+        self.unsent.iter().all(|&peer| self.get(peer).is_none_or(Stream::is_settled))
+    }
+
+    /// Finds the peers that have sent something, for [`Self::read`].
+    #[inline]
+    pub fn poll(&mut self) {
+        let (mut events, at_once) = ([MaybeUninit::uninit(); 256], Timespec::default());
+        let Ok((ready, _)) = epoll::wait(&self.poller.0, &mut events, Some(&at_once)) else {
+            return;
+        };
+        // A peer that has moved to our connection has sent its first records on one of its own,
+        // which must be accepted and read before ours is.
+        let unread = |stream: &Stream| stream.received == 0 && stream.accepted.is_none();
+        let keys = || ready.iter().map(|event| event.data.u64());
+        let accept = keys().any(|key| key == CALLERS || unread(self.stream(Rank(key as u32))));
+        if accept {
+            self.accept();
+        }
+        for peer in keys().filter(|&key| key != CALLERS).map(|key| Rank(key as u32)) {
+            if !(accept && self.listeners.starved && unread(self.stream(peer))) {
+                self.readable.push(peer);
+            }
+        }
+    }
+
+    /// The next peer that has sent something, with all its bytes that have not been used. They
+    /// must be [given back](Self::keep).
+    #[inline]
+    pub fn read(&mut self) -> Option<(Rank, Input)> {
+        loop {
+            let peer = self.readable.pop()?;
+            let mut input = std::mem::take(&mut self.stream(peer).input);
+            if input.bytes().is_empty() {
+                input = std::mem::take(&mut self.spare);
+            }
+            let outcome = self.stream(peer).read(&mut input);
+            if let Ok(true) = outcome {
+                return Some((peer, input));
+            }
+            self.keep(peer, input, 0);
+            if let Err(hangup) = outcome {
+                self.hung_up(peer, hangup);
+            }
+        }
+    }
+
+    /// Takes back what [`Self::read`] gave, of which the first `used` bytes are done with.
+    #[inline]
+    pub fn keep(&mut self, peer: Rank, mut input: Input, used: usize) {
+        input.consume(used);
+        if input.bytes().is_empty() {
+            self.spare = input;
+        } else if self.is_open(peer) {
+            self.stream(peer).input = input;
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! The records to and from one peer, on one TCP connection.
+//!
+//! A frame is in flight until the kernel has put it on the wire. What waits for the peer's window
+//! does not count as sent, because the kernel discards it if this process ends.
+//!
+//! If both ranks connect at once, each sends on the connection that it made. The higher rank closes
+//! its own once all of that is acknowledged, and goes on with the other. So a rank that has two
+//! connections reads the accepted one, and writes the one that it made.
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::{SendFlags, sockopt};
+
+use super::burst::{Burst, Pace};
+use super::dial::Dial;
+use super::input::Input;
+use super::socket::Socket;
+use crate::transport::Class;
+
+/// How many bytes may wait to go on the wire before data is refused. Control frames get twice that.
+pub(crate) const UNSENT_LIMIT: u64 = 256 << 10;
+
+/// Gathered records leave at the next poll, or when they reach this length.
+const GATHERED_LEN: usize = 32 << 10;
+
+/// Why a connection can no longer be read.
+pub(super) enum Hangup {
+    Ended,
+    /// Keepalive has given up on the host.
+    TimedOut,
+}
+
+#[derive(Default)]
+pub(super) struct Stream {
+    /// The peer's listener.
+    pub address: Option<SocketAddr>,
+    pub dial: Option<Dial>,
+    pub dialled: Option<Socket>,
+    pub accepted: Option<Socket>,
+    /// Whether this is the higher rank of the two.
+    pub yields: bool,
+    /// The start of a record whose end has not arrived.
+    pub input: Input,
+    /// How many bytes have been read.
+    pub received: u64,
+    /// What the kernel has not taken.
+    output: Vec<u8>,
+    /// How many bytes the kernel has taken, and how many of those it has put on the wire.
+    written: u64,
+    transmitted: u64,
+    /// Where each frame in flight ends in the stream.
+    frame_ends: VecDeque<u64>,
+    /// How many frames were in flight when the stream was severed.
+    stranded: u64,
+    /// Where the last record ends that the program is waiting to deliver.
+    due: u64,
+    pub burst: Burst,
+    nagle: bool,
+    /// No more frames are taken, and those in flight stay so.
+    pub severed: bool,
+    /// The connection is gone, and no other will be made.
+    pub ended: bool,
+    /// The peer's calls are turned away too.
+    pub banned: bool,
+    pub said_goodbye: bool,
+    pub heard_goodbye: bool,
+    /// Whether it is in the list of streams to flush.
+    pub listed: bool,
+    /// How many bytes the peer's kernel had acknowledged at the last tick, and since when.
+    acknowledged: Option<(u64, Instant)>,
+    /// The peer has had time to see the connection, so it would have said goodbye on it.
+    pub noticed: bool,
+}
+
+impl Stream {
+    #[inline]
+    pub fn writer(&self) -> Option<&Socket> {
+        self.dialled.as_ref().or(self.accepted.as_ref())
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.writer().is_some()
+    }
+
+    #[inline]
+    fn queued(&self) -> u64 {
+        self.written + self.output.len() as u64
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> u64 {
+        self.frame_ends.len() as u64 + self.stranded
+    }
+
+    /// Whether all that the program has sent, and that can still arrive, is on the wire.
+    #[inline]
+    pub fn is_settled(&self) -> bool {
+        self.severed || self.transmitted >= self.due
+    }
+
+    /// Whether [`Self::flush`] should be called at each poll.
+    #[inline]
+    pub fn needs_flush(&self) -> bool {
+        !self.is_settled() || self.is_open() && !self.output.is_empty()
+    }
+
+    /// How many bytes the peer's kernel has acknowledged, and whether that is all of them.
+    pub fn delivered(&self) -> (u64, bool) {
+        let outstanding = self.writer().map_or(0, Socket::unacknowledged);
+        (self.written.saturating_sub(outstanding), outstanding == 0 && self.output.is_empty())
+    }
+
+    /// How long it is since the peer's kernel acknowledged anything new, and whether it owes an
+    /// acknowledgement. `None` if that was since the last call.
+    pub fn time_without_progress(&mut self, now: Instant) -> Option<(Duration, bool)> {
+        let (bytes, all) = match self.acknowledged {
+            Some((bytes, _)) if self.noticed && bytes == self.queued() => (bytes, true),
+            _ => self.delivered(),
+        };
+        match self.acknowledged {
+            Some((before, since)) if before == bytes && !(all && self.noticed) => {
+                Some((now.saturating_duration_since(since), !all))
+            }
+            _ => {
+                self.acknowledged = Some((bytes, now));
+                None
+            }
+        }
+    }
+
+    pub fn restart_clock(&mut self) {
+        self.acknowledged = None;
+    }
+
+    /// Queues a record of the transport's own, which is never refused.
+    pub fn push(&mut self, record: &[u8], is_due: bool) {
+        if !self.ended {
+            self.output.extend_from_slice(record);
+            self.due = if is_due { self.queued() } else { self.due };
+        }
+    }
+
+    /// Has `fill` write a record of `len` bytes, if there is room, and sends it at its pace.
+    #[inline]
+    pub fn write(
+        &mut self,
+        class: Class,
+        (len, is_frame): (usize, bool),
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let limit = UNSENT_LIMIT << u32::from(class == Class::Control);
+        if self.queued() - self.transmitted >= limit {
+            self.flush();
+        }
+        if self.severed || self.queued() - self.transmitted >= limit {
+            return false;
+        }
+        let start = self.output.len();
+        self.output.resize(start + len, 0);
+        fill(&mut self.output[start..]);
+        self.due = self.queued();
+        if is_frame {
+            self.frame_ends.push_back(self.due);
+        }
+
+        // A peer may be waiting for a control frame, and nothing makes this rank poll again soon.
+        let pace = self.burst.next();
+        if pace == Pace::Now || class == Class::Control || self.output.len() >= GATHERED_LEN {
+            self.flush();
+        } else if pace == Pace::Nagle {
+            self.set_nagle(true);
+            self.hand_over();
+        }
+        if pace != Pace::Gather {
+            self.burst.handed_over();
+        }
+        true
+    }
+
+    /// Sends all that the kernel will take. Returns whether anything went on the wire.
+    pub fn flush(&mut self) -> bool {
+        self.hand_over();
+        self.set_nagle(false);
+        let before = self.transmitted;
+        if before < self.written
+            && let Some(socket) = self.writer()
+        {
+            self.transmitted = self.written.saturating_sub(socket.unsent()).max(before);
+        }
+        while self.frame_ends.front().is_some_and(|&end| end <= self.transmitted) {
+            self.frame_ends.pop_front();
+        }
+        self.transmitted > before
+    }
+
+    fn hand_over(&mut self) {
+        self.drop_duplicate();
+        // After an error, what the peer sent before it is still read. The reader finds the end.
+        if !self.output.is_empty()
+            && let Some(socket) = self.writer()
+            && let Ok(taken) = rustix::net::send(socket, &self.output, SendFlags::NOSIGNAL)
+        {
+            self.written += taken as u64;
+            self.output.drain(..taken);
+        }
+    }
+
+    /// The peer reads the two connections as one stream, so the move may come inside a record.
+    fn drop_duplicate(&mut self) {
+        if self.yields
+            && self.accepted.is_some()
+            && self.dialled.as_ref().is_some_and(|socket| socket.unacknowledged() == 0)
+        {
+            (self.dialled, self.nagle) = (None, false);
+        }
+    }
+
+    fn set_nagle(&mut self, on: bool) {
+        if self.nagle != on
+            && let Some(socket) = self.writer()
+        {
+            let _ = sockopt::set_tcp_nodelay(socket, !on);
+            self.nagle = on;
+        }
+    }
+
+    /// Appends what has arrived to `input`. Returns whether anything had.
+    #[inline]
+    pub fn read(&mut self, input: &mut Input) -> Result<bool, Hangup> {
+        let Some(socket) = self.accepted.as_ref().or(self.dialled.as_ref()) else {
+            return Ok(false);
+        };
+        match input.read(socket) {
+            Ok(0) if !self.yields && self.dialled.is_some() && self.accepted.is_some() => {
+                self.accepted = None;
+                Ok(false)
+            }
+            Ok(0) | Err(Errno::CONNRESET | Errno::PIPE) => Err(Hangup::Ended),
+            Ok(read) => {
+                self.received += read as u64;
+                Ok(true)
+            }
+            Err(Errno::AGAIN | Errno::INTR) => Ok(false),
+            Err(_) => Err(Hangup::TimedOut),
+        }
+    }
+
+    /// Takes no more frames. Those that are on the wire by now have left.
+    pub fn sever(&mut self) {
+        let unsent = self.writer().map(Socket::unsent).filter(|_| !self.severed);
+        let left = unsent.map_or(0, |unsent| self.written.saturating_sub(unsent));
+        let ends = std::mem::take(&mut self.frame_ends);
+        self.stranded += ends.into_iter().filter(|&end| end > left).count() as u64;
+        self.severed = true;
+    }
+
+    /// Closes the connection and frees the buffers.
+    pub fn end(&mut self) {
+        self.sever();
+        (self.dial, self.dialled, self.accepted, self.ended) = (None, None, None, true);
+        (self.input, self.output) = Default::default();
+    }
+
+    /// Gives back the memory that a burst has taken.
+    pub fn trim(&mut self) {
+        self.input.shrink_to_fit();
+        self.output.shrink_to(256);
+        self.frame_ends.shrink_to(16);
+    }
+}

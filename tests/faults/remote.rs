@@ -1,0 +1,127 @@
+//! Between nodes, a send that has completed or merely started does not depend on what its sender
+//! does next, and a rank that runs out of descriptors never hangs the job.
+
+use std::thread;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::prelude::*;
+use crate::victim::{Victim, die};
+
+/// Rank 0 completes what sends it can while rank 1 computes, and then `ends` with input unread.
+fn sends_outlive_their_sender(len: usize, ends: fn()) {
+    Job::new(Layout::Fabric).run(2, &[0], |mut ep| {
+        let sender = Victim::all(&mut ep)?.remove(0);
+        let count = 600_000 / len.max(2000);
+        if ep.rank() == Rank(0) {
+            (0..count).try_for_each(|nth| ep.send(Rank(1), DATA, &payload(nth, len)))?;
+            cue::give("sent");
+            cue::take("answered");
+            ends();
+        }
+        while !cue::is_given("sent") {
+            thread::sleep(5 * MOMENT);
+            ep.progress()?;
+        }
+        post(&mut ep, Rank(0), OTHER, payload(0, 8));
+        cue::give("answered");
+        sender.await_end();
+        (0..count).try_for_each(|nth| expect(&mut ep, Rank(0), DATA, nth, len))
+    });
+}
+
+#[test]
+fn completed_sends_arrive_though_their_sender_exits() {
+    sends_outlive_their_sender(60_000, || std::process::exit(1));
+}
+
+#[test]
+fn completed_sends_arrive_though_their_sender_is_killed() {
+    sends_outlive_their_sender(1300, || die());
+}
+
+fn first_send_to_a_busy_rank(job: Job) {
+    job.all(3, |ep| {
+        if ep.rank() == Rank(0) {
+            return others(ep).try_for_each(|to| ep.send(to, DATA, &payload(0, 8)));
+        }
+        if ep.rank() == Rank(1) {
+            cue::take("rank 2 has its message");
+        }
+        expect(ep, Rank(0), DATA, 0, 8).map(|()| cue::give("rank 2 has its message"))
+    });
+}
+
+#[test]
+fn a_first_send_to_a_busy_rank_holds_up_no_other() {
+    first_send_to_a_busy_rank(Job::new(Layout::Fabric));
+}
+
+#[test]
+fn a_first_send_to_a_busy_rank_holds_up_no_other_on_a_provider_that_carries_packets() {
+    first_send_to_a_busy_rank(Job::new(Layout::Fabric).set("NEARWIRE_PROVIDER", "net;ofi_rxm"));
+}
+
+#[test]
+fn started_sends_leave_while_their_sender_computes() {
+    Job::new(Layout::Fabric).all(2, |ep| {
+        // Bursts, before any contact and after, and then many sends with work between them.
+        for (count, work) in [(8, 0), (100, 0), (100, 0), (100, 50)] {
+            if ep.rank() == Rank(1) {
+                (0..count).try_for_each(|nth| expect(ep, Rank(0), DATA, nth, 16))?;
+                cue::give("received");
+                continue;
+            }
+            let mut start = |nth| {
+                if work > 0 {
+                    thread::sleep(Duration::from_micros(work));
+                }
+                ep.start_send(Rank(1), DATA, payload(nth, 16))
+            };
+            let mut sends: Vec<_> = (0..count).map(&mut start).collect();
+            cue::take("received");
+            ep.wait_all(&mut sends, None)?;
+        }
+        Ok(())
+    });
+}
+
+/// Every rank exchanges a large message with every other, with `spare` more descriptors allowed.
+fn all_to_all(ep: &mut Endpoint, spare: u64) -> Result<()> {
+    let limit = Some(usage::descriptors().count() as u64 + spare);
+    setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
+    let (me, len) = (ep.rank().index(), 100_000);
+    let mut sends: Vec<_> =
+        others(ep).map(|to| ep.start_send(to, DATA, payload(me, len))).collect();
+    others(ep).try_for_each(|from| expect(ep, from, DATA, from.index(), len))?;
+    ep.wait_all(&mut sends, None).map(drop)
+}
+
+#[test]
+fn an_all_to_all_needs_at_most_two_descriptors_for_each_peer() {
+    Job::new(Layout::Fabric).all(12, |ep| all_to_all(ep, 2 * 11));
+}
+
+#[test]
+fn a_rank_with_too_few_descriptors_names_the_limit_and_hangs_nobody() {
+    Job::new(Layout::Fabric).run(8, &[], |mut ep| {
+        if ep.rank() == Rank(0) {
+            assert_fails!(
+                all_to_all(&mut ep, 2),
+                Error::PeerFailed(_),
+                "open files with `ulimit -n`"
+            );
+        } else if let Err(error) = all_to_all(&mut ep, 100) {
+            assert!(matches!(error, Error::PeerFailed(_) | Error::PeerClosed { .. }), "{error}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_launcher_raises_the_soft_limit_on_descriptors() {
+    Job::new(Layout::Shm).under(&["prlimit", "--nofile=100:900"]).all(1, |_| {
+        assert_eq!(getrlimit(Resource::Nofile).current, Some(900));
+        Ok(())
+    });
+}
