@@ -16,8 +16,8 @@ const GAP: Duration = Duration::from_micros(5);
 const UNAIDED: u32 = 1024;
 const UNAIDED_BEFORE_A_POLL: u32 = 8;
 
-/// The most records that leave one by one, for a program that waits for each.
-const MAX_SINGLES: u32 = 31;
+/// The most records that leave one by one, for a program that waits for each. Then it starts again.
+const MAX_SINGLES: u32 = 128;
 
 /// What to do with a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,9 +80,9 @@ impl Burst {
             return;
         };
         match records.saturating_sub(1 + self.singles) {
-            0 => {}
+            0 if records == 1 => {}
             // The program waited for the first record that was held back, as blocking sends do.
-            1 => self.singles = (2 * self.singles + 1).min(MAX_SINGLES),
+            1 => self.singles = (2 * self.singles + 1) % (2 * MAX_SINGLES - 1),
             _ => {
                 self.singles = 0;
                 if records > UNAIDED_BEFORE_A_POLL {
@@ -130,10 +130,14 @@ mod tests {
     #[test]
     fn a_program_that_waits_for_each_record_has_ever_more_of_them_sent_at_once() {
         let mut burst = Burst::default();
-        for at_once in [1, 2, 4, 8, 16, 32, 32] {
+        for at_once in [1, 2, 4, 8, 16, 32, 64, 128, 1, 2] {
             let paces = paces(&mut burst, at_once + 1);
             assert_eq!(paces, [vec![Pace::Now; at_once as usize], vec![Pace::Nagle]].concat());
             burst.end();
         }
+        // A poll with nothing held back shows that it has stopped waiting for each.
+        assert_eq!(paces(&mut burst, 3), [Pace::Now; 3]);
+        burst.end();
+        assert_eq!(paces(&mut burst, 2), [Pace::Now, Pace::Nagle]);
     }
 }
