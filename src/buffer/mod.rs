@@ -6,7 +6,7 @@ mod region;
 
 use bytemuck::Pod;
 
-pub(crate) use copy::{LINE, LONG_COPY};
+pub(crate) use copy::{LINE, LONG_COPY, copy};
 #[cfg(feature = "capi")]
 pub(crate) use layout::Layout;
 pub use layout::{Gather, Scatter, Strided};

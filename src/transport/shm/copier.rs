@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::buffer::{LONG_COPY, Part};
+use crate::buffer::{LINE, LONG_COPY, Part, copy};
 
 /// Of this many long copies, the first two are timed: one each way.
 const COPIES_PER_TRIAL: u32 = 64;
@@ -35,6 +35,7 @@ impl Copier {
     pub fn copy(&mut self, from: Part<'_>, out: &mut [u8]) {
         match from {
             Part::Bytes(bytes) if bytes.len() >= LONG_COPY => self.copy_long(bytes, out),
+            Part::Bytes(bytes) if bytes.len() > LINE => copy_head_last(bytes, out),
             _ => from.copy_to(out),
         }
     }
@@ -67,13 +68,20 @@ impl Copier {
     }
 }
 
+/// Fills the whole lines first. The bytes before them share the line that the reader is polling,
+/// and it would take that line back during the copy.
+#[inline(never)]
+fn copy_head_last(from: &[u8], out: &mut [u8]) {
+    let (head, rest) = out.split_at_mut(out.as_ptr().addr().wrapping_neg() % LINE);
+    copy(&from[head.len()..], rest);
+    copy(&from[..head.len()], head);
+}
+
 #[cfg(target_arch = "x86_64")]
 fn past_caches(from: &[u8], out: &mut [u8]) {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 
     use shm_ring::raw::prefetch;
-
-    use crate::buffer::LINE;
 
     #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
     #[repr(C, align(64))]
