@@ -38,7 +38,7 @@ pub(super) unsafe fn copy_raw(from: *const u8, to: *mut u8, len: usize) {
 /// Copies at least one line, with plain vector moves. The C library's stores straddle lines, or
 /// are string instructions, and both are slow on lines that another core has.
 #[inline(never)]
-pub(super) fn by_lines(from: &[u8], out: &mut [u8]) {
+fn by_lines(from: &[u8], out: &mut [u8]) {
     let lines = out.as_chunks_mut::<LINE>().0.iter_mut();
     for (to, line) in lines.zip(from.as_chunks::<LINE>().0) {
         *to = *line;

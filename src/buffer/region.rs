@@ -9,11 +9,8 @@ use std::slice;
 
 use bytemuck::Pod;
 
-use super::copy::{by_lines, copy};
+use super::copy::copy;
 use super::layout::Layout;
-
-/// From this length on, a fragment is copied [`by_lines`].
-const LONG_FRAGMENT: usize = 8 << 10;
 
 /// Bytes, contiguous or not, addressed by their position in the message.
 #[derive(Clone, Copy, Debug)]
@@ -111,7 +108,7 @@ impl Region {
         }
         // SAFETY: as above, and the range is within the region.
         let out = unsafe { slice::from_raw_parts_mut(self.base.add(at), bytes.len()) };
-        if bytes.len() >= LONG_FRAGMENT { by_lines(bytes, out) } else { copy(bytes, out) }
+        copy(bytes, out);
     }
 
     /// Stores as much of `part` as fits, from the start.

@@ -130,8 +130,14 @@ impl Engine {
         let peer = self.ring_for(selector.pattern.source);
         let has_other_work =
             self.clock.count_poll() || self.signals.has_orphans() || self.has_callbacks_due();
-        let mut polls =
-            if has_other_work || self.protocol.has_answer_for(selector) { 0 } else { SPINS };
+        if has_other_work {
+            return self.post_and_spin(selector, buffer);
+        } else if self.protocol.has_answer_for(selector) {
+            return self
+                .take_unexpected(selector, buffer)
+                .map_or_else(|| self.post_and_spin(selector, buffer), Ok);
+        }
+        let mut polls = SPINS;
         while polls > 0 {
             let mut receive = InlineReceive::new(&mut self.protocol, selector, buffer);
             if self.wire.poll_peer(peer, &mut receive) {
@@ -149,6 +155,11 @@ impl Engine {
             polls = if may_go_on { polls - 1 } else { 0 };
         }
         self.post_and_spin(selector, buffer)
+    }
+
+    #[inline(always)]
+    fn take_unexpected(&mut self, selector: &Selector<'_>, buffer: &Region) -> Option<Status> {
+        self.protocol.take_unexpected(selector, buffer).inspect(|_| _ = self.flush())
     }
 
     #[inline(never)]
@@ -267,10 +278,7 @@ impl Engine {
         looks: u32,
     ) -> Option<Status> {
         (0..looks).find(|_| self.look_for(selector))?;
-        self.protocol.has_whole_message_for(&selector.pattern, buffer.len()).then(|| {
-            let id = self.post_recv(selector, Landing::buffer(buffer));
-            self.protocol.collect_plain(id)
-        })?
+        self.take_unexpected(selector, &buffer)
     }
 
     /// The outcome of `id`, or else a failure that it has to report and outlives.

@@ -5,10 +5,10 @@ use super::frame::Header;
 use super::inbound::Violation;
 use super::message::{Body, Message};
 use super::operation::{Held, Kind, Landing, OpId, State};
-use crate::buffer::Part;
+use crate::buffer::{Part, Region};
 use crate::envelope::{Context, Envelope, Pattern};
 use crate::group::Selector;
-use crate::{Error, Rank};
+use crate::{Error, Rank, Status};
 
 impl Protocol {
     /// Starts a receive, a probe or a claim.
@@ -45,12 +45,16 @@ impl Protocol {
                 )
     }
 
-    /// Whether a receive of `capacity` bytes that was posted now would have all its message at once.
-    #[cfg(feature = "capi")]
-    pub fn has_whole_message_for(&mut self, pattern: &Pattern, capacity: usize) -> bool {
-        let payload =
-            self.unexpected.find(pattern).and_then(|slot| self.unexpected[slot].payload());
-        payload.is_some_and(|bytes| bytes.len() <= capacity)
+    /// Receives the oldest unexpected message that matches, if all of it is here and fits.
+    #[inline(never)]
+    pub fn take_unexpected(&mut self, selector: &Selector<'_>, buffer: &Region) -> Option<Status> {
+        let slot = self.unexpected.find(&selector.pattern)?;
+        let message @ &Message { envelope, len, send, .. } = &self.unexpected[slot];
+        buffer.write(0, message.payload().filter(|_| buffer.can_hold(len))?);
+        self.acknowledge(envelope.source, send);
+        self.discard(slot);
+        self.counts.finished = self.counts.finished.wrapping_add(1);
+        Some(Status { source: selector.show(envelope.source), tag: envelope.tag, len })
     }
 
     /// Whether a receive with this pattern may have an error to report from the start.
@@ -87,13 +91,12 @@ impl Protocol {
         if !(op.kind == Kind::Receive && !op.has_extra && op.region.can_hold(len)) {
             return Err(Some(slot));
         }
+        op.region.write_part(payload);
         self.posted.remove(ops, slot);
         let op = &mut ops[slot as usize];
         op.record_match(&envelope, len);
-        let (region, served) = (op.region, op.watched);
-        let listened_to = self.counts.finish(op).then_some(op.id);
-        region.write_part(payload);
-        if let Some(id) = listened_to {
+        let (id, served) = (op.id, op.watched);
+        if self.counts.finish(op) {
             self.notify(id);
         }
         self.acknowledge(envelope.source, send);
