@@ -44,6 +44,7 @@ mod engine;
 mod envelope;
 mod error;
 mod group;
+mod log;
 mod protocol;
 mod settings;
 #[cfg(any(test, fuzzing))]

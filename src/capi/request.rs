@@ -1,5 +1,5 @@
 //! Starting and cancelling operations. A request is the engine's own name for an
-//! operation, which is never reused, beside that of its endpoint.
+//! operation, beside that of its endpoint. A name comes again only after 2^32 operations.
 
 use std::ffi::c_void;
 

@@ -142,11 +142,14 @@ impl Handle {
         }
         let guard = Abandon { handle: self, id };
         guard.handle.wait_any([id].into_iter(), wait)?;
-        guard
-            .handle
-            .with(|engine| engine.protocol.take_news(id, true))?
-            .map(|it| it.outcome)
-            .transpose()
+        // Under one lock, or another thread could match the operation in between.
+        let news = guard.handle.with(|engine| {
+            let news = engine.protocol.take_news(id, true);
+            engine.abandon(&[id], false);
+            news
+        });
+        std::mem::forget(guard);
+        news?.map(|it| it.outcome).transpose()
     }
 
     /// The start of a wait, which is all that most need. It ends with a plain success, or with
@@ -157,11 +160,11 @@ impl Handle {
         id: OpId,
         timeout: Option<Duration>,
     ) -> Result<ControlFlow<Option<Status>>> {
-        let test = |engine: &mut Engine| {
+        let test = move |engine: &mut Engine| {
             engine.protocol.watch(id) || engine.progress() && engine.protocol.watch(id)
         };
         if timeout == Some(Duration::ZERO)
-            && (self.is_quiet(|engine| engine.protocol.is_surely_pending(id))?
+            && (self.is_quiet(move |engine| engine.protocol.is_surely_pending(id))?
                 || !self.poll_with(test)?.0)
         {
             return Ok(Break(None));

@@ -6,6 +6,7 @@ use slab::Slab;
 use super::{Completion, Engine, Handle, Landing, Listener, OpId};
 use crate::Result;
 use crate::group::Selector;
+use crate::protocol::is_oversized;
 
 pub(crate) type Callback = Box<dyn FnMut(&mut Handle, Completion) + Send>;
 
@@ -56,7 +57,7 @@ impl Engine {
         let completion = self.next_completion()?;
         let (table, word) = (&mut self.callbacks.table, completion.word as usize);
         let callback = if completion.pending { table[word].take() } else { table.remove(word) };
-        if table.is_empty() && table.capacity() > 1 << 14 {
+        if table.is_empty() && is_oversized(0, table.capacity()) {
             table.shrink_to_fit();
         }
         callback.zip(Some(completion))

@@ -99,7 +99,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn is_quiet(&mut self) -> bool {
         let is_idle =
-            self.protocol.is_quiet() && !self.signals.has_orphans() && self.wire.is_idle();
+            !self.protocol.has_work() && !self.signals.has_orphans() && self.wire.is_idle();
         is_idle && {
             self.clock.countdown -= POLLS_PER_CALL;
             self.clock.countdown > 0 || self.is_quiet_after_look()
@@ -134,6 +134,14 @@ impl Engine {
             self.clock.fruitless_looks += 1;
         }
         self.look_at_clock()
+    }
+
+    /// Looks at the coarse clock, and returns whether it still stands where it did.
+    #[inline(never)]
+    pub(super) fn may_put_off_slow_work(&mut self) -> bool {
+        let stands = clock_gettime(ClockId::MonotonicCoarse) == self.clock.coarse_time;
+        self.clock.restart(if stands { POLLS_PER_LOOK } else { 0 });
+        stands
     }
 
     /// Returns whether anything moved.

@@ -1,8 +1,8 @@
 //! Waiting for sends to complete, and leaving the job.
 
-use super::handle::Owner;
 use super::inspect::print;
 use super::{Engine, Handle, OpId, Wait};
+use crate::log::log;
 use crate::transport::Transport;
 use crate::{Error, Result};
 
@@ -23,7 +23,7 @@ impl Handle {
     /// Gives up this handle. With the last, the rank delivers its sends and leaves the job.
     pub fn close(&mut self) -> Result<()> {
         self.unshare()?;
-        if matches!(self.owner, Owner::Gone) {
+        if self.sole.is_none() {
             return Ok(());
         }
         // After a panic the transports are dropped unclosed, which tells the peers of a failure.
@@ -36,7 +36,7 @@ impl Handle {
                 print(&format!("nearwire: rank {rank} sent shm={shm} fabric={fabric}\n"));
             }
         })?;
-        self.owner = Owner::Gone;
+        self.sole = None;
         outcome
     }
 
@@ -57,7 +57,7 @@ impl Handle {
         self.with(|engine| {
             let Engine { protocol, wire, rank, .. } = engine;
             wire.close();
-            tracing::info!(rank = rank.0, "left the job");
+            log!(INFO, rank = rank.0, "left the job");
             protocol.take_undelivered()?;
             let mut lost = protocol.failures()[known_failures..].iter();
             let lost = lost.find(|it| !wire.shm.reaches(it.rank) && protocol.has_sent_to(it.rank));

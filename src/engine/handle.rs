@@ -11,7 +11,10 @@ use crate::bootstrap::{self, Bootstrap};
 use crate::{Error, Rank, Result, Settings};
 
 pub(crate) struct Handle {
-    pub(super) owner: Owner,
+    /// The engine, while there is no other handle to it.
+    pub(super) sole: Option<Box<Engine>>,
+    /// The engine otherwise. A handle with neither is closed.
+    shared: Option<Arc<Shared>>,
     origin: Origin,
     rank: Rank,
     size: u32,
@@ -19,15 +22,6 @@ pub(crate) struct Handle {
     pub(super) signals: Arc<Signals>,
     /// Room for the operations of a wait for several, so that it allocates nothing.
     pub(super) scratch: Vec<OpId>,
-}
-
-#[derive(Default)]
-pub(super) enum Owner {
-    Sole(Box<Engine>),
-    Shared(Arc<Shared>),
-    /// The handle is closed.
-    #[default]
-    Gone,
 }
 
 impl Handle {
@@ -48,7 +42,8 @@ impl Handle {
             number: Self::fresh_number(),
             signals: engine.signals.clone(),
             scratch: Vec::new(),
-            owner: Owner::Sole(engine),
+            sole: Some(engine),
+            shared: None,
         })
     }
 
@@ -83,8 +78,8 @@ impl Handle {
     /// Runs `work` on the engine.
     #[inline(always)]
     pub fn with<R>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {
-        match &mut self.owner {
-            Owner::Sole(engine) if self.origin.is_here() => Ok(work(engine)),
+        match &mut self.sole {
+            Some(engine) if self.origin.is_here() => Ok(work(engine)),
             _ => self.lock(true, work),
         }
     }
@@ -97,17 +92,17 @@ impl Handle {
         work: impl FnOnce(&mut Engine) -> R,
     ) -> Result<R> {
         let mut guard;
-        let engine = match &mut self.owner {
+        let engine = match (&mut self.sole, &self.shared) {
             _ if !self.origin.is_here() => return Err(Error::Forked),
-            Owner::Sole(engine) => engine,
-            Owner::Shared(shared) => {
+            (Some(engine), _) => engine,
+            (None, Some(shared)) => {
                 guard = shared.lock(&self.signals);
                 if rouse {
                     guard.threads.rouse();
                 }
                 &mut *guard
             }
-            Owner::Gone => return Err(Error::Forked),
+            (None, None) => return Err(Error::Forked),
         };
         Ok(work(engine))
     }
@@ -151,14 +146,12 @@ impl Handle {
     /// Another handle to the same engine.
     pub fn share(&mut self) -> Result<Self> {
         self.with(|engine| engine.threads.add_handle())??;
-        let shared = match std::mem::take(&mut self.owner) {
-            Owner::Sole(engine) => Arc::new(Shared::new(engine)),
-            Owner::Shared(shared) => shared,
-            Owner::Gone => unreachable!("`with` has succeeded"),
-        };
-        self.owner = Owner::Shared(shared.clone());
+        if let Some(engine) = self.sole.take() {
+            self.shared = Some(Arc::new(Shared::new(engine)));
+        }
         Ok(Self {
-            owner: Owner::Shared(shared),
+            sole: None,
+            shared: self.shared.clone(),
             signals: self.signals.clone(),
             scratch: Vec::new(),
             ..*self
@@ -169,16 +162,13 @@ impl Handle {
     pub(super) fn unshare(&mut self) -> Result<()> {
         if !self.origin.is_here() {
             // The rings and sockets that a child inherits are still the parent's.
-            std::mem::forget(std::mem::take(&mut self.owner));
+            std::mem::forget((self.sole.take(), self.shared.take()));
             return Err(Error::Forked);
         }
-        self.owner = match std::mem::take(&mut self.owner) {
-            Owner::Shared(shared) => {
-                shared.lock(&self.signals).threads.remove_handle();
-                Arc::into_inner(shared).map_or(Owner::Gone, |last| Owner::Sole(last.into_engine()))
-            }
-            other => other,
-        };
+        if let Some(shared) = self.shared.take() {
+            shared.lock(&self.signals).threads.remove_handle();
+            self.sole = Arc::into_inner(shared).map(Shared::into_engine);
+        }
         Ok(())
     }
 }

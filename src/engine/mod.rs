@@ -128,14 +128,13 @@ impl Engine {
     #[inline(never)]
     fn recv(&mut self, selector: &Selector<'_>, buffer: &Region) -> Result<Status, OpId> {
         let peer = self.ring_for(selector.pattern.source);
-        let has_other_work =
-            self.clock.count_poll() || self.signals.has_orphans() || self.has_callbacks_due();
-        if has_other_work {
+        if self.signals.has_orphans() || self.has_callbacks_due() {
             return self.post_and_spin(selector, buffer);
         } else if self.protocol.has_answer_for(selector) {
-            return self
-                .take_unexpected(selector, buffer)
-                .map_or_else(|| self.post_and_spin(selector, buffer), Ok);
+            let status = self.take_unexpected(selector, buffer);
+            return status.map_or_else(|| self.post_and_spin(selector, buffer), Ok);
+        } else if self.clock.count_poll() && !self.may_put_off_slow_work() {
+            return self.post_and_spin(selector, buffer);
         }
         let mut polls = SPINS;
         while polls > 0 {
@@ -227,10 +226,10 @@ impl Engine {
         }
     }
 
-    /// The rank whose ring a wait for `peer` looks at first. This rank itself has none.
+    /// The rank whose ring a wait for `peer` looks at first. It may have none.
     #[inline(always)]
     fn ring_for(&self, peer: Option<Rank>) -> Rank {
-        peer.or_else(|| self.wire.shm.only_hot_ring()).unwrap_or(self.rank)
+        peer.unwrap_or_else(|| self.wire.shm.only_hot_ring())
     }
 
     /// Whether something else needs this CPU or the lock, so that a wait should not spin.

@@ -12,6 +12,7 @@ use super::backoff::Competition;
 use super::clock::Clock;
 use crate::bootstrap::{Bootstrap, agree};
 use crate::envelope::Context;
+use crate::log::log;
 use crate::protocol::{OpId, Protocol, allowance};
 use crate::transport::fabric::Fabric;
 use crate::transport::shm::meeting::{Meeting, Member};
@@ -39,7 +40,8 @@ impl Engine {
         let (job, crowded) = agree_on_job(&mut *bootstrap, &settings)?;
         let mut shm = share_node(&mut *bootstrap, &job, &settings)?;
         let (node, rank, size) = (shm.ranks(), job.rank.0, job.size);
-        tracing::info!(
+        log!(
+            INFO,
             rank,
             size,
             host = &*job.host,
@@ -60,7 +62,7 @@ impl Engine {
             match Fabric::start(bootstrap, &job, &settings) {
                 Ok(fabric) => (Some(fabric), None),
                 Err(error) if one_node => {
-                    tracing::warn!(rank, "using shared memory, since the fabric failed: {error}");
+                    log!(WARN, rank, "using shared memory, since the fabric failed: {error}");
                     (None, None)
                 }
                 Err(error) => return Err(error),
@@ -73,7 +75,7 @@ impl Engine {
         }
         let provider = fabric.as_ref().map(Fabric::provider);
         let shared_memory = provider.is_none() || !fabric_first;
-        tracing::info!(rank, shared_memory, provider, "chose the transports");
+        log!(INFO, rank, shared_memory, provider, "chose the transports");
 
         Ok(Self {
             protocol: Protocol::new(

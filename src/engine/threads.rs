@@ -177,7 +177,7 @@ impl Threads {
     }
 
     /// If the poller leaves, another waiter takes its place.
-    pub fn leave(&mut self, waiter: &Waiter) {
+    fn leave(&mut self, waiter: &Waiter) {
         self.waiters.remove(waiter.key);
         self.poller.take_if(|poller| *poller == waiter.key);
         if self.poller.is_none()
@@ -196,6 +196,12 @@ impl Engine {
             waker,
             polls: self.clock.polls(),
         }
+    }
+
+    /// Takes a thread that was waiting for `ops` off the list of waiters.
+    pub(super) fn discharge(&mut self, waiter: Waiter, ops: &[OpId]) {
+        self.threads.leave(&waiter);
+        ops.iter().for_each(|&id| self.protocol.forget_waker(id, &waiter.waker));
     }
 
     /// How long `waiter` should park in place of polling, if at all. One of `ops` finishing ends that.

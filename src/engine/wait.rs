@@ -157,6 +157,8 @@ impl State<'_> {
         let now = Instant::now();
         let mut limit = self.deadline.map_or(Duration::MAX, |deadline| deadline - now);
         if is_due && !(limit.is_zero() && called) {
+            // A callback may take any time, so another thread must become the poller.
+            self.leave(engine);
             return Ok(Next::Callbacks);
         } else if limit.is_zero() {
             return Ok(Next::Return);
@@ -183,6 +185,12 @@ impl State<'_> {
                 (Pause::Sleep, _) => return self.prepare_to_sleep(engine, limit, hopeless),
             },
         )
+    }
+
+    fn leave(&mut self, engine: &mut Engine) {
+        if let Some(waiter) = self.waiter.take() {
+            engine.discharge(waiter, self.ops);
+        }
     }
 
     fn poll(&self, engine: &mut Engine) -> bool {
@@ -231,7 +239,7 @@ impl State<'_> {
     }
 }
 
-/// Takes a thread off the list of waiters however its wait ends, even by a callback's panic.
+/// Takes a thread off the list of waiters however its wait ends.
 struct Waiting<'a> {
     handle: &'a mut Handle,
     state: State<'a>,
@@ -239,8 +247,8 @@ struct Waiting<'a> {
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        if let Some(waiter) = &self.state.waiter {
-            let _ = self.handle.lock(false, |engine| engine.threads.leave(waiter));
+        if self.state.waiter.is_some() {
+            let _ = self.handle.lock(false, |engine| self.state.leave(engine));
         }
     }
 }

@@ -32,9 +32,7 @@ impl Protocol {
 
     /// Cancels every unmatched receive that asks for nothing outside `pattern`, and counts them.
     pub fn cancel_receives(&mut self, pattern: &Pattern) -> usize {
-        let mut ids = self.posted.equal_to(&self.ops.all, pattern).unwrap_or_else(|| {
-            self.ops.select(|op| op.state == State::Posted && pattern.covers(&op.pattern))
-        });
+        let mut ids = self.posted.covered_by(&self.ops.all, pattern);
         ids.retain(|&id| !matches!(self.ops[id].kind, Kind::Peek | Kind::Claim) && self.cancel(id));
         ids.len()
     }
@@ -90,6 +88,7 @@ impl Protocol {
         };
         if let Some(rank) =
             self.ops.get(id).filter(|op| in_transfer(op.state)).and_then(|op| op.peer())
+            && !self.peek_at_copy(id)
         {
             let error = if closing {
                 Error::PeerClosed { rank, host: wire.host(rank) }

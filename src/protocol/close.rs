@@ -7,6 +7,7 @@
 use super::Protocol;
 use super::frame::Header;
 use super::operation::{Kind, OpId, State};
+use crate::log::log;
 use crate::transport::Transport;
 use crate::{Error, FailedSend, Rank, Result};
 
@@ -33,10 +34,6 @@ impl Protocol {
     #[inline(always)]
     pub(super) fn is_closing(&self) -> bool {
         self.phase != Phase::Open
-    }
-
-    pub fn unfinished_sends(&self) -> Vec<OpId> {
-        self.ops.select(|op| op.kind == Kind::Send)
     }
 
     /// Gives up every receive, and returns the sends that are still to be delivered.
@@ -103,7 +100,7 @@ impl Protocol {
             && *reason != Error::Cancelled
         {
             let send = FailedSend { to, tag: op.label().tag, len: op.len, reason: reason.clone() };
-            tracing::warn!(rank = self.me.0, "a send was not delivered: {send}");
+            log!(WARN, rank = self.me.0, "a send was not delivered: {send}");
             self.undelivered.count += 1;
             if self.undelivered.first.len() < LISTED {
                 self.undelivered.first.push(send);

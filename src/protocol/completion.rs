@@ -146,6 +146,13 @@ impl Protocol {
         }
     }
 
+    /// Undoes [`wake_on`](Self::wake_on).
+    pub fn forget_waker(&mut self, id: OpId, waker: &Waker) {
+        if self.ops.extra(id).is_some() {
+            self.ops.extra_mut(id).wakers.retain(|other| !other.will_wake(waker));
+        }
+    }
+
     /// Collects `id` if it has succeeded, and has nothing to give but its status.
     #[inline(always)]
     pub fn collect_plain(&mut self, id: OpId) -> Option<Status> {
@@ -204,10 +211,10 @@ impl Protocol {
         }
     }
 
-    /// Whether there is neither output nor a completion.
+    /// Whether there is output or a completion.
     #[inline(always)]
-    pub fn is_quiet(&self) -> bool {
-        self.backlog.len() | self.chores.len() | self.completed.len() == 0
+    pub fn has_work(&self) -> bool {
+        self.backlog.len() | self.chores.len() | self.completed.len() != 0
     }
 
     #[inline(always)]

@@ -15,6 +15,7 @@ use super::message::{Body, Message, cost};
 use super::operation::{Held, Kind, Listener, OpId};
 use crate::Rank;
 use crate::buffer::allocate;
+use crate::log::log;
 
 /// The credit that each peer has from the start. A quarter of the budget is divided in this way.
 pub(crate) fn allowance(budget: u64, size: u32) -> u64 {
@@ -40,7 +41,7 @@ impl Budget {
     }
 
     #[inline(always)]
-    fn is_scarce(&self) -> bool {
+    pub fn is_scarce(&self) -> bool {
         self.free < 0 || !self.waiting.is_empty()
     }
 }
@@ -97,14 +98,31 @@ impl Protocol {
         if peer.owed > peer.window / 4 {
             self.send_credit(rank);
         }
-        while let Some(&next) = self.budget.waiting.front()
-            && self.feed(next, 1)
-        {
-            // Each peer gets one message in turn.
+        self.feed_in_turn();
+    }
+
+    /// Gives what is free to the waiting peers, one message each in turn. A message that does not
+    /// fit keeps its place, so that shorter ones cannot starve it, unless it may never fit.
+    fn feed_in_turn(&mut self) {
+        let mut passed = 0;
+        while passed < self.budget.waiting.len() {
+            let next = self.budget.waiting[0];
+            if self.feed(next, 1) {
+                passed = 0;
+            } else if self.cost_of_first_starved(next) > Some(self.budget.total / 8) {
+                passed += 1;
+            } else {
+                break;
+            }
             if self.budget.waiting.front() == Some(&next) {
                 self.budget.waiting.rotate_left(1);
             }
         }
+    }
+
+    fn cost_of_first_starved(&self, rank: Rank) -> Option<u64> {
+        let &(slot, _) = self.peers[rank.index()].starved.front()?;
+        Some(cost(self.unexpected[slot].len))
     }
 
     fn send_credit(&mut self, to: Rank) {
@@ -164,7 +182,8 @@ impl Protocol {
         self.settle(from);
         if !self.peers[from.index()].starved.is_empty() {
             if is_first {
-                tracing::debug!(
+                log!(
+                    DEBUG,
                     rank = self.me.0,
                     peer = from.0,
                     "the budget is full, so a sender waits"
@@ -199,7 +218,8 @@ impl Protocol {
         }
         if had_any {
             super::trim(&mut self.peers[rank.index()].starved);
-            self.budget.waiting.retain(|&other| other != rank);
+            let place = self.budget.waiting.iter().position(|&other| other == rank);
+            place.and_then(|place| self.budget.waiting.remove(place));
         }
         true
     }
@@ -242,10 +262,10 @@ impl Protocol {
     /// Lets `rank` past the budget, because nothing else would end a deadlock.
     pub(super) fn give_way_to(&mut self, rank: Rank) {
         self.feed(rank, 0);
-        let peer = &self.peers[rank.index()];
-        let Some(&(slot, _)) = peer.starved.front() else { return };
-        let step = cost(self.unexpected[slot].len).max(peer.held / 4).max(self.budget.total / 8);
-        tracing::warn!(
+        let Some(needed) = self.cost_of_first_starved(rank) else { return };
+        let step = needed.max(self.peers[rank.index()].held / 4).max(self.budget.total / 8);
+        log!(
+            WARN,
             rank = self.me.0,
             peer = rank.0,
             bytes = step,

@@ -7,6 +7,7 @@ use super::message::cost;
 use super::operation::{OpId, Operation, State};
 use super::peer::{Peer, PeerState};
 use crate::envelope::Context;
+use crate::log::log;
 use crate::transport::{Departure, Transport};
 use crate::{Error, Failure, Group, Rank};
 
@@ -48,12 +49,14 @@ impl Protocol {
         self.settle(rank);
 
         for id in self.ops.select(|op| op.peer() == Some(rank)) {
-            self.fail(id, error.clone());
+            if !self.peek_at_copy(id) {
+                self.fail(id, error.clone());
+            }
         }
         let Error::PeerFailed(failure) = error else {
-            return tracing::debug!(rank = self.me.0, "{error}");
+            return log!(DEBUG, rank = self.me.0, "{error}");
         };
-        tracing::error!(rank = self.me.0, "{failure}");
+        log!(ERROR, rank = self.me.0, "{failure}");
         self.failures.push(failure);
         self.counts.served = self.counts.served.wrapping_add(1);
         for id in self.ops.select(is_pending_wildcard) {

@@ -51,6 +51,8 @@ pub(crate) struct Protocol {
     eager_below: usize,
     peers: Vec<Peer>,
     ops: Operations,
+    /// Every unfinished send, and some that have finished.
+    sends: VecDeque<OpId>,
     posted: matcher::Posted,
     unexpected: matcher::Unexpected,
     spares: message::Spares,
@@ -109,6 +111,7 @@ impl Protocol {
             eager_below: if eager_limit == 0 { 0 } else { eager_limit.saturating_add(1) },
             peers: (0..size).map(|rank| Peer { window: window(rank), ..Peer::default() }).collect(),
             ops: Operations::new(),
+            sends: VecDeque::new(),
             posted: Default::default(),
             unexpected: Default::default(),
             spares: Default::default(),
@@ -136,6 +139,8 @@ impl Protocol {
         self.ops.trim();
         self.posted.trim();
         self.unexpected.trim();
+        self.forget_finished_sends();
+        trim(&mut self.sends);
         trim(&mut self.chores);
         trim(&mut self.completed);
     }
@@ -169,7 +174,7 @@ impl Protocol {
 
 /// Whether a table with room for `capacity` entries should shrink, now that it has `len`.
 #[inline]
-fn is_oversized(len: usize, capacity: usize) -> bool {
+pub(crate) fn is_oversized(len: usize, capacity: usize) -> bool {
     capacity > 1 << 14 && len < capacity / 4
 }
 

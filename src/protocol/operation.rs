@@ -248,35 +248,17 @@ impl Operations {
         shown: Rank,
         region: Region,
     ) -> &mut Operation {
-        if self.vacant as usize >= self.all.len() {
-            self.grow();
-        }
-        let op = &mut self.all[self.vacant as usize];
+        let slot = self.vacant as usize;
+        let op = if slot < self.all.len() {
+            &mut self.all[slot]
+        } else {
+            grow(&mut self.all, &mut self.vacant)
+        };
         self.serial = self.serial.wrapping_add(1 << 32);
         op.id = OpId(self.serial | u64::from(std::mem::replace(&mut self.vacant, op.links.next)));
         (op.pattern, op.shown, op.region, op.state) = (pattern, shown, region, State::Starting);
         (op.kind, op.listener, op.watched, op.has_extra) = (kind, Listener::Nobody, false, false);
         op
-    }
-
-    #[cold]
-    fn grow(&mut self) {
-        self.vacant =
-            u32::try_from(self.all.len() + 1).expect("fewer than 2^32 operations are pending") - 1;
-        self.all.push(Operation {
-            id: OpId::NONE,
-            region: Region::EMPTY,
-            pattern: Envelope::default().into(),
-            len: 0,
-            word: 0,
-            links: Links::NONE,
-            state: State::Vacant,
-            shown: Rank(0),
-            kind: Kind::Send,
-            listener: Listener::Nobody,
-            watched: false,
-            has_extra: false,
-        });
     }
 
     #[inline(always)]
@@ -347,6 +329,27 @@ impl Operations {
             }
         }
     }
+}
+
+/// Adds a vacant slot, and makes it the first.
+#[cold]
+fn grow<'a>(all: &'a mut Vec<Operation>, vacant: &mut u32) -> &'a mut Operation {
+    *vacant = u32::try_from(all.len() + 1).expect("fewer than 2^32 operations are pending") - 1;
+    all.push(Operation {
+        id: OpId::NONE,
+        region: Region::EMPTY,
+        pattern: Envelope::default().into(),
+        len: 0,
+        word: 0,
+        links: Links::NONE,
+        state: State::Vacant,
+        shown: Rank(0),
+        kind: Kind::Send,
+        listener: Listener::Nobody,
+        watched: false,
+        has_extra: false,
+    });
+    &mut all[*vacant as usize]
 }
 
 /// For names that are known to be good.

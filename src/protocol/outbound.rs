@@ -13,9 +13,6 @@ use crate::transport::{Class, Frame, Transport};
 /// The most frames from one peer's send queue, and from its streams, in one flush.
 const QUEUE_FRAMES: usize = 128;
 const STREAM_FRAMES: usize = 16;
-/// The longest message that always goes in one frame, if the link allows. Up to here, several
-/// frames would cost more than it saves for both sides to copy at once.
-const ONE_FRAME: usize = 16 << 10;
 
 impl Protocol {
     /// Sends what there is room for. Returns whether anything moved.
@@ -81,7 +78,7 @@ impl Protocol {
         if !peer.link.instant {
             self.finish_transmitted(wire, to);
         } else if peer.queue.is_empty() {
-            peer.inject_below = self.eager_below.min(peer.link.max_payload.min(ONE_FRAME) + 1);
+            peer.inject_below = self.eager_below.min(peer.link.max_payload + 1);
         }
         before != (self.peers[to.index()].frames_sent, self.counts.finished)
     }
@@ -110,8 +107,7 @@ impl Protocol {
             return Some(());
         }
 
-        let (payload, one_frame) =
-            (self.ops[id].region, label.len <= peer.link.max_payload.min(ONE_FRAME));
+        let (payload, one_frame) = (self.ops[id].region, label.len <= peer.link.max_payload);
         let may_go_eagerly = match mode {
             Mode::Standard => label.len < self.eager_below,
             Mode::Buffered => self.eager_below > 0,

@@ -300,6 +300,8 @@ impl Protocol {
         match body {
             Body::Inline(_) => {}
             Body::Copied(bytes) => self.spares.give_back(bytes),
+            // It may have been first in line for the budget.
+            Body::Announced(_) if self.budget.is_scarce() => return self.settle(from),
             _ => return,
         }
         self.release(from, len);

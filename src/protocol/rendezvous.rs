@@ -5,7 +5,7 @@
 
 use super::frame::{Delivery, Header, Offer};
 use super::inbound::Violation;
-use super::operation::{Kind, OpId, State};
+use super::operation::{Kind, Listener, OpId, State};
 use super::peer::Stream;
 use super::{Chore, Protocol};
 use crate::buffer::Part;
@@ -158,6 +158,16 @@ impl Protocol {
             self.stop_fetching(receive);
         }
         Ok(())
+    }
+
+    /// Finishes `id` if it is a peek whose message the budget has fetched meanwhile, so that its
+    /// sender no longer has the payload. Returns whether it was.
+    pub(super) fn peek_at_copy(&mut self, id: OpId) -> bool {
+        let op = &self.ops[id];
+        let is_peek = op.kind == Kind::Peek && op.listener != Listener::Budget;
+        let found = is_peek.then(|| self.unexpected.find(&op.pattern)).flatten();
+        let copy = found.filter(|&slot| self.unexpected[slot].payload().is_some());
+        copy.map(|slot| self.meet(id, slot)).is_some()
     }
 
     /// Finishes a receive that has all it wants, and tells a sender that has not sent all of that.

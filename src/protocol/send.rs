@@ -8,6 +8,7 @@ use super::peer::{PeerState, Queued};
 use crate::buffer::Region;
 use crate::envelope::Label;
 use crate::group::Address;
+use crate::log::log;
 use crate::transport::{Block, Class, Transport};
 use crate::{Error, Rank, Result};
 
@@ -98,7 +99,7 @@ impl Protocol {
             PeerState::Unconnected => {
                 peer.link = wire.connect(to)?;
                 (peer.state, peer.credit) = (PeerState::Up, peer.link.allowance);
-                tracing::debug!(rank = self.me.0, peer = to.0, link = ?peer.link, "connected");
+                log!(DEBUG, rank = self.me.0, peer = to.0, link = ?peer.link, "connected");
             }
         }
         Ok(())
@@ -106,10 +107,25 @@ impl Protocol {
 
     #[inline]
     fn new_send(&mut self, to: &Address, payload: &Region) -> OpId {
+        if self.sends.len() == self.sends.capacity() {
+            self.forget_finished_sends();
+            self.sends.reserve(self.sends.len().max(64));
+        }
         let pattern = to.label(0).sent_by(to.to).into();
         let op = self.ops.start(Kind::Send, pattern, to.shown, *payload);
         op.len = payload.len();
+        self.sends.push_back(op.id);
         op.id
+    }
+
+    pub fn unfinished_sends(&mut self) -> Vec<OpId> {
+        self.forget_finished_sends();
+        self.sends.iter().copied().collect()
+    }
+
+    #[cold]
+    pub(super) fn forget_finished_sends(&mut self) {
+        self.sends.retain(|&id| self.ops.get(id).is_some_and(|op| op.state != State::Done));
     }
 
     /// Nobody else could ever make room, so only a synchronous send waits for its receive.

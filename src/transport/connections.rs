@@ -73,7 +73,7 @@ impl Connections {
     fn poll_remote(&mut self, events: &mut impl Events) -> bool {
         let moved = self.fabric.as_mut().is_some_and(|fabric| fabric.poll(events));
         self.pace.used |= moved;
-        if !self.shm.is_quiet() {
+        if self.shm.has_hot_rings() {
             self.pace.restart(Instant::now());
         }
         moved

@@ -187,3 +187,37 @@ fn the_tables_that_a_flood_has_grown_shrink_again() {
     };
     Job::new(Layout::Shm).pair(both, both);
 }
+
+#[test]
+fn a_message_that_exceeds_the_budget_holds_up_no_other_sender() {
+    const COUNT: usize = BUDGET / 3 / PIECE;
+    tight(Job::new(Layout::Shm)).run(3, &[], |mut ep| {
+        let poll =
+            |ep: &mut Endpoint| ep.progress().map(|_| std::thread::sleep(Duration::from_millis(1)));
+        match ep.rank() {
+            Rank(0) => {
+                ep.probe(Rank(1), OTHER)?;
+                (0..200).try_for_each(|_| poll(&mut ep))?;
+                cue::give("one is closing");
+                let start = std::time::Instant::now();
+                while !cue::is_given("all are sent") {
+                    poll(&mut ep)?;
+                    let held = ep.snapshot()?.unexpected_bytes;
+                    assert!(
+                        start.elapsed() < Duration::from_secs(10),
+                        "rank 2 waits, with {held} bytes held"
+                    );
+                }
+                expect(&mut ep, Rank(1), OTHER, 0, LARGE)?;
+                (0..COUNT).try_for_each(|nth| expect(&mut ep, Rank(2), DATA, nth, PIECE))?;
+            }
+            Rank(1) => post(&mut ep, Rank(0), OTHER, payload(0, LARGE)),
+            _ => {
+                cue::take("one is closing");
+                (0..COUNT).try_for_each(|nth| ep.send(Rank(0), DATA, &payload(nth, PIECE)))?;
+                cue::give("all are sent");
+            }
+        }
+        ep.close()
+    });
+}

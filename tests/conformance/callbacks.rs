@@ -127,3 +127,36 @@ fn a_handler_s_panic_frees_the_blocked_call_s_buffer_and_loses_no_later_message(
         },
     );
 }
+
+/// Panics at each event, as one that prints does once its pipe is closed.
+struct Panicking;
+
+impl tracing::Subscriber for Panicking {
+    fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+        true
+    }
+    fn event(&self, _: &tracing::Event<'_>) {
+        panic!("on purpose")
+    }
+    fn new_span(&self, _: &tracing::span::Attributes<'_>) -> tracing::Id {
+        tracing::Id::from_u64(1)
+    }
+    fn record(&self, _: &tracing::Id, _: &tracing::span::Record<'_>) {}
+    fn record_follows_from(&self, _: &tracing::Id, _: &tracing::Id) {}
+    fn enter(&self, _: &tracing::Id) {}
+    fn exit(&self, _: &tracing::Id) {}
+}
+
+#[test]
+fn a_subscriber_that_panics_does_not_unwind_through_a_receive() {
+    Job::new(Layout::Shm).run(2, &[], |mut ep| {
+        if ep.rank() == Rank(1) {
+            return ep.close().map(|()| cue::give("closed"));
+        }
+        cue::take("closed");
+        let receive = || ep.recv(Rank(1), DATA, &mut [0u8; 8]);
+        let outcome = tracing::subscriber::with_default(Panicking, receive);
+        assert_fails!(outcome, Error::PeerClosed { .. });
+        Ok(())
+    });
+}

@@ -107,3 +107,21 @@ fn a_wait_for_any_does_not_walk_its_requests_when_others_finish() {
         },
     );
 }
+
+#[test]
+fn flushes_and_cancels_by_source_do_not_walk_the_receives_of_other_groups() {
+    alone(|ep| {
+        let group = ep.duplicate(&ep.world())?;
+        let _others: Vec<_> =
+            (0..MANY).map(|tag| ep.start_recv(group.at(Rank(0)), Tag(tag), vec![0u8])).collect();
+        for nth in 0..MANY {
+            let (source, tags) = shapes(nth)[nth as usize % 4];
+            let _own = ep.start_recv(source, tags, vec![0u8]);
+            let is_covered = nth.is_multiple_of(2);
+            assert_eq!(ep.cancel_receives(Rank(0), Tags::ANY), Ok(is_covered.into()));
+            assert_eq!(ep.cancel_receives(Source::Any, Tags::ANY), Ok((!is_covered).into()));
+            ep.flush()?;
+        }
+        Ok(())
+    });
+}

@@ -80,3 +80,28 @@ fn a_peek_copies_the_start_and_leaves_the_message_queued(job: Job) {
         peek_at_each,
     );
 }
+
+/// The message is longer than the sender's first credit, so the budget fetches it.
+#[apply(on_each_transport)]
+fn a_peek_sees_a_message_that_the_budget_is_fetching(job: Job) {
+    const LEN: usize = 40 * KIB;
+    job.set("NEARWIRE_UNEXPECTED_BUDGET", (200 * KIB).to_string()).pair(
+        |ep, to| {
+            let mut request = ep.start_send(to, DATA, payload(0, LEN));
+            cue::take("it is requested");
+            (0..50).try_for_each(|_| ep.progress().map(drop))?;
+            cue::give("it is streamed");
+            while !cue::is_given("peeking") {}
+            std::thread::sleep(Duration::from_millis(2));
+            ep.wait(&mut request).map(drop)
+        },
+        |ep, from| {
+            ep.probe(from, DATA)?;
+            cue::give("it is requested");
+            cue::take("it is streamed");
+            cue::give("peeking");
+            ep.peek(from, DATA, &mut [0u8; 8])?;
+            expect(ep, from, DATA, 0, LEN)
+        },
+    );
+}

@@ -1,6 +1,10 @@
 //! An endpoint that moves between threads, and one that several share.
 
-use std::thread;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::thread::{self, sleep};
+
+use nearwire::View;
 
 use crate::prelude::*;
 
@@ -147,4 +151,83 @@ fn a_blocked_thread_takes_over_the_polling_from_one_that_leaves(job: Job) {
             on_threads(ep, 4, |ep, thread| ep.recv(from, Tag(thread as u64), &mut 0u8)).map(drop)
         },
     );
+}
+
+#[test]
+fn threads_that_try_to_claim_lose_no_message() {
+    const COUNT: usize = 300_000;
+    Job::new(Layout::Shm).all(1, |ep| {
+        let claimed = &AtomicUsize::new(0);
+        thread::scope(|threads| {
+            for mut ep in [(); 3].map(|()| ep.share().unwrap()) {
+                threads.spawn(move || {
+                    let take = |ep: &mut Endpoint| {
+                        let claim = ep.try_claim(Rank(0), DATA).unwrap()?;
+                        ep.recv(&claim, Tags::ANY, &mut 0u8).unwrap();
+                        Some(claimed.fetch_add(1, Relaxed))
+                    };
+                    for _ in 0..COUNT {
+                        ep.send(Rank(0), DATA, &0u8).unwrap();
+                        while take(&mut ep).is_some() {}
+                    }
+                });
+            }
+        });
+        while ep.try_probe(Rank(0), DATA)?.is_some() {
+            ep.recv(Rank(0), DATA, &mut 0u8)?;
+            claimed.fetch_add(1, Relaxed);
+        }
+        assert_eq!(claimed.load(Relaxed), 3 * COUNT);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_callback_that_blocks_holds_up_no_other_thread() {
+    Job::new(Layout::Shm).pair(
+        |ep, to| {
+            cue::take("both wait");
+            ep.send(to, DATA, b"")?;
+            cue::take("the handler runs");
+            ep.send(to, OTHER, b"")?;
+            signal(ep, to)
+        },
+        |ep, from| {
+            let (done, is_done) = mpsc::channel();
+            ep.subscribe(from, DATA, move |_, _: Result<View<u8>>| {
+                cue::give("the handler runs");
+                is_done
+                    .recv_timeout(Duration::from_secs(10))
+                    .expect("the other thread's receive has ended");
+            })?;
+            let mut other = ep.share()?;
+            let second = thread::spawn(move || {
+                sleep(3 * MOMENT);
+                thread::spawn(|| (sleep(3 * MOMENT), cue::give("both wait")));
+                other.recv_vec::<u8>(from, OTHER).map(|_| done.send(()))
+            });
+            hear(ep, from)?;
+            second.join().unwrap()?.unwrap();
+            ep.cancel_receives(from, DATA).map(drop)
+        },
+    );
+}
+
+#[test]
+fn timed_waits_on_a_shared_handle_leave_nothing_behind() {
+    Job::new(Layout::Shm).all(1, |ep| {
+        let mut other = ep.share()?;
+        let poller = thread::spawn(move || hear(&mut other, Rank(0)));
+        sleep(MOMENT);
+        let requests: Vec<_> = (0..100).map(|_| ep.start_recv_vec::<u8>(Rank(0), DATA)).collect();
+        let mut wait = |_| ep.wait_any(&requests, Some(Duration::from_millis(1))).map(drop);
+        (0..10).try_for_each(&mut wait)?;
+        let before = usage::heap();
+        (0..1000).try_for_each(&mut wait)?;
+        let grown = usage::heap().saturating_sub(before);
+        signal(ep, Rank(0))?;
+        poller.join().unwrap()?;
+        assert!(grown < 64 * KIB, "the heap has grown by {grown} bytes");
+        Ok(())
+    });
 }

@@ -16,3 +16,5 @@ pub(super) use unexpected::Unexpected;
 
 /// How many entries are tried in order before an index is used.
 const SHALLOW: usize = 4;
+/// The most indexes that a queue makes on demand. Past this, the oldest makes way.
+const MAX_SHAPES: usize = 8;

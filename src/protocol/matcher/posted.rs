@@ -3,11 +3,11 @@
 //! A receive starts in a list, and moves into the index when a search has to pass it. So all those
 //! in the index are older than any in the list.
 
-use super::SHALLOW;
 use super::index::Index;
 use super::list::{Links, List, Table};
+use super::{MAX_SHAPES, SHALLOW};
 use crate::envelope::{Context, Envelope, Pattern, Rank, Shape, Tag};
-use crate::protocol::operation::{OpId, Operation};
+use crate::protocol::operation::{OpId, Operation, State};
 
 type Operations = [Operation];
 
@@ -15,6 +15,21 @@ impl Table for Operations {
     #[inline(always)]
     fn links(&mut self, slot: u32) -> Option<&mut Links> {
         self.get_mut(slot as usize).map(|op| &mut op.links)
+    }
+}
+
+/// The indexed receives that a pattern of this shape could cover, by the one pattern that does.
+struct Cover {
+    shape: Shape,
+    index: Index,
+}
+
+impl Cover {
+    fn insert(&mut self, ops: &Operations, slot: u32) {
+        if self.shape.is_within(ops[slot as usize].pattern.shape()) {
+            let key_of = |slot: u32| self.shape.around(&ops[slot as usize].pattern.example());
+            self.index.insert(slot, key_of);
+        }
     }
 }
 
@@ -27,6 +42,8 @@ pub(crate) struct Posted {
     /// By slot: the order in which receives were indexed, which decides between two shapes.
     ages: Vec<u64>,
     next_age: u64,
+    /// One for each shape of pattern that receives have been cancelled by.
+    covers: Vec<Cover>,
 }
 
 impl Posted {
@@ -77,15 +94,22 @@ impl Posted {
         self.search(ops, context, tag, source)
     }
 
-    /// The receives whose pattern is `pattern`, unless it also covers patterns of another shape.
-    pub fn equal_to(&mut self, ops: &Operations, pattern: &Pattern) -> Option<Vec<OpId>> {
+    /// The receives that ask for nothing outside `pattern`.
+    pub fn covered_by(&mut self, ops: &Operations, pattern: &Pattern) -> Vec<OpId> {
         self.index_all(ops);
-        let own = pattern.shape();
-        if self.shapes.iter().any(|&(shape, _)| shape != own && own.is_within(shape)) {
-            return None;
-        }
-        let candidates = self.index.candidates(pattern).map(|slot| &ops[slot as usize]);
-        Some(candidates.filter(|op| op.pattern == *pattern).map(|op| op.id).collect())
+        let shape = pattern.shape();
+        let nth = self.covers.iter().position(|it| it.shape == shape).unwrap_or_else(|| {
+            if self.covers.len() == MAX_SHAPES {
+                self.covers.remove(0);
+            }
+            let mut cover = Cover { shape, index: Index::default() };
+            let posted = ops.iter().filter(|op| op.state == State::Posted);
+            posted.for_each(|op| cover.insert(ops, op.id.slot()));
+            self.covers.push(cover);
+            self.covers.len() - 1
+        });
+        let candidates = self.covers[nth].index.candidates(pattern).map(|slot| &ops[slot as usize]);
+        candidates.filter(|op| pattern.covers(&op.pattern)).map(|op| op.id).collect()
     }
 
     pub fn trim(&mut self) {
@@ -110,6 +134,7 @@ impl Posted {
         let mut slot = std::mem::take(&mut self.recent).head;
         while let Some(op) = ops.get(slot as usize) {
             self.index.insert(slot, |slot| ops[slot as usize].pattern);
+            self.covers.iter_mut().for_each(|cover| cover.insert(ops, slot));
             match self.shapes.iter_mut().find(|(shape, _)| *shape == op.pattern.shape()) {
                 Some((_, count)) => *count += 1,
                 None => self.shapes.push((op.pattern.shape(), 1)),
@@ -126,6 +151,7 @@ impl Posted {
     #[inline(never)]
     fn remove_indexed(&mut self, op: &Operation) -> bool {
         let indexed = self.index.remove(op.id.slot());
+        self.covers.iter_mut().for_each(|cover| _ = cover.index.remove(op.id.slot()));
         if indexed && let Some(nth) = self.shapes.iter().position(|it| it.0 == op.pattern.shape()) {
             self.shapes[nth].1 -= 1;
             if self.shapes[nth].1 == 0 {

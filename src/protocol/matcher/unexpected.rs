@@ -5,15 +5,12 @@
 
 use slab::Slab;
 
-use super::SHALLOW;
 use super::index::Index;
 use super::list::{Links, List, NIL, Table};
+use super::{MAX_SHAPES, SHALLOW};
 use crate::envelope::{Context, Pattern, Rank, Shape, Tags};
 use crate::protocol::is_oversized;
 use crate::protocol::message::Message;
-
-/// The most indexes. Past this, the oldest makes way.
-const MAX_SHAPES: usize = 8;
 
 impl Table for Slab<Message> {
     #[inline(always)]

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -53,7 +54,9 @@ impl Roster {
         Ok(match self.addresses.entry(peer) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let bytes = self.bootstrap.get(peer, &self.address_key);
+                // The bootstrap may be the program's own, and must not unwind through the engine.
+                let get = AssertUnwindSafe(|| self.bootstrap.get(peer, &self.address_key));
+                let bytes = catch_unwind(get).map_err(|_| "the bootstrap has panicked")?;
                 unknown.insert(EndpointAddress::decode(&bytes.map_err(|error| error.to_string())?)?)
             }
         })

@@ -91,6 +91,7 @@ impl Shm {
                 hot.push(peer);
             }
         });
+        self.note_hot_rings();
         departure
     }
 
@@ -125,5 +126,6 @@ impl Shm {
             }
             it.hot
         });
+        self.note_hot_rings();
     }
 }

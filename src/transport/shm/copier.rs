@@ -25,11 +25,6 @@ pub(super) struct Copier {
 }
 
 impl Copier {
-    /// Whether writes go past the caches. Each then ends in a slow fence, so few and long are best.
-    pub fn is_distant(&self) -> bool {
-        self.past_caches
-    }
-
     /// As [`Part::copy_to`].
     #[inline(always)]
     pub fn copy(&mut self, from: Part<'_>, out: &mut [u8]) {
@@ -130,7 +125,7 @@ mod tests {
         let mut copier = Copier::default();
         let ways = [true, true, false, true, true, true, false].map(|verdict| {
             copier.judge(verdict);
-            copier.is_distant()
+            copier.past_caches
         });
         assert_eq!(ways, [false, false, false, false, false, true, true]);
     }

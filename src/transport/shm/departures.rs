@@ -94,6 +94,7 @@ impl Shm {
             let it = neighbour(&mut self.neighbours, peer);
             (it.gone, it.hot, it.reader, it.writer) = (true, false, None, None);
             self.hot.retain(|&other| other != peer);
+            self.note_hot_rings();
             events.departed(peer, self.job.host.clone(), how);
             any = true;
         }

@@ -32,13 +32,14 @@ use prefetch::Prefetcher;
 const FRAMES_PER_POLL: usize = 64;
 /// Room in each ring that only control frames may use.
 const CONTROL_ROOM: usize = 1024;
-const MIN_FRAGMENT: usize = 4096;
-/// The shortest fragment that is worth a fence of its own, when it is written past the caches.
-const MIN_DISTANT_FRAGMENT: usize = 16 << 10;
+/// Shorter fragments cost more than it saves for both sides to copy at once.
+const MIN_FRAGMENT: usize = 16 << 10;
 const MAX_FRAGMENT: usize = 32 << 10;
 /// Polling this many idle rings costs less than cooling them.
 const FEW_RINGS: usize = 4;
 const POLLS_PER_COOLING: u32 = 4096;
+/// A rank that no job has.
+const NOBODY: Rank = Rank(u32::MAX);
 
 /// Another rank of this node.
 struct Neighbour {
@@ -61,6 +62,8 @@ pub(crate) struct Shm {
     /// Indexed by rank.
     neighbours: Vec<Option<Box<Neighbour>>>,
     hot: Vec<Rank>,
+    /// The one rank in `hot`, or else [`NOBODY`]. It spares an idle poll a look at the list.
+    only_hot: Rank,
     /// The neighbours with a refused frame.
     blocked: Vec<Rank>,
     doorbell: Doorbell,
@@ -97,6 +100,7 @@ impl Shm {
         Ok(Self {
             neighbours,
             hot: Vec::new(),
+            only_hot: NOBODY,
             blocked: Vec::new(),
             doorbell: node.doorbell(node.local_rank),
             alarm: alarm
@@ -126,8 +130,8 @@ impl Shm {
     }
 
     #[inline]
-    pub fn is_quiet(&self) -> bool {
-        self.hot.is_empty()
+    pub fn has_hot_rings(&self) -> bool {
+        !self.hot.is_empty()
     }
 
     #[inline(always)]
@@ -135,10 +139,16 @@ impl Shm {
         self.neighbours.get(peer.index())?.as_deref()
     }
 
-    /// The ring to wait on for a message from any rank, if there is only one to poll.
+    /// Whose ring to wait on for a message from any rank. Unless there is just one to poll, this is
+    /// no rank of the job.
     #[inline(always)]
-    pub fn only_hot_ring(&self) -> Option<Rank> {
-        if let [only] = self.hot[..] { Some(only) } else { None }
+    pub fn only_hot_ring(&self) -> Rank {
+        self.only_hot
+    }
+
+    /// Follows every change to `hot`.
+    fn note_hot_rings(&mut self) {
+        self.only_hot = if let [only] = self.hot[..] { only } else { NOBODY };
     }
 
     #[inline(always)]
@@ -200,10 +210,8 @@ impl Transport for Shm {
         true
     }
 
-    fn fragment(&self, peer: Rank, len: usize) -> usize {
-        let distant = self.get(peer).is_some_and(|it| it.copier.is_distant());
-        let least = if distant { MIN_DISTANT_FRAGMENT } else { MIN_FRAGMENT };
-        (len / 4).next_multiple_of(LINE).max(least)
+    fn fragment(&self, _: Rank, len: usize) -> usize {
+        (len / 4).next_multiple_of(LINE).max(MIN_FRAGMENT)
     }
 
     fn in_flight(&self, _: Rank) -> u64 {
@@ -273,9 +281,9 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn is_idle(&mut self) -> bool {
-        let has_input = match self.hot[..] {
-            [only] => self.has_input(only),
-            ref all => all.len() > FEW_RINGS || all.iter().any(|&peer| self.has_input(peer)),
+        let has_input = match self.get(self.only_hot).and_then(|it| it.reader.as_ref()) {
+            Some(only) => !only.is_idle(),
+            None => self.hot.len() > FEW_RINGS || self.hot.iter().any(|&it| self.has_input(it)),
         };
         !(has_input || self.doorbell.has_rung())
     }
