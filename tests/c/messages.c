@@ -90,6 +90,27 @@ static void waits_take_any_request_or_all(void) {
     CHECK(!memcmp(got, sent, sizeof got) && statuses[2].tag == 2);
 }
 
+static void after_a_flush_every_send_has_finished(void) {
+    uint8_t *bytes[COUNT(LENGTHS)];
+    nw_request requests[COUNT(LENGTHS)];
+    for (size_t nth = 0; nth < COUNT(LENGTHS); nth++) {
+        size_t len = LENGTHS[nth];
+        bytes[nth] = patterned(len, rank);
+        if (rank == 0) {
+            OK(nw_start_send(ep, to(1), bytes[nth], len, 0, NULL, &requests[nth]));
+        } else {
+            OK(nw_recv(ep, from(1), bytes[nth], len, NULL));
+            CHECK(has_pattern(bytes[nth], len, 0));
+        }
+    }
+    OK(nw_flush(ep));
+    for (size_t nth = COUNT(LENGTHS); nth-- > 0;) {
+        memset(bytes[nth], 0, LENGTHS[nth]);
+        if (rank == 0) OK(nw_wait(ep, &requests[nth], 0, NULL));
+        free(bytes[nth]);
+    }
+}
+
 static void completions_come_back_under_their_pointers(void) {
     enum { MANY = 1000 };
     static int sent[MANY], got[MANY];
@@ -286,6 +307,15 @@ static void a_dead_peer_is_an_error_and_a_wildcard_goes_on(void) {
     CHECK(status.source == 1 && count == 1 && failed[0] == 1);
 }
 
+// The sends that failed earlier have said so themselves, and are not counted again.
+static void a_close_names_the_failed_send_that_nobody_waited_for(void) {
+    nw_request request;
+    OK(nw_start_send(ep, to(7), "abc", 3, 0, NULL, &request));
+    OK(nw_flush(ep));
+    EXPECT(NW_ERR_UNDELIVERED, nw_close(ep));
+    MESSAGE_HAS("1 sends were not delivered; 3 bytes to rank 1 with tag 7");
+}
+
 int main(int argc, char **argv) {
     uint32_t size;
     OK(nw_open(NULL, &ep));
@@ -299,6 +329,7 @@ int main(int argc, char **argv) {
         a_long_message_is_cut_and_its_length_given,
         contexts_and_ignored_bits_select_messages,
         waits_take_any_request_or_all,
+        after_a_flush_every_send_has_finished,
         completions_come_back_under_their_pointers,
         a_cancelled_receive_leaves_the_message,
         a_claimed_message_is_seen_by_its_claim_alone,
@@ -315,6 +346,6 @@ int main(int argc, char **argv) {
     }
     the_counters_name_the_transport(argv[1]);
     a_dead_peer_is_an_error_and_a_wildcard_goes_on();
-    OK(nw_close(ep));
+    a_close_names_the_failed_send_that_nobody_waited_for();
     puts("passed");
 }

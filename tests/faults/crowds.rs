@@ -6,9 +6,9 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::prelude::*;
 
-fn on_two_cpus(job: Job) -> Job {
+fn on_cpus(count: usize, job: Job) -> Job {
     let allowed = sched_getaffinity(None).unwrap();
-    let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).take(2);
+    let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).take(count);
     job.under(&["taskset", "-c", &cpus.map(|cpu| cpu.to_string()).collect::<Vec<_>>().join(",")])
 }
 
@@ -41,13 +41,41 @@ fn gives_way_and_idles(ep: &mut Endpoint) -> Result<()> {
 
 #[test]
 fn waits_give_way_and_idle_ranks_use_under_1_percent_of_a_cpu() {
-    on_two_cpus(Job::new(Layout::Shm)).all(64, gives_way_and_idles);
+    on_cpus(2, Job::new(Layout::Shm)).all(64, gives_way_and_idles);
 }
 
 #[test]
 #[ignore = "loads libfabric 64 times"]
 fn waits_give_way_and_idle_ranks_use_under_1_percent_of_a_cpu_with_the_fabric_too() {
-    on_two_cpus(Job::new(Layout::Mixed)).all(64, gives_way_and_idles);
+    on_cpus(2, Job::new(Layout::Mixed)).all(64, gives_way_and_idles);
+}
+
+/// On one CPU, a rank that polled without giving way would keep the token's holder from running
+/// for a whole time slice, which is many thousands of polls.
+#[test]
+fn ranks_that_poll_give_way_to_each_other() {
+    on_cpus(1, Job::new(Layout::Shm)).all(6, |ep| {
+        let (me, size) = (ep.rank().0, ep.size());
+        let (to, from) = (Rank((me + 1) % size), Rank((me + size - 1) % size));
+        let mut polls_in_lap = [0; 41];
+        for polls in &mut polls_in_lap {
+            if me == 0 {
+                signal(ep, to)?;
+            }
+            while ep.try_probe(from, Tags::ANY)?.is_none() {
+                *polls += 1;
+            }
+            hear(ep, from)?;
+            if me != 0 {
+                signal(ep, to)?;
+            }
+        }
+        polls_in_lap.sort_unstable();
+        let median = polls_in_lap[polls_in_lap.len() / 2];
+        println!("rank {me} polled {median} times in the median lap");
+        assert!(median < 500, "{polls_in_lap:?}");
+        Ok(())
+    });
 }
 
 /// The most shared memory that a node of `ranks` has for each, by docs/guarantees.md.
