@@ -1,6 +1,7 @@
 //! Eight ranks on two nodes exchange numbered messages of all lengths and kinds, while they are
 //! stopped, resumed and killed at random. Between survivors, nothing may be lost, repeated,
-//! reordered or changed, and nothing may hang.
+//! reordered or changed, and nothing may hang. Some requests are dropped, some batches are floods,
+//! and two ranks exit straight after their last sends.
 //!
 //! By default the runs are brief. `scripts/soak` makes them long, through these variables:
 //! `NW_TEST_SEED`, `NW_TEST_KILLS` and `NW_TEST_MESSAGES`.
@@ -38,6 +39,8 @@ fn survivors_lose_nothing_while_ranks_are_stopped_and_killed() {
 /// Returns how many ranks it killed.
 fn job_with_kills(seed: u64) -> u64 {
     let job = Job::new(Layout::Mixed).keep_going().set(SEED, seed.to_string());
+    // A flood overruns the smaller budget, and then ranks that flood each other make it give way.
+    let job = if seed % 2 == 1 { job.set("NEARWIRE_UNEXPECTED_BUDGET", "1MiB") } else { job };
     let running = job.start(RANKS, || {
         let ep = Endpoint::from_env()?;
         Victim::report(ep.rank());
