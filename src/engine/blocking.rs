@@ -220,11 +220,14 @@ impl Handle {
 
     #[cold]
     fn wait_for_block(&mut self, needed: usize, wait: bool) -> Result<Block> {
-        let lent = self.wait_until(
+        self.with(|engine| engine.protocol.set_wanting_loan(true))?;
+        let guard = WantingLoan(self);
+        let lent = guard.0.wait_until(
             Wait::new("for room in its loan pool", (!wait).then_some(Duration::ZERO)),
             |engine| engine.lend(needed).transpose(),
             |engine| !engine.wire.shm.pools.has_borrowers(),
         );
+        drop(guard);
         match lent {
             Ok(Some(block)) => block,
             Ok(None) | Err(Error::Deadlock(_)) => Err(Error::PoolExhausted {
@@ -253,5 +256,14 @@ struct Abandon<'a> {
 impl Drop for Abandon<'_> {
     fn drop(&mut self) {
         let _ = self.handle.with(|engine| engine.abandon(&[self.id], false));
+    }
+}
+
+/// Tells the protocol when a wait for a loan is over, even after a callback's panic.
+struct WantingLoan<'a>(&'a mut Handle);
+
+impl Drop for WantingLoan<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.with(|engine| engine.protocol.set_wanting_loan(false));
     }
 }

@@ -3,6 +3,7 @@
 //! Polls count down to a look at the coarse clock, which needs no system call. Only when that has
 //! moved is the precise clock read.
 
+use std::mem::take;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
@@ -19,8 +20,11 @@ pub(super) const ABSENCE: Duration = Duration::from_micros(300);
 const POLLS_PER_LOOK: i32 = 64;
 /// A call that does not wait counts as this many, since the next may be a long time coming.
 const POLLS_PER_CALL: i32 = 8;
-/// With this many fruitless looks in one tick, a program does nothing but poll, and so is waiting.
-const SPINNING_LOOKS: u32 = 1000;
+/// A program with less time than this between its fruitless looks does nothing but poll.
+const SPINNING_LOOK: Duration = Duration::from_micros(80);
+/// A rank that does more than wait may be about to receive. Only after this many ticks in which
+/// nothing has finished is it taken to be stalled all the same.
+const PATIENT_TICKS: u64 = 20;
 
 pub(super) struct Clock {
     countdown: i32,
@@ -31,6 +35,10 @@ pub(super) struct Clock {
     pub should_yield: bool,
     /// How many looks since the last tick have followed such calls.
     fruitless_looks: u32,
+    /// How long those calls have left the CPU to others.
+    pub yielded: Duration,
+    /// Whether the only thread has slept in a wait since the last tick, which reports its own stall.
+    pub slept: bool,
     coarse_time: Timespec,
     next_tick: Instant,
     next_read: Instant,
@@ -49,6 +57,8 @@ impl Clock {
             moved: false,
             should_yield: false,
             fruitless_looks: 0,
+            yielded: Duration::ZERO,
+            slept: false,
             coarse_time: clock_gettime(ClockId::MonotonicCoarse),
             next_tick: Instant::now(),
             next_read: Instant::now(),
@@ -80,16 +90,27 @@ impl Clock {
         self.probed[source.map_or(0, |rank| rank.index() + 1)] = true;
     }
 
-    /// For how many ticks no operation has finished.
-    pub fn idle_ticks(&self) -> u64 {
-        self.ticks - self.last_activity.0
+    /// Whether nothing has finished for so long that the rank counts as stalled, whatever it does.
+    pub fn is_long_idle(&self) -> bool {
+        self.ticks - self.last_activity.0 >= PATIENT_TICKS
+    }
+
+    /// Starts a tick, and returns whether the program has been polling in vain.
+    fn count_tick(&mut self, activity: u64) -> bool {
+        self.ticks += 1;
+        let is_idle = activity == self.last_activity.1;
+        if !is_idle {
+            self.last_activity = (self.ticks, activity);
+        }
+        let polling = SPINNING_LOOK * take(&mut self.fruitless_looks) + take(&mut self.yielded);
+        !take(&mut self.slept) && (is_idle && polling >= TICK * 4 / 5 || self.is_long_idle())
     }
 
     fn take_probed(&mut self) -> Vec<Option<Rank>> {
         let sources = [None].into_iter().chain((0..).map(|rank| Some(Rank(rank))));
         sources
             .zip(&mut self.probed)
-            .filter_map(|(source, it)| std::mem::take(it).then_some(source))
+            .filter_map(|(source, it)| take(it).then_some(source))
             .collect()
     }
 }
@@ -129,7 +150,7 @@ impl Engine {
 
     #[inline(never)]
     fn look_between_calls(&mut self) -> bool {
-        if !std::mem::take(&mut self.clock.moved) {
+        if !take(&mut self.clock.moved) {
             self.clock.should_yield = self.competition.crowded;
             self.clock.fruitless_looks += 1;
         }
@@ -178,13 +199,7 @@ impl Engine {
         self.adopt_orphans();
         let (probed, before) =
             (self.clock.take_probed(), (self.protocol.finished(), self.protocol.failures().len()));
-        self.clock.ticks += 1;
-        if before.0 != self.clock.last_activity.1 {
-            self.clock.last_activity = (self.clock.ticks, before.0);
-        }
-        let spinning = std::mem::take(&mut self.clock.fruitless_looks) >= SPINNING_LOOKS;
-        if spinning
-            && self.clock.idle_ticks() > 0
+        if self.clock.count_tick(self.protocol.activity())
             && self.protocol.suspects_deadlock()
             && self.is_stalled(1)
         {

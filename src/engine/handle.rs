@@ -138,9 +138,16 @@ impl Handle {
             )
         })?;
         if should_yield {
-            std::thread::yield_now();
+            self.yield_between_polls()?;
         }
         Ok((found, is_due && self.run_callbacks()?))
+    }
+
+    #[cold]
+    fn yield_between_polls(&mut self) -> Result<()> {
+        let before = std::time::Instant::now();
+        std::thread::yield_now();
+        self.with(|engine| engine.clock.yielded += before.elapsed())
     }
 
     /// Another handle to the same engine.

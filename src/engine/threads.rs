@@ -23,9 +23,6 @@ use crate::{Error, Result};
 const STANDBY: Duration = Duration::from_micros(200);
 /// How long any other thread parks at a time.
 const LONGEST_PARK: Duration = Duration::from_secs(1);
-/// A thread outside the library may be about to receive. Only after this many ticks in which
-/// nothing has finished is the rank taken to be stalled all the same.
-const PATIENT_TICKS: u64 = 50;
 
 /// What other threads tell the engine without its lock. The atomics are only hints to take a lock,
 /// which orders the rest.
@@ -218,6 +215,6 @@ impl Engine {
     pub(super) fn is_stalled(&self, spinning: usize) -> bool {
         let Threads { other_handles, ref waiters, .. } = self.threads;
         let all_wait = other_handles == 0 || waiters.len() + spinning > other_handles;
-        !self.callbacks.is_running() && (all_wait || self.clock.idle_ticks() >= PATIENT_TICKS)
+        !self.callbacks.is_running() && (all_wait || self.clock.is_long_idle())
     }
 }

@@ -220,6 +220,7 @@ impl State<'_> {
                 format!("only this rank is left to end its own wait {what}").into(),
             ));
         }
+        engine.clock.slept = !engine.threads.has_company();
         if engine.protocol.suspects_deadlock() && engine.is_stalled(0) {
             let all = engine.threads.has_company().then(|| engine.protocol.pending());
             let anyone = if self.ops.is_empty() { &[None][..] } else { &[] };

@@ -49,6 +49,7 @@ impl Protocol {
     #[cold]
     pub(super) fn fail(&mut self, id: OpId, error: Error) {
         self.unpost(id);
+        self.detector.fruitless += u64::from(matches!(error, Error::Cancelled));
         self.ops.extra_mut(id).error = Some(error);
         self.finish(id);
     }

@@ -217,7 +217,6 @@ impl Protocol {
             self.peers[rank.index()].starved.pop_front();
         }
         if had_any {
-            super::trim(&mut self.peers[rank.index()].starved);
             let place = self.budget.waiting.iter().position(|&other| other == rank);
             place.and_then(|place| self.budget.waiting.remove(place));
         }
@@ -274,6 +273,23 @@ impl Protocol {
         self.widen(rank, step);
         self.feed(rank, 0);
         self.send_credit(rank);
+    }
+
+    /// Copies `from`'s queued loans, whatever the budget, so that they return to its pool.
+    pub(super) fn on_pool_full(&mut self, from: Rank) {
+        let theirs = self.unexpected.iter().filter(|(_, it)| it.envelope.source == from);
+        for slot in theirs.map(|(slot, _)| slot).collect::<Vec<_>>() {
+            let Message { len, body, .. } = &mut self.unexpected[slot];
+            if let Body::Lent(block) = body
+                && let Some(mut copy) = self.spares.take(*len)
+                && block.read(*len, |_, bytes| copy.extend_from_slice(bytes)).is_ok()
+            {
+                *body = Body::Copied(copy);
+                let peer = &mut self.peers[from.index()];
+                (peer.window, peer.held) = (peer.window + cost(*len), peer.held + cost(*len));
+                self.budget.free -= cost(*len) as i64;
+            }
+        }
     }
 
     fn reclaim(&mut self) {

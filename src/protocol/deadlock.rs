@@ -7,6 +7,9 @@
 //! give the same sum, none of them moved in between, and none will until the budget gives way.
 //!
 //! A flood with no such cycle brings no token home, and stays within the budget.
+//!
+//! A rank that waits for room in its loan pool sends out tokens too. If they prove a deadlock, its
+//! peers copy the loans that they have queued, which returns them.
 
 use std::collections::BTreeMap;
 
@@ -50,6 +53,10 @@ pub(super) struct Detector {
     held: BTreeMap<Rank, Token>,
     /// How many tokens have come here.
     pub arrivals: u64,
+    /// How many of the finished operations were probes or were cancelled, as in a loop that polls.
+    pub fruitless: u64,
+    /// How many threads wait for room in this rank's loan pool.
+    wanting_loans: usize,
     serial: u64,
     /// This rank's activity at its last launch, the tick of the next, and the interval before it.
     launched: Option<(u64, u64, u64)>,
@@ -58,7 +65,25 @@ pub(super) struct Detector {
 impl Protocol {
     /// Whether [`on_stall`](Self::on_stall) has anything to do.
     pub fn suspects_deadlock(&self) -> bool {
-        !(self.budget.waiting.is_empty() && self.detector.held.is_empty())
+        self.is_short_of_room() || !self.detector.held.is_empty()
+    }
+
+    fn is_short_of_room(&self) -> bool {
+        !self.budget.waiting.is_empty() || self.detector.wanting_loans > 0
+    }
+
+    /// Notes that a thread has begun, or has ceased, to wait for room in the loan pool.
+    pub fn set_wanting_loan(&mut self, wanting: bool) {
+        if wanting {
+            self.detector.wanting_loans += 1;
+        } else {
+            self.detector.wanting_loans -= 1;
+        }
+    }
+
+    /// Changes whenever an operation finishes that may let the program go on.
+    pub fn activity(&self) -> u64 {
+        self.counts.finished.wrapping_sub(self.detector.fruitless)
     }
 
     /// Changes whenever a token arrives, which is no sign of progress.
@@ -107,9 +132,9 @@ impl Protocol {
     }
 
     fn launch_if_due(&mut self, tick: u64) {
-        let activity = self.counts.finished;
+        let activity = self.activity();
         let interval = match self.detector.launched {
-            _ if self.budget.waiting.is_empty() => return,
+            _ if !self.is_short_of_room() => return,
             Some((last, due, _)) if last == activity && tick < due => return,
             Some((last, _, interval)) if last == activity => (2 * interval).min(MAX_INTERVAL),
             _ => 1,
@@ -130,7 +155,7 @@ impl Protocol {
     /// Gives way if the token proves a deadlock. Returns whether it is ready for another lap instead.
     fn on_homecoming(&mut self, token: &mut Token) -> bool {
         let Lap { serial, activity, previous, .. } = token.lap;
-        if serial != self.detector.serial || self.budget.waiting.is_empty() {
+        if serial != self.detector.serial || !self.is_short_of_room() {
             return false;
         }
         if activity != previous {
@@ -144,6 +169,13 @@ impl Protocol {
                 self.detector.launched = None;
             }
         }
+        if self.detector.wanting_loans > 0 {
+            let local =
+                (0..).map(Rank).zip(self.peers.iter()).filter(|(_, peer)| peer.link.shares_memory);
+            for rank in local.map(|(rank, _)| rank).collect::<Vec<_>>() {
+                self.answer(rank, Header::PoolFull);
+            }
+        }
         false
     }
 
@@ -155,7 +187,7 @@ impl Protocol {
         awaited: Option<&[Rank]>,
     ) -> Option<()> {
         let (mut lap, mut route) = (token.lap, token.route.clone());
-        lap.activity = lap.activity.wrapping_add(self.counts.finished);
+        lap.activity = lap.activity.wrapping_add(self.activity());
         if !route.is_empty() {
             match awaited.filter(|ranks| route.len() + ranks.len() <= MAX_LISTED) {
                 Some(ranks) => {

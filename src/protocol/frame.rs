@@ -78,6 +78,8 @@ pub(crate) enum Header {
     Closing,
     /// Looks for a deadlock. The payload is the ranks to visit.
     Token(Lap),
+    /// The sender is deadlocked for want of room in its loan pool, and needs its queued loans back.
+    PoolFull,
 }
 
 mod kind {
@@ -98,6 +100,7 @@ mod kind {
     pub const RETURN: u64 = 15;
     pub const CLOSING: u64 = 16;
     pub const TOKEN: u64 = 17;
+    pub const POOL_FULL: u64 = 18;
 }
 
 impl Header {
@@ -139,6 +142,7 @@ impl Header {
             Self::Reclaim => plain(kind::RECLAIM, 0, 0),
             Self::Return(bytes) => plain(kind::RETURN, bytes, 0),
             Self::Closing => plain(kind::CLOSING, 0, 0),
+            Self::PoolFull => plain(kind::POOL_FULL, 0, 0),
             Self::Token(Lap { origin, serial, visited, activity, previous }) => {
                 [kind::TOKEN, origin.0.into(), serial, visited as u64, activity, previous, 0]
             }
@@ -208,6 +212,7 @@ impl Header {
             kind::RECLAIM => Self::Reclaim,
             kind::RETURN => Self::Return(second),
             kind::CLOSING => Self::Closing,
+            kind::POOL_FULL => Self::PoolFull,
             _ => return None,
         };
         payload.is_empty().then_some((header, payload))

@@ -130,6 +130,7 @@ impl Protocol {
             Header::Reclaim => self.on_reclaim(from),
             Header::Return(bytes) => self.on_return(from, bytes)?,
             Header::Closing => self.on_closing(from),
+            Header::PoolFull => self.on_pool_full(from),
             Header::Token(lap) => self.on_token(lap, payload)?,
         }
         Ok(self.counts.served != served)

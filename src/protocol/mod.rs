@@ -23,6 +23,7 @@ mod message;
 mod operation;
 mod outbound;
 mod peer;
+mod peers;
 mod receive;
 mod rendezvous;
 mod report;
@@ -43,13 +44,13 @@ pub(crate) use send::Mode;
 use crate::envelope::Context;
 use crate::{Failure, Rank};
 use operation::Operations;
-use peer::Peer;
+use peers::Peers;
 
 pub(crate) struct Protocol {
     me: Rank,
     /// Messages shorter than this may go eagerly.
     eager_below: usize,
-    peers: Vec<Peer>,
+    peers: Peers,
     ops: Operations,
     /// Every unfinished send, and some that have finished.
     sends: VecDeque<OpId>,
@@ -104,12 +105,13 @@ impl Protocol {
     /// With an `eager_limit` of zero, every message is announced.
     pub fn new(me: Rank, size: u32, budget: u64, eager_limit: usize) -> Self {
         let budget = credit::Budget::new(budget, size);
+        let mut peers = peers::new(size, budget.allowance);
         // Sends to self are outside the budget.
-        let window = |rank| if Rank(rank) == me { u64::MAX } else { budget.allowance };
+        peers[me.index()].window = u64::MAX;
         Self {
             me,
             eager_below: if eager_limit == 0 { 0 } else { eager_limit.saturating_add(1) },
-            peers: (0..size).map(|rank| Peer { window: window(rank), ..Peer::default() }).collect(),
+            peers,
             ops: Operations::new(),
             sends: VecDeque::new(),
             posted: Default::default(),
@@ -141,8 +143,15 @@ impl Protocol {
         self.unexpected.trim();
         self.forget_finished_sends();
         trim(&mut self.sends);
+        peers::trim(&mut self.peers);
         trim(&mut self.chores);
         trim(&mut self.completed);
+        if is_oversized(self.readable.len(), self.readable.capacity()) {
+            self.readable.shrink_to_fit();
+        }
+        if is_oversized(self.subscriptions.len(), self.subscriptions.capacity()) {
+            self.subscriptions.shrink_to_fit();
+        }
     }
 
     /// Starts every counter that may wrap at `start`.
@@ -151,9 +160,16 @@ impl Protocol {
         self.ops.serial = start << 32;
         self.counts = completion::Counts { finished: start, served: start };
         self.claims = start;
-        for peer in &mut self.peers {
+        for index in 0..self.peers.len() {
+            let peer = &mut self.peers[index];
             (peer.frames_sent, peer.dequeued) = (start, start as u32);
         }
+    }
+
+    /// How much more heap the table of peers would take outside a unit test.
+    #[cfg(test)]
+    pub fn heap_saved(&self) -> usize {
+        self.peers.heap_saved()
     }
 
     /// Queues a control frame.

@@ -190,6 +190,8 @@ pub(super) struct Extra {
     pub missing: std::ops::Range<usize>,
     pub exposure: Option<Exposure>,
     pub remote_buffer: Option<RemoteBuffer>,
+    /// Its slot keeps the table from shrinking, and so is not handed to the next operation.
+    retire: bool,
 }
 
 impl Operation {
@@ -297,7 +299,15 @@ impl Operations {
         let op = &mut self.all[id.slot() as usize];
         op.links.next = std::mem::replace(&mut self.vacant, id.slot());
         (op.id, op.state) = (OpId::NONE, State::Vacant);
-        op.has_extra.then(|| std::mem::take(&mut self.extras[id.slot() as usize]))
+        op.has_extra.then(|| self.take_extra(id.slot() as usize))
+    }
+
+    /// For the slot that has just been vacated.
+    fn take_extra(&mut self, slot: usize) -> Extra {
+        if self.extras[slot].retire {
+            self.vacant = self.all[slot].links.next;
+        }
+        std::mem::take(&mut self.extras[slot])
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Operation> {
@@ -313,19 +323,28 @@ impl Operations {
         self.unfinished().filter(|op| chosen(op)).map(|op| op.id).collect()
     }
 
+    /// Drops the vacant slots at the end, and has new operations take the lowest slots.
     pub fn trim(&mut self) {
+        let slots = self.all.len();
+        let is_pinned =
+            self.all.last().and_then(|op| self.extra(op.id)).is_some_and(|it| it.retire);
+        if !super::is_oversized(0, slots) || is_pinned || self.iter().nth(slots / 16).is_some() {
+            return;
+        }
         let len =
             self.all.iter().rposition(|op| op.state != State::Vacant).map_or(0, |last| last + 1);
-        if super::is_oversized(len, self.all.len()) {
-            self.all.truncate(len);
-            self.all.shrink_to_fit();
-            self.extras.truncate(len);
-            self.extras.shrink_to_fit();
-            self.vacant = Links::NONE.next;
-            for (slot, op) in
-                self.all.iter_mut().enumerate().rev().filter(|it| it.1.state == State::Vacant)
-            {
+        self.all.truncate(len);
+        self.all.shrink_to_fit();
+        self.extras.truncate(len);
+        self.extras.shrink_to_fit();
+        self.vacant = Links::NONE.next;
+        for slot in (0..len).rev() {
+            let op = &mut self.all[slot];
+            if op.state == State::Vacant {
                 op.links.next = std::mem::replace(&mut self.vacant, slot as u32);
+            } else if slot > slots / 16 {
+                let id = op.id;
+                self.extra_mut(id).retire = true;
             }
         }
     }

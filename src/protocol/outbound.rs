@@ -46,7 +46,6 @@ impl Protocol {
             if peer.in_backlog {
                 nth += 1;
             } else {
-                peer.trim();
                 self.backlog.swap_remove(nth);
             }
         }

@@ -96,6 +96,10 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    pub fn new(window: u64) -> Self {
+        Self { window, ..Self::default() }
+    }
+
     #[inline(always)]
     pub fn error(&self) -> Option<&Error> {
         match &self.state {
@@ -130,11 +134,20 @@ impl Peer {
             && self.in_flight.is_empty())
     }
 
-    /// Gives back the memory of a flood that has passed.
-    pub fn trim(&mut self) {
-        super::trim(&mut self.queue);
-        super::trim(&mut self.control);
-        super::trim(&mut self.streams);
-        super::trim(&mut self.in_flight);
+    /// How many entries its queues have, and how many they have room for.
+    pub fn occupancy(&self) -> [(usize, usize); 5] {
+        fn of<T>(queue: &VecDeque<T>) -> (usize, usize) {
+            (queue.len(), queue.capacity())
+        }
+        let Self { queue, control, streams, in_flight, starved, .. } = self;
+        [of(queue), of(control), of(streams), of(in_flight), of(starved)]
+    }
+
+    pub fn shrink_queues(&mut self) {
+        self.queue.shrink_to_fit();
+        self.control.shrink_to_fit();
+        self.streams.shrink_to_fit();
+        self.in_flight.shrink_to_fit();
+        self.starved.shrink_to_fit();
     }
 }

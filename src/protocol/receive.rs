@@ -174,6 +174,7 @@ impl Protocol {
             return true;
         }
         self.record_match(id, &envelope, len);
+        self.detector.fruitless += u64::from(kind == Kind::Peek);
         match kind {
             Kind::Claim => {
                 let context = self.private_context();

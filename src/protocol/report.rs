@@ -133,7 +133,7 @@ impl Protocol {
         };
         let largest = cost(self.eager_below.saturating_sub(1).min(isize::MAX as usize));
         let free = self.budget.free.max(0) as u64;
-        for (rank, peer) in (0..).map(Rank).zip(&self.peers) {
+        for (rank, peer) in (0..).map(Rank).zip(self.peers.iter()) {
             let traffic = match route(rank) {
                 Some(TransportKind::Shm) => &mut snapshot.shm,
                 Some(TransportKind::Fabric) => &mut snapshot.fabric,

@@ -1,10 +1,20 @@
 //! The protocol with no real transport under it, for property tests and fuzzing.
 
+#[cfg(test)]
+mod budgets;
+#[cfg(test)]
+mod heap;
 pub mod hostile;
+#[cfg(test)]
+mod job;
+#[cfg(test)]
+mod plan;
 #[cfg(test)]
 mod programs;
 #[cfg(test)]
 mod reference;
+#[cfg(test)]
+mod scale;
 pub mod startup;
 mod wire;
 

@@ -161,8 +161,7 @@ impl Job {
             }
             Step::Deliver { from, frames } => (0..frames).for_each(|_| self.deliver(from, rank)),
             Step::Transmit(to) => {
-                let untransmitted = &mut it.wire.untransmitted[to.index()];
-                *untransmitted /= 2;
+                it.wire.lanes.entry(to).and_modify(|lane| lane.untransmitted /= 2);
             }
             Step::Place(nth) => self.place(rank, nth),
             Step::CancelReceive(_) | Step::CancelSend(_) => {}
@@ -210,7 +209,7 @@ impl Job {
 
     /// A message in fragments arrives with its first if it is expected, and else with its last.
     fn deliver(&mut self, from: Rank, to: Rank) {
-        let Some(frame) = self.processes[from.index()].wire.lanes[to.index()].pop_front() else {
+        let Some(frame) = self.processes[from.index()].wire.take_frame(to) else {
             return;
         };
         let it = &mut self.processes[to.index()];
@@ -243,14 +242,8 @@ impl Job {
             return;
         };
         let sender = &mut self.processes[target.peer.index()];
-        let mut offered =
-            sender.wire.placements.extract_if(.., |it| !it.incoming && it.key == target.key);
-        let Some(source) = offered.next() else { return };
-        drop(offered);
-        assert_eq!((source.peer, source.buffer.len()), (rank, target.buffer.len()));
-        // SAFETY: both buffers are lent to the transport until it reports them, just below.
-        unsafe { source.buffer.cast::<u8>().copy_to(target.buffer.cast(), source.buffer.len()) };
-        sender.protocol.placed(source.token, Ok(()));
+        let Some(token) = sender.wire.fill(rank, &target) else { return };
+        sender.protocol.placed(token, Ok(()));
         let receiver = &mut self.processes[rank.index()];
         receiver.wire.placements.retain(|it| it.token != target.token);
         receiver.protocol.placed(target.token, Ok(()));
@@ -260,7 +253,7 @@ impl Job {
         let is_busy = |it: &Process| {
             it.protocol.has_output()
                 || !it.wire.placements.is_empty()
-                || it.wire.lanes.iter().any(|lane| !lane.is_empty())
+                || it.wire.lanes.values().any(|lane| !lane.frames.is_empty())
         };
         for _ in 0..10_000 {
             for (rank, other) in (0..SIZE * SIZE).map(|pair| (Rank(pair / SIZE), Rank(pair % SIZE)))

@@ -1,6 +1,6 @@
 //! A transport that does nothing by itself: frames and placements wait until a test moves them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,11 +11,16 @@ pub struct Wire {
     link: Link,
     /// How many data frames a lane takes. One more may be a control frame.
     room: usize,
-    /// The frames on their way to each rank.
-    pub lanes: Vec<VecDeque<Vec<u8>>>,
-    /// How many of each lane's frames have not been reported as transmitted.
-    pub untransmitted: Vec<u64>,
+    /// One for each rank that has been connected to.
+    pub lanes: BTreeMap<Rank, Lane>,
     pub placements: Vec<Placement>,
+}
+
+#[derive(Default)]
+pub struct Lane {
+    pub frames: VecDeque<Vec<u8>>,
+    /// How many of the latest frames have not been reported as transmitted.
+    pub untransmitted: u64,
 }
 
 impl Wire {
@@ -28,19 +33,30 @@ impl Wire {
             shares_memory: false,
             place_from,
         };
-        let size = size as usize;
-        Self {
-            link,
-            room,
-            lanes: vec![VecDeque::new(); size],
-            untransmitted: vec![0; size],
-            placements: Vec::new(),
-        }
+        Self { link, room, lanes: BTreeMap::new(), placements: Vec::new() }
+    }
+
+    /// Takes the oldest frame that is on its way to `peer`.
+    #[cfg(test)]
+    pub fn take_frame(&mut self, peer: Rank) -> Option<Vec<u8>> {
+        self.lanes.get_mut(&peer)?.frames.pop_front()
+    }
+
+    /// Fills `target`, which `peer` has placed, if this side is ready. Returns this side's token.
+    #[cfg(test)]
+    pub fn fill(&mut self, peer: Rank, target: &Placement) -> Option<u64> {
+        let nth = self.placements.iter().position(|it| !it.incoming && it.key == target.key)?;
+        let source = self.placements.remove(nth);
+        assert_eq!((source.peer, source.buffer.len()), (peer, target.buffer.len()));
+        // SAFETY: both buffers are lent to the transports until they are reported, which is later.
+        unsafe { source.buffer.cast::<u8>().copy_to(target.buffer.cast(), source.buffer.len()) };
+        Some(source.token)
     }
 }
 
 impl Transport for Wire {
-    fn connect(&mut self, _: Rank) -> Result<Link> {
+    fn connect(&mut self, peer: Rank) -> Result<Link> {
+        self.lanes.entry(peer).or_default();
         Ok(self.link)
     }
 
@@ -49,14 +65,14 @@ impl Transport for Wire {
     }
 
     fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
-        let lane = &mut self.lanes[peer.index()];
-        if lane.len() >= self.room + usize::from(class == Class::Control) {
+        let lane = self.lanes.get_mut(&peer).expect("a send follows a connect");
+        if lane.frames.len() >= self.room + usize::from(class == Class::Control) {
             return false;
         }
         let mut bytes = vec![0xee; frame.len()];
         frame.write(&mut bytes);
-        lane.push_back(bytes);
-        self.untransmitted[peer.index()] += u64::from(!self.link.instant);
+        lane.frames.push_back(bytes);
+        lane.untransmitted += u64::from(!self.link.instant);
         true
     }
 
@@ -65,7 +81,7 @@ impl Transport for Wire {
     }
 
     fn in_flight(&self, peer: Rank) -> u64 {
-        self.untransmitted[peer.index()]
+        self.lanes[&peer].untransmitted
     }
 
     unsafe fn place(&mut self, placement: Placement) {

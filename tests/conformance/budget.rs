@@ -1,5 +1,4 @@
-//! The budget for unexpected messages: it is shared on demand, it gives way to a deadlock, and
-//! otherwise it holds.
+//! The budget for unexpected messages: it is shared on demand, and it holds while there is no cycle.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -13,15 +12,15 @@ const PIECE: usize = 2000;
 /// Enough pieces for several budgets.
 const FLOOD: usize = 4 * BUDGET / PIECE;
 
-fn tight(job: Job) -> Job {
+pub fn tight(job: Job) -> Job {
     job.set("NEARWIRE_UNEXPECTED_BUDGET", BUDGET.to_string())
 }
 
-fn flood(ep: &mut Endpoint, to: Rank) -> Result<()> {
+pub fn flood(ep: &mut Endpoint, to: Rank) -> Result<()> {
     (0..FLOOD).try_for_each(|nth| ep.send(to, DATA, &payload(nth, PIECE)))
 }
 
-fn take_flood(ep: &mut Endpoint, from: Rank) -> Result<()> {
+pub fn take_flood(ep: &mut Endpoint, from: Rank) -> Result<()> {
     (0..FLOOD).try_for_each(|nth| expect(ep, from, DATA, nth, PIECE))
 }
 
@@ -47,53 +46,6 @@ fn a_pair_can_use_most_of_the_budget_however_many_ranks_there_are(job: Job) {
             }
         }
         Ok(())
-    });
-}
-
-#[apply(on_each_transport)]
-fn a_ring_of_ranks_that_send_several_budgets_before_they_receive_ends(job: Job) {
-    tight(job).all(3, |ep| {
-        let (next, previous) = (Rank((ep.rank().0 + 1) % 3), Rank((ep.rank().0 + 2) % 3));
-        flood(ep, next)?;
-        take_flood(ep, previous)
-    });
-}
-
-/// Rank 1 floods rank 0, which does `wait` for a signal that rank 2 passes on from rank 1.
-fn behind_a_flood(job: Job, wait: impl FnOnce(&mut Endpoint) -> Result<()>) {
-    tight(job).all(3, |ep| match ep.rank() {
-        Rank(0) => wait(ep).and_then(|()| take_flood(ep, Rank(1))),
-        Rank(1) => flood(ep, Rank(0)).and_then(|()| signal(ep, Rank(2))),
-        _ => hear(ep, Rank(1)).and_then(|()| signal(ep, Rank(0))),
-    });
-}
-
-#[apply(on_each_transport)]
-fn a_cycle_through_receives_ends(job: Job) {
-    behind_a_flood(job, |ep| hear(ep, Rank(2)));
-}
-
-#[apply(on_each_transport)]
-fn a_cycle_through_a_receive_from_any_source_ends(job: Job) {
-    behind_a_flood(job, |ep| ep.recv::<[u8]>(Source::Any, SIGNAL, &mut []).map(drop));
-}
-
-#[apply(on_each_transport)]
-fn a_cycle_through_a_loop_of_probes_ends(job: Job) {
-    behind_a_flood(job, |ep| {
-        while ep.try_probe(Rank(2), SIGNAL)?.is_none() {}
-        hear(ep, Rank(2))
-    });
-}
-
-#[apply(on_each_transport)]
-fn a_cycle_through_a_shared_handle_ends(job: Job) {
-    behind_a_flood(job, |ep| {
-        let mut other = ep.share()?;
-        let listener = std::thread::spawn(move || hear(&mut other, Rank(0)));
-        hear(ep, Rank(2))?;
-        signal(ep, Rank(0))?;
-        listener.join().unwrap()
     });
 }
 
@@ -167,25 +119,6 @@ fn a_rank_that_only_starts_and_drops_sends_frees_their_buffers() {
             })
         },
     );
-}
-
-#[test]
-fn the_tables_that_a_flood_has_grown_shrink_again() {
-    const COUNT: u64 = 100_000;
-    let both = |ep: &mut Endpoint, peer| {
-        let before = usage::heap();
-        let mut receives: Vec<_> =
-            (0..COUNT).map(|tag| ep.start_recv(peer, Tag(COUNT + tag), vec![0u8])).collect();
-        (0..2 * COUNT).rev().for_each(|tag| post(ep, peer, Tag(tag), vec![0]));
-        ep.wait_all(&mut receives, None)?;
-        drop(receives);
-        (0..COUNT).try_for_each(|tag| ep.recv(peer, Tag(tag), &mut 0u8).map(drop))?;
-        while usage::heap() > before + MIB {
-            ep.progress()?;
-        }
-        Ok(())
-    };
-    Job::new(Layout::Shm).pair(both, both);
 }
 
 #[test]

@@ -10,7 +10,7 @@ fn filled(ep: &mut Endpoint, seed: usize, len: usize) -> Result<Loan<u8>> {
     Ok(loan)
 }
 
-fn lend(ep: &mut Endpoint, to: Rank, seed: usize, len: usize) -> Result<()> {
+pub fn lend(ep: &mut Endpoint, to: Rank, seed: usize, len: usize) -> Result<()> {
     filled(ep, seed, len).and_then(|loan| ep.send_loan(to, DATA, loan))
 }
 

@@ -14,6 +14,7 @@ mod callbacks;
 mod cancel;
 mod collectives;
 mod costs;
+mod cycles;
 mod delivery;
 mod groups;
 mod layouts;
@@ -24,6 +25,7 @@ mod misuse;
 mod probes;
 mod requests;
 mod scopes;
+mod tables;
 mod threads;
 
 use harness::prelude;
