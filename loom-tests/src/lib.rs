@@ -10,11 +10,12 @@ compile_error!("the models need RUSTFLAGS=\"--cfg loom\"");
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe, Location};
 use std::rc::Rc;
-use std::sync::LazyLock;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
+use std::sync::{Arc, LazyLock};
 
 use loom::sync::atomic::{AtomicU64, fence};
-use shm_ring::protocol::{Memory, Word};
+use shm_ring::protocol::{LINE, Memory, Word};
 
 /// The file and line to weaken.
 static SITE: LazyLock<Option<(String, u32)>> = LazyLock::new(|| {
@@ -50,35 +51,67 @@ pub fn heavy_fence() {
 pub struct View {
     head: Rc<[SharedWord]>,
     body: Rc<[SharedWord]>,
+    /// The bytes from one word of the head to the next.
+    spacing: usize,
 }
 
 impl View {
     /// Zeroed memory, with sizes in bytes.
     pub fn new(head: usize, body: usize) -> Self {
+        Self::with_spacing(head, body, 8)
+    }
+
+    /// The same for a head that uses only the first word of each line. Every word costs loom time.
+    pub fn sparse(head: usize, body: usize) -> Self {
+        Self::with_spacing(head, body, LINE)
+    }
+
+    fn with_spacing(head: usize, body: usize, spacing: usize) -> Self {
         let writes_left = Rc::new(Cell::new(usize::MAX));
         let word = |_| SharedWord {
             atomic: Rc::default(),
             loads: Rc::default(),
             writes_left: writes_left.clone(),
         };
-        Self { head: (0..head / 8).map(word).collect(), body: (0..body / 8).map(word).collect() }
+        let [head, body] = [head / spacing, body / 8].map(|words| (0..words).map(word).collect());
+        Self { head, body, spacing }
     }
+}
 
-    /// Runs `work` as a process that dies after `writes` writes. `None` if it did die.
-    ///
-    /// Nobody can tell whether it made the loads after its last write, so this covers every step.
-    pub fn run_mortal<R>(&self, writes: usize, work: impl FnOnce(View) -> R) -> Option<R> {
-        let writes_left = Rc::new(Cell::new(writes));
-        let word = |word: &SharedWord| SharedWord {
-            atomic: word.atomic.clone(),
-            loads: word.loads.clone(),
-            writes_left: writes_left.clone(),
-        };
-        let [head, body] = [&self.head, &self.body].map(|words| words.iter().map(word).collect());
-        match panic::catch_unwind(AssertUnwindSafe(|| work(Self { head, body }))) {
-            Ok(result) => Some(result),
-            Err(cause) if cause.is::<Death>() => None,
-            Err(cause) => panic::resume_unwind(cause),
+/// Runs `work` as a process that dies after `writes` writes to these views. `None` if it did die.
+///
+/// Nobody can tell whether it made the loads after its last write, so this covers every step.
+pub fn run_mortal<const N: usize, R>(
+    views: &[View; N],
+    writes: usize,
+    work: impl FnOnce([View; N]) -> R,
+) -> Option<R> {
+    let writes_left = Rc::new(Cell::new(writes));
+    let word = |word: &SharedWord| SharedWord {
+        atomic: word.atomic.clone(),
+        loads: word.loads.clone(),
+        writes_left: writes_left.clone(),
+    };
+    let views = views.each_ref().map(|view| {
+        let [head, body] = [&view.head, &view.body].map(|words| words.iter().map(word).collect());
+        View { head, body, spacing: view.spacing }
+    });
+    match panic::catch_unwind(AssertUnwindSafe(|| work(views))) {
+        Ok(result) => Some(result),
+        Err(cause) if cause.is::<Death>() => None,
+        Err(cause) => panic::resume_unwind(cause),
+    }
+}
+
+/// Checks `model` with a death before the first write, then the second, and so on. The model says
+/// whether its mortal process died, and the last check is the one in which it never does.
+pub fn check_each_death(preemptions: usize, model: fn(usize) -> bool) {
+    for writes in 0.. {
+        let died = Arc::new(AtomicBool::new(false));
+        let record = died.clone();
+        check(preemptions, move || _ = record.fetch_or(model(writes), Relaxed));
+        if !died.load(Relaxed) {
+            return assert!(writes > 0, "the mortal process writes nothing");
         }
     }
 }
@@ -87,7 +120,8 @@ impl Memory for View {
     type Word = SharedWord;
 
     fn head(&self, offset: usize) -> &SharedWord {
-        &self.head[offset / 8]
+        assert!(offset.is_multiple_of(self.spacing));
+        &self.head[offset / self.spacing]
     }
 
     fn body(&self, position: u64) -> &SharedWord {
@@ -103,6 +137,11 @@ impl Memory for View {
         if !is_weakened() {
             fence(SeqCst);
         }
+    }
+
+    #[track_caller]
+    fn full_fence(&self) {
+        self.light_fence();
     }
 }
 

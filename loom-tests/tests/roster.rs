@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use loom::cell::Cell;
+use loom::sync::Mutex;
 use loom::thread;
 use loom_tests::{View, check};
 use shm_ring::protocol::roster::{HEAD, Roster, Side::Producer};
@@ -17,12 +18,21 @@ fn roster(members: usize) -> [Roster<View>; 2] {
 
 #[test]
 fn whoever_sees_a_side_gone_sees_all_that_it_sent() {
-    check(4, || {
+    check_leaving(|roster| roster.leave(0));
+}
+
+#[test]
+fn the_same_holds_when_a_survivor_reports_the_death() {
+    check_leaving(|roster| assert!(roster.leave_unless(0, || false)));
+}
+
+fn check_leaving(leave: fn(Roster<View>)) {
+    check(4, move || {
         let ([ours, theirs], sent) = (roster(1), Rc::new(Cell::new(false)));
         let message = sent.clone();
         let leaver = thread::spawn(move || {
             message.set(true);
-            theirs.leave(0);
+            leave(theirs);
         });
         let (deserted, version) = ours.is_deserted(Producer);
         assert!(!deserted || sent.get());
@@ -42,5 +52,20 @@ fn a_side_is_not_deserted_while_one_member_relieves_another() {
         });
         assert!(!ours.is_deserted(Producer).0);
         relief.join().unwrap();
+    });
+}
+
+#[test]
+fn a_successor_is_never_buried_in_place_of_the_dead() {
+    check(4, || {
+        let ([ours, theirs], is_held) = (roster(1), Rc::new(Mutex::new(false)));
+        let kernel = is_held.clone();
+        let successor = thread::spawn(move || {
+            *kernel.lock().unwrap() = true;
+            theirs.join(0);
+        });
+        ours.leave_unless(0, || *is_held.lock().unwrap());
+        successor.join().unwrap();
+        assert_eq!(ours.present(Producer).count(), 1);
     });
 }

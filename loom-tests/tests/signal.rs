@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 use loom_tests::{View, check, heavy_fence};
 use shm_ring::protocol::Word;
-use shm_ring::protocol::mpmc::{self, Pool, Reader, Writer};
+use shm_ring::protocol::mpmc::{self, End, Pool};
 use shm_ring::protocol::signal::{self, Signal};
 
 /// A ring of one slot, and a signal that is about to wrap.
 fn setting() -> (impl Fn() -> Pool<View>, impl Fn() -> Signal<View>) {
-    let (ring, word) = (View::new(mpmc::HEAD, mpmc::body_size(1)), View::new(signal::HEAD, 0));
+    let (ring, word) = ([(); 3].map(|()| View::sparse(mpmc::HEAD, 8)), View::new(signal::HEAD, 8));
     let (pool, signal) = (move || Pool::new(ring.clone()), move || Signal(word.clone()));
     pool().format(0);
     signal().word().store(u64::MAX - 1, Relaxed);
@@ -34,12 +34,12 @@ fn of_two_sleepy_readers_one_takes_the_message_or_both_are_woken() {
     check(3, || {
         let (pool, signal) = setting();
         let readers = [1, 3].map(|seat| {
-            let (mut reader, signal) = (Reader::new(pool(), seat), signal());
-            thread::spawn(move || prepare_to_sleep(&signal, || reader.take().is_some()))
+            let (mut reader, signal) = (End::reader(pool(), seat), signal());
+            thread::spawn(move || prepare_to_sleep(&signal, || reader.take(1, drop).is_some()))
         });
-        let mut writer = Writer::new(pool(), 0);
-        let slot = writer.claim().unwrap();
-        writer.publish(slot, 0);
+        let mut writer = End::writer(pool(), 0);
+        let run = writer.claim(1).unwrap();
+        writer.publish(run);
         let notified = signal().notify();
         if let [Some(first), Some(second)] = readers.map(|reader| reader.join().unwrap()) {
             assert_woken(&signal(), first, notified);
@@ -52,16 +52,16 @@ fn of_two_sleepy_readers_one_takes_the_message_or_both_are_woken() {
 fn a_sleepy_writer_gets_the_freed_slot_or_is_woken() {
     check(4, || {
         let (pool, signal) = setting();
-        let (mut writer, mut reader) = (Writer::new(pool(), 0), Reader::new(pool(), 1));
-        let slot = writer.claim().unwrap();
-        writer.publish(slot, 0);
+        let (mut writer, mut reader) = (End::writer(pool(), 0), End::reader(pool(), 1));
+        let run = writer.claim(1).unwrap();
+        writer.publish(run);
         let notifier = signal();
         let reader = thread::spawn(move || {
-            let (slot, _) = reader.take().unwrap();
-            reader.pool().free(slot);
+            let run = reader.take(1, drop).unwrap();
+            reader.free(run);
             notifier.notify()
         });
-        let asleep = prepare_to_sleep(&signal(), || writer.claim().is_some());
+        let asleep = prepare_to_sleep(&signal(), || writer.claim(1).is_some());
         let notified = reader.join().unwrap();
         if let Some(armed) = asleep {
             assert_woken(&signal(), armed, notified);
@@ -79,5 +79,37 @@ fn a_later_sleeper_does_not_hide_a_notification() {
         let notified = signal().notify();
         later.join().unwrap();
         assert_woken(&signal(), armed, notified);
+    });
+}
+
+#[test]
+fn a_sleeper_on_a_descriptor_sees_the_message_or_is_written_to() {
+    check(4, || {
+        let (pool, signal) = setting();
+        let (mut writer, notifier) = (End::writer(pool(), 0), signal());
+        let writer = thread::spawn(move || {
+            let run = writer.claim(1).unwrap();
+            writer.publish(run);
+            notifier.notify().then(|| notifier.take_address(1)).flatten()
+        });
+        signal().leave_address(1, 77);
+        let asleep =
+            prepare_to_sleep(&signal(), || End::reader(pool(), 1).may_have_message()).is_some();
+        assert!(writer.join().unwrap() == Some(77) || !asleep, "a wake-up was lost");
+    });
+}
+
+/// Its news may be stale, and no later notifier will find the signal armed.
+#[test]
+fn whoever_disarms_the_signal_finds_the_sleepers_address() {
+    check(4, || {
+        let (_, signal) = setting();
+        let sleeper = signal();
+        let sleeper = thread::spawn(move || {
+            sleeper.leave_address(1, 77);
+            sleeper.arm();
+        });
+        assert!(!signal().notify() || signal().take_address(1) == Some(77));
+        sleeper.join().unwrap();
     });
 }

@@ -56,7 +56,8 @@ pub enum Error {
     /// The segment holds no ring, or not the ring that was asked for.
     #[error("the ring has the wrong {what}: found {found}, expected {expected}")]
     Mismatch {
-        /// One of `magic number`, `version`, `kind`, `payload`, `item size` and `length`.
+        /// One of `magic number`, `version`, `kind`, `payload`, `item size`, `alignment`, `length`
+        /// and `options`.
         what: &'static str,
         /// What the segment has.
         found: String,
@@ -66,7 +67,7 @@ pub enum Error {
     /// No ring can have this size.
     #[error(
         "cannot make a ring of {capacity} messages of {max_bytes} bytes: the capacity must be from \
-         1 to 16777216, a message at most 256 MiB, and an SPSC ring at most 1 GiB in all"
+         1 to 16777216, and a message at most 256 MiB"
     )]
     Capacity {
         /// The messages asked for.
@@ -74,6 +75,9 @@ pub enum Error {
         /// The length of the longest.
         max_bytes: usize,
     },
+    /// The [`Options`](crate::Options) do not suit this kind of ring or of message.
+    #[error("cannot make a ring with these options: {0}")]
+    Options(&'static str),
     /// The ring cannot take another producer, or another consumer.
     #[error("the ring has no seat for another {side}: {rule}")]
     NoSeat {
@@ -82,7 +86,7 @@ pub enum Error {
         /// The limit of this kind of ring.
         rule: &'static str,
     },
-    /// A ring could not be offered or joined under a name.
+    /// A ring could not be offered, joined or opened under a name.
     #[error("cannot {action} the ring named {name:?}: {source}")]
     Name {
         /// What was tried.

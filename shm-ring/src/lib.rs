@@ -14,8 +14,11 @@ mod ring;
 mod segment;
 
 pub use error::{Error, RecvError, Result, SendError};
-pub use kind::{Kind, Mpmc, Spsc};
+pub use kind::{Broadcast, Kind, Mpmc, Spsc};
 pub use origin::Origin;
 pub use presence::Presence;
-pub use ring::{Consumer, Message, Offer, Payload, Producer, Reservation, Ring};
+pub use ring::{
+    Batch, BatchReservation, Consumer, End, Message, Offer, Options, Payload, Producer,
+    Reservation, Ring, wait_any,
+};
 pub use segment::{Mapping, Segment};

@@ -1,84 +1,122 @@
-//! The SPSC protocol as the storage of a [`Ring`](crate::Ring).
+//! The packed protocol, with one cursor, as the storage of a [`Ring`](crate::Ring).
 #![forbid(unsafe_code)]
 
-use super::{Grant, Kind, Place, Shape, Storage};
-use crate::RecvError;
-use crate::protocol::spsc::{Extent, HEAD, Reader, Writer, span};
+use super::{Kind, Place, Roster, Shape, Storage};
+use crate::protocol::broadcast::Start;
+use crate::protocol::packed::{COPY_ALIGN, Geometry, HEAD, OWN_COPY, Reader, Writer};
+use crate::protocol::{LINE, Run};
 use crate::raw::region::Region;
 
-/// One producer and one consumer, in the whole life of the ring. A message takes only the room that
-/// its own length needs, and no operation is an atomic read-modify-write.
+/// One producer and one consumer at a time. No operation is an atomic read-modify-write.
+///
+/// Either end can be taken again once its holder has left or died. A new consumer begins with the
+/// first message that the last one had not finished with.
 #[derive(Debug)]
 pub enum Spsc {}
 
 impl Kind for Spsc {}
 
-/// Allows for the padding of one lap, and for the eighth that may be read but not yet returned.
-fn body_size(Shape { capacity, max_bytes }: Shape) -> usize {
-    ((capacity + 1) * span(max_bytes) * 8).div_ceil(7).next_power_of_two().max(4096)
+/// The bytes from one cursor to the next.
+pub(super) const CURSOR: usize = HEAD + LINE;
+
+/// Slots return an eighth of the capacity at a time, and small ones at least 64 at a time. There
+/// are extra slots for those that have been read and not yet returned.
+fn geometry(Shape { capacity, max_bytes, align, .. }: Shape) -> Geometry {
+    let step = capacity.div_ceil(8).max(4096 / max_bytes.max(align).max(64));
+    Geometry { slots: (capacity + step - 1) as u64, step: step as u64, copies: align <= COPY_ALIGN }
 }
 
-fn region(place: &Place) -> Region<HEAD> {
-    Region::new(&place.mapping, place.offset, body_size(place.shape))
+pub(super) fn cursor(place: &Place, index: usize) -> Region<HEAD> {
+    Region::new(&place.mapping, place.offset + index * CURSOR, 8)
+}
+
+fn ring(place: &Place) -> Region<HEAD> {
+    Region::new(&place.mapping, place.offset + CURSOR, 8)
 }
 
 impl Storage for Spsc {
     const NAME: [u8; 4] = *b"SPSC";
-    const SEATS: u32 = 2;
-    const REUSES_SEATS: bool = false;
-    const SEAT_RULE: &str = "an SPSC ring has one in its whole life";
+    const PRODUCERS: usize = 1;
+    const CONSUMERS: usize = 1;
+    const SEAT_RULE: &str = "an SPSC ring has one at a time";
 
-    type Writer = Writer<Region<HEAD>>;
+    /// The writer, and the reader's cursor.
+    type Writer = (Writer<Region<HEAD>>, Region<HEAD>);
     type Reader = Reader<Region<HEAD>>;
-    type Group<E: Copy> = [E; 1];
 
-    #[inline]
-    fn group_of<E: Copy>(filler: E) -> Self::Group<E> {
-        [filler; 1]
+    fn slots(shape: Shape) -> usize {
+        geometry(shape).slots as usize
     }
 
-    fn footprint(shape: Shape) -> Option<usize> {
-        Some(body_size(shape)).filter(|&size| size <= 1 << 30).map(|size| HEAD + size)
+    fn footprint(_: Shape) -> usize {
+        CURSOR + HEAD + 8
     }
 
-    fn format(place: &Place) {
-        // For good: the ring's signal decides whether anyone is woken.
-        Writer::new(region(place)).set_wants_bell(true);
+    fn writer(place: &Place, _: u32, _: Roster) -> Self::Writer {
+        let cursor = cursor(place, 0);
+        (Writer::new(ring(place), &cursor, geometry(place.shape)), cursor)
     }
 
-    fn reclaim(_: &Place, _: u32) {}
-
-    fn writer(place: &Place, _: u32) -> Self::Writer {
-        Writer::new(region(place))
-    }
-
-    fn reader(place: &Place, _: u32) -> Self::Reader {
-        Reader::new(region(place))
+    fn reader(place: &Place, _: u32, _: Start) -> Self::Reader {
+        Reader::new(ring(place), cursor(place, 0), geometry(place.shape), 0)
     }
 
     #[inline]
-    fn claim(writer: &mut Self::Writer, len: usize) -> Option<Grant> {
-        let offset = writer.reserve(len, 0)?;
-        Some(Grant { start: writer.memory().bytes(offset), len, slot: 0 })
+    fn claim((writer, _): &mut Self::Writer, most: usize) -> Option<Run> {
+        writer.claim(most)
     }
 
     #[inline]
-    fn publish(writer: &mut Self::Writer, grant: Grant) {
-        writer.commit(grant.len);
+    fn known_room((writer, _): &Self::Writer) -> usize {
+        writer.known()
     }
 
     #[inline]
-    fn discard(_: &mut Self::Writer, _: Grant) {}
+    fn look_for_room((writer, cursor): &mut Self::Writer) -> bool {
+        writer.look(cursor) > 0
+    }
 
-    #[inline]
-    fn take(reader: &mut Self::Reader) -> Result<Option<Grant>, RecvError> {
-        let found = reader.peek().map_err(|_| RecvError::Corrupt)?;
-        let memory = reader.memory();
-        Ok(found.map(|Extent { offset, len }| Grant { start: memory.bytes(offset), len, slot: 0 }))
+    #[inline(always)]
+    fn publish((writer, _): &mut Self::Writer, run: Run, lone: Option<&[u8]>) {
+        writer.publish(run.count, lone);
     }
 
     #[inline]
-    fn release(reader: &mut Self::Reader, grant: Grant) -> bool {
-        reader.release(grant.len)
+    fn written((writer, _): &Self::Writer) -> u64 {
+        writer.position()
+    }
+
+    #[inline]
+    fn take(reader: &mut Self::Reader, most: usize, _: impl Fn(usize)) -> Option<Run> {
+        reader.take(most)
+    }
+
+    #[inline]
+    fn known_messages(reader: &Self::Reader) -> usize {
+        reader.known()
+    }
+
+    #[inline]
+    fn look_for_messages(reader: &mut Self::Reader) -> usize {
+        reader.look()
+    }
+
+    #[inline]
+    fn copy(reader: &Self::Reader) -> Option<(*mut u8, usize)> {
+        reader.copied().map(|len| (reader.cursor().bytes(0).wrapping_sub(HEAD - OWN_COPY), len))
+    }
+
+    #[inline]
+    fn release(reader: &mut Self::Reader, run: Run) -> bool {
+        reader.release(run.count)
+    }
+
+    #[inline]
+    fn read(reader: &Self::Reader) -> u64 {
+        reader.position()
+    }
+
+    fn redelivered(reader: &Self::Reader) -> usize {
+        reader.redelivered()
     }
 }

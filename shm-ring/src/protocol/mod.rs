@@ -1,9 +1,11 @@
 //! The lock-free protocols, each written once over [`Memory`]: a mapping in production, and loom's
-//! atomics in the models. They deal in offsets, and never touch a payload.
+//! atomics in the models. They deal in offsets and slot numbers, and never touch a slot.
 #![forbid(unsafe_code)]
 
+pub mod broadcast;
 pub mod doorbell;
 pub mod mpmc;
+pub mod packed;
 pub mod roster;
 pub mod signal;
 pub mod spsc;
@@ -12,6 +14,23 @@ use std::sync::atomic::Ordering;
 
 /// The distance that keeps two words off one cache line, and off one prefetched pair of lines.
 pub const LINE: usize = 128;
+
+/// Slots that lie side by side, and hold messages that follow one another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    /// The first slot.
+    pub slot: usize,
+    /// The number of slots.
+    pub count: usize,
+}
+
+impl Run {
+    /// The numbers of the slots.
+    #[inline]
+    pub fn slots(self) -> std::ops::Range<usize> {
+        self.slot..self.slot + self.count
+    }
+}
 
 /// Shared words, zero at first: a small head, and a body whose size is a power of two.
 pub trait Memory {
@@ -29,6 +48,15 @@ pub trait Memory {
 
     /// The cheap half of an asymmetric `SeqCst` fence. Whoever goes to sleep pays for the other.
     fn light_fence(&self);
+
+    /// A `SeqCst` fence.
+    fn full_fence(&self);
+
+    /// Starts to take a word's cache line for writing. Only a hint.
+    fn prefetch_to_write(_word: &Self::Word) {}
+
+    /// Starts to fetch a word's cache line for reading. Only a hint.
+    fn prefetch_to_read(_word: &Self::Word) {}
 }
 
 /// The operations of `AtomicU64` that the protocols use.

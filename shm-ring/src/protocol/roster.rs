@@ -1,7 +1,7 @@
 //! Who has joined a ring, and who has left.
 //!
-//! A seat's word is changed only by the holder of its kernel lock, who may be a survivor acting for
-//! the dead. A version changes with it, so that one load shows whether there is any news.
+//! A seat's word is changed by the holder of its kernel lock, or by a survivor who has found that
+//! nobody holds it. A version changes with it, so that one load shows whether there is any news.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -16,6 +16,12 @@ const VERSION: usize = 0;
 const TRIED: u64 = 1;
 const JOINED: u64 = 2;
 const PRESENT: u64 = 4;
+/// The seat was once asked for by its number, and is kept for whoever asks for it again.
+const RESERVED: u64 = 8;
+/// The member has fixed the message with which it begins.
+const SETTLED: u64 = 16;
+/// The rest of the word counts the seat's members, so that none is mistaken for an earlier one.
+const MEMBER: u64 = 32;
 
 /// Producers have the even seats, and consumers the odd.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +30,16 @@ pub enum Side {
     Producer = 0,
     /// Those who receive.
     Consumer = 1,
+}
+
+impl Side {
+    /// The side that this one talks to.
+    pub fn other(self) -> Self {
+        match self {
+            Self::Producer => Self::Consumer,
+            Self::Consumer => Self::Producer,
+        }
+    }
 }
 
 /// A view of a roster.
@@ -41,14 +57,44 @@ impl<M: Memory> Roster<M> {
         self.read(seat) & JOINED != 0
     }
 
+    /// Keeps a seat for those who ask for it by its number.
+    pub fn reserve(&self, seat: u32) {
+        self.seat(seat).fetch_or(RESERVED, Relaxed);
+    }
+
+    /// Whether [`Self::reserve`] has been called for the seat.
+    pub fn is_reserved(&self, seat: u32) -> bool {
+        self.read(seat) & RESERVED != 0
+    }
+
     /// Records a member in a seat.
     pub fn join(&self, seat: u32) {
-        self.write(seat, TRIED | JOINED | PRESENT);
+        let next_member = self.read(seat).wrapping_add(MEMBER) & !SETTLED;
+        self.write(seat, next_member | TRIED | JOINED | PRESENT);
+    }
+
+    /// Records that a member has fixed the message with which it begins.
+    pub fn settle(&self, seat: u32) {
+        // Release: pairs with the load in `read`, so the member began before any later message.
+        // Beyond loom: there, a load never sees a store that comes later.
+        self.seat(seat).fetch_or(SETTLED, Release);
     }
 
     /// Records that a seat's member has left or died.
     pub fn leave(&self, seat: u32) {
-        self.write(seat, TRIED | JOINED);
+        self.write(seat, self.read(seat) & !PRESENT);
+    }
+
+    /// As [`Self::leave`], for a caller that does not hold the seat, and so keeps no successor out
+    /// of it. Does nothing, and returns false, if the kernel says that the seat `is_held`.
+    pub fn leave_unless(&self, seat: u32, is_held: impl FnOnce() -> bool) -> bool {
+        let word = self.read(seat);
+        // Release: pairs with the load in `read`, for all that the dead member did.
+        let left = !is_held() && self.seat(seat).replace(word, word & !PRESENT, Release).is_ok();
+        if left {
+            self.announce();
+        }
+        left
     }
 
     /// The seats of a side whose members are alive, as far as anyone has noticed.
@@ -56,10 +102,15 @@ impl<M: Memory> Roster<M> {
         self.tried(side).filter(|(_, word)| word & PRESENT != 0).map(|(seat, _)| seat)
     }
 
+    /// How many of those members have settled, and so will not begin after a message sent from now on.
+    pub fn settled(&self, side: Side) -> usize {
+        self.tried(side).filter(|(_, word)| word & (PRESENT | SETTLED) == PRESENT | SETTLED).count()
+    }
+
     /// Changes after each `join` and `leave`.
     #[inline]
     pub fn version(&self) -> u64 {
-        // Acquire: pairs with the swap in `write`, for the seat's word.
+        // Acquire: pairs with the addition in `announce`, for the seat's word.
         self.0.head(VERSION).load(Acquire)
     }
 
@@ -88,13 +139,17 @@ impl<M: Memory> Roster<M> {
     }
 
     fn read(&self, seat: u32) -> u64 {
-        // Acquire: pairs with the store in `write`, for all that a leaver sent.
+        // Acquire: pairs with the swaps in `write` and `leave_unless`, for all that a leaver sent.
         self.seat(seat).load(Acquire)
     }
 
     fn write(&self, seat: u32, word: u64) {
         // Release: pairs with the load in `read`.
-        self.seat(seat).store(word, Release);
+        self.seat(seat).swap(word, Release);
+        self.announce();
+    }
+
+    fn announce(&self) {
         // Release: pairs with the load in `version`.
         self.0.head(VERSION).fetch_add(1, Release);
     }

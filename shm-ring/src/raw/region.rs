@@ -65,6 +65,21 @@ impl<const HEAD: usize> Memory for Region<HEAD> {
     fn light_fence(&self) {
         super::fence::light();
     }
+
+    #[inline]
+    fn full_fence(&self) {
+        std::sync::atomic::fence(Ordering::SeqCst);
+    }
+
+    #[inline]
+    fn prefetch_to_write(word: &AtomicU64) {
+        super::prefetch::to_write(word.as_ptr().cast());
+    }
+
+    #[inline]
+    fn prefetch_to_read(word: &AtomicU64) {
+        super::prefetch::to_read(word.as_ptr().cast());
+    }
 }
 
 impl Word for AtomicU64 {

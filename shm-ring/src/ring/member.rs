@@ -1,20 +1,22 @@
 //! An end's membership of a ring: its seat, its bells, and its watch on the other side.
 //!
-//! Whoever holds a seat's kernel lock is the only one who acts for that seat. So to clear up after
-//! the dead, a survivor takes their seat; if it dies too, the next one starts again.
+//! Where ends own slots, only the holder of a seat's kernel lock acts for that seat. So to clear up
+//! after the dead, a survivor takes their seat; if it dies too, the next one starts again.
 #![forbid(unsafe_code)]
 
-use std::marker::PhantomData;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
+use super::Ring;
+use super::keeper::Keeper;
 use super::wait::{Bell, Wait};
-use super::{Ring, layout};
-use crate::kind::Place;
-use crate::protocol::roster::{self, Roster, Side};
+use super::waker::{self, Waker};
+use crate::kind::{self, Place, Roster};
+use crate::protocol::roster::Side;
 use crate::raw::fence;
-use crate::raw::region::Region;
 use crate::{Error, Kind, Origin, Presence, Result, Segment};
 
 /// How often an end that cannot proceed asks the kernel who has died.
@@ -23,15 +25,23 @@ const PATROL_EVERY: Duration = Duration::from_millis(50);
 const UNFENCED_NAP: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
-pub(super) struct Member<K: Kind> {
-    roster: Roster<Region<{ roster::HEAD }>>,
+pub struct Member {
+    roster: Roster,
     /// Whether the other side has gone, as of this version of the roster.
     deserted: bool,
     version: u64,
+    /// That version if the other side has not gone, and otherwise one that no roster reaches.
+    attended_version: u64,
+    /// Whether to carry on as if the other side had not gone.
+    outlasts_peers: bool,
     origin: Origin,
     own_bell: Bell,
     other_bell: Bell,
     nap: Duration,
+    /// Made when the end first waits in `poll`.
+    waker: Option<Waker>,
+    /// Whether the program has the waker's descriptor, so that each failed call must arm it.
+    is_polled: bool,
     /// The coarse clock at the last failed attempt.
     last_reading: Timespec,
     last_patrol: Option<Instant>,
@@ -39,40 +49,57 @@ pub(super) struct Member<K: Kind> {
     seat: u32,
     segment: Segment,
     place: Place,
+    reclaim: Option<fn(&Place, u32)>,
     _presence: Presence,
-    kind: PhantomData<fn(K)>,
+    _name: Option<Arc<Keeper>>,
 }
 
-impl<K: Kind> Member<K> {
-    pub(super) fn join<T: ?Sized>(ring: &Ring<T, K>, side: Side) -> Result<Self> {
-        let Ring { segment, place, .. } = ring.clone();
-        let roster = layout::roster::<K>(&place);
-        let (seat, presence) = find_seat::<K>(&segment, &roster, side)?;
+impl Member {
+    /// Takes the seat of this `number` on a side, or else any that is free.
+    pub(super) fn join<T: ?Sized, K: Kind>(
+        ring: &Ring<T, K>,
+        side: Side,
+        number: Option<usize>,
+    ) -> Result<Self> {
+        let Ring { segment, layout, name, .. } = ring.clone();
+        let name = name.map(|keeper| keeper.in_this_process(&segment)).transpose()?.flatten();
+        let roster = layout.roster();
+        let (seat, presence) = find_seat(ring, &roster, side, number)?;
         let nap = if fence::register() { PATROL_EVERY } else { UNFENCED_NAP };
-        if roster.was_joined(seat) {
-            K::reclaim(&place, seat);
+        if let Some(reclaim) = K::RECLAIM.filter(|_| roster.was_joined(seat)) {
+            reclaim(&layout.place, seat);
         }
         roster.join(seat);
-        let (deserted, version) = roster.is_deserted(other(side));
-        let member = Self {
+        let mut member = Self {
             roster,
-            deserted,
-            version,
+            deserted: false,
+            version: 0,
+            attended_version: 0,
+            outlasts_peers: K::BROADCASTS && side == Side::Producer,
             origin: Origin::here(),
-            own_bell: Bell(layout::signal(&place, side)),
-            other_bell: Bell(layout::signal(&place, other(side))),
+            own_bell: Bell(layout.signal(side)),
+            other_bell: Bell(layout.signal(side.other())),
             nap,
+            waker: None,
+            is_polled: false,
             last_reading: Timespec::default(),
             last_patrol: None,
             side,
             seat,
             segment,
-            place,
+            place: layout.place,
+            reclaim: K::RECLAIM,
             _presence: presence,
-            kind: PhantomData,
+            _name: name,
         };
-        member.wake_everyone();
+        member.read_roster();
         Ok(member)
+    }
+
+    /// Completes the joining, once the end has found its place in the ring.
+    pub(super) fn settle(&self) {
+        self.roster.settle(self.seat);
+        self.wake_everyone();
     }
 
     pub(super) fn seat(&self) -> u32 {
@@ -85,19 +112,48 @@ impl<K: Kind> Member<K> {
         self.origin.is_here()
     }
 
-    #[inline]
-    pub(super) fn wake_own_side(&self) {
-        self.own_bell.ring();
+    pub(super) fn redelivers(&self) -> bool {
+        self.place.shape.redeliver
+    }
+
+    pub(super) fn set_outlasts_peers(&mut self, outlasts: bool) {
+        self.outlasts_peers = outlasts;
+        self.read_roster();
+    }
+
+    /// The members of the other side that have settled, and are not known to have gone.
+    pub(super) fn peers(&self) -> usize {
+        self.roster.settled(self.side.other())
     }
 
     #[inline]
     pub(super) fn wake_other_side(&self) {
-        self.other_bell.ring();
+        if self.other_bell.0.notify() {
+            self.wake(&self.other_bell, self.side.other());
+        }
+    }
+
+    pub(super) fn wake_everyone(&self) {
+        if self.own_bell.0.notify() {
+            self.wake(&self.own_bell, self.side);
+        }
+        self.wake_other_side();
+    }
+
+    #[cold]
+    fn wake(&self, bell: &Bell, side: Side) {
+        bell.wake_all();
+        waker::wake(self.roster.present(side).filter_map(|seat| bell.0.take_address(seat)));
     }
 
     /// Whether the other side is known to have gone. Makes no system call.
     #[inline]
     pub(super) fn is_deserted(&mut self) -> bool {
+        self.roster.version() != self.attended_version && self.is_deserted_now()
+    }
+
+    #[cold]
+    fn is_deserted_now(&mut self) -> bool {
         if self.roster.version() != self.version {
             self.read_roster();
         }
@@ -116,19 +172,59 @@ impl<K: Kind> Member<K> {
         wait.pause(&self.own_bell, self.nap)
     }
 
+    /// The waker, which is made on first use.
+    pub(super) fn waker(&mut self) -> Result<&Waker> {
+        let waker = self.waker.take().map_or_else(|| Waker::new(self.nap), Ok);
+        Ok(self.waker.insert(waker.map_err(Error::system("make a descriptor to wait on"))?))
+    }
+
+    /// Lends the waker's descriptor to the program. It is readable until a call fails.
+    pub(super) fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        if !self.is_polled {
+            self.waker()?.wake();
+            self.is_polled = true;
+        }
+        Ok(self.waker()?.as_fd())
+    }
+
+    #[inline]
+    pub(super) fn is_polled(&self) -> bool {
+        self.is_polled
+    }
+
+    /// Makes the waker's descriptor unreadable until the other side's next step. The caller must
+    /// then issue the heavy fence, and look once more.
+    pub(super) fn arm_waker(&self) {
+        if let Some(waker) = &self.waker {
+            waker.reset();
+            self.own_bell.0.leave_address(self.seat, waker.address());
+            self.own_bell.0.arm();
+        }
+    }
+
+    /// Makes the descriptor readable, if the program has it.
+    pub(super) fn wake_poller(&self) {
+        self.waker.iter().filter(|_| self.is_polled).for_each(Waker::wake);
+    }
+
     /// Clears up after the dead: a system call for each member asked about.
     pub(super) fn patrol(&mut self) {
         let producers = self.roster.present(Side::Producer);
         match self.side {
             // Any member may have died holding a slot that this one needs.
-            Side::Producer => {
-                let everyone = producers.chain(self.roster.present(Side::Consumer));
-                everyone.for_each(|seat| _ = self.bury_if_dead(seat));
-            }
+            Side::Producer => producers.for_each(|seat| _ = self.bury_if_dead(seat)),
             // One live producer is reason enough to go on waiting.
             Side::Consumer => _ = { producers }.all(|seat| self.bury_if_dead(seat)),
         }
+        if self.side == Side::Producer || self.inherits_messages() {
+            self.roster.present(Side::Consumer).for_each(|seat| _ = self.bury_if_dead(seat));
+        }
         self.read_roster();
+    }
+
+    /// Whether a consumer may get the messages that a dead one held.
+    pub(super) fn inherits_messages(&self) -> bool {
+        self.reclaim.is_some() && self.redelivers()
     }
 
     #[cold]
@@ -143,30 +239,35 @@ impl<K: Kind> Member<K> {
 
     #[cold]
     fn read_roster(&mut self) {
-        (self.deserted, self.version) = self.roster.is_deserted(other(self.side));
+        (self.deserted, self.version) = self.roster.is_deserted(self.side.other());
+        self.deserted &= !self.outlasts_peers;
+        self.attended_version = if self.deserted { u64::MAX } else { self.version };
     }
 
     fn bury_if_dead(&self, seat: u32) -> bool {
-        if self.segment.is_held(seat) {
-            return false;
+        let is_held = || self.segment.is_held(seat);
+        if self.reclaim.is_some() {
+            // If another survivor is first, or we are short of descriptors, a later patrol sees to it.
+            return !is_held()
+                && self.segment.hold(seat).map(|_presence| self.vacate(seat)).is_ok();
         }
-        // If another survivor is first, or we are short of descriptors, a later patrol sees to it.
-        self.segment.hold(seat).map(|_presence| self.vacate(seat)).is_ok()
+        let buried = self.roster.leave_unless(seat, is_held);
+        if buried {
+            self.wake_everyone();
+        }
+        buried
     }
 
     fn vacate(&self, seat: u32) {
-        K::reclaim(&self.place, seat);
+        if let Some(reclaim) = self.reclaim {
+            reclaim(&self.place, seat);
+        }
         self.roster.leave(seat);
         self.wake_everyone();
     }
-
-    fn wake_everyone(&self) {
-        self.wake_own_side();
-        self.wake_other_side();
-    }
 }
 
-impl<K: Kind> Drop for Member<K> {
+impl Drop for Member {
     fn drop(&mut self) {
         if self.is_here() {
             self.vacate(self.seat);
@@ -174,27 +275,30 @@ impl<K: Kind> Drop for Member<K> {
     }
 }
 
-fn other(side: Side) -> Side {
-    match side {
-        Side::Producer => Side::Consumer,
-        Side::Consumer => Side::Producer,
-    }
-}
-
-fn find_seat<K: Kind>(
-    segment: &Segment,
-    roster: &Roster<Region<{ roster::HEAD }>>,
+fn find_seat<T: ?Sized, K: Kind>(
+    Ring { segment, layout, .. }: &Ring<T, K>,
+    roster: &Roster,
     side: Side,
+    number: Option<usize>,
 ) -> Result<(u32, Presence)> {
-    for seat in roster.candidates(side).filter(|&seat| !segment.is_held(seat)) {
-        match segment.hold(seat) {
-            Ok(presence) if K::REUSES_SEATS || !roster.was_joined(seat) => {
-                return Ok((seat, presence));
-            }
-            Ok(_) | Err(Error::SeatTaken(_)) => {}
-            Err(error) => return Err(error),
+    let mut candidates = roster.candidates(side).take(kind::seats::<K>(layout.place.shape, side));
+    let try_seat = |seat| match (!segment.is_held(seat)).then(|| segment.hold(seat))? {
+        Err(Error::SeatTaken(_)) => None,
+        outcome => Some(outcome.map(|presence| (seat, presence))),
+    };
+    let found = match number {
+        Some(number) => {
+            candidates.nth(number).inspect(|&seat| roster.reserve(seat)).and_then(try_seat)
         }
-    }
+        // From the top, which leaves the low numbers to those who ask for them.
+        None if K::BROADCASTS => {
+            let unreserved: Vec<_> = candidates.filter(|&seat| !roster.is_reserved(seat)).collect();
+            let mut taken = unreserved.into_iter().rev().filter_map(try_seat);
+            // A numbered consumer may have come and gone meanwhile, and left its position there.
+            taken.find(|outcome| !matches!(outcome, Ok((seat, _)) if roster.is_reserved(*seat)))
+        }
+        None => candidates.find_map(try_seat),
+    };
     let side = if side == Side::Producer { "producer" } else { "consumer" };
-    Err(Error::NoSeat { side, rule: K::SEAT_RULE })
+    found.unwrap_or(Err(Error::NoSeat { side, rule: K::SEAT_RULE }))
 }

@@ -5,7 +5,7 @@ use bytemuck::Pod;
 
 /// The type of a message: `T` or `[T]`, where `T` is [`Pod`]. Byte messages are `[u8]`.
 ///
-/// `T` must not be empty, nor aligned to more than 8 bytes; either is an error at compile time.
+/// `T` must not be empty, nor aligned to more than 4,096 bytes; either is an error at compile time.
 pub trait Payload: Bytes {}
 
 impl<T: Pod> Payload for T {}
@@ -14,10 +14,9 @@ impl<T: Pod> Payload for [T] {}
 /// Conversions to and from bytes. Not exported, so no other crate can implement it.
 pub trait Bytes: 'static {
     const ITEM_SIZE: usize;
+    const ITEM_ALIGN: usize;
     const IS_SLICE: bool;
 
-    /// Whether a message can have this many bytes.
-    fn can_have(len: usize) -> bool;
     fn to_bytes(&self) -> &[u8];
     fn view(bytes: &[u8]) -> &Self;
     fn view_mut(bytes: &mut [u8]) -> &mut Self;
@@ -25,18 +24,14 @@ pub trait Bytes: 'static {
 
 const fn item_size<T>() -> usize {
     assert!(size_of::<T>() > 0, "an item of a ring cannot be empty");
-    assert!(align_of::<T>() <= 8, "an item of a ring cannot be aligned to more than 8 bytes");
+    assert!(align_of::<T>() <= 4096, "an item of a ring cannot be aligned to more than a page");
     size_of::<T>()
 }
 
 impl<T: Pod> Bytes for T {
     const ITEM_SIZE: usize = item_size::<T>();
+    const ITEM_ALIGN: usize = align_of::<T>();
     const IS_SLICE: bool = false;
-
-    #[inline]
-    fn can_have(len: usize) -> bool {
-        len == Self::ITEM_SIZE
-    }
 
     #[inline]
     fn to_bytes(&self) -> &[u8] {
@@ -56,12 +51,8 @@ impl<T: Pod> Bytes for T {
 
 impl<T: Pod> Bytes for [T] {
     const ITEM_SIZE: usize = item_size::<T>();
+    const ITEM_ALIGN: usize = align_of::<T>();
     const IS_SLICE: bool = true;
-
-    #[inline]
-    fn can_have(len: usize) -> bool {
-        len.is_multiple_of(Self::ITEM_SIZE)
-    }
 
     #[inline]
     fn to_bytes(&self) -> &[u8] {

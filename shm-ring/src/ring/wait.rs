@@ -33,15 +33,7 @@ impl Deadline {
 pub(super) struct Bell(pub(super) Signal<Region<{ signal::HEAD }>>);
 
 impl Bell {
-    #[inline]
-    pub(super) fn ring(&self) {
-        if self.0.notify() {
-            self.wake_all();
-        }
-    }
-
-    #[cold]
-    fn wake_all(&self) {
+    pub(super) fn wake_all(&self) {
         // Cannot fail on a mapped, aligned word.
         let _ = futex::wake(self.futex(), Flags::empty(), i32::MAX as u32);
     }
@@ -60,43 +52,68 @@ impl Bell {
     }
 }
 
+/// What to do after a failed attempt.
+pub(super) enum Step {
+    Retry,
+    /// Ask to be woken, and issue the heavy fence. The next attempt is the last look before a sleep.
+    Arm,
+    /// Sleep for no longer than this.
+    Sleep(Duration),
+    GiveUp,
+}
+
 /// The progress of one blocking call.
 pub(super) struct Wait {
     timeout: Duration,
     /// Set by the first failure, so that a call that succeeds at once never reads the clock.
     start: Option<Instant>,
     spins_left: u32,
-    armed: Option<u64>,
+    is_armed: bool,
+    /// The bell's word when `pause` last armed it.
+    armed_at: u64,
 }
 
 impl Wait {
     #[inline]
     pub(super) fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout: timeout.unwrap_or(Duration::MAX), start: None, spins_left: 0, armed: None }
+        let timeout = timeout.unwrap_or(Duration::MAX);
+        Self { timeout, start: None, spins_left: 0, is_armed: false, armed_at: 0 }
+    }
+
+    /// Follows a failed attempt. It does the spinning and the yielding itself.
+    pub(super) fn step(&mut self) -> Step {
+        if self.spins_left > 0 {
+            self.spins_left -= 1;
+            return Step::Retry;
+        }
+        let now = Instant::now();
+        let waited = now - *self.start.get_or_insert(now);
+        if waited >= self.timeout {
+            return Step::GiveUp;
+        }
+        if waited >= YIELD_UNTIL {
+            self.is_armed = !self.is_armed;
+            return if self.is_armed { Step::Arm } else { Step::Sleep(self.timeout - waited) };
+        }
+        if waited < SPIN_FOR {
+            self.spins_left = ATTEMPTS_PER_READING;
+        } else {
+            std::thread::yield_now();
+        }
+        Step::Retry
     }
 
     /// Passes the time after a failed attempt. A sleep lasts no longer than `nap`. False once the
     /// time is up.
     pub(super) fn pause(&mut self, bell: &Bell, nap: Duration) -> bool {
-        if self.spins_left > 0 {
-            self.spins_left -= 1;
-            return true;
-        }
-        let now = Instant::now();
-        let waited = now - *self.start.get_or_insert(now);
-        if waited >= self.timeout {
-            return false;
-        }
-        if waited < SPIN_FOR {
-            self.spins_left = ATTEMPTS_PER_READING;
-        } else if waited < YIELD_UNTIL {
-            std::thread::yield_now();
-        } else if let Some(armed) = self.armed.take() {
-            bell.sleep(armed, nap.min(self.timeout - waited));
-        } else {
-            // The caller's next attempt is the last look before the sleep.
-            self.armed = Some(bell.0.arm());
-            fence::heavy();
+        match self.step() {
+            Step::Retry => {}
+            Step::Arm => {
+                self.armed_at = bell.0.arm();
+                fence::heavy();
+            }
+            Step::Sleep(limit) => bell.sleep(self.armed_at, nap.min(limit)),
+            Step::GiveUp => return false,
         }
         true
     }
@@ -130,7 +147,9 @@ mod tests {
         }
         thread::sleep(Duration::from_millis(50));
         news.store(true, Relaxed);
-        bell().ring();
+        if bell().0.notify() {
+            bell().wake_all();
+        }
         (0..2).for_each(|_| awake.recv_timeout(Duration::from_secs(30)).unwrap());
     }
 }

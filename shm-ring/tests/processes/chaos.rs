@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use shm_ring::{Mapping, Mpmc, Ring, Segment};
+use shm_ring::{Mapping, Message, Mpmc, Options, Ring, Segment};
 
 use crate::child::{self, Child, wait_until};
 
@@ -62,6 +62,16 @@ impl Ledger {
         self.received().fetch_add(1, SeqCst);
     }
 
+    /// The same, except that a redelivered message need only be whole.
+    fn record_marked(&self, words: &Message<'_, [u64], Mpmc>, next_serials: &mut [u64]) {
+        if !words.is_redelivered() {
+            return self.record(words, next_serials);
+        }
+        assert_eq!(**words, message(words[0], words[1]), "torn");
+        let (word, bit) = self.seen(words[0], words[1]);
+        word.fetch_or(bit, SeqCst);
+    }
+
     fn lost(&self) -> usize {
         let sent = (0..ROLES).filter(|&role| role % PLACES < 4);
         sent.flat_map(|role| (0..self.sent(role).load(SeqCst)).map(move |s| self.seen(role, s)))
@@ -71,7 +81,7 @@ impl Ledger {
 }
 
 /// SplitMix64.
-fn random(mut state: u64) -> impl FnMut() -> u64 {
+pub fn random(mut state: u64) -> impl FnMut() -> u64 {
     move || {
         state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let z = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -110,27 +120,41 @@ fn produce(role: u64, ring: &Queue, ledger: &Ledger) -> ! {
     }
 }
 
-fn consume(role: u64, ring: &Queue, ledger: &Ledger) -> ! {
+fn consume(role: u64, ring: &Queue, ledger: &Ledger, redeliver: bool) -> ! {
     let (mut consumer, mut next_serials) = (ring.consumer().unwrap(), vec![0; ROLES as usize]);
     ledger.started(role).store(1, SeqCst);
     loop {
-        let record = |words: &[u64]| ledger.record(words, &mut next_serials);
-        consumer.recv_batch(batch_of(role), None, record).unwrap();
+        if redeliver {
+            ledger.record_marked(&consumer.recv(None).unwrap(), &mut next_serials);
+        } else {
+            let record = |words: &[u64]| ledger.record(words, &mut next_serials);
+            consumer.recv_batch(batch_of(role), None, record).unwrap();
+        }
     }
 }
 
 #[test]
 fn survivors_keep_moving_through_a_thousand_kills_and_stops() {
+    survive(false);
+}
+
+#[test]
+fn with_redelivery_a_thousand_kills_and_stops_lose_nothing() {
+    survive(true);
+}
+
+fn survive(redeliver: bool) {
     if let Some(role) = child::role() {
         let ring = Queue::from_fd(child::inherit()).unwrap();
         let ledger = Ledger::open(&Segment::from_fd(child::inherit()).unwrap());
         if role % PLACES < 4 {
             produce(role, &ring, &ledger)
         } else {
-            consume(role, &ring, &ledger)
+            consume(role, &ring, &ledger, redeliver)
         }
     }
-    let ring = Queue::with_max_len(CAPACITY, MAX_WORDS).unwrap();
+    let options = Options::new(CAPACITY).max_len(MAX_WORDS).redeliver(redeliver);
+    let ring = Queue::with_options(options).unwrap();
     let segment = Segment::create("ledger", Ledger::BYTES).unwrap();
     let ledger = Ledger::open(&segment);
     let start = |role| {
@@ -142,7 +166,7 @@ fn survivors_keep_moving_through_a_thousand_kills_and_stops() {
         let goal = ledger.received().load(SeqCst) + 3 * CAPACITY as u64;
         wait_until("three laps have passed", || ledger.received().load(SeqCst) >= goal);
     };
-    let taken_by = |place| if place < 4 { 0 } else { batch_of(place) };
+    let taken_by = |place| if place < 4 || redeliver { 0 } else { batch_of(place) };
 
     let mut children: Vec<_> = (0..PLACES).map(start).collect();
     let (mut next, mut may_lose) = (random(1), (0..PLACES).map(taken_by).sum());
@@ -165,7 +189,9 @@ fn survivors_keep_moving_through_a_thousand_kills_and_stops() {
     let (mut producer, mut consumer) = (ring.producer().unwrap(), ring.consumer().unwrap());
     children.iter_mut().for_each(Child::kill);
     let mut next_serials = vec![0; ROLES as usize];
-    while consumer.try_recv_batch(1, |words| ledger.record(words, &mut next_serials)).is_ok() {}
+    while let Ok(message) = consumer.try_recv() {
+        ledger.record_marked(&message, &mut next_serials);
+    }
     let lost = ledger.lost();
     println!("{} messages received, {lost} lost", ledger.received().load(SeqCst));
     assert!(lost <= may_lose, "{lost} lost, but the killed consumers held at most {may_lose}");

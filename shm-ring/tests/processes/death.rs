@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use shm_ring::{Kind, Mpmc, RecvError, Ring, SendError, Spsc};
+use shm_ring::{Broadcast, Kind, Mpmc, RecvError, Ring, SendError, Spsc, wait_any};
 
 use crate::child::{self, Child, PATIENCE, wait_until};
 
@@ -37,6 +37,31 @@ fn a_killed_spsc_producer_is_noticed_and_its_unfinished_message_is_not() {
 #[test]
 fn a_killed_mpmc_producer_is_noticed_and_its_unfinished_message_is_not() {
     outlive_a_producer::<Mpmc>(&[]);
+}
+
+#[test]
+fn a_killed_broadcast_producer_is_noticed_and_its_unfinished_message_is_not() {
+    outlive_a_producer::<Broadcast>(&[]);
+}
+
+#[test]
+fn a_death_ends_a_wait_on_descriptors() {
+    if child::role().is_some() {
+        let mut producer =
+            Ring::<u64, Spsc>::from_fd(child::inherit()).unwrap().producer().unwrap();
+        producer.try_send(&1).unwrap();
+        child::linger();
+    }
+    let ring = Ring::<u64, Spsc>::new(4).unwrap();
+    let mut consumer = ring.consumer().unwrap();
+    let mut producer = Child::start(0, &[ring.as_fd()]);
+    consumer.recv(PATIENCE).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| (std::thread::sleep(A_WHILE.unwrap()), producer.kill()));
+        // With no timeout, only the descriptor can end the sleep.
+        assert_eq!(wait_any(&mut [&mut consumer], None).unwrap(), Some(0));
+    });
+    assert_eq!(consumer.try_recv().err(), Some(RecvError::Gone));
 }
 
 #[test]

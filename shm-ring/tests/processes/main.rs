@@ -3,4 +3,7 @@
 mod chaos;
 mod child;
 mod death;
+mod example;
+mod names;
+mod restarts;
 mod surroundings;

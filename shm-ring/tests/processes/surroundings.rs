@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use rustix::process::{Resource, Rlimit, Uid, setrlimit};
-use shm_ring::{Error, Mpmc, RecvError, Ring, Segment, SendError, Spsc};
+use shm_ring::{Error, Mpmc, Options, RecvError, Ring, Segment, SendError, Spsc};
 
 use crate::child::{self, Child, PATIENCE, wait_until};
 use crate::death::outlive_a_producer;
@@ -83,16 +83,8 @@ fn life_and_death_are_seen_across_pid_namespaces() {
 #[ignore = "needs root; scripts/checks/full/ring-privileged runs it"]
 fn a_name_is_neither_served_to_another_user_nor_taken_from_one() {
     let (ours, theirs) = (format!("ours-{}", process::id()), format!("theirs-{}", process::id()));
-    let address = |name| SocketAddr::from_abstract_name(format!("shm-ring/0/{name}")).unwrap();
     let offer = Ring::<u64, Spsc>::new(4).unwrap().offer(&ours).unwrap();
-    let (mut visitor, _squatter) = thread::scope(|scope| {
-        let stranger = scope.spawn(|| {
-            rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap();
-            let visitor = UnixStream::connect_addr(&address(&ours)).unwrap();
-            (visitor, UnixListener::bind_addr(&address(&theirs)).unwrap())
-        });
-        stranger.join().unwrap()
-    });
+    let (mut visitor, _squatter) = visit_and_squat(&ours, &theirs);
     assert!(offer.admit(Some(Duration::ZERO)).is_err());
     visitor.set_nonblocking(true).unwrap();
     wait_until("the visitor is turned away", || matches!(visitor.read(&mut [0]), Ok(0)));
@@ -100,4 +92,30 @@ fn a_name_is_neither_served_to_another_user_nor_taken_from_one() {
         panic!("joined another user's ring");
     };
     assert_eq!(source.kind(), ErrorKind::PermissionDenied);
+}
+
+#[test]
+#[ignore = "needs root; scripts/checks/full/ring-privileged runs it"]
+fn an_open_name_is_neither_served_to_another_user_nor_taken_from_one() {
+    let open = |name: &str| Ring::<u64, Spsc>::open(name, Options::new(4), PATIENCE);
+    let [ours, theirs] = ["kept", "squatted"].map(|name| format!("{name}-{}", process::id()));
+    let _ring = open(&ours).unwrap();
+    let (mut visitor, _squatter) = visit_and_squat(&ours, &theirs);
+    visitor.set_read_timeout(PATIENCE).unwrap();
+    assert_eq!(visitor.read(&mut [0]).unwrap(), 0);
+    let Err(Error::Name { source, .. }) = open(&theirs) else { panic!("opened another's ring") };
+    assert_eq!(source.kind(), ErrorKind::PermissionDenied);
+}
+
+/// As another user, calls at one of root's names and binds another.
+fn visit_and_squat(visited: &str, squatted: &str) -> (UnixStream, UnixListener) {
+    let address = |name| SocketAddr::from_abstract_name(format!("shm-ring/0/{name}")).unwrap();
+    thread::scope(|scope| {
+        let stranger = scope.spawn(|| {
+            rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap();
+            let visitor = UnixStream::connect_addr(&address(visited)).unwrap();
+            (visitor, UnixListener::bind_addr(&address(squatted)).unwrap())
+        });
+        stranger.join().unwrap()
+    })
 }

@@ -1,5 +1,6 @@
-//! The standalone rings within one process: one suite for both kinds, then what is special to each.
+//! The standalone rings within one process: one suite for all kinds, then what is special to each.
 
+use std::any::TypeId;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,7 +9,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 use std::{iter, mem, thread};
 
-use shm_ring::{Consumer, Error, Kind, Mpmc, Producer, RecvError, Ring, Segment, SendError, Spsc};
+use shm_ring::{
+    Broadcast, Consumer, Error, Kind, Mpmc, Options, Producer, RecvError, Ring, Segment, SendError,
+    Spsc,
+};
 
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
 const MOMENT: Duration = Duration::from_millis(20);
@@ -30,14 +34,21 @@ fn copy_of(fd: impl AsFd) -> OwnedFd {
     fd.as_fd().try_clone_to_owned().unwrap()
 }
 
-macro_rules! for_both_kinds {
-    ($($test:ident,)*) => {
-        mod spsc { $(#[test] fn $test() { super::$test::<shm_ring::Spsc>() })* }
-        mod mpmc { $(#[test] fn $test() { super::$test::<shm_ring::Mpmc>() })* }
+macro_rules! for_each_kind {
+    ([] $($test:ident,)*) => {};
+    ([$module:ident: $kind:ident $(, $($rest:tt)*)?] $($test:ident,)*) => {
+        mod $module { $(#[test] fn $test() { super::$test::<super::$kind>() })* }
+        for_each_kind! { [$($($rest)*)?] $($test,)* }
     };
 }
 
-for_both_kinds! {
+mod broadcast;
+mod packing;
+mod polling;
+mod successors;
+
+for_each_kind! {
+    [spsc: Spsc, mpmc: Mpmc, holding_broadcast: Broadcast]
     the_capacity_is_there_at_every_point_of_a_lap,
     a_slice_past_the_maximum_is_refused,
     a_dropped_reservation_sends_nothing_and_costs_nothing,
@@ -139,6 +150,9 @@ fn leaving_ends_a_wait<K: Kind>() {
     assert_eq!(consumer.recv(PATIENCE).err(), Some(RecvError::Gone));
 
     let (mut producer, consumer) = ends::<K>(2);
+    if TypeId::of::<K>() == TypeId::of::<Broadcast>() {
+        producer.set_outlasts_peers(false);
+    }
     fill(&mut producer);
     drop_soon(consumer);
     assert_eq!(producer.send(&0, PATIENCE), Err(SendError::Gone));
@@ -152,12 +166,13 @@ fn impossible_sizes_are_refused<K: Kind>() {
 }
 
 #[test]
-fn an_spsc_ring_has_one_producer_and_one_consumer_for_life() {
+fn an_spsc_ring_has_one_producer_and_one_consumer_at_a_time() {
     let ring = Ring::<u64, Spsc>::new(4).unwrap();
     let first = (ring.producer().unwrap(), ring.consumer().unwrap());
     assert!(matches!(ring.producer(), Err(Error::NoSeat { side: "producer", .. })));
-    drop(first);
     assert!(matches!(ring.consumer(), Err(Error::NoSeat { side: "consumer", .. })));
+    drop(first);
+    assert!(ring.producer().is_ok() && ring.consumer().is_ok());
 }
 
 #[test]
@@ -222,4 +237,18 @@ fn a_name_has_one_owner_and_waits_are_bounded() {
     assert_eq!(kind(ring.offer(&"x".repeat(81))), ErrorKind::InvalidInput);
     assert_eq!(kind(join()), ErrorKind::TimedOut);
     assert_eq!(kind(offer.admit(Some(MOMENT))), ErrorKind::TimedOut, "that joiner gave up");
+}
+
+#[test]
+fn a_name_that_is_open_can_be_joined_but_not_opened_differently() {
+    let name = format!("open-{}", std::process::id());
+    let open = |capacity| Ring::<u64, Spsc>::open(&name, Options::new(capacity), PATIENCE);
+    let maker = open(4).unwrap();
+    assert!(matches!(open(5), Err(Error::Mismatch { what: "options", .. })));
+    let joiner = Ring::<u64, Spsc>::join(&name, PATIENCE).unwrap();
+    drop(maker);
+    joiner.producer().unwrap().try_send(&7).unwrap();
+    assert_eq!(drain(&mut open(4).unwrap().consumer().unwrap()), [7]);
+    drop(joiner);
+    assert_eq!(open(5).unwrap().capacity(), 5);
 }
