@@ -1,37 +1,75 @@
 //! The timed loops: two threads, each pinned to its own CPU, polling. Every word is checked.
 
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use shm_ring::{Mpmc, Ring};
 
 use crate::queues::{Queue, Receiver, Sender};
 
 const BATCH: usize = 16;
 
 /// A ping-pong over two queues.
-pub fn latency<Q: Queue<1>>(messages: u64) -> Duration {
+pub fn latency<Q: Queue<WORDS>, const WORDS: usize>(messages: u64) -> Duration {
     let ((ping, pinged), (pong, ponged)) = (Q::open(), Q::open());
     let trips = messages.div_ceil(2);
     let elapsed = on_two_cpus(
         || (ping(), ponged()),
         move |(ping, ponged)| {
             for i in 0..trips {
-                while !ping.send([i]) {}
-                while !ponged.recv(|ball| assert_eq!(ball[0], i)) {}
+                while !ping.send([i; WORDS]) {}
+                while !ponged.recv(|ball| check(ball, i)) {}
             }
         },
         || (pong(), pinged()),
         move |(pong, pinged)| {
             for _ in 0..trips {
-                let mut ball = [0];
+                let mut ball = [0; WORDS];
                 while !pinged.recv(|item| ball = *item) {}
                 while !pong.send(ball) {}
             }
         },
     );
     elapsed.mul_f64(messages as f64 / (2 * trips) as f64)
+}
+
+/// A ping-pong in which each message comes after an uneven silence, which is not counted. The
+/// processor cannot guess when to fetch the item, so each cache line on its way shows.
+pub fn lone<Q: Queue<1>>(messages: u64) -> Duration {
+    let ((ping, pinged), (pong, ponged)) = (Q::open(), Q::open());
+    let (trips, epoch, total) = (messages.div_ceil(2), Instant::now(), &AtomicU64::new(0));
+    on_two_cpus(
+        || (ping(), ponged()),
+        move |(ping, ponged)| {
+            let trip = |i| (send_time(ping, epoch, i), time_taken(ponged, epoch)).1;
+            total.fetch_add((0..trips).map(trip).sum(), Relaxed);
+        },
+        || (pong(), pinged()),
+        move |(pong, pinged)| {
+            let trip = |i| (time_taken(pinged, epoch), send_time(pong, epoch, trips + i)).0;
+            total.fetch_add((0..trips).map(trip).sum(), Relaxed);
+        },
+    );
+    Duration::from_nanos(total.load(Relaxed)).mul_f64(messages as f64 / (2 * trips) as f64)
+}
+
+/// Waits from one to two microseconds, as `seed` decides, and sends the time.
+fn send_time(sender: &mut impl Sender<1>, epoch: Instant, seed: u64) {
+    let now = || epoch.elapsed().as_nanos() as u64;
+    let due = now() + 1000 + (seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54);
+    while now() < due {}
+    assert!(sender.send([now()]));
+}
+
+/// The nanoseconds that the next message took.
+fn time_taken(receiver: &mut impl Receiver<1>, epoch: Instant) -> u64 {
+    let mut sent = 0;
+    while !receiver.recv(|item| sent = item[0]) {}
+    epoch.elapsed().as_nanos() as u64 - sent
 }
 
 /// A one-way stream, an item at a time.
@@ -78,6 +116,21 @@ pub fn batches<Q: Queue<WORDS>, const WORDS: usize>(messages: u64) -> Duration {
             }
         },
     )
+}
+
+/// One thread on a full MPMC ring: takes a message, fails to send while it holds it, and then sends.
+pub fn nearly_full<const SLOTS: usize>(messages: u64) -> Duration {
+    let ring = Ring::<u64, Mpmc>::new(SLOTS).unwrap();
+    let (mut producer, mut consumer) = (ring.producer().unwrap(), ring.consumer().unwrap());
+    (0..SLOTS as u64).for_each(|i| producer.try_send(&i).unwrap());
+    let start = Instant::now();
+    for i in 0..messages {
+        let (held, next) = (consumer.try_recv().unwrap(), i + SLOTS as u64);
+        assert!(*held == i && producer.try_send(&next).is_err());
+        drop(held);
+        producer.try_send(&next).unwrap();
+    }
+    start.elapsed()
 }
 
 #[inline]
