@@ -2,9 +2,11 @@
 #![forbid(unsafe_code)]
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 
 use crate::envelope::{Context, Envelope, Label, Pattern};
+use crate::topology::{NodeMap, Topology};
 use crate::{Error, Rank, Result, Status, Tag, Tags};
 
 /// Some of the job's ranks, numbered from zero, with a context of their own: a message sent in a
@@ -27,6 +29,8 @@ use crate::{Error, Rank, Result, Status, Tag, Tags};
 pub struct Group {
     context: Context,
     table: Arc<Table>,
+    /// How many collectives this rank has begun in it.
+    calls: Arc<AtomicU64>,
 }
 
 struct Table {
@@ -35,6 +39,7 @@ struct Table {
     /// Pairs of the job's rank and the group's, sorted.
     reverse: Vec<(Rank, Rank)>,
     rank: Rank,
+    topology: OnceLock<Topology>,
 }
 
 impl Group {
@@ -43,20 +48,44 @@ impl Group {
         let mut reverse: Vec<_> = members.iter().copied().zip((0..).map(Rank)).collect();
         reverse.sort_unstable();
         let rank = members.iter().position(|&member| member == me).expect("a group has its maker");
-        Self { context, table: Arc::new(Table { members, reverse, rank: Rank(rank as u32) }) }
+        let table = Table { members, reverse, rank: Rank(rank as u32), topology: OnceLock::new() };
+        Self { context, table: Arc::new(table), calls: Arc::default() }
     }
 
     /// The same ranks in another context.
     pub(crate) fn in_context(&self, context: Context) -> Self {
-        Self { context, table: self.table.clone() }
+        Self { context, table: self.table.clone(), calls: Arc::default() }
+    }
+
+    #[inline]
+    pub(crate) fn context(&self) -> Context {
+        self.context
+    }
+
+    #[inline]
+    pub(crate) fn calls(&self) -> &Arc<AtomicU64> {
+        &self.calls
+    }
+
+    pub(crate) fn topology(&self, nodes: &NodeMap) -> &Topology {
+        self.table.topology.get_or_init(|| Topology::new(self.members(), nodes))
+    }
+
+    /// Whether this can be a group of rank `me` of a job of `size`.
+    #[inline]
+    pub(crate) fn is_of(&self, me: Rank, size: u32) -> bool {
+        let Table { members, reverse, rank, .. } = &*self.table;
+        members[rank.index()] == me && reverse.last().is_some_and(|highest| highest.0.0 < size)
     }
 
     /// This process's rank in the group.
+    #[inline]
     pub fn rank(&self) -> Rank {
         self.table.rank
     }
 
     /// How many ranks the group has.
+    #[inline]
     pub fn size(&self) -> u32 {
         self.table.members.len() as u32
     }

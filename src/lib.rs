@@ -45,10 +45,12 @@ mod envelope;
 mod error;
 mod group;
 mod log;
+pub mod op;
 mod protocol;
 mod settings;
 #[cfg(any(test, fuzzing))]
 mod simulation;
+mod topology;
 mod transport;
 
 pub use buffer::{Gather, RecvBuffer, Scatter, SendBuffer, Strided};

@@ -22,6 +22,16 @@ pub(crate) enum Layout {
         dimensions: [(usize, usize); MAX_DIMENSIONS],
     },
     Pieces(Vec<Piece>),
+    /// No memory: the bytes of a message are handed to `consumer`, once each and in order.
+    Consumer {
+        len: usize,
+        consumer: *mut dyn Consume,
+    },
+}
+
+pub(crate) trait Consume {
+    /// Takes the bytes at position `at` of the message.
+    fn consume(&mut self, at: usize, bytes: &[u8]);
 }
 
 // SAFETY: the pointers stand for borrowed slices of plain bytes, which any thread may use.
@@ -44,6 +54,7 @@ impl Layout {
                 dimensions.iter().fold(*block, |len, (count, _)| len * count)
             }
             Self::Pieces(pieces) => pieces.last().map_or(0, |last| last.end),
+            Self::Consumer { len, .. } => *len,
         }
     }
 
@@ -61,6 +72,10 @@ impl Layout {
     /// The layout borrows its memory exclusively.
     #[inline(never)]
     pub(super) unsafe fn unpack(&self, at: usize, bytes: &[u8]) {
+        if let Self::Consumer { consumer, .. } = *self {
+            // SAFETY: the consumer is borrowed as memory would be.
+            return unsafe { &mut *consumer }.consume(at, bytes);
+        }
         let from = bytes.as_ptr();
         // SAFETY: the run is exclusively borrowed, and `done + len` is within `bytes`.
         self.runs(at, bytes.len(), |run, done, len| unsafe { copy_raw(from.add(done), run, len) });
@@ -99,6 +114,7 @@ impl Layout {
                     done += run;
                 }
             }
+            Self::Consumer { .. } => unreachable!("a consumer is only ever received into"),
         }
     }
 

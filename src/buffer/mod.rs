@@ -7,8 +7,7 @@ mod region;
 use bytemuck::Pod;
 
 pub(crate) use copy::{LINE, LONG_COPY, copy};
-#[cfg(feature = "capi")]
-pub(crate) use layout::Layout;
+pub(crate) use layout::{Consume, Layout};
 pub use layout::{Gather, Scatter, Strided};
 pub(crate) use region::{Allocate, Part, Region, allocate};
 

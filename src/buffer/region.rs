@@ -86,6 +86,24 @@ impl Region {
         Some(NonNull::slice_from_raw_parts(base?, len))
     }
 
+    /// The `len` bytes from position `at` of a contiguous region.
+    #[inline(always)]
+    pub(crate) fn bytes(&self, at: usize, len: usize) -> Self {
+        assert!(at <= self.len && len <= self.len - at && self.layout().is_none());
+        Self { base: self.base.wrapping_add(at), len, ..Self::EMPTY }
+    }
+
+    /// The first byte of a contiguous region.
+    #[inline(always)]
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.base
+    }
+
+    /// Whether its bytes must be written once each, and in order.
+    pub(crate) fn is_consumed(&self) -> bool {
+        matches!(self.layout(), Some(Layout::Consumer { .. }))
+    }
+
     /// The `len` bytes from position `at` of a region that is being sent.
     #[inline(always)]
     pub(crate) fn part(&self, at: usize, len: usize) -> Part<'_> {

@@ -1,118 +1,138 @@
-//! The collectives, each in a logarithmic number of steps, in a context of the group's own.
+//! The collectives. Each call becomes a schedule of sends, receives and reductions, which the engine
+//! advances. The algorithms only write schedules, and every member chooses the same one.
 
-mod steps;
+mod alltoall;
+mod broadcast;
+mod call;
+mod cube;
+mod gather;
+mod group;
+mod plan;
+mod reduce;
+mod scan;
+mod shrink;
+mod sparse;
+#[cfg(test)]
+mod tests;
 
-use bytemuck::Pod;
+use std::mem::transmute;
+use std::ptr::NonNull;
 
-use crate::engine::Handle;
-use crate::{Group, Rank, Result};
-use steps::{Kind, Steps};
+pub(crate) use call::{Call, Kind};
+pub(crate) use group::{duplicate, shrink, split};
+pub(crate) use sparse::offers;
 
-/// Vectors of up to this many bytes are reduced with no allocation.
-const ON_STACK: usize = 256;
+use crate::engine::schedule::{Combine, Offers, Run};
+use crate::engine::{Engine, Handle, OpId};
+use crate::envelope::Context;
+use crate::{Error, Group, Result};
 
-pub(crate) fn barrier(handle: &mut Handle, group: &Group) -> Result<()> {
-    let mut steps = Steps::new(handle, group, Kind::Barrier)?;
-    let (rank, size) = (group.rank().0, group.size());
-    for distance in doublings(size) {
-        steps.exchange::<u8>(
-            (wrap(rank + distance, size), &[]),
-            (wrap(rank + size - distance, size), &mut []),
+/// What a call needs besides its buffers.
+pub(crate) enum Extra<'a> {
+    Nothing,
+    /// An operation that only the calling thread uses.
+    Operation(&'a dyn Combine),
+    /// An operation for a call that is only started.
+    OwnedOperation(Box<dyn Combine + Send + 'a>),
+    /// The messages of a sparse exchange, and whether all had a receiver.
+    Offers(Offers<'a>, Result<()>),
+}
+
+/// Makes `call`, and returns once this rank's part in it is over.
+#[inline(always)]
+pub(crate) fn run(
+    handle: &mut Handle,
+    group: &Group,
+    call: &Call<'_>,
+    extra: Extra<'_>,
+) -> Result<()> {
+    check(handle, group, call)?;
+    // SAFETY: the run ends before this returns or unwinds, and only this thread advances it.
+    handle.run_schedule(|engine| unsafe { begin(engine, group, call, extra) })
+}
+
+/// Starts `call`, and returns its operation.
+///
+/// # Safety
+/// `extra` holds no [`Extra::Operation`], and what it borrows lasts as long as the operation.
+pub(crate) unsafe fn start(
+    handle: &mut Handle,
+    group: &Group,
+    call: &Call<'_>,
+    extra: Extra<'_>,
+) -> Result<OpId> {
+    check(handle, group, call)?;
+    handle.with(|engine| {
+        // SAFETY: the caller's promise.
+        let run = unsafe { begin(engine, group, call, extra) };
+        engine.start_schedule(run, group)
+    })
+}
+
+/// Refuses a call in which this rank cannot even take part.
+#[inline(always)]
+fn check(handle: &Handle, group: &Group, call: &Call<'_>) -> Result<()> {
+    if !group.is_of(handle.rank(), handle.size()) {
+        return Err(Error::invalid("this group belongs to another endpoint"));
+    } else if call.root.0 >= group.size() {
+        return Err(Error::RankOutOfRange { rank: call.root, size: group.size() });
+    }
+    Ok(())
+}
+
+/// # Safety
+/// What `extra` borrows lasts until the run ends, and may be used by each thread that advances it.
+#[inline(always)]
+unsafe fn begin(engine: &mut Engine, group: &Group, call: &Call<'_>, extra: Extra<'_>) -> Box<Run> {
+    let number = engine.next_call_in(group, call.kind == Kind::Shrink);
+    let mut run = engine.schedules().spare();
+    let mut checked = Ok(());
+    // A solver makes the same call again and again.
+    if !call.is_planned_in(&run.schedule, group.context()) {
+        let topology = group.topology(&engine.schedules().nodes);
+        checked = call.plan(
+            &mut run.schedule,
+            group.context(),
+            (group.members(), group.rank()),
+            topology,
         );
     }
-    steps.outcome()
+    // SAFETY: the caller's promise.
+    unsafe { load(&mut run, number, (call, checked), extra) };
+    run
 }
 
-pub(crate) fn broadcast(
-    handle: &mut Handle,
-    group: &Group,
-    root: Rank,
-    data: &mut [u8],
-) -> Result<()> {
-    group.at(root).resolve(handle.size())?;
-    let mut steps = Steps::new(handle, group, Kind::Broadcast)?;
-    let size = group.size();
-    let place = wrap(group.rank().0 + size - root.0, size);
-    for distance in doublings(size) {
-        if place < distance && place + distance < size {
-            steps.send(wrap(place + distance + root.0, size), data);
-        } else if (distance..2 * distance).contains(&place) {
-            steps.recv(wrap(place - distance + root.0, size), data);
+/// Gives a run whose schedule is written all else that it needs.
+///
+/// # Safety
+/// As for [`begin`].
+#[inline(always)]
+unsafe fn load(
+    run: &mut Run,
+    number: (Context, u64),
+    (call, mut checked): (&Call<'_>, Result<()>),
+    extra: Extra<'_>,
+) {
+    let operation = match extra {
+        Extra::Nothing => None,
+        Extra::Operation(it) => {
+            // SAFETY: only the lifetime changes, for which the caller has vouched.
+            Some(unsafe { transmute::<&dyn Combine, NonNull<dyn Combine>>(it) })
         }
-    }
-    steps.outcome()
-}
-
-pub(crate) fn allreduce<T: Pod>(
-    handle: &mut Handle,
-    group: &Group,
-    data: &mut [T],
-    combine: impl Fn(T, T) -> T,
-) -> Result<()> {
-    let mut steps = Steps::new(handle, group, Kind::Allreduce)?;
-    let (rank, size) = (group.rank().0, group.size());
-    // The first ranks pair up, until a power of two are left.
-    let core = 1 << size.ilog2();
-    let pairs = size - core;
-    let paired = rank < 2 * pairs;
-    if paired && rank % 2 == 0 {
-        steps.send(rank + 1, data);
-        steps.recv(rank + 1, data);
-        return steps.outcome();
-    }
-    let (mut stack, mut heap) = ([0u128; ON_STACK / 16], Vec::new());
-    let theirs = bytemuck::cast_slice_mut::<_, u8>(&mut stack).get_mut(..size_of_val(data));
-    let theirs =
-        theirs.and_then(|bytes| bytemuck::try_cast_slice_mut(bytes).ok()).unwrap_or_else(|| {
-            heap = bytemuck::zeroed_vec(data.len());
-            &mut heap[..]
-        });
-    let absorb = |steps: &Steps<'_>, data: &mut [T], theirs: &[T], partner: u32| match data
-        .iter_mut()
-        .zip(theirs)
-    {
-        _ if steps.has_failed() => {}
-        pairs if partner < rank => pairs.for_each(|(own, &other)| *own = combine(other, *own)),
-        pairs => pairs.for_each(|(own, &other)| *own = combine(*own, other)),
+        Extra::OwnedOperation(it) => {
+            // SAFETY: as above.
+            let it =
+                unsafe { transmute::<Box<dyn Combine + Send + '_>, Box<dyn Combine + Send>>(it) };
+            Some(NonNull::from(&**run.kept.insert(it) as &dyn Combine))
+        }
+        Extra::Offers(offers, addressed) => {
+            checked = checked.and(addressed);
+            // SAFETY: as above.
+            run.offers = Some(unsafe { transmute::<Offers<'_>, Offers<'static>>(offers) });
+            None
+        }
     };
-    if paired {
-        steps.recv(rank - 1, theirs);
-        absorb(&steps, data, theirs, rank - 1);
-    }
-    let place = if paired { rank / 2 } else { rank - pairs };
-    for partner in doublings(core).map(|distance| place ^ distance) {
-        let partner = if partner < pairs { 2 * partner + 1 } else { partner + pairs };
-        steps.exchange((partner, data), (partner, theirs));
-        absorb(&steps, data, theirs, partner);
-    }
-    if paired {
-        steps.send(rank - 1, data);
-    }
-    steps.outcome()
-}
-
-pub(crate) fn allgather<T: Pod>(handle: &mut Handle, group: &Group, data: &[T]) -> Result<Vec<T>> {
-    let mut steps = Steps::new(handle, group, Kind::Allgather)?;
-    let (rank, size) = (group.rank().0, group.size());
-    let items = |ranks: u32| ranks as usize * data.len();
-    // Until the end, this rank's part comes first and those of the following ranks after it.
-    let mut all = data.repeat(size as usize);
-    for distance in doublings(size) {
-        let count = items(distance.min(size - distance));
-        let (known, unknown) = all.split_at_mut(items(distance));
-        let (to, from) = (wrap(rank + size - distance, size), wrap(rank + distance, size));
-        steps.exchange((to, &known[..count]), (from, &mut unknown[..count]));
-    }
-    all.rotate_right(items(rank));
-    steps.outcome().map(|()| all)
-}
-
-/// 1, 2, 4 and so on, below `size`.
-fn doublings(size: u32) -> impl Iterator<Item = u32> {
-    (0..u32::BITS).map(|step| 1 << step).take_while(move |&distance| distance < size)
-}
-
-/// `rank % size` for a rank below twice the size, without the division.
-fn wrap(rank: u32, size: u32) -> u32 {
-    rank.checked_sub(size).unwrap_or(rank)
+    // SAFETY: a call's regions are as this needs them, and the caller has vouched for the operation.
+    unsafe { run.begin(number, call.buffers(), operation) };
+    checked.unwrap_or_else(|error| run.fail(error));
 }

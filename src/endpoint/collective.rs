@@ -1,30 +1,100 @@
-//! Collectives, and making groups. A new group takes a context that its first member has made, so
-//! there is nothing to negotiate, and nothing to give back.
-#![forbid(unsafe_code)]
+//! The collectives. Each is declared once, which gives a blocking call on [`Endpoint`], and one of the
+//! same name on [`Scope`] that only starts it.
 
 use bytemuck::Pod;
 
-use super::Endpoint;
-use crate::envelope::Context;
-use crate::{Group, Rank, Result, collective};
+use super::{Endpoint, Scope};
+use crate::buffer::Region;
+use crate::collective::{self, Call, Extra, Kind};
+use crate::engine::Landing;
+use crate::engine::schedule::Itemwise;
+use crate::{Group, Rank, Result, Status, Ticket};
 
-/// Every member of a group must call the same collectives in the same order, one at a time. If one
-/// has failed or closed, those whose result depends on it get its error.
-impl Endpoint {
-    /// Returns once every member of `group` has called it.
-    pub fn barrier(&mut self, group: &Group) -> Result<()> {
-        collective::barrier(&mut self.handle, group)
-    }
+/// # Safety
+/// Both stay borrowed until the call has ended.
+#[inline(always)]
+unsafe fn call<'a, T: Pod>(kind: Kind, input: &[T], output: &mut [T]) -> Call<'a> {
+    // SAFETY: the caller's promise. One is exclusive, so they do not overlap.
+    unsafe { Call::new(kind, Region::of(input), Region::of_mut(output), size_of::<T>()) }
+}
 
+/// The arguments come in this order: the root, the input and its counts, the output and its counts,
+/// and the operation. Each part in brackets may be left out.
+macro_rules! collectives {
+    ($(
+        $(#[$doc:meta])*
+        $kind:ident: fn $name:ident(
+            $(root: $root:ident,)?
+            $(from: $input:ident $([$sent:ident])?,)?
+            into: $output:ident $([$got:ident])?
+            $(, by: $combine:ident)?
+        );
+    )*) => {
+        /// Every member of a group must start the same collectives in the same order. Members that
+        /// disagree on a call or its length get [`Error::Invalid`](crate::Error::Invalid). If one has
+        /// failed or closed, those whose result depends on it get its error, and their output may hold
+        /// anything.
+        impl Endpoint {$(
+            $(#[$doc])*
+            #[inline]
+            pub fn $name<T: Pod>(
+                &mut self,
+                group: &Group,
+                $($root: Rank,)?
+                $($input: &[T], $($sent: &[usize],)?)?
+                $output: &mut [T],
+                $($got: &[usize],)?
+                $($combine: impl Fn(T, T) -> T,)?
+            ) -> Result<()> {
+                // SAFETY: the buffers are borrowed until this returns, and the call ends before that.
+                let call = unsafe { call(Kind::$kind, or!($($input,)? &[]), $output) };
+                let call = call$(.rooted($root))?.counted(or!($($($sent,)?)? &[]), or!($($got,)? &[]));
+                $(let $combine = Itemwise::new($combine);)?
+                let extra = or!($(Extra::Operation(&$combine),)? Extra::Nothing);
+                collective::run(&mut self.handle, group, &call, extra)
+            }
+        )*}
+
+        /// Several collectives may be under way at once, in one group or in many. They move on whenever
+        /// the endpoint is polled, and cannot be cancelled. If the scope's body fails, this rank leaves
+        /// them, and the members that depend on it get [`Error::Withdrawn`](crate::Error::Withdrawn).
+        impl<'buffers> Scope<'_, 'buffers> {$(
+            #[doc = concat!("Starts an [`Endpoint::", stringify!($name), "`].")]
+            pub fn $name<T: Pod>(
+                &mut self,
+                group: &Group,
+                $($root: Rank,)?
+                $($input: &'buffers [T], $($sent: &[usize],)?)?
+                $output: &'buffers mut [T],
+                $($got: &[usize],)?
+                $($combine: impl Fn(T, T) -> T + Send + 'buffers,)?
+            ) -> Result<Ticket> {
+                // SAFETY: the buffers are borrowed for longer than the scope, which ends the call.
+                let call = unsafe { call(Kind::$kind, or!($($input,)? &[]), $output) };
+                let call = call$(.rooted($root))?.counted(or!($($($sent,)?)? &[]), or!($($got,)? &[]));
+                let extra = or!($(Extra::OwnedOperation(Box::new(Itemwise::new($combine))),)? Extra::Nothing);
+                self.start_collective(group, &call, extra)
+            }
+        )*}
+    };
+}
+
+/// The first of its arguments.
+macro_rules! or {
+    ($first:expr $(, $default:expr)?) => {
+        $first
+    };
+}
+
+collectives! {
     /// Copies `data` from the member `root` to every other, whose slices must be as long.
-    pub fn broadcast<T: Pod>(&mut self, group: &Group, root: Rank, data: &mut [T]) -> Result<()> {
-        collective::broadcast(&mut self.handle, group, root, bytemuck::cast_slice_mut(data))
-    }
+    Broadcast: fn broadcast(root: root, into: data);
 
     /// Combines the members' `data`, item by item, and leaves the result in it.
     ///
-    /// `combine` should be associative, and gets the lower ranks' value first. Every member
-    /// computes the same expression, so even a floating-point sum has the same bits on all.
+    /// `combine` is one of [`op`](crate::op) or any closure. It should be associative, and gets the
+    /// lower ranks' value first. Every member computes the same expression, so even a floating-point
+    /// sum has the same bits on all, and in every run with the same ranks on the same nodes.
     ///
     /// ```
     /// # let mut ep = nearwire::Endpoint::from_env()?;
@@ -33,50 +103,149 @@ impl Endpoint {
     /// assert_eq!(total[0], (1..=u64::from(ep.size())).sum());
     /// # Ok::<(), nearwire::Error>(())
     /// ```
-    pub fn allreduce<T: Pod>(
-        &mut self,
-        group: &Group,
-        data: &mut [T],
-        combine: impl Fn(T, T) -> T,
-    ) -> Result<()> {
-        collective::allreduce(&mut self.handle, group, data, combine)
-    }
+    AllreduceInPlace: fn allreduce(into: data, by: combine);
 
-    /// Every member's `data`, end to end in rank order. All must give the same number of items.
-    pub fn allgather<T: Pod>(&mut self, group: &Group, data: &[T]) -> Result<Vec<T>> {
-        collective::allgather(&mut self.handle, group, data)
-    }
+    /// As [`allreduce`](Self::allreduce), from `input` into an `output` of the same length.
+    Allreduce: fn allreduce_into(from: input, into: output, by: combine);
 
-    /// The group of the ranks that share memory with this one, in the job's order.
-    pub fn node(&mut self) -> Result<Group> {
-        let members = self.handle.with(|engine| engine.node())?;
-        Ok(Group::new(Context::NODE, members, self.rank()))
-    }
+    /// As [`allreduce_into`](Self::allreduce_into), but only `root` gets the result. The others'
+    /// `output` is not used, and may be empty.
+    Reduce: fn reduce(root: root, from: input, into: output, by: combine);
 
-    /// A group of the same ranks, whose messages match none of `group`'s. It is a collective.
-    pub fn duplicate(&mut self, group: &Group) -> Result<Group> {
-        let mut context = [self.handle.with(|engine| engine.found_context())??.0];
-        self.allreduce(group, &mut context, |first, _| first)?;
-        Ok(group.in_context(Context(context[0])))
-    }
+    /// As [`allreduce_into`](Self::allreduce_into), but each member gets only its own block of the
+    /// result. `input` has a block as long as `output` for each member.
+    ReduceScatter: fn reduce_scatter(from: input, into: output, by: combine);
 
-    /// Divides `group`, and returns the part whose members gave the same `colour` as this one. They
-    /// are ordered by `key`, and then as in `group`. It is a collective.
+    /// Combines the `input` of the members up to this one, item by item.
+    Scan: fn scan(from: input, into: output, by: combine);
+
+    /// Combines the `input` of the members before this one. The first one's `output` is left as it is.
     ///
     /// ```
     /// # let mut ep = nearwire::Endpoint::from_env()?;
-    /// let (rank, columns) = (u64::from(ep.rank().0), 4);
-    /// let row = ep.split(&ep.world(), rank / columns, rank % columns)?;
-    /// assert_eq!(u64::from(row.rank().0), rank % columns);
+    /// let (rows_here, mut first_row) = ([100u64], [0]);
+    /// ep.exclusive_scan(&ep.world(), &rows_here, &mut first_row, nearwire::op::sum)?;
+    /// assert_eq!(first_row, [100 * u64::from(ep.rank().0)]);
     /// # Ok::<(), nearwire::Error>(())
     /// ```
-    pub fn split(&mut self, group: &Group, colour: u64, key: u64) -> Result<Group> {
-        let context = self.handle.with(|engine| engine.found_context())??.0;
-        let all = self.allgather(group, &[[colour, key, context]])?;
-        let mut part: Vec<_> =
-            all.iter().zip(group.members()).filter(|(it, _)| it[0] == colour).collect();
-        part.sort_by_key(|(it, _)| it[1]);
-        let context = Context(part[0].0[2]);
-        Ok(Group::new(context, part.into_iter().map(|(_, &member)| member).collect(), self.rank()))
+    ExclusiveScan: fn exclusive_scan(from: input, into: output, by: combine);
+
+    /// Puts every member's `input` in the `output` of `root`, end to end in rank order. The others'
+    /// `output` is not used, and may be empty.
+    Gather: fn gather(root: root, from: input, into: output);
+
+    /// Gives each member its block of the `input` of `root`. The others' `input` is not used, and may
+    /// be empty.
+    Scatter: fn scatter(root: root, from: input, into: output);
+
+    /// Puts every member's `input` in every member's `output`, end to end in rank order.
+    Allgather: fn allgather_into(from: input, into: output);
+
+    /// Sends each member a block of `input`, and puts the block from each in `output`. Both have one
+    /// equal block for each member, in rank order.
+    Alltoall: fn alltoall(from: input, into: output);
+
+    /// As [`gather`](Self::gather), with `counts[n]` items from member `n`. Only `root` needs `counts`.
+    Gatherv: fn gatherv(root: root, from: input, into: output[counts]);
+
+    /// As [`scatter`](Self::scatter), with `counts[n]` items for member `n`. Only `root` needs `counts`.
+    Scatterv: fn scatterv(root: root, from: input[counts], into: output);
+
+    /// As [`allgather_into`](Self::allgather_into), with `counts[n]` items from member `n`.
+    Allgatherv: fn allgatherv(from: input, into: output[counts]);
+
+    /// As [`alltoall`](Self::alltoall), with `send_counts[n]` items for member `n`, and
+    /// `recv_counts[n]` from it. Blocks lie end to end, and what follows the last is left alone.
+    ///
+    /// ```
+    /// # let mut ep = nearwire::Endpoint::from_env()?;
+    /// # let (world, keys, send_counts) = (ep.world(), [5u32, 7], [2]);
+    /// let mut recv_counts = vec![0; send_counts.len()];
+    /// ep.alltoall(&world, &send_counts, &mut recv_counts)?;
+    /// let mut mine = vec![0; recv_counts.iter().sum()];
+    /// ep.alltoallv(&world, &keys, &send_counts, &mut mine, &recv_counts)?;
+    /// # assert_eq!(mine, keys);
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    Alltoallv: fn alltoallv(from: input[send_counts], into: output[recv_counts]);
+}
+
+impl Endpoint {
+    /// Returns once every member of `group` has called it.
+    #[inline]
+    pub fn barrier(&mut self, group: &Group) -> Result<()> {
+        collective::run(&mut self.handle, group, &Call::empty(Kind::Barrier, 1), Extra::Nothing)
     }
+
+    /// As [`allgather_into`](Self::allgather_into) a new vector.
+    pub fn allgather<T: Pod>(&mut self, group: &Group, data: &[T]) -> Result<Vec<T>> {
+        let mut all = bytemuck::zeroed_vec(data.len() * group.members().len());
+        self.allgather_into(group, data, &mut all).map(|()| all)
+    }
+
+    /// Sends each of `messages` to the member that it names, and returns those that were sent to this
+    /// one. They are in the order of their senders' ranks, and then as each sender gave them.
+    ///
+    /// Nobody need know who will send to it. The cost is that of the messages and of one barrier,
+    /// however large the group.
+    ///
+    /// ```
+    /// # use nearwire::Rank;
+    /// # let mut ep = nearwire::Endpoint::from_env()?;
+    /// let leavers = vec![[0.5f64, 1.0], [0.25, 3.0]];
+    /// let next = Rank((ep.rank().0 + 1) % ep.size());
+    /// for (_sender, particles) in ep.sparse_exchange(&ep.world(), [(next, &leavers[..])])? {
+    ///     assert_eq!(particles, leavers);
+    /// }
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn sparse_exchange<'a, T: Pod + Send>(
+        &mut self,
+        group: &Group,
+        messages: impl IntoIterator<Item = (Rank, &'a [T])>,
+    ) -> Result<Vec<(Rank, Vec<T>)>> {
+        let mut received = Vec::new();
+        let offers = offers(group, messages, &mut received);
+        let call = Call::empty(Kind::SparseExchange, size_of::<T>());
+        collective::run(&mut self.handle, group, &call, offers).map(|()| received)
+    }
+}
+
+impl<'buffers> Scope<'_, 'buffers> {
+    /// Starts an [`Endpoint::barrier`].
+    pub fn barrier(&mut self, group: &Group) -> Result<Ticket> {
+        self.start_collective(group, &Call::empty(Kind::Barrier, 1), Extra::Nothing)
+    }
+
+    /// Starts an [`Endpoint::sparse_exchange`], whose messages replace what is in `received`.
+    pub fn sparse_exchange<T: Pod + Send>(
+        &mut self,
+        group: &Group,
+        messages: impl IntoIterator<Item = (Rank, &'buffers [T])>,
+        received: &'buffers mut Vec<(Rank, Vec<T>)>,
+    ) -> Result<Ticket> {
+        let offers = offers(group, messages, received);
+        self.start_collective(group, &Call::empty(Kind::SparseExchange, size_of::<T>()), offers)
+    }
+
+    fn start_collective(
+        &mut self,
+        group: &Group,
+        call: &Call<'_>,
+        extra: Extra<'buffers>,
+    ) -> Result<Ticket> {
+        // SAFETY: `extra` is of an owned kind, and its borrows outlive the scope, which ends the call.
+        let id = unsafe { collective::start(&mut self.endpoint.handle, group, call, extra) }?;
+        Ok(self.enlist(id, Status::default()))
+    }
+}
+
+fn offers<'a, 'm: 'a, T: Pod + Send>(
+    group: &Group,
+    messages: impl IntoIterator<Item = (Rank, &'m [T])>,
+    received: &'a mut Vec<(Rank, Vec<T>)>,
+) -> Extra<'a> {
+    // SAFETY: the messages are borrowed for as long as the result, which the call uses up.
+    let regions = messages.into_iter().map(|(to, items)| (to, unsafe { Region::of(items) }));
+    collective::offers(group, regions, Landing::vector::<T>(), received)
 }

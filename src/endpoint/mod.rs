@@ -3,6 +3,7 @@
 mod blocking;
 mod callback;
 mod collective;
+mod group;
 mod loan;
 mod probe;
 mod request;
@@ -19,7 +20,6 @@ pub use work_queue::WorkQueue;
 
 use crate::bootstrap::Bootstrap;
 use crate::engine::{Handle, OpId};
-use crate::envelope::Context;
 use crate::{Failure, Group, Rank, Result, Settings, Snapshot, TransportKind};
 
 /// One rank's connection to its job.
@@ -35,7 +35,9 @@ use crate::{Failure, Group, Rank, Result, Settings, Snapshot, TransportKind};
 /// | look before receiving | [`probe`](Self::probe), [`peek`](Self::peek), [`claim`](Self::claim) |
 /// | react to messages | [`on_complete`](Self::on_complete), [`subscribe`](Self::subscribe) |
 /// | avoid copies | [`loan`](Self::loan), [`send_loan`](Self::send_loan), [`recv_view`](Self::recv_view) |
-/// | work in groups | [`split`](Self::split), [`barrier`](Self::barrier), [`broadcast`](Self::broadcast), [`allreduce`](Self::allreduce), [`allgather`](Self::allgather) |
+/// | work in groups | [`split`](Self::split), [`duplicate`](Self::duplicate), [`shrink`](Self::shrink) |
+/// | combine values | [`barrier`](Self::barrier), [`reduce`](Self::reduce), [`allreduce`](Self::allreduce), [`reduce_scatter`](Self::reduce_scatter), [`scan`](Self::scan) |
+/// | move blocks | [`broadcast`](Self::broadcast), [`gather`](Self::gather), [`scatter`](Self::scatter), [`allgather`](Self::allgather), [`alltoall`](Self::alltoall), [`sparse_exchange`](Self::sparse_exchange) |
 /// | share tasks within a node | [`work_queue`](Self::work_queue) |
 /// | use several threads | [`share`](Self::share) |
 ///
@@ -72,17 +74,16 @@ impl Endpoint {
 
     /// As [`from_env`](Self::from_env), with these settings.
     pub fn new(settings: Settings) -> Result<Self> {
-        Handle::open(settings).map(Self::first)
+        Handle::open(settings).and_then(Self::first)
     }
 
     /// Joins a job whose ranks find each other through `bootstrap`, not through a launcher.
     pub fn with_bootstrap(settings: Settings, bootstrap: Box<dyn Bootstrap>) -> Result<Self> {
-        Handle::with_bootstrap(settings, bootstrap).map(Self::first)
+        Handle::with_bootstrap(settings, bootstrap).and_then(Self::first)
     }
 
-    fn first(handle: Handle) -> Self {
-        let members = (0..handle.size()).map(Rank).collect();
-        Self::over(Group::new(Context::WORLD, members, handle.rank()), handle)
+    fn first(mut handle: Handle) -> Result<Self> {
+        Ok(Self::over(handle.with(|engine| engine.world())?, handle))
     }
 
     fn over(world: Group, handle: Handle) -> Self {

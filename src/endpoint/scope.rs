@@ -53,7 +53,7 @@ use crate::{Error, Peer, RecvBuffer, Result, SendBuffer, Source, Status, Tag, Ta
 /// });
 /// ```
 pub struct Scope<'endpoint, 'buffers> {
-    endpoint: &'endpoint mut Endpoint,
+    pub(super) endpoint: &'endpoint mut Endpoint,
     /// Invariant, so that it cannot shrink to fit a buffer that ends too soon.
     buffers: PhantomData<fn(&'buffers ()) -> &'buffers ()>,
 }
@@ -210,7 +210,7 @@ impl<'buffers> Scope<'_, 'buffers> {
     }
 
     #[inline(always)]
-    fn enlist(&mut self, id: OpId, status: Status) -> Ticket {
+    pub(super) fn enlist(&mut self, id: OpId, status: Status) -> Ticket {
         if id != OpId::NONE {
             if self.endpoint.scoped.len() == self.endpoint.scoped.capacity() {
                 self.make_room();

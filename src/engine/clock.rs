@@ -222,6 +222,7 @@ impl Engine {
             awaited.ranks.dedup();
         }
         self.wire.tick(now, &awaited, &mut self.protocol);
+        self.tick_schedules();
         self.protocol.trim();
         before != (self.protocol.finished(), self.protocol.failures().len())
     }

@@ -45,6 +45,7 @@ impl Handle {
         let (sends, known_failures) = self.with(|engine| {
             engine.callbacks.disabled = true;
             engine.adopt_orphans();
+            engine.abandon_schedules(|_| true);
             (engine.protocol.begin_close(&mut engine.wire), engine.protocol.failures().len())
         })?;
         self.wait_for_each(sends, WHAT)?;

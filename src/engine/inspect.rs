@@ -21,11 +21,6 @@ impl Engine {
         self.wire.host(peer)
     }
 
-    /// The ranks that share this one's segment.
-    pub fn node(&self) -> Vec<Rank> {
-        self.wire.shm.ranks()
-    }
-
     pub fn provider(&self) -> Option<String> {
         self.wire.fabric.as_ref().map(|fabric| fabric.provider().to_owned())
     }

@@ -10,6 +10,7 @@ mod clock;
 mod close;
 mod handle;
 mod inspect;
+pub(crate) mod schedule;
 pub(crate) mod startup;
 mod threads;
 mod wait;
@@ -39,6 +40,8 @@ const PROBE_DEPTH: usize = 64;
 pub(crate) struct Engine {
     protocol: Protocol,
     wire: Connections,
+    /// After the transports, which may use its memory until they are dropped.
+    schedules: schedule::Schedules,
     signals: Arc<Signals>,
     callbacks: callbacks::Callbacks,
     threads: threads::Threads,
@@ -184,7 +187,7 @@ impl Engine {
     #[inline(never)]
     fn poll(&mut self) -> bool {
         self.adopt_orphans();
-        self.wire.poll(&mut self.protocol) | self.flush()
+        self.wire.poll(&mut self.protocol) | self.flush_and_advance()
     }
 
     #[inline(always)]
@@ -212,7 +215,7 @@ impl Engine {
                 moved = true;
             }
             if self.protocol.served() != served {
-                return self.flush() | moved;
+                return self.flush_and_advance() | moved;
             }
             moved |= !self.is_idle() && self.poll();
             polls -= 1;
@@ -327,9 +330,16 @@ impl Engine {
     }
 
     /// Finishes operations now and forgets them, so that their buffers are free. With
-    /// `spare_matched`, those that will finish anyway go on.
+    /// `spare_matched`, those that will finish anyway go on. A schedule is never one of those.
     #[cold]
     pub fn abandon(&mut self, ids: &[OpId], spare_matched: bool) {
+        for id in self.abandon_schedules(|id| ids.contains(&id)) {
+            let _ = self.protocol.collect(id);
+        }
+        self.withdraw_all(ids, spare_matched);
+    }
+
+    fn withdraw_all(&mut self, ids: &[OpId], spare_matched: bool) {
         // There is no flush between them, which could start a send that is about to be withdrawn.
         for &id in ids {
             if self.exists(id) && !(spare_matched && self.protocol.is_matched(id)) {

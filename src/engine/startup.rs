@@ -10,10 +10,12 @@ use rustix::thread::CpuSet;
 use super::Engine;
 use super::backoff::Competition;
 use super::clock::Clock;
+use super::schedule::Schedules;
 use crate::bootstrap::{Bootstrap, agree};
 use crate::envelope::Context;
 use crate::log::log;
 use crate::protocol::{OpId, Protocol, allowance};
+use crate::topology::NodeMap;
 use crate::transport::fabric::Fabric;
 use crate::transport::shm::meeting::{Meeting, Member};
 use crate::transport::shm::{Node, Shm};
@@ -38,7 +40,7 @@ impl Engine {
                 .try_init();
         }
         let (job, crowded) = agree_on_job(&mut *bootstrap, &settings)?;
-        let mut shm = share_node(&mut *bootstrap, &job, &settings)?;
+        let (mut shm, nodes) = share_node(&mut *bootstrap, &job, &settings)?;
         let (node, rank, size) = (shm.ranks(), job.rank.0, job.size);
         log!(
             INFO,
@@ -85,6 +87,7 @@ impl Engine {
                 settings.eager_limit,
             ),
             wire: Connections::new(shm, fabric),
+            schedules: Schedules::new(nodes),
             signals: Default::default(),
             callbacks: Default::default(),
             threads: Default::default(),
@@ -210,7 +213,11 @@ pub(crate) fn read_verdict(verdict: &[u8], rank: Rank) -> Option<([u128; 2], boo
 }
 
 /// A rank that may not use shared memory is a node by itself, with a segment for its loans.
-fn share_node(bootstrap: &mut dyn Bootstrap, job: &Job, settings: &Settings) -> Result<Shm> {
+fn share_node(
+    bootstrap: &mut dyn Bootstrap,
+    job: &Job,
+    settings: &Settings,
+) -> Result<(Shm, NodeMap)> {
     let me = Member::new(job, settings);
     let meeting = if job.size > 1 && settings.transports.contains(&TransportKind::Shm) {
         Meeting::begin(job, digest(settings.node.as_deref().unwrap_or_default().as_bytes()), &me)
@@ -223,9 +230,11 @@ fn share_node(bootstrap: &mut dyn Bootstrap, job: &Job, settings: &Settings) -> 
         .map_err(|error| Error::system(format!("cannot share memory on {}: {error}", job.host)))
         .and_then(|(roster, segment)| Node::attach(roster, segment, job.rank))
         .and_then(|node| Shm::new(node, job));
-    let ballot = shared.as_ref().map(|_| Vec::new()).map_err(Error::to_string);
-    agree(bootstrap, "node", ballot, |_| Ok(Vec::new()))?;
-    shared
+    let ballot =
+        shared.as_ref().map(|shm| shm.ranks()[0].0.to_le_bytes().into()).map_err(Error::to_string);
+    let nodes = agree(bootstrap, "node", ballot, |labels| Ok(NodeMap::encode(&labels)))?;
+    let malformed = || Error::startup("rank 0's description of the nodes is malformed");
+    Ok((shared?, NodeMap::decode(&nodes).ok_or_else(malformed)?))
 }
 
 /// FNV-1a, which unlike the standard hasher is the same in every build. The last round spreads

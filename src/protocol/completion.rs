@@ -79,6 +79,7 @@ impl Protocol {
                 self.completed.push_back(id)
             }
             Listener::Budget => self.chores.push_back(Chore::Fetched(id)),
+            Listener::Schedule => self.make_due(self.ops[id].word),
             Listener::Detached => {
                 self.note_if_undelivered(id);
                 self.ops.remove(id);

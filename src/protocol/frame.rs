@@ -5,6 +5,7 @@
 
 use super::deadlock::Lap;
 use super::operation::OpId;
+use super::schedule::Notice;
 use crate::buffer::Part;
 use crate::envelope::{Context, Label, Tag};
 use crate::transport::{Frame, MAX_FRAME_HEADER, RemoteBuffer};
@@ -80,6 +81,8 @@ pub(crate) enum Header {
     Token(Lap),
     /// The sender is deadlocked for want of room in its loan pool, and needs its queued loans back.
     PoolFull,
+    /// Asks after a collective that has waited for long, or answers.
+    Notice(Notice),
 }
 
 mod kind {
@@ -101,6 +104,7 @@ mod kind {
     pub const CLOSING: u64 = 16;
     pub const TOKEN: u64 = 17;
     pub const POOL_FULL: u64 = 18;
+    pub const NOTICE: u64 = 19;
 }
 
 impl Header {
@@ -143,6 +147,9 @@ impl Header {
             Self::Return(bytes) => plain(kind::RETURN, bytes, 0),
             Self::Closing => plain(kind::CLOSING, 0, 0),
             Self::PoolFull => plain(kind::POOL_FULL, 0, 0),
+            Self::Notice(Notice { context, call, word, is_answer }) => {
+                [kind::NOTICE | context.0 << 8, call, word.into(), is_answer.into(), 0, 0, 0]
+            }
             Self::Token(Lap { origin, serial, visited, activity, previous }) => {
                 [kind::TOKEN, origin.0.into(), serial, visited as u64, activity, previous, 0]
             }
@@ -213,6 +220,10 @@ impl Header {
             kind::RETURN => Self::Return(second),
             kind::CLOSING => Self::Closing,
             kind::POOL_FULL => Self::PoolFull,
+            kind::NOTICE => {
+                let (word, is_answer) = (third.try_into().ok()?, len != 0);
+                Self::Notice(Notice { context: label.context, call: second, word, is_answer })
+            }
             _ => return None,
         };
         payload.is_empty().then_some((header, payload))

@@ -131,6 +131,7 @@ impl Protocol {
             Header::Return(bytes) => self.on_return(from, bytes)?,
             Header::Closing => self.on_closing(from),
             Header::PoolFull => self.on_pool_full(from),
+            Header::Notice(notice) => self.on_notice(from, notice),
             Header::Token(lap) => self.on_token(lap, payload)?,
         }
         Ok(self.counts.served != served)

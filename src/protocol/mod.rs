@@ -27,6 +27,7 @@ mod peers;
 mod receive;
 mod rendezvous;
 mod report;
+mod schedule;
 mod send;
 mod subscription;
 
@@ -39,6 +40,7 @@ pub(crate) use frame::Header;
 pub(crate) use inline::InlineReceive;
 pub(crate) use operation::{Held, Landing, Listener, OpId};
 pub use report::{Activity, Pending, Snapshot, Traffic, Waiting};
+pub(crate) use schedule::Notice;
 pub(crate) use send::Mode;
 
 use crate::envelope::Context;
@@ -80,6 +82,7 @@ pub(crate) struct Protocol {
     claims: u64,
     phase: close::Phase,
     undelivered: close::Undelivered,
+    agenda: schedule::Agenda,
 }
 
 /// Work that needs the transport, left for the next flush.
@@ -99,6 +102,8 @@ enum Chore {
     /// This receive, which was fetching a payload into the budget, has finished.
     Fetched(OpId),
     Expel(Rank, String),
+    /// Stays for as long as the engine has schedules to attend to.
+    Remind,
 }
 
 impl Protocol {
@@ -133,7 +138,13 @@ impl Protocol {
             claims: u64::from(me.0) << 46,
             phase: close::Phase::Open,
             undelivered: Default::default(),
+            agenda: Default::default(),
         }
+    }
+
+    /// How many ranks the job has.
+    pub fn size(&self) -> u32 {
+        self.peers.len() as u32
     }
 
     /// Gives back the memory of a flood that has passed.

@@ -78,6 +78,8 @@ pub(crate) enum Kind {
     Claim,
     /// Sets it aside for a `View` of the subscription's own, and goes on to the next message.
     Subscribe,
+    /// Has none. It stands for a schedule, whose messages are operations of their own.
+    Schedule,
 }
 
 /// Where a receive puts its message.
@@ -147,6 +149,8 @@ pub(crate) enum Listener {
     Subscription,
     /// The budget, for the unexpected message whose slot is the operation's word.
     Budget,
+    /// The schedule that the operation's word names.
+    Schedule,
 }
 
 /// All that a short message needs. A posted receive is also its own node in the matcher's queue.
@@ -314,8 +318,9 @@ impl Operations {
         self.all.iter().filter(|op| op.state != State::Vacant)
     }
 
+    /// Leaves out those that stand for schedules.
     pub fn unfinished(&self) -> impl Iterator<Item = &Operation> {
-        self.iter().filter(|op| op.state != State::Done)
+        self.iter().filter(|op| op.state != State::Done && op.kind != Kind::Schedule)
     }
 
     /// The names of the unfinished operations that are `chosen`.

@@ -29,13 +29,19 @@ impl Protocol {
     #[inline(never)]
     fn flush_output(&mut self, wire: &mut impl Transport) -> bool {
         let mut moved = !self.chores.is_empty();
-        while let Some(chore) = self.chores.pop_front() {
-            match chore {
-                Chore::Request(receive, offer) => self.request(wire, receive, offer),
-                Chore::Place { send, len } => self.place(wire, send, len),
-                Chore::Abandoned { id, closing } => self.on_abandoned(wire, id, closing),
-                Chore::Fetched(receive) => self.on_fetched(receive),
-                Chore::Expel(rank, cause) => self.expel(wire, rank, &cause),
+        if moved {
+            while let Some(chore) = self.chores.pop_front() {
+                match chore {
+                    Chore::Request(receive, offer) => self.request(wire, receive, offer),
+                    Chore::Place { send, len } => self.place(wire, send, len),
+                    Chore::Abandoned { id, closing } => self.on_abandoned(wire, id, closing),
+                    Chore::Fetched(receive) => self.on_fetched(receive),
+                    Chore::Expel(rank, cause) => self.expel(wire, rank, &cause),
+                    Chore::Remind => {}
+                }
+            }
+            if self.has_agenda() {
+                self.chores.push_back(Chore::Remind);
             }
         }
         let mut nth = 0;

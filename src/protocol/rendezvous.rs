@@ -29,8 +29,9 @@ impl Protocol {
             self.fail(receive, error.clone());
         } else if from != self.me {
             op.state = State::Fetching;
+            let remote = offer.buffer.filter(|_| !buffer.is_consumed());
             let extra = self.ops.extra_mut(receive);
-            (extra.remote, extra.missing, extra.remote_buffer) = (send, 0..wanted, offer.buffer);
+            (extra.remote, extra.missing, extra.remote_buffer) = (send, 0..wanted, remote);
             self.chores.push_back(Chore::Request(receive, offer));
         } else if matches!(self.ops.state_with(send, from), Some(State::Looped(_))) {
             buffer.write_part(self.ops[send].region.part(0, wanted));

@@ -57,7 +57,7 @@ mod tests {
         let operation = (0..9u64).prop_map(|slot| (slot + 1) << 32 | slot);
         let word = prop_oneof![3 => 0..4u64, 3 => 0..500u64, 3 => operation, 1 => any::<u64>()];
         let payload = prop_oneof![3 => Just(0), 1 => 0..190usize];
-        (0..20u64, prop::array::uniform6(word), payload).prop_map(|(kind, words, payload)| {
+        (0..21u64, prop::array::uniform6(word), payload).prop_map(|(kind, words, payload)| {
             let header = [kind].into_iter().chain(words).flat_map(u64::to_le_bytes);
             [56 + payload as u8].into_iter().chain(header).chain(vec![7; payload]).collect()
         })

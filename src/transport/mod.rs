@@ -21,7 +21,7 @@ pub(crate) use shm::{Exposure, RemoteBuffer};
 pub(crate) use sleep::sleep;
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
-pub(crate) const WIRE_VERSION: u32 = 4;
+pub(crate) const WIRE_VERSION: u32 = 5;
 
 /// What every transport knows of the job.
 #[derive(Clone, Debug)]

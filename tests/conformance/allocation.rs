@@ -44,3 +44,27 @@ fn blocking_scoped_and_unexpected_messages_allocate_nothing() {
     };
     Job::new(Layout::Shm).pair(both, both);
 }
+
+#[test]
+fn short_collectives_allocate_nothing() {
+    Job::new(Layout::Shm).all(3, |ep| {
+        let (world, own, mut all) = (ep.world(), [1u64], [0u64; 3]);
+        let mut rounds = |count| {
+            (0..count).try_for_each(|_| {
+                ep.barrier(&world)?;
+                ep.allreduce(&world, &mut all, nearwire::op::max)?;
+                ep.broadcast(&world, Rank(1), &mut all)?;
+                ep.allgatherv(&world, &own, &mut all, &[1; 3])?;
+                ep.scope(|s| s.allreduce(&world, &mut all, nearwire::op::max).map(drop))
+            })
+        };
+        // A queue grows the first time that ranks come in some order, so not every try is clean.
+        let mut is_clean = || {
+            let before = usage::allocations();
+            rounds(100).map(|()| usage::allocations() == before)
+        };
+        let tries = (0..10).map(|_| is_clean()).collect::<Result<Vec<_>>>()?;
+        assert!(tries.contains(&true));
+        Ok(())
+    });
+}

@@ -9,6 +9,7 @@ mod harness;
 
 mod busy;
 mod closing;
+mod collectives;
 mod crowds;
 mod deaths;
 mod detection;

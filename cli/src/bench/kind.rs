@@ -120,4 +120,6 @@ pub const PATTERNS: &[Kind] = &[
         "a broadcast of N bytes, from each rank in turn"),
     Kind::new("allgather", p::allgather, &[4000], 0..=GIB,
         "an allgather of N bytes a rank"),
+    Kind::new("alltoall", p::alltoall, &[250_000], 0..=GIB,
+        "an alltoall of N bytes for each rank"),
 ];

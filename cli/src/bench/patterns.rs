@@ -3,7 +3,8 @@
 #![forbid(unsafe_code)]
 
 use anyhow::{Result, ensure};
-use nearwire::{Rank, Source, Strided, Tag, Tags};
+use bytemuck::{cast_slice, cast_slice_mut};
+use nearwire::{Rank, Source, Strided, Tag, Tags, op};
 
 use super::pair::{ACK, NOTHING, PING, Pair, each};
 use super::payload::{Buffer, LINE, is_stamped, stamp};
@@ -216,12 +217,15 @@ pub fn barrier(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
     steps(pair, len, repeats, |pair, _, _, _| pair.ep.barrier(&pair.group).map(|()| true))
 }
 
-/// The MPI row keeps its input. `allreduce` works in place, so doing the same takes a copy.
 pub fn allreduce(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
     steps(pair, len & !7, repeats, |pair, outbox, inbox, turn| {
         stamp(outbox, turn + u64::from(!pair.leads));
-        inbox.copy_from_slice(outbox);
-        pair.ep.allreduce(&pair.group, bytemuck::cast_slice_mut(inbox), u64::wrapping_add)?;
+        pair.ep.allreduce_into(
+            &pair.group,
+            cast_slice(outbox),
+            cast_slice_mut(inbox),
+            op::sum::<u64>,
+        )?;
         Ok(is_stamped(inbox, 2 * turn + 1))
     })
 }
@@ -236,10 +240,20 @@ pub fn broadcast(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
 
 pub fn allgather(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
     let other = usize::from(pair.leads);
-    steps(pair, len, repeats, |pair, outbox, _, turn| {
-        stamp(outbox, turn + u64::from(!pair.leads));
-        let all = pair.ep.allgather(&pair.group, outbox)?;
-        Ok(is_stamped(&all[other * len..][..len], turn + other as u64))
+    steps(pair, 2 * len, repeats, |pair, outbox, inbox, turn| {
+        stamp(&mut outbox[..len], turn + u64::from(!pair.leads));
+        pair.ep.allgather_into(&pair.group, &outbox[..len], inbox)?;
+        Ok(is_stamped(&inbox[other * len..][..len], turn + other as u64))
+    })
+}
+
+pub fn alltoall(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
+    let other = usize::from(pair.leads);
+    steps(pair, 2 * len, repeats, |pair, outbox, inbox, turn| {
+        stamp(&mut outbox[..len], turn + u64::from(!pair.leads));
+        stamp(&mut outbox[len..], turn + u64::from(!pair.leads));
+        pair.ep.alltoall(&pair.group, outbox, inbox)?;
+        Ok(is_stamped(&inbox[other * len..][..len], turn + other as u64))
     })
 }
 

@@ -1,0 +1,58 @@
+//! The sparse exchange, by the NBX algorithm: a rank sends synchronously, and enters a barrier once
+//! all of its messages have matched. It takes any rank's until the barrier is over.
+
+use bytemuck::Pod;
+
+use super::Extra;
+use super::plan::Plan;
+use crate::buffer::Region;
+use crate::engine::schedule::{Offers, Step};
+use crate::engine::{Held, Landing};
+use crate::{Error, Group, Rank, Result};
+
+impl Plan<'_> {
+    pub fn sparse_exchange(&mut self) {
+        self.push(Step::Offer);
+        self.wait();
+        self.barrier();
+    }
+}
+
+/// What an exchange needs that sends `messages`, and fills `received` with vectors from `landing`.
+pub(crate) fn offers<'a, T: Pod + Send>(
+    group: &Group,
+    messages: impl Iterator<Item = (Rank, Region)>,
+    landing: Landing,
+    received: &'a mut Vec<(Rank, Vec<T>)>,
+) -> Extra<'a> {
+    let address = |(rank, payload): (Rank, Region)| match group.members().get(rank.index()) {
+        Some(&member) => Ok((member, payload)),
+        None => Err(Error::RankOutOfRange { rank, size: group.size() }),
+    };
+    let (outgoing, addressed) = match messages.map(address).collect::<Result<_>>() {
+        Ok(outgoing) => (outgoing, Ok(())),
+        Err(error) => (Vec::new(), Err(error)),
+    };
+    received.clear();
+    let mut inbox = Inbox { group: group.clone(), received };
+    let deliver = Box::new(move |sender, held| inbox.add(sender, held));
+    Extra::Offers(Offers { outgoing, landing, deliver }, addressed)
+}
+
+/// Sorts its messages at the end of the call, so that their order does not depend on timing.
+struct Inbox<'a, T> {
+    group: Group,
+    received: &'a mut Vec<(Rank, Vec<T>)>,
+}
+
+impl<T: Pod> Inbox<'_, T> {
+    fn add(&mut self, sender: Rank, held: Held) {
+        self.received.extend(self.group.rank_of(sender).map(|sender| (sender, held.into_vec())));
+    }
+}
+
+impl<T> Drop for Inbox<'_, T> {
+    fn drop(&mut self) {
+        self.received.sort_by_key(|(sender, _)| *sender);
+    }
+}

@@ -1,0 +1,15 @@
+//! The shipped schedules without processes: against a sequential reference, and counted at scale.
+
+mod costs;
+mod network;
+mod properties;
+
+use crate::Rank;
+use crate::topology::{NodeMap, Topology};
+
+/// A group of all the ranks of a job, each of which has the given node.
+fn job(nodes: &[u32]) -> (Vec<Rank>, Topology) {
+    let members: Vec<_> = (0..nodes.len() as u32).map(Rank).collect();
+    let topology = Topology::new(&members, &NodeMap::decode(&NodeMap::encode(nodes)).unwrap());
+    (members, topology)
+}

@@ -1,0 +1,312 @@
+//! Schedules: lists of sends, receives and reductions, of which `collective` makes one for each call.
+//!
+//! A blocking call advances its own. One that was only started is advanced by every poll that
+//! finishes an operation that it waits for, and is itself an operation to whoever waits for it.
+
+mod inquiry;
+mod reducer;
+mod run;
+mod step;
+mod tag;
+
+use std::sync::Arc;
+
+pub(crate) use reducer::{Combine, Itemwise};
+pub(crate) use run::{Offers, Port, Run};
+use slab::Slab;
+pub(crate) use step::{OnLoss, Reduction, Schedule, Space, Span, Step};
+#[cfg(test)]
+pub(crate) use tag::OFFER;
+
+use super::{Completion, Engine, Handle, Landing, Listener, Mode, OpId, Wait};
+use crate::buffer::Region;
+use crate::envelope::{Context, Pattern};
+use crate::group::Address;
+use crate::topology::NodeMap;
+use crate::{Error, Group, Rank, Result, Status};
+
+/// A run that keeps more memory than this is freed once a tick has passed without a collective.
+const KEPT_BYTES: usize = 64 << 10;
+/// The most runs that are kept for later calls.
+const SPARES: usize = 16;
+
+pub(crate) struct Schedules {
+    /// Those that are waiting. A run is absent while it takes steps.
+    table: Slab<Entry>,
+    /// How many runs are taking steps. A step may poll, and so advance another.
+    depth: usize,
+    #[expect(clippy::vec_box, reason = "runs move in and out at every call")]
+    spares: Vec<Box<Run>>,
+    /// Whether a call has begun since the last tick.
+    used: bool,
+    pub nodes: NodeMap,
+    groups: inquiry::Groups,
+    /// The groups that exist from the start. Each must count its calls in one place.
+    world: Option<Group>,
+    node: Option<Group>,
+}
+
+struct Entry {
+    run: Option<Box<Run>>,
+    /// The operation that stands for it, or `OpId::NONE` if a blocking call advances it.
+    id: OpId,
+    /// For how many ticks it has waited.
+    idle_ticks: u64,
+}
+
+impl Schedules {
+    pub(super) fn new(nodes: NodeMap) -> Self {
+        let (table, spares, groups) = Default::default();
+        Self { table, depth: 0, spares, used: false, nodes, groups, world: None, node: None }
+    }
+
+    /// A run for the next call. Its schedule is that of an earlier one, which may serve again.
+    #[inline]
+    pub fn spare(&mut self) -> Box<Run> {
+        self.used = true;
+        self.spares.pop().unwrap_or_default()
+    }
+
+    fn awaited_by(&self, key: usize) -> impl Iterator<Item = OpId> + use<> {
+        self.table[key].run.as_ref().expect("only its caller advances it").awaited()
+    }
+
+    #[inline]
+    fn give_back(&mut self, run: Box<Run>) {
+        if self.spares.len() < SPARES {
+            self.spares.push(run);
+        }
+    }
+}
+
+/// What a blocking call has come to. The error is the key of its run, which must wait.
+type Progress = Result<std::thread::Result<Result<()>>, usize>;
+
+impl Handle {
+    /// Takes the run that `begin` gives to its end.
+    #[inline(always)]
+    pub fn run_schedule(&mut self, begin: impl FnOnce(&mut Engine) -> Box<Run>) -> Result<()> {
+        let progress = self.with(
+            #[inline(always)]
+            |engine| {
+                let run = begin(engine);
+                engine.drive(run)
+            },
+        )?;
+        match progress {
+            Ok(Ok(outcome)) => outcome,
+            _ => self.wait_for_schedule(progress),
+        }
+    }
+
+    #[inline(never)]
+    fn wait_for_schedule(&mut self, mut progress: Progress) -> Result<()> {
+        loop {
+            let key = match progress {
+                Ok(ended) => return ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                Err(key) => key,
+            };
+            let guard = Abandon { handle: self, key };
+            let awaited = guard.handle.with(|engine| engine.schedules.awaited_by(key))?;
+            guard.handle.wait_any(awaited, Wait::new("in a collective", None))?;
+            std::mem::forget(guard);
+            progress = self.with(|engine| {
+                let run = engine.schedules.table.remove(key).run;
+                engine.drive(run.expect("only its caller advances it"))
+            })?;
+        }
+    }
+}
+
+/// Ends a blocking call's run if its wait fails, or a callback panics.
+struct Abandon<'a> {
+    handle: &'a mut Handle,
+    key: usize,
+}
+
+impl Drop for Abandon<'_> {
+    fn drop(&mut self) {
+        let _ = self.handle.with(|engine| engine.abandon_schedule(self.key));
+    }
+}
+
+impl Engine {
+    #[inline]
+    pub fn schedules(&mut self) -> &mut Schedules {
+        &mut self.schedules
+    }
+
+    /// The group of all ranks.
+    pub fn world(&mut self) -> Group {
+        let members = (0..self.protocol.size()).map(Rank);
+        let new = || Group::new(Context::WORLD, members.collect(), self.rank);
+        self.schedules.world.get_or_insert_with(new).clone()
+    }
+
+    /// The group of the ranks that share this one's segment.
+    pub fn node(&mut self) -> Group {
+        let new = || Group::new(Context::NODE, self.wire.shm.ranks(), self.rank);
+        self.schedules.node.get_or_insert_with(new).clone()
+    }
+
+    /// Leaves `run` to the polls, and returns the operation that finishes with it.
+    pub fn start_schedule(&mut self, run: Box<Run>, group: &Group) -> OpId {
+        let id = self.protocol.start_schedule(group);
+        let key = self.schedules.table.insert(Entry { run: Some(run), id, idle_ticks: 0 });
+        self.resume(key);
+        id
+    }
+
+    /// Advances a blocking call's run.
+    #[inline(never)]
+    fn drive(&mut self, mut run: Box<Run>) -> Progress {
+        if self.take_steps::<true>(&mut run) {
+            return Ok(self.end_run(run));
+        }
+        Err(self.schedules.table.insert(Entry { run: Some(run), id: OpId::NONE, idle_ticks: 0 }))
+    }
+
+    #[inline(always)]
+    fn take_steps<const BLOCKING: bool>(&mut self, run: &mut Run) -> bool {
+        self.schedules.depth += 1;
+        let has_ended = run.advance(&mut Driver::<BLOCKING>(self));
+        self.schedules.depth -= 1;
+        has_ended
+    }
+
+    #[inline(always)]
+    fn end_run(&mut self, mut run: Box<Run>) -> std::thread::Result<Result<()>> {
+        if let Some(fault) = run.fault() {
+            self.note_fault(&run, fault);
+        }
+        let outcome = run.end();
+        self.schedules.give_back(run);
+        outcome
+    }
+
+    /// As [`flush`](Self::flush), and advances the schedules that can go on.
+    #[inline(always)]
+    pub(super) fn flush_and_advance(&mut self) -> bool {
+        self.flush() && {
+            if self.protocol.has_agenda() {
+                self.follow_agenda();
+            }
+            true
+        }
+    }
+
+    #[inline(never)]
+    fn follow_agenda(&mut self) {
+        // A question about a run that is taking steps could not be answered.
+        while self.schedules.depth == 0
+            && let Some((from, notice)) = self.protocol.next_notice()
+        {
+            self.on_notice(from, notice);
+        }
+        while self.schedules.depth <= 1
+            && let Some(key) = self.protocol.next_due_schedule()
+        {
+            self.resume(key as usize);
+        }
+        self.flush();
+    }
+
+    /// Advances a started schedule. It does no harm if `key` is stale.
+    fn resume(&mut self, key: usize) {
+        let entry = self.schedules.table.get_mut(key).filter(|entry| entry.id != OpId::NONE);
+        let Some(mut run) = entry.and_then(|entry| entry.run.take()) else { return };
+        if self.take_steps::<false>(&mut run) {
+            let id = self.schedules.table.remove(key).id;
+            let panicked = |_| Err(Error::invalid("a reduction's operation has panicked"));
+            let outcome = self.end_run(run).unwrap_or_else(panicked);
+            return self.protocol.finish_schedule(id, outcome);
+        }
+        run.awaited().for_each(|id| self.protocol.listen(id, Listener::Schedule, key as u64));
+        let entry = &mut self.schedules.table[key];
+        (entry.run, entry.idle_ticks) = (Some(run), 0);
+    }
+
+    /// Ends the started schedules whose operations are `chosen`, and returns those.
+    pub(super) fn abandon_schedules(&mut self, chosen: impl Fn(OpId) -> bool) -> Vec<OpId> {
+        let all = self.schedules.table.iter().map(|(key, entry)| (key, entry.id));
+        let (keys, ids): (Vec<_>, _) =
+            all.filter(|&(_, id)| id != OpId::NONE && chosen(id)).unzip();
+        keys.into_iter().for_each(|key| self.abandon_schedule(key));
+        ids
+    }
+
+    /// The members that wait for this rank find out by asking.
+    fn abandon_schedule(&mut self, key: usize) {
+        let Entry { run, id, .. } = self.schedules.table.remove(key);
+        let mut run = run.expect("no step abandons a schedule");
+        self.withdraw_all(&run.take_operations(), false);
+        run.fail(Error::Withdrawn { rank: self.rank });
+        let _ = self.end_run(run);
+        if id != OpId::NONE {
+            self.protocol.finish_schedule(id, Err(Error::Cancelled));
+        }
+    }
+
+    pub(super) fn tick_schedules(&mut self) {
+        if !std::mem::take(&mut self.schedules.used) {
+            self.schedules.spares.retain(|run| run.footprint() <= KEPT_BYTES);
+        }
+        self.inquire();
+    }
+}
+
+/// The engine, as a run sees it. Only a `BLOCKING` call may spin.
+struct Driver<'a, const BLOCKING: bool>(&'a mut Engine);
+
+impl<const BLOCKING: bool> Port for Driver<'_, BLOCKING> {
+    #[inline(always)]
+    fn send(&mut self, to: &Address, payload: &Region, mode: Mode) -> OpId {
+        self.0.post_send(to, payload, mode)
+    }
+
+    #[inline(always)]
+    fn recv(&mut self, from: Pattern, buffer: &Region, is_last: bool) -> Result<Status, OpId> {
+        if BLOCKING && is_last {
+            return self.0.recv(&from.into(), buffer);
+        }
+        Err(self.recv_offer(from, Landing::buffer(*buffer)))
+    }
+
+    #[inline(never)]
+    fn recv_offer(&mut self, from: Pattern, landing: Landing) -> OpId {
+        let id = self.0.post_recv(&from.into(), landing);
+        self.0.protocol.watch(id);
+        id
+    }
+
+    #[inline]
+    fn take_success(&mut self, id: OpId) -> Option<Status> {
+        if BLOCKING {
+            self.0.watch_and_spin(id);
+        }
+        self.0.protocol.collect_plain(id)
+    }
+
+    fn take_news(&mut self, id: OpId) -> Option<Completion> {
+        self.0.take_news(id)
+    }
+
+    fn withdraw_unmatched(&mut self, id: OpId) -> bool {
+        self.0.withdraw_all(&[id], true);
+        !self.0.exists(id)
+    }
+
+    /// Any thread may poll a shared engine, and a blocking call's operation need not be `Send`.
+    #[inline(always)]
+    fn may_reduce_in_ring(&self, peer: Rank) -> bool {
+        self.0.wire.shm.reaches(peer) && !(BLOCKING && self.0.threads.has_company())
+    }
+
+    fn job_size(&self) -> u32 {
+        self.0.protocol.size()
+    }
+
+    fn host(&mut self, peer: Rank) -> Arc<str> {
+        self.0.host(peer)
+    }
+}

@@ -1,0 +1,457 @@
+//! Taking a schedule's steps, as far as they go without waiting.
+//!
+//! A rank that meets a fault still takes every step, but sends word of the fault in place of data.
+//! So that reaches everyone who depends on the rank, nobody is left waiting, and no message is left
+//! over.
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::reducer::{Combine, Operands, PinnedReducer};
+use super::step::{OnLoss, Reduction, Schedule, Space, Span, Step};
+use super::tag::{self, Fault, OFFER};
+use crate::buffer::Region;
+use crate::envelope::{Context, Pattern};
+use crate::group::Address;
+use crate::protocol::{Completion, Held, Landing, Mode, OpId};
+use crate::{Error, Rank, Result, Status, Tag};
+
+/// From this many bytes on, a message from the same node is combined straight out of its ring.
+const IN_RING: usize = 256;
+
+/// What a run needs of an engine. The tests of the algorithms supply their own.
+pub(crate) trait Port {
+    /// Returns `OpId::NONE` if the send is complete already.
+    fn send(&mut self, to: &Address, payload: &Region, mode: Mode) -> OpId;
+    /// With `is_last`, nothing else is left to do in the round, so it may spin for the message.
+    fn recv(&mut self, from: Pattern, buffer: &Region, is_last: bool) -> Result<Status, OpId>;
+    fn recv_offer(&mut self, from: Pattern, landing: Landing) -> OpId;
+    /// The status of `id` if it has simply succeeded, for which it may spin.
+    fn take_success(&mut self, id: OpId) -> Option<Status>;
+    /// The outcome of `id`, or a failure that it outlives.
+    fn take_news(&mut self, id: OpId) -> Option<Completion>;
+    /// Ends `id` and forgets it, unless it has matched. Returns whether it did.
+    fn withdraw_unmatched(&mut self, id: OpId) -> bool;
+    /// Whether messages from `peer` come through a ring, and the operation may run as they do.
+    fn may_reduce_in_ring(&self, peer: Rank) -> bool;
+    fn job_size(&self) -> u32;
+    fn host(&mut self, peer: Rank) -> Arc<str>;
+}
+
+/// The program's messages in a sparse exchange.
+pub(crate) struct Offers<'a> {
+    pub outgoing: Vec<(Rank, Region)>,
+    pub landing: Landing,
+    /// Is given each message that has come, with its sender's rank in the job.
+    pub deliver: Box<dyn FnMut(Rank, Held) + Send + 'a>,
+}
+
+#[derive(Clone, Copy)]
+struct Pending {
+    id: OpId,
+    peer: Rank,
+    /// The length that a receive expects.
+    expected: Option<usize>,
+}
+
+/// A schedule, its memory, and how far it has got. It is used for one call after another, so that
+/// calls allocate nothing.
+pub(crate) struct Run {
+    pub schedule: Schedule,
+    pub(super) context: Context,
+    pub(super) call: u64,
+    /// By [`Space`].
+    spaces: [Region; 3],
+    scratch: Vec<u8>,
+    /// Where a message waits to be combined, if it has no other place.
+    inbox: Vec<u8>,
+    reducer: PinnedReducer,
+    /// The operation, if the run owns it.
+    pub kept: Option<Box<dyn Combine + Send>>,
+    pub offers: Option<Offers<'static>>,
+    /// The receive for the next offer.
+    listener: OpId,
+    next: usize,
+    pending: Vec<Pending>,
+    /// What to combine at the end of the round.
+    deferred: Option<Operands>,
+    /// The tag of this rank's messages.
+    tag: u64,
+    error: Option<Error>,
+    /// The peers that are known to take no more steps, and why.
+    pub(super) absent: Vec<(Rank, Fault)>,
+}
+
+// SAFETY: the pointers stand for plain bytes, and for an operation that `begin`'s caller vouches for.
+unsafe impl Send for Run {}
+
+impl Default for Run {
+    fn default() -> Self {
+        Self {
+            schedule: Schedule::default(),
+            context: Context::WORLD,
+            call: 0,
+            spaces: [Region::EMPTY; 3],
+            scratch: Vec::new(),
+            inbox: Vec::new(),
+            reducer: PinnedReducer::default(),
+            kept: None,
+            offers: None,
+            listener: OpId::NONE,
+            next: 0,
+            pending: Vec::new(),
+            deferred: None,
+            tag: 0,
+            error: None,
+            absent: Vec::new(),
+        }
+    }
+}
+
+impl Run {
+    /// Starts the schedule afresh, as the collective that is number `call` in `context`.
+    ///
+    /// # Safety
+    /// The regions are contiguous and do not overlap, and `output` may be written. `operation` lasts
+    /// until the run ends, and may be called by each thread that advances it.
+    #[inline]
+    pub unsafe fn begin(
+        &mut self,
+        (context, call): (Context, u64),
+        (input, output): (Region, Region),
+        operation: Option<NonNull<dyn Combine>>,
+    ) {
+        (self.context, self.call, self.next) = (context, call, 0);
+        self.tag = tag::prefix(call) | u64::from(tag::healthy(self.schedule.signature));
+        self.reducer.get().operation = operation;
+        if self.scratch.len() < self.schedule.scratch {
+            let grown = grow(&mut self.scratch, self.schedule.scratch);
+            grown.unwrap_or_else(|error| self.fail(error));
+        }
+        // SAFETY: the vector is left alone until the run ends.
+        self.spaces = [input, output, unsafe { Region::of_mut(self.scratch.as_mut_slice()) }];
+    }
+
+    /// Takes steps until one must wait. Returns whether the schedule has ended.
+    #[inline]
+    pub fn advance(&mut self, port: &mut impl Port) -> bool {
+        loop {
+            let step = self.schedule.steps.get(self.next);
+            match step {
+                Some(&Step::Send(to, span)) => {
+                    let payload = if self.has_failed() { Region::EMPTY } else { self.read(span) };
+                    self.send(port, to, (self.tag, &payload), Mode::Standard);
+                }
+                Some(&Step::Recv(from, span)) => {
+                    let buffer = if self.has_failed() { Region::EMPTY } else { self.write(span) };
+                    self.recv(port, from, &buffer);
+                }
+                Some(&Step::Reduce(from, reduction)) => {
+                    let buffer = self.prepare(reduction, port.may_reduce_in_ring(from));
+                    self.recv(port, from, &buffer);
+                }
+                Some(Step::Offer) => self.offer(port),
+                Some(Step::Wait) | None => {
+                    let is_last = step.is_none();
+                    if !(self.pending.is_empty() || self.finish_messages(port)) {
+                        return false;
+                    }
+                    self.finish_reduction();
+                    if is_last {
+                        return self.listener == OpId::NONE || self.stop_listening(port);
+                    }
+                }
+                Some(&local) => self.compute(local),
+            }
+            self.next += 1;
+        }
+    }
+
+    /// The operations of which one must finish before the run can go on.
+    pub fn awaited(&self) -> impl Iterator<Item = OpId> + use<> {
+        let ids = [self.pending.last().map_or(OpId::NONE, |it| it.id), self.listener];
+        ids.into_iter().filter(|&id| id != OpId::NONE)
+    }
+
+    /// The round's operations that have not been collected, with their peers.
+    pub(super) fn messages(&self) -> impl Iterator<Item = (OpId, Rank)> {
+        self.pending.iter().map(|it| (it.id, it.peer))
+    }
+
+    /// Gives up the unfinished operations, which the caller must end.
+    pub(super) fn take_operations(&mut self) -> Vec<OpId> {
+        self.deferred = None;
+        self.pending.drain(..).map(|it| it.id).chain([std::mem::take(&mut self.listener)]).collect()
+    }
+
+    /// Ends the call. The outer error is what its operation has panicked with.
+    #[inline]
+    pub fn end(&mut self) -> Result<Result<()>, Box<dyn Any + Send>> {
+        (self.kept, self.offers) = (None, None);
+        self.absent.clear();
+        if self.error.is_none() && self.reducer.get().panic.is_none() {
+            return Ok(Ok(()));
+        }
+        let is_ours = |error: &Error| {
+            self.schedule.on_loss == OnLoss::Fail || Fault::of(error) == Fault::Mismatch
+        };
+        let outcome = self.error.take().filter(is_ours).map_or(Ok(()), Err);
+        self.reducer.get().panic.take().map_or(Ok(outcome), Err)
+    }
+
+    /// Has this rank send word of `error` from now on, unless it has had an earlier one.
+    #[cold]
+    pub fn fail(&mut self, error: Error) {
+        if self.error.is_none() {
+            self.tag = tag::prefix(self.call) | u64::from(Fault::of(&error).word());
+            self.error = Some(error);
+        }
+    }
+
+    #[inline]
+    pub(super) fn fault(&self) -> Option<Fault> {
+        self.error.as_ref().map(Fault::of)
+    }
+
+    /// How many bytes of memory it keeps between calls.
+    pub(super) fn footprint(&self) -> usize {
+        self.scratch.len() + self.inbox.len() + self.schedule.steps.capacity() * size_of::<Step>()
+    }
+
+    #[inline(always)]
+    fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
+
+    #[inline(always)]
+    fn read(&self, span: Span) -> Region {
+        self.spaces[span.space as usize].bytes(span.at, span.len)
+    }
+
+    #[inline(always)]
+    fn write(&self, span: Span) -> Region {
+        assert!(span.space != Space::Input);
+        self.read(span)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, port: &mut impl Port, to: Rank, (tag, payload): (u64, &Region), mode: Mode) {
+        if self.absent.is_empty() || self.fault_of(to).is_none() {
+            let address = Address { to, context: self.context, tag: Tag(tag), shown: to };
+            let id = port.send(&address, payload, mode);
+            if id != OpId::NONE {
+                self.pending.push(Pending { id, peer: to, expected: None });
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn recv(&mut self, port: &mut impl Port, from: Rank, buffer: &Region) {
+        let tags = tag::with_prefix(self.tag);
+        let is_last = matches!(self.schedule.steps.get(self.next + 1), None | Some(Step::Wait));
+        let pattern = Pattern { context: self.context, tags, source: Some(from) };
+        match port.recv(pattern, buffer, is_last) {
+            Ok(status) => self.check(port, status, buffer.len()),
+            Err(id) => self.pending.push(Pending { id, peer: from, expected: Some(buffer.len()) }),
+        }
+    }
+
+    #[inline(always)]
+    fn check(&mut self, port: &mut impl Port, status: Status, expected: usize) {
+        if status.tag.0 & !OFFER != self.tag || status.len != expected {
+            self.refuse(port, Fault::in_word(tag::word_of(status.tag), port.job_size()));
+        }
+    }
+
+    #[cold]
+    fn refuse(&mut self, port: &mut impl Port, fault: Fault) {
+        if !self.has_failed() {
+            self.lose(fault.error(|rank| port.host(rank)));
+        }
+    }
+
+    /// Notes that a message has not come.
+    fn lose(&mut self, error: Error) {
+        self.deferred = None;
+        if self.schedule.on_loss != OnLoss::Skip || Fault::of(&error) == Fault::Mismatch {
+            self.fail(error);
+        }
+    }
+
+    /// Notes that a message with an absent peer has been withdrawn.
+    #[cold]
+    fn do_without(&mut self, port: &mut impl Port, peer: Rank, is_receive: bool) {
+        let fault = self.fault_of(peer).unwrap_or(Fault::Left(peer));
+        if is_receive || fault == Fault::Mismatch {
+            self.refuse(port, fault);
+        }
+    }
+
+    fn fault_of(&self, peer: Rank) -> Option<Fault> {
+        self.absent.iter().find(|it| it.0 == peer).map(|it| it.1)
+    }
+
+    /// Collects the round's messages. Returns whether all have finished.
+    #[inline(never)]
+    fn finish_messages(&mut self, port: &mut impl Port) -> bool {
+        while let Some(&Pending { id, peer, expected }) = self.pending.last() {
+            while self.take_offer(port, true) {}
+            let outcome = match port.take_success(id) {
+                Some(status) => Some(Ok(status)),
+                None => port.take_news(id).map(|news| news.outcome.map(|(_, status)| status)),
+            };
+            match (outcome, expected) {
+                (Some(Ok(status) | Err(Error::Truncated { status, .. })), Some(len)) => {
+                    self.check(port, status, len)
+                }
+                (Some(Err(Error::Cancelled)), _) => self.do_without(port, peer, expected.is_some()),
+                (Some(Err(error)), Some(_)) => self.lose(error),
+                // No result depends on whether a receiver is still there.
+                (Some(Err(error)), None) if Fault::of(&error) == Fault::Mismatch => {
+                    self.fail(error)
+                }
+                (Some(_), None) => {}
+                _ if self.fault_of(peer).is_some() && port.withdraw_unmatched(id) => {
+                    self.do_without(port, peer, expected.is_some())
+                }
+                _ if self.take_offer(port, true) => continue,
+                _ => return false,
+            }
+            self.pending.pop();
+        }
+        true
+    }
+
+    /// Gives the region that a reduction's message should be received into.
+    #[inline(always)]
+    fn prepare(&mut self, reduction: Reduction, may_use_ring: bool) -> Region {
+        let Reduction { own, into, theirs_first } = reduction;
+        let (len, is_in_place) = (into.len, own == into);
+        let in_ring = len >= IN_RING && may_use_ring && self.schedule.on_loss != OnLoss::Skip;
+        if is_in_place && !in_ring && self.inbox.len() < len {
+            grow(&mut self.inbox, len).unwrap_or_else(|error| self.fail(error));
+        }
+        if self.has_failed() {
+            return Region::EMPTY;
+        }
+        let (own, into) = (self.read(Span { len, ..own }).start(), self.write(into));
+        if in_ring {
+            // SAFETY: the spans are within their spaces, and a round has only this reduction.
+            return unsafe { self.reducer.region((own, into.start(), len), theirs_first) };
+        }
+        let mut buffer = into;
+        if is_in_place {
+            // SAFETY: the vector is left alone until the round ends.
+            buffer = unsafe { Region::of_mut(&mut self.inbox[..len]) };
+        }
+        let (left, right) =
+            if theirs_first { (buffer.start(), own) } else { (own, buffer.start()) };
+        self.deferred = Some(Operands { left, right, into: into.start(), len });
+        buffer
+    }
+
+    #[inline(always)]
+    fn finish_reduction(&mut self) {
+        if let Some(operands) = self.deferred.take() {
+            // SAFETY: `prepare` has checked the spans, and no message uses them any more.
+            unsafe { self.reducer.get().combine(operands) }
+        }
+        self.note_panic();
+    }
+
+    #[inline(always)]
+    fn note_panic(&mut self) {
+        if self.reducer.get().panic.is_some() {
+            self.fail(Error::invalid("a reduction's operation has panicked"));
+        }
+    }
+
+    #[inline(never)]
+    fn compute(&mut self, step: Step) {
+        match step {
+            _ if self.has_failed() => {}
+            Step::Copy { from, into } => self.copy(from, into),
+            Step::CopyStrided { mut from, mut into, count, strides } => {
+                for _ in 0..count {
+                    self.copy(from, into);
+                    from.at = from.at.wrapping_add_signed(strides[0]);
+                    into.at = into.at.wrapping_add_signed(strides[1]);
+                }
+            }
+            Step::Combine { left, right, into } => {
+                let [left, right] = [left, right].map(|it| self.read(Span { len: into.len, ..it }));
+                let (left, right, len) = (left.start(), right.start(), into.len);
+                let operands = Operands { left, right, into: self.write(into).start(), len };
+                // SAFETY: the spans are within their spaces, and no message of the round uses `into`.
+                unsafe { self.reducer.get().combine(operands) }
+                self.note_panic();
+            }
+            _ => unreachable!("the other steps are messages"),
+        }
+    }
+
+    fn copy(&self, from: Span, into: Span) {
+        let (from, to) = (self.read(Span { len: into.len, ..from }), self.write(into));
+        // SAFETY: both are within their spaces, and no message of the round uses `into`.
+        unsafe { std::ptr::copy(from.start(), to.start(), into.len) }
+    }
+
+    #[cold]
+    fn offer(&mut self, port: &mut impl Port) {
+        self.listen(port);
+        let outgoing = self.offers.as_mut().map(|it| std::mem::take(&mut it.outgoing));
+        for (to, payload) in outgoing.unwrap_or_default() {
+            self.send(port, to, (self.tag | OFFER, &payload), Mode::Synchronous);
+        }
+    }
+
+    fn listen(&mut self, port: &mut impl Port) {
+        let tags = tag::with_prefix(self.tag | OFFER);
+        // After a fault, the items of an offer may be of any size.
+        let landing = self.offers.as_ref().filter(|_| !self.has_failed()).map(|it| it.landing);
+        let pattern = Pattern { context: self.context, tags, source: None };
+        self.listener = port.recv_offer(pattern, landing.unwrap_or(Landing::buffer(Region::EMPTY)));
+    }
+
+    /// Returns whether the receive for offers had news. If that has ended it, it is posted `again`.
+    fn take_offer(&mut self, port: &mut impl Port, again: bool) -> bool {
+        let news = (self.listener != OpId::NONE).then(|| port.take_news(self.listener));
+        let Some(news) = news.flatten() else { return false };
+        match news.outcome {
+            // The barrier that follows tells everyone of a member's failure.
+            _ if news.pending => return true,
+            Ok((held, status)) => {
+                self.check(port, status, status.len);
+                if let Some(offers) = &mut self.offers {
+                    (offers.deliver)(status.source, held);
+                }
+            }
+            Err(Error::ItemSize { .. }) => self.refuse(port, Fault::Mismatch),
+            Err(error) => self.fail(error),
+        }
+        self.listener = OpId::NONE;
+        if again {
+            self.listen(port);
+        }
+        true
+    }
+
+    /// By now every offer has matched, but the last may still be on its way.
+    #[cold]
+    fn stop_listening(&mut self, port: &mut impl Port) -> bool {
+        while self.take_offer(port, false) {}
+        if self.listener != OpId::NONE && port.withdraw_unmatched(self.listener) {
+            self.listener = OpId::NONE;
+        }
+        self.listener == OpId::NONE
+    }
+}
+
+#[cold]
+fn grow(memory: &mut Vec<u8>, len: usize) -> Result<()> {
+    *memory = Vec::new();
+    let refused = |()| Error::system(format_args!("cannot allocate {len} bytes for a collective"));
+    *memory = bytemuck::try_zeroed_vec(len).map_err(refused)?;
+    Ok(())
+}

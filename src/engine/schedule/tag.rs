@@ -1,0 +1,100 @@
+//! The tag of a collective's message.
+//!
+//! ```text
+//! which of the group's calls: 32 | offer: 1 | fault: 3 | signature, or the fault's rank: 28
+//! ```
+//!
+//! A receive matches only the call and the offer bit, and then checks the rest, which is the *word*.
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use crate::{Error, Failure, Rank, Tag, Tags};
+
+/// Marks the program's own messages in a sparse exchange.
+pub(crate) const OFFER: u64 = 1 << 31;
+const WORD: u64 = OFFER - 1;
+const FAULT_SHIFT: u32 = 28;
+
+/// The high half of the tags of a group's call number `call`.
+#[inline]
+pub(super) fn prefix(call: u64) -> u64 {
+    call.wrapping_add((call >> 32).wrapping_mul(0x9e37_79b9)) << 32
+}
+
+#[inline]
+pub(super) fn with_prefix(prefix: u64) -> Tags {
+    Tags::masked(Tag(prefix), !WORD)
+}
+
+/// Every tag of a call, offers too.
+pub(super) fn of_call(call: u64) -> Tags {
+    Tags::masked(Tag(prefix(call)), !0 << 32)
+}
+
+#[inline]
+pub(super) fn word_of(tag: Tag) -> u32 {
+    (tag.0 & WORD) as u32
+}
+
+/// The word of a message that has its data.
+#[inline]
+pub(super) fn healthy(signature: u64) -> u32 {
+    (signature >> (64 - FAULT_SHIFT)) as u32
+}
+
+/// Why a message has no data. Ranks are those of the job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fault {
+    Mismatch,
+    Failed(Rank),
+    Closed(Rank),
+    /// The rank has left the collective without taking all of its steps.
+    Left(Rank),
+}
+
+impl Fault {
+    pub fn of(error: &Error) -> Self {
+        match *error {
+            Error::PeerFailed(ref failure) => Self::Failed(failure.rank),
+            Error::PeerClosed { rank, .. } => Self::Closed(rank),
+            Error::Withdrawn { rank } => Self::Left(rank),
+            _ => Self::Mismatch,
+        }
+    }
+
+    pub fn word(self) -> u32 {
+        let (code, rank) = match self {
+            Self::Mismatch => (1, Rank(0)),
+            Self::Failed(rank) => (2, rank),
+            Self::Closed(rank) => (3, rank),
+            Self::Left(rank) => (4, rank),
+        };
+        code << FAULT_SHIFT | rank.0
+    }
+
+    /// What a word means that is not the expected one, in a job of `size`.
+    pub fn in_word(word: u32, size: u32) -> Self {
+        let rank = Rank(word % (1 << FAULT_SHIFT));
+        match word >> FAULT_SHIFT {
+            2 if rank.0 < size => Self::Failed(rank),
+            3 if rank.0 < size => Self::Closed(rank),
+            4 if rank.0 < size => Self::Left(rank),
+            _ => Self::Mismatch,
+        }
+    }
+
+    pub fn error(self, host: impl FnOnce(Rank) -> Arc<str>) -> Error {
+        match self {
+            Self::Mismatch => {
+                Error::invalid("the ranks disagree on which collective to call, or on its length")
+            }
+            Self::Failed(rank) => {
+                let cause = "another rank lost it during a collective".into();
+                Error::PeerFailed(Arc::new(Failure { rank, host: host(rank), cause }))
+            }
+            Self::Closed(rank) => Error::PeerClosed { rank, host: host(rank) },
+            Self::Left(rank) => Error::Withdrawn { rank },
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Collectives when members die, and going on without them.
+
+use nearwire::op;
+
+use crate::prelude::*;
+use crate::victim::{assert_lost, die};
+
+#[apply(on_each_transport)]
+fn a_death_fails_only_the_members_whose_result_depends_on_it(job: Job) {
+    const DOOMED: Rank = Rank(2);
+    job.run(4, &[DOOMED.0], |mut ep| {
+        let (world, me) = (ep.world(), ep.rank());
+        if me == DOOMED {
+            die();
+        }
+        assert_lost(ep.recv_vec::<u8>(DOOMED, DATA), DOOMED);
+        for len in [1, LARGE] {
+            let mut data = payload(me.index(), len);
+            ep.broadcast(&world, Rank(0), &mut data)?;
+            assert_payload(&data, 0, len);
+
+            let (all, mut out) = (payload(0, len).repeat(4), vec![0; len]);
+            ep.scatter(&world, Rank(1), &all, &mut out)?;
+            assert_payload(&out, 0, len);
+
+            let reduced = ep.reduce(&world, Rank(0), &data, &mut out, op::max);
+            if me == Rank(0) {
+                assert_lost(reduced, DOOMED)
+            } else {
+                reduced?
+            }
+            let scanned = ep.scan(&world, &data, &mut out, op::max);
+            if me > DOOMED { assert_lost(scanned, DOOMED) } else { scanned? }
+        }
+        assert_lost(ep.sparse_exchange(&world, [(Rank(0), &[1u8][..])]), DOOMED);
+        let rest = ep.shrink(&world)?;
+        ep.barrier(&rest)
+    });
+}
+
+#[apply(on_each_transport)]
+fn survivors_that_have_made_different_calls_shrink_to_one_group(job: Job) {
+    job.run(5, &[0, 3], |mut ep| {
+        let (mut group, me) = (ep.world(), ep.rank().0);
+        match me {
+            3 => die(),
+            // The others wait for this rank in a collective that it never calls.
+            4 => assert_lost(ep.recv_vec::<u8>(Rank(3), DATA), Rank(3)),
+            _ => assert_fails!(ep.allreduce(&group, &mut [1u8], op::sum), Error::PeerFailed(_)),
+        }
+        if me == 0 {
+            // It dies once it has had time to greet the others, or to propose.
+            std::thread::spawn(|| {
+                std::thread::sleep(MOMENT);
+                die()
+            });
+            group = ep.shrink(&group)?;
+            ep.recv_vec::<u8>(group.any(), DATA)?;
+        }
+        let members = loop {
+            group = ep.shrink(&group)?;
+            match ep.allgather(&group, &[me]) {
+                Err(Error::PeerFailed(_)) => {}
+                members => break members?,
+            }
+        };
+        assert_eq!(members, [1, 2, 4]);
+        Ok(())
+    });
+}
