@@ -84,6 +84,8 @@ pub struct Request<T: Pod + Send> {
     progress: Progress,
 }
 
+/// With a tag of its own, `test` tells the two apart in one comparison.
+#[repr(u8)]
 enum Progress {
     Pending(Arc<Signals>),
     Finished(Result<Status>),

@@ -25,6 +25,7 @@ const SPINNING_LOOK: Duration = Duration::from_micros(80);
 /// A rank that does more than wait may be about to receive. Only after this many ticks in which
 /// nothing has finished is it taken to be stalled all the same.
 const PATIENT_TICKS: u64 = 20;
+pub(super) const PATIENCE: Duration = TICK.saturating_mul(PATIENT_TICKS as u32);
 
 pub(super) struct Clock {
     countdown: i32,
@@ -129,13 +130,9 @@ impl Engine {
 
     #[inline(never)]
     fn is_quiet_after_look(&mut self) -> bool {
-        !self.competition.crowded
-            && clock_gettime(ClockId::MonotonicCoarse) == self.clock.coarse_time
-            && {
-                self.clock.fruitless_looks += 1;
-                self.clock.restart(POLLS_PER_LOOK);
-                true
-            }
+        let is_quiet = !self.competition.crowded && self.may_put_off_slow_work();
+        self.clock.fruitless_looks += u32::from(is_quiet);
+        is_quiet
     }
 
     /// Counts a call that has polled without waiting. Returns whether anything has moved in it.
@@ -158,7 +155,7 @@ impl Engine {
     }
 
     /// Looks at the coarse clock, and returns whether it still stands where it did.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn may_put_off_slow_work(&mut self) -> bool {
         let stands = clock_gettime(ClockId::MonotonicCoarse) == self.clock.coarse_time;
         self.clock.restart(if stands { POLLS_PER_LOOK } else { 0 });

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use super::backoff::{Backoff, Competition, Pause};
-use super::clock::{ABSENCE, TICK};
+use super::clock::{ABSENCE, PATIENCE, TICK};
 use super::threads::Waiter;
 use super::{Engine, Handle, OpId, SPINS};
 use crate::transport::{Nap, Transport, sleep};
@@ -220,8 +220,10 @@ impl State<'_> {
                 format!("only this rank is left to end its own wait {what}").into(),
             ));
         }
-        engine.clock.slept = !engine.threads.has_company();
-        if engine.protocol.suspects_deadlock() && engine.is_stalled(0) {
+        // A wait that soon ends by itself is no part of a deadlock, unless it is repeated.
+        let is_blocked = self.deadline.is_none_or(|deadline| deadline > Instant::now() + PATIENCE);
+        engine.clock.slept = is_blocked && !engine.threads.has_company();
+        if is_blocked && engine.protocol.suspects_deadlock() && engine.is_stalled(0) {
             let all = engine.threads.has_company().then(|| engine.protocol.pending());
             let anyone = if self.ops.is_empty() { &[None][..] } else { &[] };
             engine.protocol.on_stall(

@@ -1,5 +1,7 @@
 //! A message that came before its receive, and what it costs the budget.
 
+use bytemuck::{bytes_of, bytes_of_mut};
+
 use super::frame::Offer;
 use super::matcher::Links;
 use super::operation::OpId;
@@ -39,7 +41,8 @@ pub(crate) struct Message {
 
 /// Where an unexpected message's payload is.
 pub(crate) enum Body {
-    Inline([u8; INLINE]),
+    /// Words, because moving bytes at an odd offset stalls the processor.
+    Inline([u64; INLINE / 8]),
     Copied(Vec<u8>),
     Lent(Block),
     Announced(Offer),
@@ -57,7 +60,7 @@ impl Message {
     #[inline(always)]
     pub fn fill(&mut self, payload: Part<'_>) {
         match (&mut self.body, payload) {
-            (Body::Inline(bytes), _) => payload.copy_to(&mut bytes[..payload.len()]),
+            (Body::Inline(words), _) => payload.copy_to(&mut bytes_of_mut(words)[..payload.len()]),
             (Body::Copied(buffer), Part::Bytes(bytes)) => buffer.extend_from_slice(bytes),
             (Body::Copied(buffer), _) => {
                 buffer.resize(payload.len(), 0);
@@ -71,7 +74,7 @@ impl Message {
     #[inline(always)]
     pub fn payload(&self) -> Option<&[u8]> {
         match &self.body {
-            Body::Inline(bytes) => Some(&bytes[..self.len]),
+            Body::Inline(words) => Some(&bytes_of(words)[..self.len]),
             Body::Copied(bytes) => Some(bytes),
             Body::Lent(_) | Body::Announced(_) | Body::Lost(_) => None,
         }
@@ -90,7 +93,7 @@ impl Spares {
     #[inline(always)]
     pub fn body_for(&mut self, len: usize) -> Option<Body> {
         if len <= INLINE {
-            Some(Body::Inline([0; INLINE]))
+            Some(Body::Inline([0; INLINE / 8]))
         } else {
             self.take(len).map(Body::Copied)
         }

@@ -154,3 +154,13 @@ fn a_message_that_exceeds_the_budget_holds_up_no_other_sender() {
         ep.close()
     });
 }
+
+#[test]
+fn a_wait_that_times_out_keeps_a_flood_within_the_budget() {
+    tight(Job::new(Layout::Shm)).pair(flood, |ep, from| {
+        let mut stop = ep.start_recv_vec::<u8>(from, OTHER);
+        assert_eq!(ep.wait_timeout(&mut stop, Duration::from_secs(1))?, None);
+        assert!(held(ep)? <= BUDGET, "{}", ep.snapshot()?);
+        take_flood(ep, from)
+    });
+}

@@ -1,6 +1,6 @@
 //! Copies into and out of a ring, where the cost is moving cache lines between two cores.
 //!
-//! Cores that share a cache exchange lines quickly. Between dies or sockets it is about twice as
+//! Cores that share a cache exchange lines quickly. Between dies or sockets it can be twice as
 //! fast to write past the caches, and let the reader stream from memory. Which case a pair is in
 //! cannot be looked up in a virtual machine, and may change, so the sender times both.
 
@@ -72,9 +72,20 @@ fn copy_head_last(from: &[u8], out: &mut [u8]) {
     copy(&from[..head.len()], head);
 }
 
-#[cfg(target_arch = "x86_64")]
+/// Writes past the caches, if the processor can do so quickly.
 fn past_caches(from: &[u8], out: &mut [u8]) {
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx") {
+        // SAFETY: the processor has AVX.
+        return unsafe { stream(from, out) };
+    }
+    out.copy_from_slice(from);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+fn stream(from: &[u8], out: &mut [u8]) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
 
     use shm_ring::raw::prefetch;
 
@@ -89,20 +100,14 @@ fn past_caches(from: &[u8], out: &mut [u8]) {
     if !tail.is_empty() {
         prefetch::to_write(tail.as_ptr());
     }
-    let vectors = bytemuck::cast_slice_mut::<Line, __m128i>(lines);
-    for (to, vector) in vectors.iter_mut().zip(from_lines.as_chunks::<16>().0) {
+    let vectors = bytemuck::cast_slice_mut::<Line, __m256i>(lines);
+    for (to, vector) in vectors.iter_mut().zip(from_lines.as_chunks::<32>().0) {
         // SAFETY: `to` is aligned and ours, and the fence below comes before any other access.
-        unsafe { _mm_stream_si128(to, bytemuck::cast(*vector)) }
+        unsafe { _mm256_stream_si256(to, bytemuck::cast(*vector)) }
     }
     head.copy_from_slice(from_head);
     tail.copy_from_slice(from_tail);
-    // SAFETY: every x86-64 processor has SSE.
-    unsafe { _mm_sfence() }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn past_caches(from: &[u8], out: &mut [u8]) {
-    out.copy_from_slice(from);
+    _mm_sfence();
 }
 
 #[cfg(test)]
