@@ -14,7 +14,8 @@ impl Endpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<Status> {
-        self.peek::<[u8]>(from, tags, &mut [])
+        let found = self.look(from.into(), tags.into(), Landing::PROBE, None)?;
+        Ok(found.ok_or(Error::Cancelled)?.1)
     }
 
     /// As [`probe`](Self::probe), but polls only once.

@@ -5,7 +5,7 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
-use super::{Completion, Engine, Handle, Held, Landing, Mode, OpId, Wait};
+use super::{Completion, Engine, Handle, Held, Landing, Mode, OpId, SPINS, Wait};
 use crate::buffer::Region;
 use crate::group::{Address, Selector};
 use crate::transport::Block;
@@ -100,6 +100,7 @@ impl Handle {
     }
 
     /// A probe or a claim. `None` after the timeout.
+    #[inline]
     pub fn probe(
         &mut self,
         from: &Selector<'_>,
@@ -108,6 +109,10 @@ impl Handle {
     ) -> Result<Option<(Held, Status)>> {
         if timeout == Some(Duration::ZERO) && !self.poll_with(|engine| engine.look_for(from))?.0 {
             return Ok(None);
+        }
+        let polls = if timeout == Some(Duration::ZERO) { 0 } else { SPINS };
+        if let Some(found) = self.with(|engine| engine.probe(from, landing.is_claim(), polls))? {
+            return Ok(Some(found));
         }
         let id = self.post(from, landing)?;
         self.conclude(id, Wait::new("in a probe", timeout))

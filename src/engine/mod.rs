@@ -151,12 +151,46 @@ impl Engine {
                     Err(id) => return self.spin_on(id).ok_or(id),
                 }
             }
-            // Work elsewhere needs the receive posted, and a frame in this ring does not.
-            let may_go_on =
-                !self.is_interrupted() && (self.is_idle() || self.wire.shm.has_input(peer));
-            polls = if may_go_on { polls - 1 } else { 0 };
+            polls = if self.may_stay_on(peer) { polls - 1 } else { 0 };
         }
         self.post_and_spin(selector, buffer)
+    }
+
+    /// Whether a call may go on polling `peer`'s ring alone. Work elsewhere needs the call posted.
+    #[inline(always)]
+    fn may_stay_on(&mut self, peer: Rank) -> bool {
+        !self.is_interrupted() && (self.is_idle() || self.wire.shm.has_input(peer))
+    }
+
+    /// Answers a probe or a `claim` with no operation, if the message comes within `polls` polls.
+    #[inline(always)]
+    fn probe(
+        &mut self,
+        selector: &Selector<'_>,
+        claim: bool,
+        polls: u32,
+    ) -> Option<(Held, Status)> {
+        let peer = self.ring_for(selector.pattern.source);
+        for _ in 0..polls {
+            if self.protocol.has_answer_for(selector) || self.has_callbacks_due() {
+                break;
+            }
+            self.protocol.want_one_message();
+            if self.wire.shm.drain(peer, &mut self.protocol) {
+                self.flush();
+            } else if !self.may_stay_on(peer) {
+                break;
+            }
+        }
+        // A program may do nothing but probe for one message that is here, again and again.
+        if self.clock.count_poll() {
+            self.look_at_clock();
+        }
+        if self.has_callbacks_due() {
+            None
+        } else {
+            self.protocol.probe_unexpected(selector, claim)
+        }
     }
 
     #[inline(always)]

@@ -104,6 +104,10 @@ impl Landing {
         Self { kind: Kind::Peek, region, allocate: None }
     }
 
+    pub fn is_claim(&self) -> bool {
+        self.kind == Kind::Claim
+    }
+
     pub fn vector<T: Pod + Send>() -> Self {
         Self { kind: Kind::Vector, region: Region::for_items::<T>(), allocate: Some(allocate::<T>) }
     }

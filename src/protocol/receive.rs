@@ -57,6 +57,28 @@ impl Protocol {
         Some(Status { source: selector.show(envelope.source), tag: envelope.tag, len })
     }
 
+    /// Answers a probe, or a `claim`, if an unexpected message matches.
+    #[inline(always)]
+    pub fn probe_unexpected(
+        &mut self,
+        selector: &Selector<'_>,
+        claim: bool,
+    ) -> Option<(Held, Status)> {
+        let slot = self.unexpected.find(&selector.pattern)?;
+        let Message { envelope, len, .. } = self.unexpected[slot];
+        let held = if claim { self.set_aside(slot) } else { Held::Nothing };
+        self.counts.finished = self.counts.finished.wrapping_add(claim.into());
+        Some((held, Status { source: selector.show(envelope.source), tag: envelope.tag, len }))
+    }
+
+    /// Hides a queued message from all but the receive that names the claim which this returns.
+    #[inline(always)]
+    fn set_aside(&mut self, slot: u32) -> Held {
+        let context = self.private_context();
+        self.unexpected.move_to(slot, context);
+        Held::Claim(self.unexpected[slot].envelope)
+    }
+
     /// Whether a receive with this pattern may have an error to report from the start.
     #[inline(always)]
     fn may_fail(&self, pattern: &Pattern) -> bool {
@@ -177,9 +199,7 @@ impl Protocol {
         self.detector.fruitless += u64::from(kind == Kind::Peek);
         match kind {
             Kind::Claim => {
-                let context = self.private_context();
-                self.unexpected.move_to(slot, context);
-                self.ops.extra_mut(id).held = Held::Claim(Envelope { context, ..envelope });
+                self.ops.extra_mut(id).held = self.set_aside(slot);
                 self.finish(id);
             }
             Kind::Peek if region.len().min(len) == 0 => self.finish(id),

@@ -27,13 +27,23 @@ impl Protocol {
     /// Hands a short message to the transport, if that completes its send here and now.
     #[inline(always)]
     pub fn inject(&mut self, wire: &mut impl Transport, to: &Address, payload: &Region) -> bool {
+        self.inject_as(wire, to, payload, Header::Eager)
+    }
+
+    #[inline(always)]
+    fn inject_as(
+        &mut self,
+        wire: &mut impl Transport,
+        to: &Address,
+        payload: &Region,
+        header: impl FnOnce(Label) -> Header,
+    ) -> bool {
         let (peer, len) = (&mut self.peers[to.to.index()], payload.len());
         let Some(credit) = peer.credit.checked_sub(cost(len)).filter(|_| len < peer.inject_below)
         else {
             return false;
         };
-        let sent =
-            wire.send(to.to, Class::Data, Header::Eager(to.label(len)).with(payload.part(0, len)));
+        let sent = wire.send(to.to, Class::Data, header(to.label(len)).with(payload.part(0, len)));
         if sent {
             peer.credit = credit;
             peer.messages_sent += 1;
@@ -63,6 +73,11 @@ impl Protocol {
         let id = self.new_send(to, payload);
         if let Some(block) = loan {
             self.ops.extra_mut(id).held = Held::Block(block);
+        } else if mode == Mode::Synchronous
+            && self.inject_as(wire, to, payload, |label| Header::Sync { label, send: id })
+        {
+            self.ops[id].state = State::Unacknowledged;
+            return id;
         }
         match self.connect(wire, to.to) {
             Ok(()) => {

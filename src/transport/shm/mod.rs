@@ -156,8 +156,9 @@ impl Shm {
         self.get(peer).and_then(|it| it.reader.as_ref()).is_some_and(|it| !it.is_idle())
     }
 
+    /// As [`poll_peer`](Transport::poll_peer), for callers that are not worth a copy of its code.
     #[inline(never)]
-    fn drain(&mut self, peer: Rank, events: &mut impl Events) -> bool {
+    pub fn drain(&mut self, peer: Rank, events: &mut impl Events) -> bool {
         self.poll_peer(peer, events)
     }
 
