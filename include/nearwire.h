@@ -2,7 +2,8 @@
 //
 // - Messages from one rank to another, in one context, match in the order sent.
 // - Nothing moves unless a call on the endpoint is running.
-// - A handle to an endpoint is for one thread at a time. `nw_share` makes more.
+// - A handle to an endpoint is for one thread at a time. `nw_share` makes more, and
+//   `nw_allow_threads` lifts that rule.
 // - Null and stale handles are refused, and so is a null pointer where one is needed. Any other
 //   pointer must be valid, and a buffer must be left alone until its operation has finished.
 //
@@ -27,6 +28,9 @@
 // As the flags of a send: it finishes only once a receive has matched it.
 #define NW_SYNCHRONOUS 1
 
+// In the flags of a send that is started: if it finishes at once, the call returns `NW_FINISHED`.
+#define NW_MAY_FINISH 8
+
 // The most handles that a process may have open at once.
 #define NW_MAX_HANDLES 4096
 
@@ -39,6 +43,8 @@ typedef enum {
     NW_OK = 0,
     // Not yet: the timeout passed, or the call would have had to wait. It may be repeated.
     NW_AGAIN = 1,
+    // A send with `NW_MAY_FINISH` is complete already, and will report nothing.
+    NW_FINISHED = 2,
     // A null pointer, a rank out of range, or arguments that make no sense together.
     NW_ERR_INVALID = -1,
     // A handle is null, stale, or belongs to another endpoint.
@@ -177,6 +183,19 @@ typedef struct {
     size_t stride_count;
 } nw_layout;
 
+// Memory that only the caller can find its way in. It is packed and unpacked in pieces, straight
+// into and out of the transport's memory, during any call on the endpoint.
+typedef struct {
+    // The length of the message, or the capacity of a receive.
+    size_t len;
+    // Passed to `copy`.
+    void *user;
+    // For a send, fills `bytes` with the `len` bytes from position `at` of the message. For a
+    // receive, stores them, and leaves `bytes` unchanged. Pieces come in order, but a send may go
+    // back. It must not use the endpoint.
+    void (*copy)(void *user, size_t at, void *bytes, size_t len);
+} nw_packer;
+
 // A loan, to be filled and sent; or a view of a message, to be read only.
 typedef struct {
     // The bytes, aligned as by malloc.
@@ -201,6 +220,22 @@ typedef struct {
     // A subscription's message, to be released. Otherwise null.
     nw_memory view;
 } nw_completion;
+
+// A runtime's functions. Any may be null, and only `progress` may use the endpoint.
+typedef struct {
+    // Passed to each function.
+    void *user;
+    // Does the runtime's other work. Every wait that lasts more than a microsecond or two calls it
+    // between polls, and between sleeps, which then last at most 2 ms or a sixteenth of the wait.
+    // It returns true to keep the wait from sleeping. It may make any call but `nw_close`,
+    // `nw_set_hooks` and `nw_allow_threads`.
+    bool (*progress)(void *user);
+    // Writes a C string that names a peer, tag and context in a stall report, or else nothing.
+    void (*describe)(void *user, const nw_match *envelope, char *text, size_t capacity);
+    // Says whether a receive from any source, which was started with the pointer `operation`,
+    // ends with the failure of `rank`. If not, it reports that and goes on.
+    bool (*ends)(void *user, void *operation, uint32_t rank);
+} nw_hooks;
 
 // How many messages an endpoint has moved, and what it holds.
 typedef struct {
@@ -364,6 +399,21 @@ nw_result nw_start_recv_layout(nw_endpoint endpoint,
                                void *user,
                                nw_request *request);
 
+// As `nw_start_send`, from a packer, which is copied.
+nw_result nw_start_send_packer(nw_endpoint endpoint,
+                               nw_address to,
+                               const nw_packer *packer,
+                               uint32_t flags,
+                               void *user,
+                               nw_request *request);
+
+// As `nw_start_recv`, into a packer, which is copied.
+nw_result nw_start_recv_packer(nw_endpoint endpoint,
+                               const nw_match *from,
+                               const nw_packer *packer,
+                               void *user,
+                               nw_request *request);
+
 // Takes `len` bytes of shared memory, which a local peer can read in place. If the pool is full
 // this waits, or without `wait` returns `NW_ERR_POOL_EXHAUSTED`.
 nw_result nw_loan(nw_endpoint endpoint, size_t len, bool wait, nw_memory *loan);
@@ -387,6 +437,20 @@ nw_result nw_release(nw_memory memory);
 // A completion with an error is the last of its batch, so `nw_error_message` explains it.
 nw_result nw_poll(nw_endpoint endpoint, nw_completion *completions, size_t capacity, size_t *count);
 
+// As `nw_poll`, but first waits until there is a completion, or until `is_over(user)`. That may be
+// null, and must not use the endpoint. The count may be zero, as when a hook or another thread has
+// taken the completions.
+//
+// `awaited` is null, or the request that the caller needs next, which may have ended. Its peer is
+// polled first, and its end always ends the wait.
+nw_result nw_await(nw_endpoint endpoint,
+                   const nw_request *awaited,
+                   bool (*is_over)(void *user),
+                   void *user,
+                   nw_completion *completions,
+                   size_t capacity,
+                   size_t *count);
+
 // Starts a persistent receive. `nw_poll` gives each message that it matches as a view, in order
 // for each source, and any errors. Once it is cancelled or its one source has gone, there is a
 // last completion, `NW_ERR_CANCELLED`. `request` may be null, and serves only to cancel.
@@ -409,6 +473,21 @@ nw_result nw_peek(nw_endpoint endpoint,
                   void *buffer,
                   size_t capacity,
                   nw_status *status);
+
+// Gives this handle its hooks, once, before any `nw_allow_threads`. They are copied.
+nw_result nw_set_hooks(nw_endpoint endpoint, const nw_hooks *hooks);
+
+// From now on calls take a lock, and any number of threads may use this one handle at once, for
+// anything but `nw_close`. Hooks and packers may then be called on any of them.
+nw_result nw_allow_threads(nw_endpoint endpoint);
+
+// Says that no receive is pending in `context`, and none will be until `nw_reopen_context`. Its
+// messages are dropped, and a send that is waiting for its receive gets `NW_ERR_WITHDRAWN`. So are
+// those that come later, at least until 512 more contexts have been closed.
+nw_result nw_close_context(nw_endpoint endpoint, uint32_t context);
+
+// Keeps the messages that come for `context` from now on. It need not have been closed.
+nw_result nw_reopen_context(nw_endpoint endpoint, uint32_t context);
 
 // Gives this process's rank, and how many ranks the job has.
 nw_result nw_place(nw_endpoint endpoint, uint32_t *rank, uint32_t *size);

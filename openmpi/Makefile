@@ -10,7 +10,7 @@ OMPI_SOURCE ?=
 # A libnearwire.a to use in place of one built here.
 LIBRARY ?= $(shell ../scripts/build-c-library)/libnearwire.a
 
-plugin = $(BUILD)/mca_mtl_nearwire.so
+plugin = $(BUILD)/mca_pml_nearwire.so
 # As system headers, Open MPI's own are exempt from the warnings. The internal ones are one level
 # below mpi.h.
 includes = $(foreach dir,$(shell $(MPICC) --showme:incdirs),-isystem $(dir) -isystem $(dir)/openmpi) \
@@ -34,7 +34,9 @@ supported:
 		{ echo "MPICC=$(MPICC) is not Open MPI's compiler" >&2; exit 1; }
 	@$(MPICC) $(flags) -include ompi.h -fsyntax-only -x c /dev/null
 
+# Release 0.1 had a plug-in of another name.
 install: plugin
+	rm -f $(DESTDIR)$(COMPONENTS)/mca_mtl_nearwire.so
 	install -D -t $(DESTDIR)$(COMPONENTS) $(plugin)
 
 uninstall:

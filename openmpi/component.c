@@ -4,17 +4,18 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "plugin.h"
+#include "envelope.h"
+#include "opal/util/argv.h"
 
 #define TEXT(token) #token
 #define SERIES(major, minor) "Open MPI v" TEXT(major) "." TEXT(minor) "."
 #define BUILT_FOR SERIES(OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION)
 
-// Above that of Open MPI's own transports. It only counts once the plug-in is asked for.
+// Above that of Open MPI's own PMLs. Open MPI only tries this one if a job names it.
 enum { PRIORITY = 100 };
 
 nw_endpoint endpoint;
-opal_mutex_t lock;
+static ompi_request_fns_t stock_functions;
 
 // In one write, so that the lines of several ranks do not mix. Recent glibc cuts an fprintf to
 // stderr into pieces of 128 bytes.
@@ -22,54 +23,72 @@ void complain(const char *what, const char *why) {
     dprintf(STDERR_FILENO, "nearwire: %s: %s\n", what, why);
 }
 
+__attribute__((cold)) int mpi_error(nw_result result) {
+    // A lost peer fails many operations in a row, and one line is enough.
+    static _Thread_local char last[256];
+    const char *reason = nw_error_message();
+    if (strncmp(last, reason, sizeof last - 1) != 0) complain("error", reason);
+    strncpy(last, reason, sizeof last - 1);
+    return result == NW_ERR_SYSTEM ? MPI_ERR_NO_MEM : MPI_ERR_OTHER;
+}
+
 // Every rank of the job is reachable from the start, and no other process ever is.
-static int add_procs(mca_mtl_base_module_t *mtl UNUSED, size_t count, ompi_proc_t **procs) {
+static int add_procs(ompi_proc_t **procs, size_t count) {
     for (size_t nth = 0; nth < count; nth++)
         if (procs[nth]->super.proc_name.jobid != OPAL_PROC_MY_NAME.jobid) return OMPI_ERR_UNREACH;
     return OMPI_SUCCESS;
 }
 
-static int keep_procs(mca_mtl_base_module_t *mtl UNUSED, size_t count UNUSED,
-                      ompi_proc_t **procs UNUSED) {
+static int keep_procs(ompi_proc_t **procs UNUSED, size_t count UNUSED) { return OMPI_SUCCESS; }
+
+static int enable(bool on UNUSED) {
+    has_devices = HAS_DEVICES;
+    ompi_request_functions = request_functions;
+    ompi_mpi_dynamics_disable("nearwire reaches only the ranks that started together");
     return OMPI_SUCCESS;
 }
 
-static int note_comm(mca_mtl_base_module_t *mtl UNUSED, ompi_communicator_t *comm UNUSED) {
-    return OMPI_SUCCESS;
+static int dump(ompi_communicator_t *comm UNUSED, int verbose UNUSED) {
+    return OMPI_ERR_NOT_SUPPORTED;
 }
 
-// All ranks have passed MPI_Finalize's barrier, so a peer that is lost now has missed nothing.
-static int finalize(mca_mtl_base_module_t *mtl UNUSED) {
-    opal_progress_unregister(progress);
-    nw_close(endpoint);
-    return OMPI_SUCCESS;
-}
-
-static mca_mtl_base_module_t module = {
-    .mtl_max_contextid = INT_MAX,
-    .mtl_max_tag = INT_MAX,
-    .mtl_request_size = sizeof(request_t) - sizeof(mca_mtl_request_t),
-    .mtl_add_procs = add_procs,
-    .mtl_del_procs = keep_procs,
-    .mtl_add_comm = note_comm,
-    .mtl_del_comm = note_comm,
-    .mtl_finalize = finalize,
-    .mtl_send = send_blocking,
-    .mtl_isend = start_send,
-    .mtl_irecv = start_receive,
-    .mtl_iprobe = probe,
-    .mtl_improbe = claim,
-    .mtl_imrecv = receive_claimed,
-    .mtl_cancel = cancel,
+static mca_pml_base_module_t module = {
+    .pml_add_procs = add_procs,
+    .pml_del_procs = keep_procs,
+    .pml_enable = enable,
+    .pml_progress = progress,
+    .pml_add_comm = add_comm,
+    .pml_del_comm = del_comm,
+    .pml_irecv_init = pml_irecv_init,
+    .pml_irecv = pml_irecv,
+    .pml_recv = pml_recv,
+    .pml_isend_init = pml_isend_init,
+    .pml_isend = pml_isend,
+    .pml_send = pml_send,
+    .pml_iprobe = pml_iprobe,
+    .pml_probe = pml_probe,
+    .pml_start = start_requests,
+    .pml_improbe = pml_improbe,
+    .pml_mprobe = pml_mprobe,
+    .pml_imrecv = pml_imrecv,
+    .pml_mrecv = pml_mrecv,
+    .pml_dump = dump,
+    .pml_max_contextid = ID_MASK,
+    .pml_max_tag = INT_MAX,
 };
 
-// Installing the plug-in must not change the jobs that do not name it.
-static bool is_asked_for(void) {
-    const char *selection = ompi_mtl_base_framework.framework_selection;
-    return selection && selection[0] != '^' && strstr(selection, "nearwire");
+// Open MPI tries only the first PML of a list. If the list names this one, it is made to try all,
+// so that `--mca pml nearwire,ob1` can fall back.
+static int open_component(void) {
+    const char *selection = ompi_pml_base_framework.framework_selection;
+    if (!selection || selection[0] == '^' || !strchr(selection, ',')) return OMPI_SUCCESS;
+    char **names = opal_argv_split(selection, ',');
+    for (char **name = names; name && *name; name++) opal_pointer_array_add(&mca_pml_base_pml, *name);
+    free(names);
+    return OMPI_SUCCESS;
 }
 
-// Versions whose structures differ claim the same MTL interface, so Open MPI cannot tell.
+// Versions whose structures differ may claim the same interface, so Open MPI cannot tell.
 static bool is_built_for_this_library(void) {
     char version[MPI_MAX_LIBRARY_VERSION_STRING] = "";
     int len;
@@ -79,35 +98,46 @@ static bool is_built_for_this_library(void) {
     return false;
 }
 
-static int query(mca_base_module_t **offered, int *priority) {
-    if (!is_asked_for() || !is_built_for_this_library()) return OMPI_ERR_NOT_AVAILABLE;
-    *offered = (mca_base_module_t *)&module;
-    *priority = PRIORITY;
+// All ranks have passed MPI_Finalize's barrier, so a peer that is lost now has missed nothing.
+static int finalize(void) {
+    ompi_request_functions = stock_functions;
+    opal_progress_unregister(progress);
+    nw_close(endpoint);
+    close_requests();
+    close_communicators();
+    mca_base_framework_close(&opal_memory_base_framework);
     return OMPI_SUCCESS;
 }
 
-static mca_mtl_base_module_t *init(INIT_PARAMETERS) {
-    if (open_endpoint() != NW_OK) {
+static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool threads) {
+    static const nw_hooks hooks = {NULL, progress_others, describe_envelope, ends_with};
+    if (!is_built_for_this_library()) return NULL;
+    // Opened later, Open MPI's memory hooks would replace libfabric's, and leave its registration
+    // cache stale.
+    mca_base_framework_open(&opal_memory_base_framework, 0);
+    stock_functions = ompi_request_functions;
+    open_communicators();
+    open_requests();
+    if (open_endpoint() != NW_OK || nw_set_hooks(endpoint, &hooks) != NW_OK ||
+        (threads && nw_allow_threads(endpoint) != NW_OK)) {
         complain("declining", nw_error_message());
+        finalize();
         return NULL;
     }
-    OBJ_CONSTRUCT(&lock, opal_mutex_t);
-    if (opal_progress_register(progress) != OPAL_SUCCESS) {
-        complain("declining", "Open MPI has no room for a progress function");
-        nw_close(endpoint);
-        return NULL;
-    }
-    ompi_mpi_dynamics_disable("nearwire reaches only the ranks that started together");
+    // One-sided calls need Open MPI's own transports, which 5.0 leaves the PML to start.
+    mca_bml_base_init(progress_threads, threads);
+    *priority = PRIORITY;
     return &module;
 }
 
-__attribute__((visibility("default"))) mca_mtl_base_component_t mca_mtl_nearwire_component = {
-    .mtl_version = {
-        MCA_MTL_BASE_VERSION_2_0_0,
+__attribute__((visibility("default"))) mca_pml_base_component_t mca_pml_nearwire_component = {
+    .pmlm_version = {
+        PML_VERSION,
         .mca_component_name = "nearwire",
         MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION,
                               OMPI_RELEASE_VERSION),
-        .mca_query_component = query,
+        .mca_open_component = open_component,
     },
-    .mtl_init = init,
+    .pmlm_init = init,
+    .pmlm_finalize = finalize,
 };

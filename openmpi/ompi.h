@@ -17,19 +17,29 @@
 #include "ompi/communicator/communicator.h"
 #include "ompi/datatype/ompi_datatype.h"
 #include "ompi/errhandler/errhandler.h"
-#include "ompi/mca/mtl/base/base.h"
-#include "ompi/mca/mtl/mtl.h"
+#include "ompi/mca/bml/base/base.h"
+#include "ompi/mca/pml/base/base.h"
+#include "ompi/mca/pml/base/pml_base_bsend.h"
+#include "ompi/mca/pml/pml.h"
 #include "ompi/message/message.h"
+#include "ompi/request/request_default.h"
 #include "ompi/runtime/mpiruntime.h"
+#include "ompi/win/win.h"
+#include "opal/class/opal_hash_table.h"
 #include "opal/datatype/opal_convertor.h"
+#include "opal/datatype/opal_datatype_internal.h"
+#include "opal/mca/memory/base/base.h"
 #include "opal/runtime/opal_progress.h"
 
 #if OMPI_MAJOR_VERSION == 4
 #include "opal/mca/pmix/pmix.h"
 
-#define INIT_PARAMETERS bool progress_threads UNUSED, bool mpi_threads UNUSED
+#define PML_VERSION MCA_PML_BASE_VERSION_2_0_0
 #define SCOPE_GLOBAL OPAL_PMIX_GLOBAL
-#define is_on_device(convertor) false // opal_convertor_need_buffers() covers this
+#define HAS_DEVICES OPAL_CUDA_SUPPORT
+#define ON_DEVICE CONVERTOR_CUDA
+
+typedef volatile int32_t counter_t;
 
 static inline uint32_t id_of(const ompi_communicator_t *comm) { return comm->c_contextid; }
 
@@ -39,11 +49,16 @@ static inline int commit_and_fence(void) {
 }
 
 #else
+#include "opal/mca/accelerator/base/base.h"
 #include "opal/mca/pmix/pmix-internal.h"
 
-#define INIT_PARAMETERS bool progress_threads UNUSED, bool mpi_threads UNUSED, bool *devices UNUSED
+#define PML_VERSION MCA_PML_BASE_VERSION_2_1_0
 #define SCOPE_GLOBAL PMIX_GLOBAL
-#define is_on_device opal_convertor_on_device
+#define HAS_DEVICES \
+    (strcmp(opal_accelerator_base_selected_component.base_version.mca_component_name, "null") != 0)
+#define ON_DEVICE CONVERTOR_ACCELERATOR
+
+typedef opal_atomic_int32_t counter_t;
 
 static inline uint32_t id_of(const ompi_communicator_t *comm) { return comm->c_index; }
 

@@ -1,71 +1,142 @@
-// What the plug-in's files share. The plug-in is an MTL: Open MPI's pml/cm hands it whole
-// messages to match and move, and does all the waiting itself.
+// What the plug-in's files share. The plug-in is a PML: Open MPI hands it each point-to-point call
+// as the program made it. It translates the call, and nearwire does all the queueing and waiting.
 #pragma once
 
 #include <nearwire.h>
 
 #include "ompi.h"
 
-// The process's one endpoint. Calls on it hold `lock`, which costs nothing without threads.
-extern nw_endpoint endpoint;
-extern opal_mutex_t lock;
+#pragma GCC visibility push(hidden)
 
-// component.c: says on stderr why something failed.
+// component.c
+
+// The process's one endpoint, which all threads use.
+extern nw_endpoint endpoint;
+// Says on stderr why something failed.
 void complain(const char *what, const char *why);
+// The MPI error for a failed call or operation, whose reason it also prints.
+int mpi_error(nw_result result);
 
 // bootstrap.c: opens `endpoint`, together with every other rank.
 nw_result open_endpoint(void);
 
-// The MPI error for a failed call or operation, whose reason it also prints.
-int mpi_error(nw_result result);
+// communicator.c
+void open_communicators(void);
+void close_communicators(void);
+int add_comm(ompi_communicator_t *comm);
+int del_comm(ompi_communicator_t *comm);
+// The rank in `comm` from which this rank of the job can send, or else MPI_UNDEFINED.
+int rank_in(ompi_communicator_t *comm, uint32_t rank);
+void describe_envelope(void *user, const nw_match *envelope, char *text, size_t capacity);
 
-// payload.c: a message's bytes, in the program's buffer or else packed in a copy.
+// datatype.c
+
+// A program's buffer. If it is plain bytes, it has no type, and `base` is the first of them.
 typedef struct {
-    void *bytes;
+    char *base;
     size_t len;
-    bool copied;
-} payload_t;
+    ompi_datatype_t *type;
+    size_t count;
+} buffer_t;
 
-int prepare_payload(opal_convertor_t *convertor, payload_t *payload);
-int pack_payload(opal_convertor_t *convertor, payload_t *payload);
-void unpack_payload(opal_convertor_t *convertor, const payload_t *payload, size_t len);
-void free_payload(const payload_t *payload);
-
-// The MTL's part of a request. Its address is the operation's `user` pointer.
+// Open MPI's convertor, and the bytes that it has packed ahead of the last piece asked for.
 typedef struct {
-    mca_mtl_request_t base;
+    opal_convertor_t convertor;
+    size_t ahead_at, ahead_len;
+    char ahead[64];
+} packer_t;
+
+// A strided layout, with what it points to.
+typedef struct {
+    nw_layout layout;
+    nw_piece piece;
+    nw_stride strides[4];
+} strided_t;
+
+// Whether a buffer may be in a GPU's memory, where only a convertor can reach it.
+extern bool has_devices;
+bool is_on_device(const void *base, size_t count, ompi_datatype_t *type);
+
+static inline buffer_t buffer_of(const void *base, size_t count, ompi_datatype_t *type) {
+    size_t len = count * type->super.size;
+    int plain = count == 1 ? OPAL_DATATYPE_FLAG_CONTIGUOUS : OPAL_DATATYPE_FLAG_NO_GAPS;
+    if (OPAL_UNLIKELY(len > 0 && (!(type->super.flags & plain) ||
+                                  (has_devices && is_on_device(base, count, type)))))
+        return (buffer_t){(char *)base, len, type, count};
+    return (buffer_t){(char *)base + type->super.true_lb, len, NULL, 0};
+}
+
+bool find_strides(const buffer_t *buffer, strided_t *found);
+nw_packer start_packer(packer_t *packer, const buffer_t *buffer, bool is_send);
+void pack_whole(const buffer_t *buffer, void *into);
+
+// request.c
+
+// A send or receive that outlasts its call. Its address is the operation's `user` pointer.
+typedef struct request {
+    ompi_request_t ompi;
+    // The program until it frees the request, and nearwire while the operation runs.
+    counter_t owners;
+    mca_pml_base_send_mode_t mode;
     nw_request handle;
-    payload_t payload;
-    // These are a receive's. A send has no convertor.
-    opal_convertor_t *convertor;
-    ompi_communicator_t *comm;
-    bool lost_peer;
-    nw_match match;
+    buffer_t buffer;
+    // A buffered send's copy, in the buffer that the program has attached.
+    void *attached;
+    // Starts the operation again, for a persistent request.
+    void (*start)(struct request *request);
+    union {
+        nw_address to;
+        nw_match from;
+    };
+    packer_t packer;
 } request_t;
 
-// complete.c
-int progress(void);
+// How many requests have ended in an error.
+extern counter_t failures;
+
+void open_requests(void);
+void close_requests(void);
+request_t *new_request(ompi_communicator_t *comm, buffer_t buffer, bool is_persistent);
+int free_request(ompi_request_t **handle);
+int start_requests(size_t count, ompi_request_t **requests);
+// Takes what starting the request's operation has returned.
+void note_start(request_t *request, nw_result result);
 void complete(request_t *request, int error);
-int cancel(mca_mtl_base_module_t *mtl, mca_mtl_request_t *base, int flag);
+void conclude(const nw_completion *completions, size_t count);
+bool ends_with(void *user, void *operation, uint32_t rank);
 
-// send.c
-int send_blocking(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int to, int tag,
-                  opal_convertor_t *convertor, mca_pml_base_send_mode_t mode);
-int start_send(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int to, int tag,
-               opal_convertor_t *convertor, mca_pml_base_send_mode_t mode, bool blocking,
-               mca_mtl_request_t *base);
-// Sends the request's payload, and completes the request unless it returns an error.
-int launch(request_t *request, nw_address to, mca_pml_base_send_mode_t mode);
+// wait.c
+int progress(void);
+bool progress_others(void *user);
+// Open MPI's waits and tests, as nearwire does them.
+extern const ompi_request_fns_t request_functions;
+// Waits for a request that the program has not seen, and frees it.
+int wait_and_free(ompi_request_t *request, ompi_status_public_t *status);
 
-// rebuffer.c
-int start_rebuffered(nw_address to, opal_convertor_t *convertor, request_t *request);
+// Keeps the rest of Open MPI moving in a program whose calls never wait for long enough to reach
+// the hook. Threads may lose a count, which does no harm.
+static inline void count_call(unsigned period) {
+    extern unsigned calls;
+    unsigned nth = __atomic_load_n(&calls, __ATOMIC_RELAXED) + 1;
+    __atomic_store_n(&calls, nth, __ATOMIC_RELAXED);
+    if (OPAL_UNLIKELY(nth % period == 0)) opal_progress();
+}
 
-// receive.c
-int start_receive(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int from, int tag,
-                  opal_convertor_t *convertor, mca_mtl_request_t *base);
-int probe(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int from, int tag, int *found,
-          ompi_status_public_t *status);
-int claim(mca_mtl_base_module_t *mtl, ompi_communicator_t *comm, int from, int tag, int *found,
-          ompi_message_t **message, ompi_status_public_t *status);
-int receive_claimed(mca_mtl_base_module_t *mtl, opal_convertor_t *convertor,
-                    ompi_message_t **message, mca_mtl_request_t *base);
+enum { BLOCKING_PERIOD = 256, PROBING_PERIOD = 8 };
+
+// send.c and receive.c: the module's functions of the same names.
+#define MODULE_FUNCTION(name) __typeof__(*(mca_pml_base_module_##name##_fn_t)0) pml_##name
+MODULE_FUNCTION(send);
+MODULE_FUNCTION(isend);
+MODULE_FUNCTION(isend_init);
+MODULE_FUNCTION(recv);
+MODULE_FUNCTION(irecv);
+MODULE_FUNCTION(irecv_init);
+MODULE_FUNCTION(probe);
+MODULE_FUNCTION(iprobe);
+MODULE_FUNCTION(mprobe);
+MODULE_FUNCTION(improbe);
+MODULE_FUNCTION(mrecv);
+MODULE_FUNCTION(imrecv);
+
+#pragma GCC visibility pop

@@ -1,91 +1,155 @@
 // Receives, probes and matched probes.
 #include "envelope.h"
 
-static inline int post(request_t *request, ompi_communicator_t *comm, opal_convertor_t *convertor) {
-    payload_t *payload = &request->payload;
-    int error = prepare_payload(convertor, payload);
-    if (error) return error;
-    request->convertor = convertor;
-    request->comm = comm;
-    request->lost_peer = false;
-
-    OPAL_THREAD_LOCK(&lock);
-    nw_result result = nw_start_recv(endpoint, &request->match, payload->bytes, payload->len,
-                                     request, &request->handle);
-    OPAL_THREAD_UNLOCK(&lock);
-    if (result == NW_OK) return OMPI_SUCCESS;
-    free_payload(payload);
-    return mpi_error(result);
+static nw_result post_with_gaps(request_t *request) {
+    const nw_match *from = &request->from;
+    strided_t strided;
+    if (find_strides(&request->buffer, &strided))
+        return nw_start_recv_layout(endpoint, from, &strided.layout, request, &request->handle);
+    nw_packer packer = start_packer(&request->packer, &request->buffer, false);
+    return nw_start_recv_packer(endpoint, from, &packer, request, &request->handle);
 }
 
-int start_receive(mca_mtl_base_module_t *mtl UNUSED, ompi_communicator_t *comm, int from, int tag,
-                  opal_convertor_t *convertor, mca_mtl_request_t *base) {
-    request_t *request = (request_t *)base;
-    set_match(&request->match, comm, from, tag);
-    return post(request, comm, convertor);
+static inline void start(request_t *request) {
+    const buffer_t *buffer = &request->buffer;
+    note_start(request, OPAL_UNLIKELY(buffer->type)
+                            ? post_with_gaps(request)
+                            : nw_start_recv(endpoint, &request->from, buffer->base, buffer->len,
+                                            request, &request->handle));
 }
 
-// Looks once for a message, and sets it aside if there is a `claimed` to write its match to.
-static int look(ompi_communicator_t *comm, int source, int tag, nw_match *claimed, int *found,
-                ompi_status_public_t *status) {
+int pml_irecv_init(void *base, size_t count, ompi_datatype_t *type, int from, int tag,
+                   ompi_communicator_t *comm, ompi_request_t **handle) {
+    request_t *request = new_request(comm, buffer_of(base, count, type), true);
+    if (!request) return MPI_ERR_NO_MEM;
+    set_match(&request->from, comm, from, tag);
+    request->start = start;
+    *handle = &request->ompi;
+    return MPI_SUCCESS;
+}
+
+int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int from, int tag,
+              ompi_communicator_t *comm, ompi_request_t **handle) {
+    request_t *request = new_request(comm, buffer_of(base, count, type), false);
+    if (!request) return MPI_ERR_NO_MEM;
+    set_match(&request->from, comm, from, tag);
+    *handle = &request->ompi;
+    start(request);
+    return MPI_SUCCESS;
+}
+
+// nearwire tells a call from any source of each rank that fails, even outside its communicator.
+static inline bool is_stranger(nw_result result, const nw_status *about, ompi_communicator_t *comm) {
+    return OPAL_UNLIKELY(result == NW_ERR_PEER_FAILED) && rank_in(comm, about->source) == MPI_UNDEFINED;
+}
+
+static inline int receive(const buffer_t *buffer, const nw_match *from, ompi_communicator_t *comm,
+                          ompi_status_public_t *status) {
+    nw_status message;
+    nw_result result;
+    count_call(BLOCKING_PERIOD);
+    do result = nw_recv(endpoint, from, buffer->base, buffer->len, &message);
+    while (is_stranger(result, &message, comm));
+    if (OPAL_UNLIKELY(result != NW_OK) && result != NW_ERR_TRUNCATED) return mpi_error(result);
+    if (status != MPI_STATUS_IGNORE) set_status(status, &message, buffer->len);
+    return result == NW_OK ? MPI_SUCCESS : MPI_ERR_TRUNCATE;
+}
+
+int pml_recv(void *base, size_t count, ompi_datatype_t *type, int source, int tag,
+             ompi_communicator_t *comm, ompi_status_public_t *status) {
+    buffer_t buffer = buffer_of(base, count, type);
+    if (OPAL_UNLIKELY(buffer.type)) {
+        ompi_request_t *request;
+        int error = pml_irecv(base, count, type, source, tag, comm, &request);
+        return error ? error : wait_and_free(request, status);
+    }
     nw_match from;
     set_match(&from, comm, source, tag);
-    nw_status seen = {0};
-    OPAL_THREAD_LOCK(&lock);
-    nw_result result = claimed ? nw_claim(endpoint, &from, 0, claimed, &seen)
-                               : nw_probe(endpoint, &from, 0, &seen);
-    OPAL_THREAD_UNLOCK(&lock);
+    return receive(&buffer, &from, comm, status);
+}
+
+// Looks for a message, and sets it aside if there is a `handle` to give it.
+static inline int look(int source, int tag, ompi_communicator_t *comm, uint64_t timeout, int *found,
+                       ompi_message_t **handle, ompi_status_public_t *status) {
+    // It is allocated first, since a claim cannot be given back.
+    ompi_message_t *message = handle ? ompi_message_alloc() : NULL;
+    if (handle && !message) return MPI_ERR_NO_MEM;
+    nw_match from, claimed;
+    nw_status seen;
+    nw_result result;
+    set_match(&from, comm, source, tag);
+    count_call(timeout ? BLOCKING_PERIOD : PROBING_PERIOD);
+    do result = handle ? nw_claim(endpoint, &from, timeout, &claimed, &seen)
+                       : nw_probe(endpoint, &from, timeout, &seen);
+    while (is_stranger(result, &seen, comm));
 
     *found = result == NW_OK;
-    bool lost_stranger = result == NW_ERR_PEER_FAILED && !is_peer(comm, seen.source);
-    if (*found) {
-        if (status != MPI_STATUS_IGNORE) describe(status, seen.tag, seen.len);
-    } else if (result == NW_AGAIN || lost_stranger) {
-        // A loop of nothing but probes must keep the rest of MPI moving.
-        opal_progress();
-    } else {
-        return mpi_error(result);
+    if (*found && status != MPI_STATUS_IGNORE) set_status(status, &seen, SIZE_MAX);
+    if (handle) *handle = *found ? message : MPI_MESSAGE_NULL;
+    if (handle && *found) {
+        OBJ_RETAIN(comm);
+        message->comm = comm;
+        message->req_ptr = (void *)(uintptr_t)claimed.claim;
+        message->peer = source_in(seen.tag);
+        message->count = seen.len;
+    } else if (handle) {
+        ompi_message_return(message);
     }
-    return OMPI_SUCCESS;
+    return result < NW_OK ? mpi_error(result) : MPI_SUCCESS;
 }
 
-int probe(mca_mtl_base_module_t *mtl UNUSED, ompi_communicator_t *comm, int from, int tag,
-          int *found, ompi_status_public_t *status) {
-    return look(comm, from, tag, NULL, found, status);
+int pml_iprobe(int from, int tag, ompi_communicator_t *comm, int *found,
+               ompi_status_public_t *status) {
+    return look(from, tag, comm, 0, found, NULL, status);
 }
 
-int claim(mca_mtl_base_module_t *mtl UNUSED, ompi_communicator_t *comm, int from, int tag,
-          int *found, ompi_message_t **message, ompi_status_public_t *status) {
-    // Both are allocated first, since a claim cannot be given back.
-    ompi_message_t *fresh = ompi_message_alloc();
-    nw_match *claimed = malloc(sizeof *claimed);
-    ompi_status_public_t unwanted;
-    if (status == MPI_STATUS_IGNORE) status = &unwanted;
-    *found = false;
-    int error = fresh && claimed ? look(comm, from, tag, claimed, found, status)
-                                 : OMPI_ERR_OUT_OF_RESOURCE;
-    if (*found) {
-        fresh->comm = comm;
-        fresh->req_ptr = claimed;
-        fresh->peer = status->MPI_SOURCE;
-        fresh->count = status->_ucount;
-    } else {
-        if (fresh) ompi_message_return(fresh);
-        free(claimed);
+int pml_probe(int from, int tag, ompi_communicator_t *comm, ompi_status_public_t *status) {
+    return look(from, tag, comm, NW_FOREVER, &(int){0}, NULL, status);
+}
+
+int pml_improbe(int from, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **handle,
+                ompi_status_public_t *status) {
+    return look(from, tag, comm, 0, found, handle, status);
+}
+
+int pml_mprobe(int from, int tag, ompi_communicator_t *comm, ompi_message_t **handle,
+               ompi_status_public_t *status) {
+    return look(from, tag, comm, NW_FOREVER, &(int){0}, handle, status);
+}
+
+static inline nw_match match_of(const ompi_message_t *message) {
+    return (nw_match){.source = job_rank(message->comm, message->peer),
+                      .ignore = NW_ANY_TAG,
+                      .claim = (uintptr_t)message->req_ptr};
+}
+
+static inline void free_message(ompi_message_t **handle) {
+    OBJ_RELEASE((*handle)->comm);
+    ompi_message_return(*handle);
+    *handle = MPI_MESSAGE_NULL;
+}
+
+int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message,
+               ompi_request_t **handle) {
+    request_t *request = new_request((*message)->comm, buffer_of(base, count, type), false);
+    if (!request) return MPI_ERR_NO_MEM;
+    request->from = match_of(*message);
+    free_message(message);
+    *handle = &request->ompi;
+    start(request);
+    return MPI_SUCCESS;
+}
+
+int pml_mrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message,
+              ompi_status_public_t *status) {
+    buffer_t buffer = buffer_of(base, count, type);
+    if (OPAL_UNLIKELY(buffer.type)) {
+        ompi_request_t *request;
+        int error = pml_imrecv(base, count, type, message, &request);
+        return error ? error : wait_and_free(request, status);
     }
-    *message = *found ? fresh : MPI_MESSAGE_NULL;
+    nw_match claimed = match_of(*message);
+    int error = receive(&buffer, &claimed, (*message)->comm, status);
+    free_message(message);
     return error;
-}
-
-int receive_claimed(mca_mtl_base_module_t *mtl UNUSED, opal_convertor_t *convertor,
-                    ompi_message_t **message, mca_mtl_request_t *base) {
-    nw_match *claimed = (*message)->req_ptr;
-    request_t *request = (request_t *)base;
-    request->match = *claimed;
-    int error = post(request, (*message)->comm, convertor);
-    if (error) return error;
-    free(claimed);
-    ompi_message_return(*message);
-    *message = MPI_MESSAGE_NULL;
-    return OMPI_SUCCESS;
 }

@@ -131,6 +131,12 @@ impl Context {
         if number == 0 { Self::WORLD } else { Self(NUMBERED | u64::from(number) << 1) }
     }
 
+    /// The inverse of [`numbered`](Self::numbered).
+    #[cfg(feature = "capi")]
+    pub fn number(self) -> Option<u32> {
+        Some((self.0 >> 1) as u32).filter(|&number| Self::numbered(number) == self)
+    }
+
     /// A context in which this rank sets messages aside, for a claim or a subscription.
     pub fn claimed(serial: u64) -> Self {
         Self(Self::CLAIMED | serial)

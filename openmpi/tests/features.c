@@ -1,23 +1,12 @@
 // MPI's point-to-point rules, as the plug-in must keep them. Run on four ranks. Each test runs
 // once for each partner, so on two nodes it covers shared memory, the fabric and the rank itself.
 #include <limits.h>
-#include <mpi.h>
 #include <pthread.h>
-#include <stdbool.h>
-#include <string.h>
 
-#include "../../tests/c/check.h"
-
-#define OK(call) CHECK((call) == MPI_SUCCESS)
-#define WORLD MPI_COMM_WORLD
-#define NO_STATUS MPI_STATUS_IGNORE
+#include "test.h"
 
 typedef int start_send_t(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *);
 typedef int send_t(const void *, int, MPI_Datatype, int, int, MPI_Comm);
-
-static int rank, peer;
-
-static void meet(void) { OK(MPI_Barrier(WORLD)); }
 
 static bool is_message(const MPI_Status *status, int source, int tag, size_t len) {
     int count;
@@ -294,16 +283,11 @@ static void spawning_is_refused(void) {
 }
 
 int main(int argc, char **argv) {
-    bool threaded = argc > 1 && !strcmp(argv[1], "--threads");
-    int wanted = threaded ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided, size;
-    OK(MPI_Init_thread(&argc, &argv, wanted, &provided));
-    OK(MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN));
-    OK(MPI_Comm_rank(WORLD, &rank) || MPI_Comm_size(WORLD, &size));
-    CHECK(provided == wanted && size == 4);
+    bool threaded = join(argc, argv);
     static char attached[32 << 20];
     OK(MPI_Buffer_attach(attached, sizeof attached));
 
-    void (*const tests[])(void) = {
+    test_t *const tests[] = {
         all_four_modes_carry_every_length,
         a_synchronous_send_waits_and_a_buffered_one_does_not,
         a_column_lands_in_another_and_a_short_one_leaves_the_rest,
@@ -319,16 +303,11 @@ int main(int argc, char **argv) {
         a_message_that_is_too_long_is_cut,
     };
     for (int distance = 0; distance < 3; distance++) {
-        peer = rank ^ distance;
-        for (size_t nth = 0; nth < COUNT(tests); nth++) {
-            tests[nth]();
-            meet();
-        }
+        run_at(distance, tests, COUNT(tests));
         if (threaded) threads_converse_at_once();
         meet();
     }
     spawning_is_refused();
-    OK(MPI_Buffer_detach(&(void *){0}, &size));
-    OK(MPI_Finalize());
-    if (rank == 0) puts("passed");
+    OK(MPI_Buffer_detach(&(void *){0}, &(int){0}));
+    return leave();
 }

@@ -22,7 +22,8 @@ pub(crate) enum Layout {
         dimensions: [(usize, usize); MAX_DIMENSIONS],
     },
     Pieces(Vec<Piece>),
-    /// No memory: the bytes of a message are handed to `consumer`, once each and in order.
+    /// No memory: the bytes of a message are handed to `consumer`, once each and in order. For a
+    /// send they are asked of it, in order, though that may start again.
     Consumer {
         len: usize,
         consumer: *mut dyn Consume,
@@ -32,6 +33,11 @@ pub(crate) enum Layout {
 pub(crate) trait Consume {
     /// Takes the bytes at position `at` of the message.
     fn consume(&mut self, at: usize, bytes: &[u8]);
+
+    /// Fills `out` from position `at` of the message.
+    fn produce(&mut self, _at: usize, _out: &mut [u8]) {
+        unreachable!("it is only ever received into")
+    }
 }
 
 // SAFETY: the pointers stand for borrowed slices of plain bytes, which any thread may use.
@@ -61,6 +67,10 @@ impl Layout {
     /// Fills `out` from position `at` of the message.
     #[inline(never)]
     pub(super) fn pack(&self, at: usize, out: &mut [u8]) {
+        if let Self::Consumer { consumer, .. } = *self {
+            // SAFETY: the consumer is borrowed exclusively, even by a send.
+            return unsafe { &mut *consumer }.produce(at, out);
+        }
         let to = out.as_mut_ptr();
         // SAFETY: the run is borrowed, and `done + len` is within `out`, which is exclusive.
         self.runs(at, out.len(), |run, done, len| unsafe { copy_raw(run, to.add(done), len) });
@@ -83,7 +93,7 @@ impl Layout {
 
     /// Calls `visit(address, bytes before it, bytes in it)` for each contiguous run of a range.
     #[inline(always)]
-    pub(super) fn runs(&self, at: usize, len: usize, visit: impl Fn(*mut u8, usize, usize)) {
+    fn runs(&self, at: usize, len: usize, visit: impl Fn(*mut u8, usize, usize)) {
         assert!(at <= self.len() && len <= self.len() - at);
         let mut done = 0;
         match *self {
@@ -114,7 +124,7 @@ impl Layout {
                     done += run;
                 }
             }
-            Self::Consumer { .. } => unreachable!("a consumer is only ever received into"),
+            Self::Consumer { .. } => unreachable!("a consumer has no memory"),
         }
     }
 

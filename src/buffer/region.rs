@@ -12,6 +12,9 @@ use bytemuck::Pod;
 use super::copy::copy;
 use super::layout::Layout;
 
+/// A copy from one layout to another goes through a buffer of this length.
+const GATHERED_PIECE: usize = 4 << 10;
+
 /// Bytes, contiguous or not, addressed by their position in the message.
 #[derive(Clone, Copy, Debug)]
 pub struct Region {
@@ -140,10 +143,17 @@ impl Region {
 
     #[inline(never)]
     fn gather(&self, from: &Layout, at: usize, len: usize) {
-        from.runs(at, len, |run, done, len| {
-            // SAFETY: the run is readable, and nothing writes to a region that is being sent.
-            self.write(done, unsafe { slice::from_raw_parts(run, len) });
-        });
+        let len = len.min(self.len);
+        if let Some(mut out) = self.contiguous(len) {
+            // SAFETY: only a receive's region is written to, and the receive has borrowed it alone.
+            return from.pack(at, unsafe { out.as_mut() });
+        }
+        let mut piece = [0; GATHERED_PIECE];
+        for done in (0..len).step_by(GATHERED_PIECE) {
+            let piece = &mut piece[..GATHERED_PIECE.min(len - done)];
+            from.pack(at + done, piece);
+            self.write(done, piece);
+        }
     }
 
     #[inline(always)]

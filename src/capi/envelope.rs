@@ -21,6 +21,8 @@ pub const NW_ANY_TAG: u64 = 0xffff_ffff_ffff_ffff;
 pub const NW_FOREVER: u64 = 0xffff_ffff_ffff_ffff;
 /// As the flags of a send: it finishes only once a receive has matched it.
 pub const NW_SYNCHRONOUS: u32 = 1;
+/// In the flags of a send that is started: if it finishes at once, the call returns `NW_FINISHED`.
+pub const NW_MAY_FINISH: u32 = 8;
 
 /// Where a message goes.
 #[repr(C)]

@@ -2,6 +2,7 @@
 //!
 //! A handle names a slot of a fixed table, and is good while that slot holds the same number.
 
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
@@ -65,12 +66,28 @@ impl nw_endpoint {
         let Some(slot) = self.slot() else { return self.refuse() };
         guard(|| {
             let on_panic = Discard(self);
-            // SAFETY: the slot has this handle's box. Handles come only from C, which uses each
-            // on one thread at a time, and no call made with one calls back.
-            let outcome = body(unsafe { &mut *slot.handle.load(Relaxed) });
+            let (handle, mut view) =
+                (slot.handle.load(Relaxed), MaybeUninit::<ManuallyDrop<Handle>>::uninit());
+            // SAFETY: the slot has this handle's box. Handles come only from C, which uses each on
+            // one thread at a time unless it is concurrent. A call that calls back lends it first.
+            let outcome = body(unsafe {
+                if (*handle).is_concurrent() { view.write((*handle).view()) } else { &mut *handle }
+            });
             std::mem::forget(on_panic);
             outcome
         })
+    }
+
+    /// Runs `hook` from inside a call that has `handle`, so that it may make calls of its own.
+    pub(super) fn lend<R>(self, handle: &mut Handle, hook: impl FnOnce() -> R) -> R {
+        let slot = self.slot().filter(|_| !handle.is_concurrent());
+        // Relaxed: one thread has the handle. The address is the same, but borrowed from this call.
+        let outer = slot.map(|slot| (slot, slot.handle.swap(handle, Relaxed)));
+        let outcome = hook();
+        if let Some((slot, outer)) = outer {
+            slot.handle.store(outer, Relaxed);
+        }
+        outcome
     }
 
     /// Makes the handle stale, and gives what it stood for.
@@ -103,7 +120,15 @@ struct Discard(nw_endpoint);
 
 impl Drop for Discard {
     fn drop(&mut self) {
-        drop(self.0.take());
+        let Some(slot) = self.0.slot() else { return };
+        // SAFETY: the slot has this handle's box, and the call that was using it has unwound.
+        let handle = unsafe { &*slot.handle.load(Relaxed) };
+        if handle.is_concurrent() || handle.hooks.is_some() {
+            // Other calls may be using it, so it is only made stale. Relaxed: nothing is freed.
+            slot.id.store(0, Relaxed);
+        } else {
+            drop(self.0.take());
+        }
     }
 }
 

@@ -29,4 +29,6 @@ mod queue;
 
 mod probe;
 
+mod runtime;
+
 mod inspect;

@@ -139,7 +139,10 @@ pub extern "C" fn nw_flush(endpoint: nw_endpoint) -> nw_result {
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_close(endpoint: nw_endpoint) -> nw_result {
     guard(|| match endpoint.take() {
-        Some(mut handle) => handle.close().map(|()| NW_OK),
+        Some(mut handle) => {
+            handle.hooks = None;
+            handle.close().map(|()| NW_OK)
+        }
         None => Ok(endpoint.refuse()),
     })
 }

@@ -2,14 +2,16 @@
 //! the call has returned, so nothing re-enters the engine.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 
 use super::envelope::{array, conclude, nw_match, nw_status, select};
 use super::handle::nw_endpoint;
 use super::loan::nw_memory;
 use super::request::nw_request;
+use super::result::null;
 use super::result::nw_result::{self, NW_OK};
-use super::result::{null, required};
-use crate::engine::{Completion, Landing};
+use crate::Result;
+use crate::engine::{Completion, Engine, Handle, Hooks, Landing, OpId};
 
 /// What an operation that was started with a `user` pointer has to report.
 #[repr(C)]
@@ -39,27 +41,117 @@ pub unsafe extern "C" fn nw_poll(
     count: Option<&mut usize>,
 ) -> nw_result {
     endpoint.enter(|handle| {
-        array(completions, capacity, "completions")?;
-        let mut unwanted = 0;
-        let count = required(count.or((capacity == 0).then_some(&mut unwanted)), "count")?;
-        *count = 0;
-        let polled = handle.poll_with(|engine| {
-            engine.progress();
-            while *count < capacity
-                && let Some(completion) = engine.next_completion().map(nw_completion::from)
-            {
-                let result = completion.result;
-                // SAFETY: the caller has room for `capacity` completions.
-                unsafe { completions.add(*count).write(completion) };
-                *count += 1;
+        // SAFETY: the caller has room for `capacity` completions.
+        let mut batch = unsafe { Batch::new(handle, completions, capacity, count) }?;
+        if !handle.is_quiet(|_| true)? {
+            handle.poll_with(|engine| {
+                engine.progress();
+                batch.fill(engine)
+            })?;
+        }
+        Ok(NW_OK)
+    })
+}
+
+/// As `nw_poll`, but first waits until there is a completion, or until `is_over(user)`. That may be
+/// null, and must not use the endpoint. The count may be zero, as when a hook or another thread has
+/// taken the completions.
+///
+/// `awaited` is null, or the request that the caller needs next, which may have ended. Its peer is
+/// polled first, and its end always ends the wait.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_await(
+    endpoint: nw_endpoint,
+    awaited: Option<&nw_request>,
+    is_over: Option<unsafe extern "C" fn(user: *mut c_void) -> bool>,
+    user: *mut c_void,
+    completions: *mut nw_completion,
+    capacity: usize,
+    count: Option<&mut usize>,
+) -> nw_result {
+    endpoint.enter(|handle| {
+        // SAFETY: the caller has room for `capacity` completions.
+        let mut batch = unsafe { Batch::new(handle, completions, capacity, count) }?;
+        let id = awaited.and_then(|request| request.id_in(handle)).unwrap_or(OpId::NONE);
+        let found = handle.with(
+            #[inline(always)]
+            |engine| {
+                engine.spin_for_completion(id);
+                batch.fill(engine)
+            },
+        )?;
+        if !found {
+            // SAFETY: the caller's function gets the caller's pointer.
+            handle.wait_for_completion(id, &|| is_over.is_some_and(|it| unsafe { it(user) }))?;
+            handle.with(|engine| batch.fill(engine))?;
+        }
+        Ok(NW_OK)
+    })
+}
+
+/// A caller's room for completions.
+struct Batch<'a> {
+    room: &'a mut [MaybeUninit<nw_completion>],
+    count: Option<&'a mut usize>,
+    hooks: Option<&'static dyn Hooks>,
+}
+
+impl<'a> Batch<'a> {
+    /// # Safety
+    /// There is room for `capacity` completions at `first`.
+    #[inline(always)]
+    unsafe fn new(
+        handle: &Handle,
+        first: *mut nw_completion,
+        capacity: usize,
+        mut count: Option<&'a mut usize>,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let room = unsafe { &mut *array(first.cast(), capacity, "completions")? };
+        match &mut count {
+            Some(count) => **count = 0,
+            None if capacity > 0 => return Err(null("count")),
+            None => {}
+        }
+        Ok(Self { room, count, hooks: handle.hooks })
+    }
+
+    /// Takes completions up to the first error. Returns whether there were any.
+    #[inline(always)]
+    fn fill(&mut self, engine: &mut Engine) -> bool {
+        let mut filled = 0;
+        while engine.has_completions()
+            && let Some(room) = self.room.get_mut(filled)
+        {
+            if let Some((word, status)) = engine.next_plain_completion() {
+                room.write(nw_completion::new(word, NW_OK, status.into()));
+                filled += 1;
+            } else if let Some(result) = take_any(engine, self.hooks, room) {
+                filled += 1;
                 if result != NW_OK {
                     break;
                 }
             }
-            *count > 0
-        });
-        polled.map(|_| NW_OK)
-    })
+        }
+        if let Some(count) = &mut self.count {
+            **count = filled;
+        }
+        filled > 0
+    }
+}
+
+/// Writes the next completion, whatever it has to give, and returns its result.
+#[inline(never)]
+fn take_any(
+    engine: &mut Engine,
+    hooks: Option<&dyn Hooks>,
+    room: &mut MaybeUninit<nw_completion>,
+) -> Option<nw_result> {
+    let Completion { word, outcome, pending } = engine.next_completion(hooks)?;
+    let (mut status, mut view) = (nw_status::default(), nw_memory::NULL);
+    let result = conclude(outcome.map(|received| view.show(received)), Some(&mut status));
+    room.write(nw_completion { pending, view, ..nw_completion::new(word, result, status) });
+    Some(result)
 }
 
 /// Starts a persistent receive. `nw_poll` gives each message that it matches as a view, in order
@@ -85,17 +177,10 @@ pub extern "C" fn nw_subscribe(
     })
 }
 
-impl From<Completion> for nw_completion {
+impl nw_completion {
     #[inline(always)]
-    fn from(Completion { word, outcome, pending }: Completion) -> Self {
-        let (mut status, mut view) = (nw_status::default(), nw_memory::NULL);
-        let result = conclude(outcome.map(|received| view.show(received)), Some(&mut status));
-        Self {
-            user: std::ptr::with_exposed_provenance_mut(word as usize),
-            result,
-            pending,
-            status,
-            view,
-        }
+    fn new(word: u64, result: nw_result, status: nw_status) -> Self {
+        let user = std::ptr::with_exposed_provenance_mut(word as usize);
+        Self { user, result, pending: false, status, view: nw_memory::NULL }
     }
 }

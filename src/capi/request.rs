@@ -3,13 +3,13 @@
 
 use std::ffi::c_void;
 
-use super::envelope::{mode, nw_address, nw_match, region, select};
+use super::envelope::{NW_MAY_FINISH, mode, nw_address, nw_match, region, select};
 use super::handle::nw_endpoint;
-use super::result::nw_result::{self, NW_ERR_HANDLE, NW_OK};
+use super::result::nw_result::{self, NW_ERR_HANDLE, NW_FINISHED, NW_OK};
 use super::result::{explain, null};
 use crate::Result;
 use crate::buffer::Region;
-use crate::engine::{Handle, OpId};
+use crate::engine::{Engine, Handle, Landing, OpId};
 
 /// A handle to a send or receive that has been started. All zeros is the null handle.
 #[repr(C)]
@@ -148,18 +148,20 @@ impl<'a> Report<'a> {
         Ok(Self { word: user.expose_provenance() as u64, request, kept })
     }
 
+    /// The request is written before the engine is released, and so before any thread can hear
+    /// of the operation's end.
     #[inline(always)]
-    fn attach(self, handle: &mut Handle, id: OpId) -> Result<nw_result> {
-        if let Some(request) = self.request {
-            *request = nw_request::new(handle, id);
+    fn attach(self, engine: &mut Engine, request: nw_request) -> nw_result {
+        if let Some(out) = self.request {
+            *out = request;
         }
         if let Some(kept) = self.kept {
-            handle.with(|engine| engine.keep_with(id, kept))?;
+            engine.keep_with(request.id(), kept);
         }
         if self.word != 0 {
-            handle.with(|engine| engine.report(id, self.word))?;
+            engine.report(request.id(), self.word);
         }
-        Ok(NW_OK)
+        NW_OK
     }
 }
 
@@ -171,14 +173,23 @@ pub(super) fn start_send(
     flags: u32,
     report: Report<'_>,
 ) -> Result<nw_result> {
-    let to = to.resolve(handle)?;
-    let id = match handle.post_send(&to, &payload, mode(flags)?)? {
-        OpId::NONE if report.word != 0 => {
-            handle.with(|engine| engine.finished_send(&to, &payload))?
-        }
-        id => id,
-    };
-    report.attach(handle, id)
+    let (to, mode, endpoint) =
+        (to.resolve(handle)?, mode(flags & !NW_MAY_FINISH)?, handle.number());
+    handle.with(
+        #[inline(always)]
+        |engine| {
+            let mut id = engine.post_send(&to, &payload, mode);
+            if flags & NW_MAY_FINISH != 0
+                && (id == OpId::NONE || engine.collect_plain(id).is_some())
+            {
+                return NW_FINISHED;
+            }
+            if id == OpId::NONE && report.word != 0 {
+                id = engine.finished_send(&to, &payload);
+            }
+            report.attach(engine, nw_request { endpoint, id: id.0 })
+        },
+    )
 }
 
 #[inline(always)]
@@ -188,6 +199,12 @@ pub(super) fn start_recv(
     buffer: Region,
     report: Report<'_>,
 ) -> Result<nw_result> {
-    let id = handle.post_recv(&select(from, handle)?, &buffer)?;
-    report.attach(handle, id)
+    let (from, endpoint) = (select(from, handle)?, handle.number());
+    handle.with(
+        #[inline(always)]
+        |engine| {
+            let id = engine.post_recv(&from, Landing::buffer(buffer));
+            report.attach(engine, nw_request { endpoint, id: id.0 })
+        },
+    )
 }

@@ -15,6 +15,8 @@ pub enum nw_result {
     NW_OK = 0,
     /// Not yet: the timeout passed, or the call would have had to wait. It may be repeated.
     NW_AGAIN = 1,
+    /// A send with `NW_MAY_FINISH` is complete already, and will report nothing.
+    NW_FINISHED = 2,
     /// A null pointer, a rank out of range, or arguments that make no sense together.
     NW_ERR_INVALID = -1,
     /// A handle is null, stale, or belongs to another endpoint.

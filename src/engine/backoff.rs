@@ -64,6 +64,11 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
+    /// For how long nothing has moved.
+    pub fn idle(&self, now: Instant) -> Duration {
+        self.idle_since.map_or(Duration::ZERO, |since| now - since)
+    }
+
     /// The pause after some polls that have, or have not, `moved` anything.
     pub fn after(
         &mut self,

@@ -54,7 +54,7 @@ impl Engine {
     }
 
     fn next_call(&mut self) -> Option<(Callback, Completion)> {
-        let completion = self.next_completion()?;
+        let completion = self.next_completion(None)?;
         let (table, word) = (&mut self.callbacks.table, completion.word as usize);
         let callback = if completion.pending { table[word].take() } else { table.remove(word) };
         if table.is_empty() && is_oversized(0, table.capacity()) {

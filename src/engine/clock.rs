@@ -220,6 +220,7 @@ impl Engine {
         }
         self.wire.tick(now, &awaited, &mut self.protocol);
         self.tick_schedules();
+        self.protocol.drop_closed_messages();
         self.protocol.trim();
         before != (self.protocol.finished(), self.protocol.failures().len())
     }

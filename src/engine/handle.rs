@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use shm_ring::Origin;
 
 use super::threads::{Shared, Signals};
-use super::{Engine, OpId};
+use super::{Engine, Hooks, OpId};
 use crate::bootstrap::{self, Bootstrap};
 use crate::{Error, Rank, Result, Settings};
 
@@ -22,6 +22,9 @@ pub(crate) struct Handle {
     pub(super) signals: Arc<Signals>,
     /// Room for the operations of a wait for several, so that it allocates nothing.
     pub(super) scratch: Vec<OpId>,
+    /// Whether threads use this handle at once, each through a [view](Self::view) of it.
+    is_concurrent: bool,
+    pub hooks: Option<&'static dyn Hooks>,
 }
 
 impl Handle {
@@ -44,6 +47,8 @@ impl Handle {
             scratch: Vec::new(),
             sole: Some(engine),
             shared: None,
+            is_concurrent: false,
+            hooks: None,
         })
     }
 
@@ -118,7 +123,7 @@ impl Handle {
 
     /// Whether a caller that is `unserved` would find nothing by polling, which it then need not do.
     #[inline(always)]
-    pub(super) fn is_quiet(&mut self, unserved: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
+    pub fn is_quiet(&mut self, unserved: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
         self.with(
             #[inline(always)]
             |engine| unserved(engine) && engine.is_quiet(),
@@ -161,8 +166,37 @@ impl Handle {
             shared: self.shared.clone(),
             signals: self.signals.clone(),
             scratch: Vec::new(),
+            is_concurrent: false,
+            hooks: None,
             ..*self
         })
+    }
+
+    /// Lets any number of threads use this handle at once, each through a [view](Self::view).
+    #[cfg(feature = "capi")]
+    pub fn make_concurrent(&mut self) -> Result<()> {
+        if !self.is_concurrent {
+            drop(self.share()?);
+            self.with(|engine| engine.threads.expect_any_number())?;
+            (self.scratch, self.is_concurrent) = (Vec::new(), true);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn is_concurrent(&self) -> bool {
+        self.is_concurrent
+    }
+
+    /// A copy of a concurrent handle for one call, which costs no count of references.
+    ///
+    /// # Safety
+    /// The handle is concurrent, and outlives the copy, which is not closed.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub unsafe fn view(&self) -> std::mem::ManuallyDrop<Self> {
+        // SAFETY: such a handle owns nothing but shared references, and the copy never drops them.
+        std::mem::ManuallyDrop::new(unsafe { std::ptr::read(self) })
     }
 
     /// Gives up this handle's share. If there is no other, it keeps the engine to itself.

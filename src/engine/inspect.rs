@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Engine, Handle};
+use super::{Engine, Handle, Hooks};
 use crate::envelope::Context;
 use crate::transport::Transport;
 use crate::{Error, Failure, Group, Rank, Result, Snapshot, TransportKind};
@@ -42,11 +42,13 @@ impl Engine {
     }
 
     /// Says on stderr, in one write, what a wait that has stalled is waiting for.
-    pub(super) fn report_stall(&self, what: &str) {
-        let (rank, after, snapshot) = (self.rank, self.settings.stall_report, self.snapshot());
-        print(&format!(
-            "nearwire: rank {rank} has waited {after:?} {what} with no progress\n{snapshot}\n"
-        ));
+    pub(super) fn report_stall(&self, what: &str, hooks: Option<&dyn Hooks>) {
+        let (rank, after) = (self.rank, self.settings.stall_report);
+        let mut text =
+            format!("nearwire: rank {rank} has waited {after:?} {what} with no progress\n");
+        let describe = |peer, tags, context| hooks?.describe(peer, tags, context);
+        let _ = self.snapshot().write(&mut text, &describe);
+        print(&(text + "\n"));
     }
 }
 

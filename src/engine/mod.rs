@@ -9,6 +9,7 @@ mod callbacks;
 mod clock;
 mod close;
 mod handle;
+mod hooks;
 mod inspect;
 pub(crate) mod schedule;
 pub(crate) mod startup;
@@ -18,6 +19,7 @@ mod wait;
 use std::sync::Arc;
 
 pub(crate) use handle::Handle;
+pub(crate) use hooks::Hooks;
 pub(crate) use threads::Signals;
 pub(crate) use wait::Wait;
 
@@ -324,7 +326,7 @@ impl Engine {
 
     /// Has the completion queue report on `id` under `word`.
     #[cfg(feature = "capi")]
-    #[inline]
+    #[inline(always)]
     pub fn report(&mut self, id: OpId, word: u64) {
         self.protocol.listen(id, Listener::Queue, word);
     }
@@ -334,9 +336,30 @@ impl Engine {
         self.protocol.finished_send(to, payload)
     }
 
+    /// Collects `id` if it has succeeded, and has nothing to give but its status.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub fn collect_plain(&mut self, id: OpId) -> Option<Status> {
+        self.protocol.collect_plain(id)
+    }
+
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub fn has_completions(&self) -> bool {
+        self.protocol.has_completions()
+    }
+
+    /// The word and the status of the next completion, if that is a plain success.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub fn next_plain_completion(&mut self) -> Option<(u64, Status)> {
+        self.protocol.next_plain_completion()
+    }
+
     #[inline]
-    pub fn next_completion(&mut self) -> Option<Completion> {
-        let completion = self.protocol.next_completion();
+    pub fn next_completion(&mut self, hooks: Option<&dyn Hooks>) -> Option<Completion> {
+        let ends = |word, rank| hooks.is_some_and(|hooks| hooks.ends(word, rank));
+        let completion = self.protocol.next_completion(ends);
         self.flush();
         completion
     }

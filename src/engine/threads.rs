@@ -133,6 +133,12 @@ impl Threads {
         Ok(())
     }
 
+    /// From now on it is not known how many threads there are, and so whether all are waiting.
+    #[cfg(feature = "capi")]
+    pub fn expect_any_number(&mut self) {
+        self.other_handles |= 1 << (usize::BITS - 2);
+    }
+
     pub fn remove_handle(&mut self) {
         self.other_handles = self.other_handles.saturating_sub(1);
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::backoff::{Backoff, Competition, Pause};
 use super::clock::{ABSENCE, PATIENCE, TICK};
 use super::threads::Waiter;
-use super::{Engine, Handle, OpId, SPINS};
+use super::{Engine, Handle, Hooks, OpId, SPINS};
 use crate::transport::{Nap, Transport, sleep};
 use crate::{Error, Result};
 
@@ -14,6 +14,8 @@ use crate::{Error, Result};
 const SHORT_SLEEP: Duration = Duration::from_millis(2);
 /// The polls between two looks at such a thing.
 const SHORT_SPIN: u32 = 4;
+/// A hook's work wakes nobody either. With hooks, a sleep lasts this part of the wait so far.
+const SLEEPS_PER_WAIT: u32 = 16;
 
 /// What a wait is for, and for how long.
 #[derive(Clone, Copy)]
@@ -50,7 +52,9 @@ impl Handle {
         };
         let hopeless = |engine: &Engine| ids.iter().all(|&id| engine.protocol.would_deadlock(id));
         let waited = self.wait(wait, &ids, &mut ready, &hopeless);
-        self.scratch = ids;
+        if !self.is_concurrent() {
+            self.scratch = ids;
+        }
         waited.map(|()| found)
     }
 
@@ -70,7 +74,7 @@ impl Handle {
         self.wait(wait, &[], &mut ready, &hopeless).map(|()| value)
     }
 
-    fn wait(
+    pub(super) fn wait(
         &mut self,
         wait: Wait,
         ops: &[OpId],
@@ -83,15 +87,19 @@ impl Handle {
                 .map(drop);
         }
         let deadline = wait.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let state =
-            State { wait, ops, deadline, backoff: Backoff::default(), waiter: None, moved: false };
+        let (backoff, hooks) = (Backoff::default(), self.hooks);
+        let (waiter, moved, stays_awake) = (None, false, false);
+        let state = State { wait, ops, deadline, backoff, hooks, waiter, moved, stays_awake };
         let mut it = Waiting { handle: self, state };
         loop {
             match it.handle.lock(false, |engine| it.state.step(engine, ready, hopeless))?? {
                 Next::Return => return Ok(()),
                 Next::Poll => it.handle.signals.let_contenders_in(),
                 Next::Callbacks => it.state.moved = it.handle.run_callbacks()?,
-                Next::Park(limit) => std::thread::park_timeout(limit),
+                Next::Park(limit) => {
+                    std::thread::park_timeout(limit);
+                    continue;
+                }
                 Next::Yield(competition) => {
                     let competition = competition.give_way();
                     it.handle.lock(false, |engine| {
@@ -104,9 +112,13 @@ impl Handle {
                     // If another thread is busy, waking this one for each of its calls would slow it.
                     it.state.moved = it.handle.lock(false, |engine| {
                         engine.wire.end_nap();
-                        engine.threads.wake_up()
+                        // A hook may poll too, and the wait must see what has woken it.
+                        engine.threads.wake_up() | (hooks.is_some() && it.state.poll(engine))
                     })?;
                 }
+            }
+            if let Some(hooks) = hooks {
+                it.run_hook(hooks)?;
             }
         }
     }
@@ -127,10 +139,13 @@ struct State<'a> {
     ops: &'a [OpId],
     deadline: Option<Instant>,
     backoff: Backoff,
+    hooks: Option<&'static dyn Hooks>,
     /// Present once the wait has outlasted its spinning, if there are other threads.
     waiter: Option<Waiter>,
     /// Whether something has happened since the last step.
     moved: bool,
+    /// Whether the hook has work that needs polling.
+    stays_awake: bool,
 }
 
 impl State<'_> {
@@ -162,6 +177,8 @@ impl State<'_> {
             return Ok(Next::Callbacks);
         } else if limit.is_zero() {
             return Ok(Next::Return);
+        } else if self.hooks.is_some() {
+            limit = limit.min(SHORT_SLEEP.max(self.backoff.idle(now) / SLEEPS_PER_WAIT));
         } else if self.ops.is_empty() {
             limit = limit.min(SHORT_SLEEP);
         }
@@ -172,11 +189,15 @@ impl State<'_> {
                 park,
             ) {
                 (Pause::Report, _) => {
-                    engine.report_stall(self.wait.what);
+                    engine.report_stall(self.wait.what, self.hooks);
                     Next::Poll
                 }
                 (_, Some(longest)) => Next::Park(limit.min(longest)),
                 (Pause::Spin, _) => Next::Poll,
+                // Nothing would wake a thread that parks with no operation.
+                (Pause::Yield, _) if self.hooks.is_some() && self.ops.is_empty() => {
+                    Next::Yield(engine.competition)
+                }
                 _ if self.waiter.is_none() && engine.threads.has_company() => {
                     self.waiter = Some(engine.enlist_waiter());
                     Next::Poll
@@ -236,6 +257,9 @@ impl State<'_> {
                 return Ok(Next::Poll);
             }
         }
+        if self.stays_awake {
+            return Ok(Next::Yield(engine.competition));
+        }
         let limit = limit.min(if engine.protocol.may_read() { ABSENCE } else { TICK });
         let naps = engine.wire.prepare_naps();
         Ok(naps.map_or(Next::Poll, |naps| Next::Sleep(naps, engine.threads.fall_asleep(), limit)))
@@ -246,6 +270,21 @@ impl State<'_> {
 struct Waiting<'a> {
     handle: &'a mut Handle,
     state: State<'a>,
+}
+
+impl Waiting<'_> {
+    /// The polls that the hook makes count as this thread's own.
+    fn run_hook(&mut self, hooks: &dyn Hooks) -> Result<()> {
+        let counts = |engine: &mut Engine| (engine.protocol.finished(), engine.clock.polls());
+        let before = self.handle.lock(false, counts)?;
+        self.state.stays_awake = hooks.progress(self.handle);
+        let after = self.handle.lock(false, counts)?;
+        self.state.moved |= after.0 != before.0;
+        if let Some(waiter) = self.state.waiter.as_mut().filter(|it| it.polls == before.1) {
+            waiter.polls = after.1;
+        }
+        Ok(())
+    }
 }
 
 impl Drop for Waiting<'_> {

@@ -190,7 +190,7 @@ impl Protocol {
     }
 
     /// Hands an operation's outcome to `listener`, who knows the operation as `word`.
-    #[inline]
+    #[inline(always)]
     pub fn listen(&mut self, id: OpId, listener: Listener, word: u64) {
         let op = &mut self.ops[id];
         (op.listener, op.word) = (listener, word);
@@ -230,15 +230,33 @@ impl Protocol {
         self.completed.len() + set_aside + self.subscriptions.len() * (self.failures.len() + 2)
     }
 
+    /// Takes the word and the status of the next completion, if that is a plain success.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub fn next_plain_completion(&mut self) -> Option<(u64, Status)> {
+        let &id = self.completed.front()?;
+        let word = self.ops.get(id).filter(|op| op.listener == Listener::Queue)?.word;
+        let status = self.collect_plain(id)?;
+        self.completed.pop_front();
+        Some((word, status))
+    }
+
+    /// `ends` says whether a receive from any source, given its word, ends with a rank's failure.
     #[inline]
-    pub fn next_completion(&mut self) -> Option<Completion> {
+    pub fn next_completion(&mut self, ends: impl Fn(u64, Rank) -> bool) -> Option<Completion> {
         loop {
             let id = self.completed.pop_front()?;
             let Some(op) = self.ops.get(id) else { continue };
             let news = match (op.listener, op.kind, op.state) {
                 (Listener::Subscription, ..) => self.next_message_of_subscription(id),
                 (_, Kind::Subscribe, State::Done) => self.end_of_subscription(id),
-                (listener, ..) => self.take_news(id, listener == Listener::Callback),
+                (Listener::Callback, ..) => self.take_news(id, true),
+                (_, kind, _) => {
+                    let failed = self.unreported_by(id).map(|nth| self.failures[nth].rank);
+                    let last =
+                        kind != Kind::Subscribe && failed.is_some_and(|it| ends(op.word, it));
+                    self.take_news(id, last)
+                }
             };
             if let Some(news) = news {
                 if self.exists(id) {

@@ -130,7 +130,7 @@ impl Protocol {
     }
 
     #[inline(never)]
-    fn unreported_by(&self, id: OpId) -> Option<usize> {
+    pub(super) fn unreported_by(&self, id: OpId) -> Option<usize> {
         self.ops.get(id).filter(|op| is_pending_wildcard(op))?;
         let extra = self.ops.extra(id);
         self.next_failure(extra.map_or(0, |it| it.reported), extra.and_then(|it| it.group.as_ref()))

@@ -11,6 +11,7 @@
 
 mod cancel;
 mod close;
+mod closed;
 mod completion;
 mod credit;
 mod deadlock;
@@ -80,6 +81,7 @@ pub(crate) struct Protocol {
     reported: HashMap<Context, usize>,
     /// How many contexts messages have been set aside in.
     claims: u64,
+    closed: closed::Closed,
     phase: close::Phase,
     undelivered: close::Undelivered,
     agenda: schedule::Agenda,
@@ -136,6 +138,7 @@ impl Protocol {
             reported: HashMap::new(),
             // Far from any other rank's, so that a claim given to the wrong endpoint finds nothing.
             claims: u64::from(me.0) << 46,
+            closed: Default::default(),
             phase: close::Phase::Open,
             undelivered: Default::default(),
             agenda: Default::default(),

@@ -6,6 +6,7 @@ use super::Protocol;
 use super::message::cost;
 use super::operation::{Kind, State};
 use super::peer::PeerState;
+use crate::envelope::Context;
 use crate::{Failure, Rank, Tag, Tags, TransportKind};
 
 /// The most operations, and the most messages, that a snapshot lists.
@@ -156,10 +157,21 @@ impl Protocol {
     }
 }
 
+/// Gives a caller's own words, if it has any, for a peer, its tags and their context.
+pub(crate) type Describe<'a> = &'a dyn Fn(Option<Rank>, Tags, Context) -> Option<String>;
+
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        list(f, "pending operations", self.pending_count, &self.pending)?;
-        list(f, "unexpected messages", self.unexpected_count, &self.unexpected)?;
+        self.write(f, &|_, _, _| None)
+    }
+}
+
+impl Snapshot {
+    pub(crate) fn write(&self, f: &mut dyn fmt::Write, describe: Describe<'_>) -> fmt::Result {
+        let pending = self.pending.iter().map(|it| it.line(describe));
+        list(f, "pending operations", self.pending_count, pending)?;
+        let unexpected = self.unexpected.iter().map(|it| it.line(describe));
+        list(f, "unexpected messages", self.unexpected_count, unexpected)?;
         write!(
             f,
             "  budget: {} bytes held, {} reserved for each peer",
@@ -185,18 +197,19 @@ impl fmt::Display for Snapshot {
 }
 
 fn list(
-    f: &mut fmt::Formatter<'_>,
+    f: &mut dyn fmt::Write,
     what: &str,
     count: usize,
-    some: &[impl fmt::Display],
+    mut lines: impl ExactSizeIterator<Item = String>,
 ) -> fmt::Result {
     writeln!(f, "  {what}: {count}")?;
-    some.iter().try_for_each(|item| writeln!(f, "    {item}"))?;
-    if count > some.len() { writeln!(f, "    and {} more", count - some.len()) } else { Ok(()) }
+    let more = count.saturating_sub(lines.len());
+    lines.try_for_each(|line| writeln!(f, "    {line}"))?;
+    if more > 0 { writeln!(f, "    and {more} more") } else { Ok(()) }
 }
 
-impl fmt::Display for Pending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Pending {
+    fn line(&self, describe: Describe<'_>) -> String {
         let (what, why) = match self.activity {
             Activity::AwaitingMessage => ("receive from", "no message yet"),
             Activity::AwaitingReceive => ("send to", "no receive yet"),
@@ -204,30 +217,38 @@ impl fmt::Display for Pending {
             Activity::Sending => ("send to", "under way"),
             Activity::Receiving => ("receive from", "under way"),
         };
-        match self.peer {
-            Some(rank) => write!(f, "{what} rank {rank}")?,
-            None => write!(f, "{what} any rank")?,
-        }
-        write!(f, ", {}{}: {why}", self.tags, InContext(self.context))
+        format!("{what} {}: {why}", envelope(self.peer, self.tags, self.context, describe))
+    }
+}
+
+impl fmt::Display for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.line(&|_, _, _| None))
+    }
+}
+
+impl Waiting {
+    fn line(&self, describe: Describe<'_>) -> String {
+        let Self { source, tag, len, context } = *self;
+        format!("from {}: {len} bytes", envelope(Some(source), tag.into(), context, describe))
     }
 }
 
 impl fmt::Display for Waiting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { source, tag, len, context } = *self;
-        write!(f, "from rank {source}, tag {tag}{}: {len} bytes", InContext(context))
+        f.write_str(&self.line(&|_, _, _| None))
     }
 }
 
-struct InContext(u64);
-
-impl fmt::Display for InContext {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match crate::envelope::Context(self.0) {
-            context if context.is_claimed() => write!(f, ", claimed"),
-            context if context.is_collective() => write!(f, ", in a collective"),
-            crate::envelope::Context::WORLD => Ok(()),
-            context => write!(f, ", in context {:#x}", context.0),
+fn envelope(peer: Option<Rank>, tags: Tags, context: u64, describe: Describe<'_>) -> String {
+    let context = Context(context);
+    describe(peer, tags, context).unwrap_or_else(|| {
+        let peer = peer.map_or("any rank".into(), |rank| format!("rank {rank}"));
+        match context {
+            _ if context.is_claimed() => format!("{peer}, {tags}, claimed"),
+            _ if context.is_collective() => format!("{peer}, {tags}, in a collective"),
+            Context::WORLD => format!("{peer}, {tags}"),
+            _ => format!("{peer}, {tags}, in context {:#x}", context.0),
         }
-    }
+    })
 }

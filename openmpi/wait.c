@@ -1,0 +1,190 @@
+// Waits and tests. Open MPI's own would spin on `opal_progress`. These wait in nearwire, and then
+// leave it to Open MPI's to fill the statuses and free the requests.
+#include "plugin.h"
+
+enum { BATCH = 64 };
+
+unsigned calls;
+// How many threads are in `progress_others`.
+static counter_t in_hook;
+
+static inline size_t take(nw_result result, const nw_completion *batch, size_t count) {
+    // Nothing pending can finish now. Only the program's error handler can keep it from hanging.
+    if (OPAL_UNLIKELY(result != NW_OK)) {
+        OMPI_ERRHANDLER_INVOKE(MPI_COMM_WORLD, mpi_error(result), "nearwire");
+    }
+    if (count > 0) conclude(batch, count);
+    return count;
+}
+
+// Open MPI may yield if this returns zero, which a wait in nearwire decides for itself.
+int progress(void) {
+    nw_completion batch[BATCH];
+    size_t count = 0, total = 0;
+    do {
+        nw_result result = nw_poll(endpoint, batch, BATCH, &count);
+        total += take(result, batch, count);
+    } while (count == BATCH);
+    return total + in_hook;
+}
+
+// A window's target may have to answer through Open MPI's own transports, which wake nobody.
+bool progress_others(void *user UNUSED) {
+    OPAL_THREAD_ADD_FETCH32(&in_hook, 1);
+    opal_progress();
+    OPAL_THREAD_ADD_FETCH32(&in_hook, -1);
+    // The table always holds MPI_WIN_NULL.
+    return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1;
+}
+
+static inline bool is_pending(const ompi_request_t *request) {
+    return !REQUEST_COMPLETE(request) && request->req_state != OMPI_REQUEST_INACTIVE;
+}
+
+static inline bool is_ours(const ompi_request_t *request) {
+    return request->req_free == free_request;
+}
+
+// A wait for the first of some requests. A failure of any other request ends it too.
+typedef struct {
+    ompi_request_t **requests;
+    size_t count;
+    int32_t failures;
+} goal_t;
+
+static inline bool is_reached(void *user) {
+    const goal_t *goal = user;
+    bool any_active = false;
+    for (size_t nth = 0; nth < goal->count; nth++) {
+        if (goal->requests[nth]->req_state == OMPI_REQUEST_INACTIVE) continue;
+        if (REQUEST_COMPLETE(goal->requests[nth])) return true;
+        any_active = true;
+    }
+    return !any_active || goal->failures != failures;
+}
+
+// Waits until the goal is reached, or something else has completed.
+static inline void advance(goal_t *goal) {
+    bool all_ours = true;
+    for (size_t nth = 0; nth < goal->count; nth++)
+        all_ours &= is_ours(goal->requests[nth]) || !is_pending(goal->requests[nth]);
+    if (!all_ours) {
+        progress_others(NULL);
+        if (is_reached(goal)) return;
+    }
+    nw_request *awaited =
+        all_ours && goal->count == 1 ? &((request_t *)goal->requests[0])->handle : NULL;
+    nw_completion batch[BATCH];
+    size_t count = 0;
+    nw_result result = nw_await(endpoint, awaited, is_reached, goal, batch, BATCH, &count);
+    take(result, batch, count);
+    count_call(BLOCKING_PERIOD);
+}
+
+static inline void await_any(size_t count, ompi_request_t **requests) {
+    for (goal_t goal; goal = (goal_t){requests, count, failures}, !is_reached(&goal);)
+        advance(&goal);
+}
+
+static inline void await(ompi_request_t **request) {
+    while (is_pending(*request)) advance(&(goal_t){request, 1, failures});
+}
+
+// For a request that is not pending: gives its status, and frees it unless it has failed.
+static inline int finish(ompi_request_t **request, ompi_status_public_t *status) {
+    if (OPAL_LIKELY(REQUEST_COMPLETE(*request))) return ompi_request_default_wait(request, status);
+    return ompi_request_default_test(request, &(int){0}, status);
+}
+
+static int wait_one(ompi_request_t **request, ompi_status_public_t *status) {
+    await(request);
+    return finish(request, status);
+}
+
+int wait_and_free(ompi_request_t *request, ompi_status_public_t *status) {
+    int error = wait_one(&request, status);
+    if (error) ompi_request_free(&request);
+    return error;
+}
+
+static bool has_failed(size_t count, ompi_request_t **requests) {
+    for (size_t nth = 0; nth < count; nth++)
+        if (REQUEST_COMPLETE(requests[nth]) && requests[nth]->req_status.MPI_ERROR &&
+            requests[nth]->req_state != OMPI_REQUEST_INACTIVE)
+            return true;
+    return false;
+}
+
+// The last request goes first: messages tend to come in the order of their receives, so one poll
+// may do for all.
+static int wait_all(size_t count, ompi_request_t **requests, ompi_status_public_t *statuses) {
+    int32_t seen = 0;
+    for (size_t left = count; left > 0;) {
+        if (!is_pending(requests[left - 1])) {
+            left--;
+        } else if (OPAL_LIKELY(seen == failures)) {
+            advance(&(goal_t){&requests[left - 1], 1, seen});
+        } else {
+            seen = failures;
+            if (has_failed(count, requests)) break;
+        }
+    }
+    // With threads, Open MPI's own function hangs if a request has failed before it is called.
+    int outcome = MPI_SUCCESS;
+    for (size_t nth = 0; nth < count; nth++) {
+        ompi_status_public_t *status = statuses ? &statuses[nth] : MPI_STATUS_IGNORE;
+        int error = is_pending(requests[nth]) ? MPI_ERR_PENDING : finish(&requests[nth], status);
+        if (status) status->MPI_ERROR = error;
+        if (error) outcome = MPI_ERR_IN_STATUS;
+    }
+    return outcome;
+}
+
+static int wait_any(size_t count, ompi_request_t **requests, int *index,
+                    ompi_status_public_t *status) {
+    await_any(count, requests);
+    return ompi_request_default_wait_any(count, requests, index, status);
+}
+
+static int wait_some(size_t count, ompi_request_t **requests, int *found, int *indices,
+                     ompi_status_public_t *statuses) {
+    await_any(count, requests);
+    return ompi_request_default_wait_some(count, requests, found, indices, statuses);
+}
+
+static int test_one(ompi_request_t **request, int *done, ompi_status_public_t *status) {
+    if (is_pending(*request)) opal_progress();
+    *done = !is_pending(*request);
+    return *done ? finish(request, status) : OMPI_SUCCESS;
+}
+
+// Open MPI's tests of several requests look before they poll, so they would miss what has finished
+// since the last poll, such as a message from this rank to itself.
+static int test_all(size_t count, ompi_request_t **requests, int *done,
+                    ompi_status_public_t *statuses) {
+    progress();
+    return ompi_request_default_test_all(count, requests, done, statuses);
+}
+
+static int test_any(size_t count, ompi_request_t **requests, int *index, int *done,
+                    ompi_status_public_t *status) {
+    progress();
+    return ompi_request_default_test_any(count, requests, index, done, status);
+}
+
+static int test_some(size_t count, ompi_request_t **requests, int *found, int *indices,
+                     ompi_status_public_t *statuses) {
+    progress();
+    return ompi_request_default_test_some(count, requests, found, indices, statuses);
+}
+
+const ompi_request_fns_t request_functions = {
+    .req_test = test_one,
+    .req_test_any = test_any,
+    .req_test_all = test_all,
+    .req_test_some = test_some,
+    .req_wait = wait_one,
+    .req_wait_any = wait_any,
+    .req_wait_all = wait_all,
+    .req_wait_some = wait_some,
+};
