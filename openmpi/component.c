@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "envelope.h"
 #include "opal/util/argv.h"
+#include "request.h"
 
 #define TEXT(token) #token
 #define SERIES(major, minor) "Open MPI v" TEXT(major) "." TEXT(minor) "."
@@ -27,7 +27,10 @@ __attribute__((cold)) int mpi_error(nw_result result) {
     // A lost peer fails many operations in a row, and one line is enough.
     static _Thread_local char last[256];
     const char *reason = nw_error_message();
-    if (strncmp(last, reason, sizeof last - 1) != 0) complain("error", reason);
+    // A receive that the program has forgotten fails as its peer leaves MPI_Finalize.
+    bool is_harmless = ompi_mpi_state >= OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT &&
+                       result == NW_ERR_PEER_CLOSED;
+    if (!is_harmless && strncmp(last, reason, sizeof last - 1) != 0) complain("error", reason);
     strncpy(last, reason, sizeof last - 1);
     return result == NW_ERR_SYSTEM ? MPI_ERR_NO_MEM : MPI_ERR_OTHER;
 }

@@ -19,25 +19,25 @@ enum { ID_BITS = 20, SOURCE_SHIFT = 32, GENERATION_SHIFT = 49 };
 #define USER_TAG_MASK UINT64_C(0x7fffffff)
 
 // A communicator's word for its PML holds its context, below the high half of the tags it sends.
-static inline uint64_t word_of(const ompi_communicator_t *comm) {
+INLINE uint64_t word_of(const ompi_communicator_t *comm) {
     return (uintptr_t)comm->c_pml_comm;
 }
 
-static inline uint32_t context_of(const ompi_communicator_t *comm) { return word_of(comm); }
+INLINE uint32_t context_of(const ompi_communicator_t *comm) { return word_of(comm); }
 
-static inline int source_in(uint64_t tag) { return (tag & SOURCE_MASK) >> SOURCE_SHIFT; }
+INLINE int source_in(uint64_t tag) { return (tag & SOURCE_MASK) >> SOURCE_SHIFT; }
 
-static inline uint32_t job_rank(ompi_communicator_t *comm, int rank) {
+INLINE uint32_t job_rank(ompi_communicator_t *comm, int rank) {
     return ompi_comm_peer_lookup(comm, rank)->super.proc_name.vpid;
 }
 
-static inline nw_address address_of(ompi_communicator_t *comm, int to, int tag) {
+INLINE nw_address address_of(ompi_communicator_t *comm, int to, int tag) {
     uint64_t high_half = word_of(comm) & (GENERATION_MASK | SOURCE_MASK);
     return (nw_address){job_rank(comm, to), context_of(comm), high_half | (uint32_t)tag};
 }
 
 // Field by field: copying a structure that has just been written stalls the processor.
-static inline void set_match(nw_match *match, ompi_communicator_t *comm, int from, int tag) {
+INLINE void set_match(nw_match *match, ompi_communicator_t *comm, int from, int tag) {
     bool any_source = from == MPI_ANY_SOURCE, any_tag = tag == MPI_ANY_TAG;
     match->source = any_source ? NW_ANY_SOURCE : job_rank(comm, from);
     match->context = context_of(comm);
@@ -48,7 +48,7 @@ static inline void set_match(nw_match *match, ompi_communicator_t *comm, int fro
 }
 
 // Of a message that may be longer than the `capacity` of its receive.
-static inline void set_status(ompi_status_public_t *status, const nw_status *message,
+INLINE void set_status(ompi_status_public_t *status, const nw_status *message,
                               size_t capacity) {
     status->MPI_SOURCE = source_in(message->tag);
     status->MPI_TAG = (int32_t)message->tag;

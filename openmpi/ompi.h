@@ -39,8 +39,6 @@
 #define HAS_DEVICES OPAL_CUDA_SUPPORT
 #define ON_DEVICE CONVERTOR_CUDA
 
-typedef volatile int32_t counter_t;
-
 static inline uint32_t id_of(const ompi_communicator_t *comm) { return comm->c_contextid; }
 
 static inline int commit_and_fence(void) {
@@ -57,8 +55,6 @@ static inline int commit_and_fence(void) {
 #define HAS_DEVICES \
     (strcmp(opal_accelerator_base_selected_component.base_version.mca_component_name, "null") != 0)
 #define ON_DEVICE CONVERTOR_ACCELERATOR
-
-typedef opal_atomic_int32_t counter_t;
 
 static inline uint32_t id_of(const ompi_communicator_t *comm) { return comm->c_index; }
 

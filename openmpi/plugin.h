@@ -8,6 +8,17 @@
 
 #pragma GCC visibility push(hidden)
 
+// For the steps of a short message, each of which costs less than a call.
+#define INLINE static inline __attribute__((always_inline))
+
+// A count that threads may share. A change releases what came before it, to a thread that reads or
+// changes the count later.
+INLINE int add(int *count, int change) {
+    return opal_using_threads() ? __atomic_add_fetch(count, change, __ATOMIC_ACQ_REL) : (*count += change);
+}
+
+INLINE int peek(const int *count) { return __atomic_load_n(count, __ATOMIC_ACQUIRE); }
+
 // component.c
 
 // The process's one endpoint, which all threads use.
@@ -57,7 +68,7 @@ typedef struct {
 extern bool has_devices;
 bool is_on_device(const void *base, size_t count, ompi_datatype_t *type);
 
-static inline buffer_t buffer_of(const void *base, size_t count, ompi_datatype_t *type) {
+INLINE buffer_t buffer_of(const void *base, size_t count, ompi_datatype_t *type) {
     size_t len = count * type->super.size;
     int plain = count == 1 ? OPAL_DATATYPE_FLAG_CONTIGUOUS : OPAL_DATATYPE_FLAG_NO_GAPS;
     if (OPAL_UNLIKELY(len > 0 && (!(type->super.flags & plain) ||
@@ -69,41 +80,6 @@ static inline buffer_t buffer_of(const void *base, size_t count, ompi_datatype_t
 bool find_strides(const buffer_t *buffer, strided_t *found);
 nw_packer start_packer(packer_t *packer, const buffer_t *buffer, bool is_send);
 void pack_whole(const buffer_t *buffer, void *into);
-
-// request.c
-
-// A send or receive that outlasts its call. Its address is the operation's `user` pointer.
-typedef struct request {
-    ompi_request_t ompi;
-    // The program until it frees the request, and nearwire while the operation runs.
-    counter_t owners;
-    mca_pml_base_send_mode_t mode;
-    nw_request handle;
-    buffer_t buffer;
-    // A buffered send's copy, in the buffer that the program has attached.
-    void *attached;
-    // Starts the operation again, for a persistent request.
-    void (*start)(struct request *request);
-    union {
-        nw_address to;
-        nw_match from;
-    };
-    packer_t packer;
-} request_t;
-
-// How many requests have ended in an error.
-extern counter_t failures;
-
-void open_requests(void);
-void close_requests(void);
-request_t *new_request(ompi_communicator_t *comm, buffer_t buffer, bool is_persistent);
-int free_request(ompi_request_t **handle);
-int start_requests(size_t count, ompi_request_t **requests);
-// Takes what starting the request's operation has returned.
-void note_start(request_t *request, nw_result result);
-void complete(request_t *request, int error);
-void conclude(const nw_completion *completions, size_t count);
-bool ends_with(void *user, void *operation, uint32_t rank);
 
 // wait.c
 int progress(void);

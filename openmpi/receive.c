@@ -1,5 +1,5 @@
 // Receives, probes and matched probes.
-#include "envelope.h"
+#include "request.h"
 
 static nw_result post_with_gaps(request_t *request) {
     const nw_match *from = &request->from;
@@ -10,7 +10,7 @@ static nw_result post_with_gaps(request_t *request) {
     return nw_start_recv_packer(endpoint, from, &packer, request, &request->handle);
 }
 
-static inline void start(request_t *request) {
+INLINE void start(request_t *request) {
     const buffer_t *buffer = &request->buffer;
     note_start(request, OPAL_UNLIKELY(buffer->type)
                             ? post_with_gaps(request)
@@ -39,11 +39,11 @@ int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int from, int tag
 }
 
 // nearwire tells a call from any source of each rank that fails, even outside its communicator.
-static inline bool is_stranger(nw_result result, const nw_status *about, ompi_communicator_t *comm) {
+INLINE bool is_stranger(nw_result result, const nw_status *about, ompi_communicator_t *comm) {
     return OPAL_UNLIKELY(result == NW_ERR_PEER_FAILED) && rank_in(comm, about->source) == MPI_UNDEFINED;
 }
 
-static inline int receive(const buffer_t *buffer, const nw_match *from, ompi_communicator_t *comm,
+INLINE int receive(const buffer_t *buffer, const nw_match *from, ompi_communicator_t *comm,
                           ompi_status_public_t *status) {
     nw_status message;
     nw_result result;
@@ -69,7 +69,7 @@ int pml_recv(void *base, size_t count, ompi_datatype_t *type, int source, int ta
 }
 
 // Looks for a message, and sets it aside if there is a `handle` to give it.
-static inline int look(int source, int tag, ompi_communicator_t *comm, uint64_t timeout, int *found,
+INLINE int look(int source, int tag, ompi_communicator_t *comm, uint64_t timeout, int *found,
                        ompi_message_t **handle, ompi_status_public_t *status) {
     // It is allocated first, since a claim cannot be given back.
     ompi_message_t *message = handle ? ompi_message_alloc() : NULL;
@@ -117,13 +117,13 @@ int pml_mprobe(int from, int tag, ompi_communicator_t *comm, ompi_message_t **ha
     return look(from, tag, comm, NW_FOREVER, &(int){0}, handle, status);
 }
 
-static inline nw_match match_of(const ompi_message_t *message) {
+INLINE nw_match match_of(const ompi_message_t *message) {
     return (nw_match){.source = job_rank(message->comm, message->peer),
                       .ignore = NW_ANY_TAG,
                       .claim = (uintptr_t)message->req_ptr};
 }
 
-static inline void free_message(ompi_message_t **handle) {
+INLINE void free_message(ompi_message_t **handle) {
     OBJ_RELEASE((*handle)->comm);
     ompi_message_return(*handle);
     *handle = MPI_MESSAGE_NULL;

@@ -1,8 +1,8 @@
-// The life of a request: made, started, completed, and freed in any order with its completion.
-#include "envelope.h"
+// The parts of a request's life that a short message does not pass through.
+#include "request.h"
 
-static opal_free_list_t spare_requests;
-counter_t failures;
+opal_free_list_t spare_requests;
+int failures;
 
 static int cancel(ompi_request_t *ompi, int flag UNUSED) {
     // An operation that has finished, or never started, has a handle that nearwire refuses.
@@ -33,36 +33,8 @@ void open_requests(void) {
 
 void close_requests(void) { OBJ_DESTRUCT(&spare_requests); }
 
-// One that is not persistent is active, and its caller must start its operation.
-inline __attribute__((always_inline)) request_t *new_request(ompi_communicator_t *comm,
-                                                             buffer_t buffer, bool is_persistent) {
-    request_t *request = (request_t *)opal_free_list_get(&spare_requests);
-    if (OPAL_UNLIKELY(!request)) return NULL;
-    OMPI_REQUEST_INIT(&request->ompi, is_persistent);
-    if (!is_persistent) request->ompi.req_state = OMPI_REQUEST_ACTIVE;
-    request->ompi.req_status.MPI_ERROR = MPI_SUCCESS;
-    request->ompi.req_mpi_object.comm = comm;
-    request->owners = is_persistent ? 1 : 2;
-    request->buffer = buffer;
-    OBJ_RETAIN(comm);
-    if (OPAL_UNLIKELY(buffer.type)) OBJ_RETAIN(buffer.type);
-    return request;
-}
-
-static inline void release(request_t *request) {
-    // The last owner has nobody to race with. Acquire: pairs with the other owner's subtraction.
-    bool is_last = __atomic_load_n((int32_t *)&request->owners, __ATOMIC_ACQUIRE) == 1;
-    if (!is_last && opal_using_threads()) opal_atomic_wmb();
-    if (!is_last && OPAL_THREAD_ADD_FETCH32(&request->owners, -1) > 0) return;
-    OMPI_REQUEST_FINI(&request->ompi);
-    if (OPAL_UNLIKELY(request->buffer.type)) OBJ_RELEASE(request->buffer.type);
-    OBJ_RELEASE(request->ompi.req_mpi_object.comm);
-    opal_free_list_return(&spare_requests, &request->ompi.super);
-}
-
 int free_request(ompi_request_t **handle) {
-    release((request_t *)*handle);
-    *handle = MPI_REQUEST_NULL;
+    release(handle);
     return OMPI_SUCCESS;
 }
 
@@ -74,48 +46,34 @@ int start_requests(size_t count, ompi_request_t **requests) {
         request->ompi.req_complete = REQUEST_PENDING;
         request->ompi.req_state = OMPI_REQUEST_ACTIVE;
         request->ompi.req_status.MPI_ERROR = MPI_SUCCESS;
-        OPAL_THREAD_ADD_FETCH32(&request->owners, 1);
+        add(&request->owners, 1);
         request->start(request);
     }
     return OMPI_SUCCESS;
 }
 
-void note_start(request_t *request, nw_result result) {
-    if (OPAL_LIKELY(result == NW_OK)) return;
-    complete(request, result == NW_FINISHED ? MPI_SUCCESS : mpi_error(result));
-}
-
-// The request's callback, if Open MPI has given it one, may restart or free it.
-static inline void hand_back(request_t *request, int error) {
-    if (OPAL_UNLIKELY(request->attached)) {
-        mca_pml_base_bsend_request_free(request->attached);
-        request->attached = NULL;
-    }
+static void end(request_t *request, int error) {
     request->ompi.req_status.MPI_ERROR = error;
-    if (opal_using_threads()) opal_atomic_wmb();
-    ompi_request_complete(&request->ompi, true);
-    if (OPAL_UNLIKELY(error)) OPAL_THREAD_ADD_FETCH32(&failures, 1);
-    release(request);
+    hand_back(request);
+    if (error) add(&failures, 1);
 }
 
 void complete(request_t *request, int error) {
     request->ompi.req_status = ompi_status_empty;
-    hand_back(request, error);
+    end(request, error);
 }
 
-void conclude(const nw_completion *completions, size_t count) {
-    for (const nw_completion *it = completions; it < completions + count; it++) {
-        request_t *request = it->user;
-        if (OPAL_LIKELY(it->result == NW_OK) || it->result == NW_ERR_TRUNCATED) {
-            set_status(&request->ompi.req_status, &it->status, request->buffer.len);
-            hand_back(request, it->result == NW_OK ? MPI_SUCCESS : MPI_ERR_TRUNCATE);
-        } else if (it->result == NW_ERR_CANCELLED) {
-            request->ompi.req_status = ompi_status_empty;
-            request->ompi.req_status._cancelled = true;
-            hand_back(request, MPI_SUCCESS);
-        } else if (!it->pending) {
-            complete(request, mpi_error(it->result));
-        }
+void conclude_failure(const nw_completion *completion) {
+    request_t *request = completion->user;
+    if (completion->result == NW_ERR_TRUNCATED) {
+        set_status(&request->ompi.req_status, &completion->status, request->buffer.len);
+        end(request, MPI_ERR_TRUNCATE);
+    } else if (completion->result == NW_ERR_CANCELLED) {
+        request->ompi.req_status = ompi_status_empty;
+        request->ompi.req_status._cancelled = true;
+        end(request, MPI_SUCCESS);
+    } else if (!completion->pending) {
+        complete(request, mpi_error(completion->result));
     }
 }
 

@@ -1,5 +1,5 @@
 // Sends. A ready send is a standard one, and a buffered one is a standard send of a copy.
-#include "envelope.h"
+#include "request.h"
 
 static inline uint32_t flags_of(mca_pml_base_send_mode_t mode) {
     return mode == MCA_PML_BASE_SEND_SYNCHRONOUS ? NW_SYNCHRONOUS : 0;
@@ -52,7 +52,7 @@ static void start(request_t *request) {
     else note_start(request, post(request));
 }
 
-static int make(buffer_t buffer, nw_address to, mca_pml_base_send_mode_t mode,
+INLINE int make(buffer_t buffer, nw_address to, mca_pml_base_send_mode_t mode,
                 ompi_communicator_t *comm, bool is_persistent, ompi_request_t **handle) {
     request_t *request = new_request(comm, buffer, is_persistent);
     if (!request) return MPI_ERR_NO_MEM;

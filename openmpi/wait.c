@@ -1,19 +1,18 @@
-// Waits and tests. Open MPI's own would spin on `opal_progress`. These wait in nearwire, and then
-// leave it to Open MPI's to fill the statuses and free the requests.
-#include "plugin.h"
+// Waits and tests. Open MPI's own would spin on `opal_progress`, and these wait in nearwire.
+#include "request.h"
 
 enum { BATCH = 64 };
 
 unsigned calls;
 // How many threads are in `progress_others`.
-static counter_t in_hook;
+static int in_hook;
 
-static inline size_t take(nw_result result, const nw_completion *batch, size_t count) {
+INLINE size_t take(nw_result result, const nw_completion *batch, size_t count) {
     // Nothing pending can finish now. Only the program's error handler can keep it from hanging.
     if (OPAL_UNLIKELY(result != NW_OK)) {
         OMPI_ERRHANDLER_INVOKE(MPI_COMM_WORLD, mpi_error(result), "nearwire");
     }
-    if (count > 0) conclude(batch, count);
+    for (size_t nth = 0; nth < count; nth++) conclude(&batch[nth]);
     return count;
 }
 
@@ -25,23 +24,23 @@ int progress(void) {
         nw_result result = nw_poll(endpoint, batch, BATCH, &count);
         total += take(result, batch, count);
     } while (count == BATCH);
-    return total + in_hook;
+    return total + peek(&in_hook);
 }
 
 // A window's target may have to answer through Open MPI's own transports, which wake nobody.
 bool progress_others(void *user UNUSED) {
-    OPAL_THREAD_ADD_FETCH32(&in_hook, 1);
+    add(&in_hook, 1);
     opal_progress();
-    OPAL_THREAD_ADD_FETCH32(&in_hook, -1);
+    add(&in_hook, -1);
     // The table always holds MPI_WIN_NULL.
     return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1;
 }
 
-static inline bool is_pending(const ompi_request_t *request) {
+INLINE bool is_pending(const ompi_request_t *request) {
     return !REQUEST_COMPLETE(request) && request->req_state != OMPI_REQUEST_INACTIVE;
 }
 
-static inline bool is_ours(const ompi_request_t *request) {
+INLINE bool is_ours(const ompi_request_t *request) {
     return request->req_free == free_request;
 }
 
@@ -49,10 +48,10 @@ static inline bool is_ours(const ompi_request_t *request) {
 typedef struct {
     ompi_request_t **requests;
     size_t count;
-    int32_t failures;
+    int failures;
 } goal_t;
 
-static inline bool is_reached(void *user) {
+static bool is_reached(void *user) {
     const goal_t *goal = user;
     bool any_active = false;
     for (size_t nth = 0; nth < goal->count; nth++) {
@@ -60,20 +59,11 @@ static inline bool is_reached(void *user) {
         if (REQUEST_COMPLETE(goal->requests[nth])) return true;
         any_active = true;
     }
-    return !any_active || goal->failures != failures;
+    return !any_active || goal->failures != peek(&failures);
 }
 
 // Waits until the goal is reached, or something else has completed.
-static inline void advance(goal_t *goal) {
-    bool all_ours = true;
-    for (size_t nth = 0; nth < goal->count; nth++)
-        all_ours &= is_ours(goal->requests[nth]) || !is_pending(goal->requests[nth]);
-    if (!all_ours) {
-        progress_others(NULL);
-        if (is_reached(goal)) return;
-    }
-    nw_request *awaited =
-        all_ours && goal->count == 1 ? &((request_t *)goal->requests[0])->handle : NULL;
+INLINE void advance(goal_t *goal, const nw_request *awaited) {
     nw_completion batch[BATCH];
     size_t count = 0;
     nw_result result = nw_await(endpoint, awaited, is_reached, goal, batch, BATCH, &count);
@@ -81,23 +71,50 @@ static inline void advance(goal_t *goal) {
     count_call(BLOCKING_PERIOD);
 }
 
-static inline void await_any(size_t count, ompi_request_t **requests) {
-    for (goal_t goal; goal = (goal_t){requests, count, failures}, !is_reached(&goal);)
-        advance(&goal);
+// Another component's request moves only in `opal_progress`, so that comes first.
+static void advance_any(goal_t *goal) {
+    bool all_ours = true;
+    for (size_t nth = 0; nth < goal->count; nth++)
+        all_ours &= is_ours(goal->requests[nth]) || !is_pending(goal->requests[nth]);
+    if (!all_ours) progress_others(NULL);
+    if (all_ours || !is_reached(goal)) advance(goal, NULL);
 }
 
-static inline void await(ompi_request_t **request) {
-    while (is_pending(*request)) advance(&(goal_t){request, 1, failures});
+INLINE void advance_one(ompi_request_t **request, int failures_seen) {
+    goal_t goal = {request, 1, failures_seen};
+    if (OPAL_LIKELY(is_ours(*request))) advance(&goal, &((request_t *)*request)->handle);
+    else advance_any(&goal);
+}
+
+static void await_any(size_t count, ompi_request_t **requests) {
+    for (goal_t goal; goal = (goal_t){requests, count, peek(&failures)}, !is_reached(&goal);)
+        advance_any(&goal);
 }
 
 // For a request that is not pending: gives its status, and frees it unless it has failed.
-static inline int finish(ompi_request_t **request, ompi_status_public_t *status) {
-    if (OPAL_LIKELY(REQUEST_COMPLETE(*request))) return ompi_request_default_wait(request, status);
-    return ompi_request_default_test(request, &(int){0}, status);
+INLINE int finish(ompi_request_t **handle, ompi_status_public_t *status) {
+    ompi_request_t *request = *handle;
+    bool is_plain = is_ours(request) || request == &ompi_request_empty;
+    if (OPAL_UNLIKELY(!is_plain || request->req_state == OMPI_REQUEST_INACTIVE))
+        return REQUEST_COMPLETE(request) ? ompi_request_default_wait(handle, status)
+                                         : ompi_request_default_test(handle, &(int){0}, status);
+    // Pairs with the fence in `hand_back`.
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    int error = request->req_status.MPI_ERROR;
+    if (status != MPI_STATUS_IGNORE) {
+        status->MPI_SOURCE = request->req_status.MPI_SOURCE;
+        status->MPI_TAG = request->req_status.MPI_TAG;
+        status->_ucount = request->req_status._ucount;
+        status->_cancelled = request->req_status._cancelled;
+    }
+    if (request == &ompi_request_empty) *handle = MPI_REQUEST_NULL;
+    else if (request->req_persistent) request->req_state = OMPI_REQUEST_INACTIVE;
+    else if (OPAL_LIKELY(!error)) release(handle);
+    return error;
 }
 
 static int wait_one(ompi_request_t **request, ompi_status_public_t *status) {
-    await(request);
+    while (is_pending(*request)) advance_one(request, peek(&failures));
     return finish(request, status);
 }
 
@@ -118,14 +135,14 @@ static bool has_failed(size_t count, ompi_request_t **requests) {
 // The last request goes first: messages tend to come in the order of their receives, so one poll
 // may do for all.
 static int wait_all(size_t count, ompi_request_t **requests, ompi_status_public_t *statuses) {
-    int32_t seen = 0;
+    int seen = 0;
     for (size_t left = count; left > 0;) {
         if (!is_pending(requests[left - 1])) {
             left--;
-        } else if (OPAL_LIKELY(seen == failures)) {
-            advance(&(goal_t){&requests[left - 1], 1, seen});
+        } else if (OPAL_LIKELY(seen == peek(&failures))) {
+            advance_one(&requests[left - 1], seen);
         } else {
-            seen = failures;
+            seen = peek(&failures);
             if (has_failed(count, requests)) break;
         }
     }
