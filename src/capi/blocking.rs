@@ -59,9 +59,10 @@ pub unsafe extern "C" fn nw_send_recv(
         // SAFETY: both operations end before this call returns.
         let (payload, buffer) = unsafe { (region(data, len)?, region(buffer, capacity)?) };
         let (to, from) = (to.resolve(handle)?, select(from, handle)?);
-        let (sent, received) = handle.exchange((&to, &payload), (&from, &buffer), true)?;
-        let code = conclude(received, status);
-        sent.map(|()| code)
+        let mut unsent = None;
+        let code =
+            conclude(handle.exchange((&to, &payload), (&from, &buffer), &mut unsent), status);
+        unsent.map_or(Ok(code), Err)
     })
 }
 

@@ -94,9 +94,11 @@ impl Endpoint {
         let (to, from) = (address(&self.handle, to, tag)?, select(&self.handle, from, tags)?);
         // SAFETY: both are borrowed until this call returns, and the operations end before that.
         let (payload, buffer) = unsafe { (data.readable(), buffer.writable()) };
-        match self.handle.exchange((&to, &payload), (&from, &buffer), true)? {
-            (Err(error), Ok(_) | Err(Error::Cancelled)) => Err(error),
-            (_, received) => received,
+        let mut unsent = None;
+        let received = self.handle.exchange((&to, &payload), (&from, &buffer), &mut unsent);
+        match unsent {
+            Some(error) if matches!(received, Ok(_) | Err(Error::Cancelled)) => Err(error),
+            _ => received,
         }
     }
 }

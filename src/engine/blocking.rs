@@ -68,23 +68,23 @@ impl Handle {
         self.conclude(id, Wait::new(what, None))?.ok_or(Error::Cancelled)
     }
 
-    /// Sends and receives at once, and gives both outcomes. With `cancel`, a receive that has not
-    /// matched is cancelled if the send fails.
+    /// Sends and receives at once, and gives the receive's outcome. If the send fails, its error is
+    /// left in `unsent`, and a receive that has not matched is cancelled.
     #[inline(always)]
     pub fn exchange(
         &mut self,
         (to, payload): (&Address, &Region),
         (from, buffer): (&Selector<'_>, &Region),
-        cancel: bool,
-    ) -> Result<(Result<()>, Result<Status>)> {
+        unsent: &mut Option<Error>,
+    ) -> Result<Status> {
         let id = self.post_recv(from, buffer)?;
         let guard = Abandon { handle: self, id };
-        let sent = guard.handle.send(to, payload, Mode::Standard);
-        std::mem::forget(guard);
-        if cancel && sent.is_err() {
-            self.with(|engine| engine.cancel(id))?;
+        if let Err(error) = guard.handle.send(to, payload, Mode::Standard) {
+            *unsent = Some(error);
+            guard.handle.with(|engine| engine.cancel(id))?;
         }
-        Ok((sent, self.complete(id, "in an exchange")))
+        std::mem::forget(guard);
+        self.complete(id, "in an exchange")
     }
 
     /// Whether a probe that does not wait is known to find nothing, and so need not be made.
