@@ -3,6 +3,7 @@
 mod blocking;
 mod callback;
 mod collective;
+mod descriptor;
 mod group;
 mod loan;
 mod probe;
@@ -39,6 +40,7 @@ use crate::{Failure, Group, Rank, Result, Settings, Snapshot, TransportKind};
 /// | combine values | [`barrier`](Self::barrier), [`reduce`](Self::reduce), [`allreduce`](Self::allreduce), [`reduce_scatter`](Self::reduce_scatter), [`scan`](Self::scan) |
 /// | move blocks | [`broadcast`](Self::broadcast), [`gather`](Self::gather), [`scatter`](Self::scatter), [`allgather`](Self::allgather), [`alltoall`](Self::alltoall), [`sparse_exchange`](Self::sparse_exchange) |
 /// | share tasks within a node | [`work_queue`](Self::work_queue) |
+/// | sleep in an event loop | [`descriptor`](Self::descriptor), [`arm`](Self::arm), [`disarm`](Self::disarm) |
 /// | use several threads | [`share`](Self::share) |
 ///
 /// ```

@@ -176,6 +176,11 @@ impl Engine {
         self.do_what_is_due(Instant::now()) | self.poll()
     }
 
+    /// How long the rank may sleep before slow work is due.
+    pub(super) fn longest_sleep(&self) -> Duration {
+        if self.protocol.may_read() { ABSENCE } else { TICK }
+    }
+
     #[inline(never)]
     pub(super) fn do_what_is_due(&mut self, now: Instant) -> bool {
         let mut moved = false;

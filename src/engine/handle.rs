@@ -158,9 +158,7 @@ impl Handle {
     /// Another handle to the same engine.
     pub fn share(&mut self) -> Result<Self> {
         self.with(|engine| engine.threads.add_handle())??;
-        if let Some(engine) = self.sole.take() {
-            self.shared = Some(Arc::new(Shared::new(engine)));
-        }
+        self.put_under_lock();
         Ok(Self {
             sole: None,
             shared: self.shared.clone(),
@@ -197,6 +195,21 @@ impl Handle {
     pub unsafe fn view(&self) -> std::mem::ManuallyDrop<Self> {
         // SAFETY: such a handle owns nothing but shared references, and the copy never drops them.
         std::mem::ManuallyDrop::new(unsafe { std::ptr::read(self) })
+    }
+
+    pub(super) fn put_under_lock(&mut self) {
+        if let Some(engine) = self.sole.take() {
+            self.shared = Some(Arc::new(Shared::new(engine)));
+        }
+    }
+
+    /// Undoes [`put_under_lock`](Self::put_under_lock), unless another handle or view may need the lock.
+    pub(super) fn take_from_under_lock(&mut self) {
+        match self.shared.take_if(|_| !self.is_concurrent).map(Arc::try_unwrap) {
+            Some(Ok(shared)) => self.sole = Some(shared.into_engine()),
+            Some(Err(shared)) => self.shared = Some(shared),
+            None => {}
+        }
     }
 
     /// Gives up this handle's share. If there is no other, it keeps the engine to itself.

@@ -8,6 +8,7 @@ mod blocking;
 mod callbacks;
 mod clock;
 mod close;
+mod descriptor;
 mod handle;
 mod hooks;
 mod inspect;

@@ -16,6 +16,7 @@ use crossbeam_utils::{Backoff, CachePadded};
 use rustix::event::{EventfdFlags, eventfd};
 use slab::Slab;
 
+use super::descriptor::Descriptor;
 use super::{Engine, OpId};
 use crate::{Error, Result};
 
@@ -103,6 +104,8 @@ pub(super) struct Threads {
     /// The threads that have waited for longer than they spin.
     waiters: Slab<Thread>,
     poller: Option<usize>,
+    /// What an event loop sleeps on.
+    pub descriptor: Descriptor,
 }
 
 /// What a waiting thread knows of itself, once it is one of the [`Threads`].
@@ -148,9 +151,15 @@ impl Threads {
         self.other_handles > 0
     }
 
-    /// Wakes the poller if it sleeps on the transports, which are about to change under it.
+    /// Wakes whoever sleeps on the transports, which are about to change under them.
     #[inline(always)]
     pub fn rouse(&mut self) {
+        self.rouse_poller();
+        self.descriptor.signal();
+    }
+
+    #[inline(always)]
+    pub fn rouse_poller(&mut self) {
         if self.asleep {
             self.sound_alarm();
         }
@@ -181,6 +190,7 @@ impl Threads {
 
     /// If the poller leaves, another waiter takes its place.
     fn leave(&mut self, waiter: &Waiter) {
+        self.descriptor.signal();
         self.waiters.remove(waiter.key);
         self.poller.take_if(|poller| *poller == waiter.key);
         if self.poller.is_none()

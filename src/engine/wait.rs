@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use super::backoff::{Backoff, Competition, Pause};
-use super::clock::{ABSENCE, PATIENCE, TICK};
+use super::clock::PATIENCE;
 use super::threads::Waiter;
 use super::{Engine, Handle, Hooks, OpId, SPINS};
 use crate::transport::{Nap, Transport, sleep};
@@ -215,11 +215,15 @@ impl State<'_> {
     }
 
     fn poll(&self, engine: &mut Engine) -> bool {
-        engine.threads.rouse();
+        engine.threads.rouse_poller();
         let tokens = engine.protocol.tokens_seen();
         let peer =
             if let [id] = *self.ops { engine.protocol.watch_peer(id).flatten() } else { None };
         let moved = engine.spin(peer, if self.ops.is_empty() { SHORT_SPIN } else { SPINS });
+        // If a long wait's idle polls woke an event loop, each would keep the other from sleeping.
+        if moved || self.waiter.is_none() {
+            engine.threads.descriptor.signal();
+        }
         moved && engine.protocol.tokens_seen() == tokens
     }
 
@@ -260,7 +264,7 @@ impl State<'_> {
         if self.stays_awake {
             return Ok(Next::Yield(engine.competition));
         }
-        let limit = limit.min(if engine.protocol.may_read() { ABSENCE } else { TICK });
+        let limit = limit.min(engine.longest_sleep());
         let naps = engine.wire.prepare_naps();
         Ok(naps.map_or(Next::Poll, |naps| Next::Sleep(naps, engine.threads.fall_asleep(), limit)))
     }

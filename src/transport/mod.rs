@@ -18,7 +18,7 @@ pub(crate) use connections::Connections;
 pub(crate) use frame::{Frame, MAX_FRAME_HEADER};
 pub(crate) use shm::loans::{self, Block, Pools};
 pub(crate) use shm::{Exposure, RemoteBuffer};
-pub(crate) use sleep::sleep;
+pub(crate) use sleep::{include_in, sleep};
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
 pub(crate) const WIRE_VERSION: u32 = 5;

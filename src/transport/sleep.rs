@@ -1,7 +1,10 @@
 //! One sleep over the descriptors of every transport.
 
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
+
+use rustix::event::epoll;
+use rustix::io::Errno;
 
 use super::Nap;
 
@@ -17,4 +20,16 @@ pub(crate) fn sleep(naps: [Nap; 2], also: Option<RawFd>, limit: Duration) {
     });
     // SAFETY: the array and the timeout outlive the call, and the count is the array's.
     unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &timeout, std::ptr::null()) };
+}
+
+/// Adds the descriptors of `naps` to an epoll set, unless it has them.
+pub(crate) fn include_in(set: &OwnedFd, naps: [Nap; 2]) -> Result<(), Errno> {
+    naps.iter().filter_map(|nap| nap.descriptor).try_for_each(|descriptor| {
+        // SAFETY: a nap's descriptor stays open as long as its transport, which has just given it.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        match epoll::add(set, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN) {
+            Err(Errno::EXIST) => Ok(()),
+            added => added,
+        }
+    })
 }

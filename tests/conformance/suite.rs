@@ -16,6 +16,7 @@ mod collectives;
 mod costs;
 mod cycles;
 mod delivery;
+mod descriptor;
 mod groups;
 mod layouts;
 mod load;

@@ -1,0 +1,113 @@
+//! Sleeping in the caller's own event loop, on one descriptor for every transport.
+//!
+//! The descriptor is an epoll set of the transports' descriptors and an eventfd. Once it is *armed*,
+//! traffic makes it readable. So does any call on the engine, since that may undo the arming, or
+//! finish what the sleeper waits for.
+#![forbid(unsafe_code)]
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, epoll, eventfd};
+
+use super::{Engine, Handle, OpId};
+use crate::transport::{Transport, include_in};
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub(super) struct Descriptor {
+    /// The epoll set, and the eventfd in it. They are opened on first use.
+    files: Option<(Arc<OwnedFd>, OwnedFd)>,
+    armed: bool,
+    /// Whether the eventfd is readable.
+    signalled: bool,
+}
+
+impl Descriptor {
+    fn open(&mut self) -> Result<&Arc<OwnedFd>> {
+        let open = || {
+            let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            epoll::add(&set, &event, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+            Ok((Arc::new(set), event))
+        };
+        let files = self.files.take().map_or_else(open, Ok).map_err(refused)?;
+        Ok(&self.files.insert(files).0)
+    }
+
+    /// Makes the descriptor readable, if it is armed.
+    #[inline(always)]
+    pub fn signal(&mut self) {
+        if self.armed {
+            self.write_event();
+        }
+    }
+
+    #[cold]
+    fn write_event(&mut self) {
+        (self.armed, self.signalled) = (false, true);
+        let _ = self.files.as_ref().map(|(_, event)| rustix::io::write(event, &1u64.to_ne_bytes()));
+    }
+
+    fn reset(&mut self) {
+        self.armed = false;
+        if let Some((_, event)) = self.files.as_ref().filter(|_| self.signalled) {
+            let _ = rustix::io::read(event, &mut [0; 8]);
+            self.signalled = false;
+        }
+    }
+}
+
+fn refused(error: rustix::io::Errno) -> Error {
+    Error::system(format!("cannot set up the endpoint's descriptor: {error}"))
+}
+
+impl Engine {
+    /// Returns the longest sleep that misses nothing, or `None` if there is work.
+    pub(super) fn arm(&mut self) -> Result<Option<Duration>> {
+        let set = self.threads.descriptor.open()?.clone();
+        self.disarm();
+        if self.do_what_is_due(Instant::now()) | self.poll() || self.protocol.has_completions() {
+            return Ok(None);
+        }
+        let Some(naps) = self.wire.prepare_naps() else { return Ok(None) };
+        include_in(&set, naps).map_err(refused)?;
+        self.threads.descriptor.armed = true;
+        Ok(Some(naps.iter().map(|nap| nap.limit).fold(self.longest_sleep(), Duration::min)))
+    }
+
+    pub(super) fn disarm(&mut self) {
+        self.threads.descriptor.reset();
+        self.wire.end_nap();
+    }
+}
+
+impl Handle {
+    pub fn descriptor(&mut self) -> Result<Arc<OwnedFd>> {
+        self.lock(false, |engine| engine.threads.descriptor.open().cloned())?
+    }
+
+    pub fn arm(&mut self) -> Result<Option<Duration>> {
+        let limit = self.with(Engine::arm)??;
+        if limit.is_some() {
+            // Only calls that take the lock look for a sleeper.
+            self.put_under_lock();
+        }
+        Ok(limit)
+    }
+
+    /// Whether a wait for `id` would return at once. It wakes no sleeper.
+    pub fn is_ready(&mut self, id: OpId) -> Result<bool> {
+        self.lock(false, |engine| engine.protocol.watch(id))
+    }
+
+    pub fn disarm(&mut self) -> Result<()> {
+        self.lock(false, |engine| {
+            engine.threads.rouse_poller();
+            engine.disarm();
+        })?;
+        self.take_from_under_lock();
+        Ok(())
+    }
+}
