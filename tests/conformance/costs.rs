@@ -1,14 +1,19 @@
 //! No wait, probe, cancel or match costs more for entries that do not concern it.
 //!
 //! Each test makes as many calls as there are such entries. If a call walked them, that would be
-//! billions of steps, and the job would miss its deadline.
+//! billions of steps, and the rank would be killed for its use of CPU time.
 
 use crate::prelude::*;
 
 const MANY: u64 = 60_000;
 
+/// No rank needs more than two seconds, in a debug build.
+fn job() -> Job {
+    Job::new(Layout::Shm).under(&["prlimit", "--cpu=10"])
+}
+
 fn alone(body: impl FnOnce(&mut Endpoint) -> Result<()>) {
-    Job::new(Layout::Shm).all(1, body);
+    job().all(1, body);
 }
 
 /// A pattern of each shape for the `nth` of many messages, whose tags are `nth << 8`.
@@ -33,7 +38,7 @@ fn probes_of_any_shape_do_not_walk_other_messages() {
 
 #[test]
 fn a_probe_that_waits_does_not_walk_the_messages_that_come_meanwhile() {
-    Job::new(Layout::Shm).pair(
+    job().pair(
         |ep, to| {
             (0..5 * MANY).try_for_each(|nth| ep.send(to, DATA, &nth)).and_then(|()| signal(ep, to))
         },
@@ -61,7 +66,7 @@ fn a_message_does_not_walk_the_wildcards_that_it_does_not_match() {
 
 #[test]
 fn cancels_do_not_walk_other_operations() {
-    Job::new(Layout::Shm).pair(
+    job().pair(
         |ep, to| {
             let me = ep.rank();
             let _receives: Vec<_> =
@@ -90,7 +95,7 @@ fn cancels_do_not_walk_other_operations() {
 
 #[test]
 fn a_wait_for_any_does_not_walk_its_requests_when_others_finish() {
-    Job::new(Layout::Shm).pair(
+    job().pair(
         |ep, to| {
             hear(ep, to)?;
             (0..MANY)
