@@ -80,6 +80,8 @@ pub(super) struct Peer {
     pub streaming: bool,
     /// Whether a payload has ever been read from it directly.
     pub was_away: bool,
+    /// Whether one has been read since its last `Data` frame, so that it is probably away still.
+    pub is_away: bool,
     /// Messages in the order sent. A new one never passes them.
     pub queue: VecDeque<Queued>,
     /// How many messages have left the queue, and so the position of its first.

@@ -142,7 +142,8 @@ impl Protocol {
         receive: OpId,
         payload: &[u8],
     ) -> Result<(), Violation> {
-        self.peers[from.index()].streaming = true;
+        let peer = &mut self.peers[from.index()];
+        (peer.streaming, peer.is_away) = (true, false);
         if self.ops.state_with(receive, from) != Some(State::Fetching) {
             return Ok(());
         }
@@ -198,7 +199,8 @@ impl Protocol {
             };
             let peer = &self.peers[from.index()];
             *looks = if peer.streaming { 1 } else { *looks + 1 };
-            if *looks <= if peer.was_away { 1 } else { FIRST_LOOKS } || allowed == 0 {
+            let patience = if peer.was_away { u32::from(!peer.is_away) } else { FIRST_LOOKS };
+            if *looks <= patience || allowed == 0 {
                 return true;
             }
             let extra = self.ops.extra_mut(*id);
@@ -207,7 +209,8 @@ impl Protocol {
             if !extra.remote_buffer.is_some_and(read) {
                 return false;
             }
-            self.peers[from.index()].was_away = true;
+            let peer = &mut self.peers[from.index()];
+            (peer.was_away, peer.is_away) = (true, true);
             (extra.missing.end, allowed) = (range.start, allowed - range.len());
             if extra.missing.is_empty() {
                 self.stop_fetching(*id);
