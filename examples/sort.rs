@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
 use clap::Parser;
-use nearwire::{Endpoint, Rank, Tag};
+use nearwire::{Endpoint, Rank, op};
 
 /// Sort a file's lines as bytes. All ranks must see both files, which may be the same
 #[derive(Parser)]
@@ -26,7 +26,6 @@ struct Options {
     output: PathBuf,
 }
 
-const LINES: Tag = Tag(1);
 const SAMPLES_A_RANK: usize = 64;
 
 fn main() -> Result<()> {
@@ -40,11 +39,12 @@ fn main() -> Result<()> {
     let parcels = divide(&mut ep, &own)?;
     drop(part);
 
-    let received = exchange(&mut ep, parcels)?;
-    let mut own = lines(&received);
+    let received = ep.sparse_exchange(&ep.world(), (0..).map(Rank).zip(&parcels))?;
+    drop(parcels);
+    let mut own: Vec<_> = received.iter().flat_map(|(_, parcel)| lines(parcel)).collect();
     // The stable sort finds the sorted runs, and only merges them.
     own.sort();
-    let written = write_part(&mut ep, &output, &own, received.len() as u64);
+    let written = write_part(&mut ep, &output, &own);
     written.with_context(|| format!("cannot write {}", output.display()))?;
     Ok(ep.close()?)
 }
@@ -125,33 +125,16 @@ fn divide(ep: &mut Endpoint, lines: &[&[u8]]) -> Result<Vec<Vec<u8>>> {
     Ok((0..ranks).map(parcel).collect())
 }
 
-/// Sends each rank its parcel, and returns those for this one, end to end.
-fn exchange(ep: &mut Endpoint, parcels: Vec<Vec<u8>>) -> Result<Vec<u8>> {
-    let lengths: Vec<usize> = parcels.iter().map(Vec::len).collect();
-    let table = ep.allgather(&ep.world(), &lengths)?;
-    let incoming: Vec<_> = table.chunks(parcels.len()).map(|row| row[ep.rank().index()]).collect();
-
-    let mut received = vec![0; incoming.iter().sum()];
-    let mut room = &mut received[..];
-    ep.scope(|s| {
-        for (rank, (parcel, len)) in (0..).map(Rank).zip(parcels.iter().zip(incoming)) {
-            s.recv(rank, LINES, room.split_off_mut(..len).expect("room for every parcel"))?;
-            s.send(rank, LINES, parcel)?;
-        }
-        Ok(())
-    })?;
-    Ok(received)
-}
-
-/// Writes this rank's `len` bytes of lines after those of the lower ranks.
-fn write_part(ep: &mut Endpoint, path: &Path, lines: &[&[u8]], len: u64) -> Result<()> {
-    // Every rank has read its input by now, and none writes until the allgather is over.
+/// Writes this rank's lines after those of the lower ranks.
+fn write_part(ep: &mut Endpoint, path: &Path, lines: &[&[u8]]) -> Result<()> {
+    // Every rank has read its input by now, and none writes until the scan has reached it.
     if ep.rank() == Rank(0) {
         File::create(path)?;
     }
-    let start = ep.allgather(&ep.world(), &[len])?[..ep.rank().index()].iter().sum();
+    let (len, mut start) = ([lines.iter().map(|line| line.len() as u64 + 1).sum()], [0]);
+    ep.exclusive_scan(&ep.world(), &len, &mut start, op::sum)?;
     let mut file = BufWriter::new(File::options().write(true).open(path)?);
-    file.seek(SeekFrom::Start(start))?;
+    file.seek(SeekFrom::Start(start[0]))?;
     for line in lines {
         file.write_all(line)?;
         file.write_all(b"\n")?;

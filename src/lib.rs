@@ -55,7 +55,9 @@ mod transport;
 
 pub use buffer::{Gather, RecvBuffer, Scatter, SendBuffer, Strided};
 pub use bytemuck::Pod;
-pub use endpoint::{Endpoint, Loan, Poster, Request, Scope, Ticket, View, WorkQueue};
+pub use endpoint::{Endpoint, Loan, Persistent, Poster, Request, Scope, Ticket, View, WorkQueue};
+#[cfg(feature = "ndarray")]
+pub use endpoint::{Grid, Halo, Stencil};
 pub use envelope::{Rank, Status, Tag, Tags};
 pub use error::{Error, FailedSend, Failure, Result};
 pub use group::{Claim, Group, Peer, Source};

@@ -11,7 +11,7 @@ use super::copy::copy_raw;
 use super::sealed::{Readable, Writable};
 use crate::{Error, Result};
 
-const MAX_DIMENSIONS: usize = 4;
+pub(super) const MAX_DIMENSIONS: usize = 4;
 
 #[derive(Debug)]
 pub(crate) enum Layout {
@@ -101,7 +101,8 @@ impl Layout {
                 let (count, stride) = dimensions[0];
                 while done < len {
                     let (nth, skip) = ((at + done) / block, (at + done) % block);
-                    let first = base.wrapping_add(offset_of_block(nth, dimensions) + skip);
+                    let first =
+                        base.wrapping_add(offset_of_block(nth, dimensions).wrapping_add(skip));
                     let (blocks, run) = match (len - done) / block {
                         whole @ 1.. if skip == 0 => (whole.min(count - nth % count), block),
                         _ => (1, (block - skip).min(len - done)),
@@ -173,13 +174,14 @@ fn visit_row(
     run: usize,
     visit: &impl Fn(*mut u8, usize, usize),
 ) {
-    (0..blocks).for_each(|nth| visit(first.wrapping_add(nth * stride), done + nth * run, run));
+    (0..blocks)
+        .for_each(|nth| visit(first.wrapping_add(nth.wrapping_mul(stride)), done + nth * run, run));
 }
 
 fn offset_of_block(mut nth: usize, dimensions: &[(usize, usize)]) -> usize {
-    let mut offset = 0;
+    let mut offset = 0usize;
     for &(count, stride) in dimensions {
-        offset += nth % count * stride;
+        offset = offset.wrapping_add((nth % count).wrapping_mul(stride));
         nth /= count;
     }
     offset
@@ -204,6 +206,15 @@ pub struct Strided<Slice> {
     layout: Layout,
     item: usize,
     borrow: PhantomData<Slice>,
+}
+
+impl<Slice> Strided<Slice> {
+    /// # Safety
+    /// All that `layout` describes is borrowed as a `Slice` would be.
+    #[cfg(feature = "ndarray")]
+    pub(super) unsafe fn from_layout(layout: Layout, item: usize) -> Self {
+        Self { layout, item, borrow: PhantomData }
+    }
 }
 
 impl<'a, T: Pod> Strided<&'a [T]> {

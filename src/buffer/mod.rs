@@ -1,5 +1,7 @@
 //! What can be sent from and received into: slices of plain data, and layouts over them.
 
+#[cfg(feature = "ndarray")]
+mod array;
 mod copy;
 mod layout;
 mod region;

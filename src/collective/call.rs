@@ -27,6 +27,8 @@ pub(crate) enum Kind {
     Allgatherv,
     Alltoallv,
     SparseExchange,
+    #[cfg_attr(not(feature = "ndarray"), expect(dead_code))]
+    Halo,
     Shrink,
 }
 
@@ -129,6 +131,7 @@ impl<'a> Call<'a> {
             Allgather | Allgatherv => plan.allgather(input, output, blocks(&got)),
             Alltoall | Alltoallv => plan.alltoall((input, blocks(&sent)), (output, blocks(&got))),
             SparseExchange => plan.sparse_exchange(),
+            Halo => plan.push(Step::Faces),
             Shrink => plan.shrink(output),
         }
         schedule.steps.pop_if(|step| matches!(step, Step::Wait));
@@ -174,7 +177,7 @@ impl<'a> Call<'a> {
         };
         // Other ranks than the root may leave out what only the root needs.
         let (block, wanted) = match self.kind {
-            Barrier | SparseExchange => (0, [0, 0]),
+            Barrier | SparseExchange | Halo => (0, [0, 0]),
             Broadcast | AllreduceInPlace | Shrink => (output, [0, output]),
             Allreduce | Scan | ExclusiveScan => (input, [input, input]),
             Reduce => (input, [input, at_root(input)]),

@@ -22,7 +22,7 @@ pub(crate) use call::{Call, Kind};
 pub(crate) use group::{duplicate, shrink, split};
 pub(crate) use sparse::offers;
 
-use crate::engine::schedule::{Combine, Offers, Run};
+use crate::engine::schedule::{Combine, Face, Offers, Run};
 use crate::engine::{Engine, Handle, OpId};
 use crate::envelope::Context;
 use crate::{Error, Group, Result};
@@ -36,6 +36,9 @@ pub(crate) enum Extra<'a> {
     OwnedOperation(Box<dyn Combine + Send + 'a>),
     /// The messages of a sparse exchange, and whether all had a receiver.
     Offers(Offers<'a>, Result<()>),
+    /// The messages of a halo exchange, the outgoing ones first, and whether the array fits.
+    #[cfg_attr(not(feature = "ndarray"), expect(dead_code))]
+    Faces(&'a [Face], Result<()>),
 }
 
 /// Makes `call`, and returns once this rank's part in it is over.
@@ -124,6 +127,11 @@ unsafe fn load(
             let it =
                 unsafe { transmute::<Box<dyn Combine + Send + '_>, Box<dyn Combine + Send>>(it) };
             Some(NonNull::from(&**run.kept.insert(it) as &dyn Combine))
+        }
+        Extra::Faces(faces, fits) => {
+            checked = checked.and(fits);
+            faces.clone_into(&mut run.faces);
+            None
         }
         Extra::Offers(offers, addressed) => {
             checked = checked.and(addressed);

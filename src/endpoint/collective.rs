@@ -194,15 +194,15 @@ impl Endpoint {
     /// # let mut ep = nearwire::Endpoint::from_env()?;
     /// let leavers = vec![[0.5f64, 1.0], [0.25, 3.0]];
     /// let next = Rank((ep.rank().0 + 1) % ep.size());
-    /// for (_sender, particles) in ep.sparse_exchange(&ep.world(), [(next, &leavers[..])])? {
+    /// for (_sender, particles) in ep.sparse_exchange(&ep.world(), [(next, &leavers)])? {
     ///     assert_eq!(particles, leavers);
     /// }
     /// # Ok::<(), nearwire::Error>(())
     /// ```
-    pub fn sparse_exchange<'a, T: Pod + Send>(
+    pub fn sparse_exchange<'a, T: Pod + Send, M: AsRef<[T]> + ?Sized + 'a>(
         &mut self,
         group: &Group,
-        messages: impl IntoIterator<Item = (Rank, &'a [T])>,
+        messages: impl IntoIterator<Item = (Rank, &'a M)>,
     ) -> Result<Vec<(Rank, Vec<T>)>> {
         let mut received = Vec::new();
         let offers = offers(group, messages, &mut received);
@@ -218,17 +218,17 @@ impl<'buffers> Scope<'_, 'buffers> {
     }
 
     /// Starts an [`Endpoint::sparse_exchange`], whose messages replace what is in `received`.
-    pub fn sparse_exchange<T: Pod + Send>(
+    pub fn sparse_exchange<T: Pod + Send, M: AsRef<[T]> + ?Sized + 'buffers>(
         &mut self,
         group: &Group,
-        messages: impl IntoIterator<Item = (Rank, &'buffers [T])>,
+        messages: impl IntoIterator<Item = (Rank, &'buffers M)>,
         received: &'buffers mut Vec<(Rank, Vec<T>)>,
     ) -> Result<Ticket> {
         let offers = offers(group, messages, received);
         self.start_collective(group, &Call::empty(Kind::SparseExchange, size_of::<T>()), offers)
     }
 
-    fn start_collective(
+    pub(super) fn start_collective(
         &mut self,
         group: &Group,
         call: &Call<'_>,
@@ -240,12 +240,13 @@ impl<'buffers> Scope<'_, 'buffers> {
     }
 }
 
-fn offers<'a, 'm: 'a, T: Pod + Send>(
+fn offers<'a, 'm: 'a, T: Pod + Send, M: AsRef<[T]> + ?Sized + 'm>(
     group: &Group,
-    messages: impl IntoIterator<Item = (Rank, &'m [T])>,
+    messages: impl IntoIterator<Item = (Rank, &'m M)>,
     received: &'a mut Vec<(Rank, Vec<T>)>,
 ) -> Extra<'a> {
     // SAFETY: the messages are borrowed for as long as the result, which the call uses up.
-    let regions = messages.into_iter().map(|(to, items)| (to, unsafe { Region::of(items) }));
+    let regions =
+        messages.into_iter().map(|(to, items)| (to, unsafe { Region::of(items.as_ref()) }));
     collective::offers(group, regions, Landing::vector::<T>(), received)
 }

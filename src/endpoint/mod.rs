@@ -4,8 +4,13 @@ mod blocking;
 mod callback;
 mod collective;
 mod descriptor;
+#[cfg(feature = "ndarray")]
+mod grid;
 mod group;
+#[cfg(feature = "ndarray")]
+mod halo;
 mod loan;
+mod persistent;
 mod probe;
 mod request;
 mod scope;
@@ -14,7 +19,12 @@ mod work_queue;
 use std::fmt;
 
 pub use callback::Poster;
+#[cfg(feature = "ndarray")]
+pub use grid::Grid;
+#[cfg(feature = "ndarray")]
+pub use halo::{Halo, Stencil};
 pub use loan::{Loan, View};
+pub use persistent::Persistent;
 pub use request::{Request, Ticket};
 pub use scope::Scope;
 pub use work_queue::WorkQueue;
@@ -33,6 +43,7 @@ use crate::{Failure, Group, Rank, Result, Settings, Snapshot, TransportKind};
 /// | send and receive, blocking | [`send`](Self::send), [`ssend`](Self::ssend), [`recv`](Self::recv), [`recv_vec`](Self::recv_vec), [`send_recv`](Self::send_recv) |
 /// | overlap, with borrowed buffers | [`scope`](Self::scope) |
 /// | overlap, with owned buffers | [`start_send`](Self::start_send), [`start_recv`](Self::start_recv), [`wait`](Self::wait), [`flush`](Self::flush), [`cancel`](Self::cancel) |
+/// | repeat an exchange | [`persistent_send`](Self::persistent_send), [`persistent_recv`](Self::persistent_recv); with the feature `ndarray`, `exchange_halo` and `apply_stencil` |
 /// | look before receiving | [`probe`](Self::probe), [`peek`](Self::peek), [`claim`](Self::claim) |
 /// | react to messages | [`on_complete`](Self::on_complete), [`subscribe`](Self::subscribe) |
 /// | avoid copies | [`loan`](Self::loan), [`send_loan`](Self::send_loan), [`recv_view`](Self::recv_view) |

@@ -1,6 +1,6 @@
 //! Collectives when members die, and going on without them.
 
-use nearwire::op;
+use nearwire::{Grid, Halo, Stencil, op};
 
 use crate::prelude::*;
 use crate::victim::{assert_lost, die};
@@ -66,5 +66,23 @@ fn survivors_that_have_made_different_calls_shrink_to_one_group(job: Job) {
         };
         assert_eq!(members, [1, 2, 4]);
         Ok(())
+    });
+}
+
+#[apply(on_each_transport)]
+fn a_death_among_halo_exchanges_reaches_every_rank_and_they_go_on(job: Job) {
+    job.run(4, &[0], |mut ep| {
+        let world = ep.world();
+        let mut halo = Halo::new(&Grid::new(&world, [40])?, Stencil::Star(1))?;
+        let mut cells = ndarray::Array1::<f32>::zeros(halo.shape());
+        (0..3).try_for_each(|_| ep.exchange_halo(&mut halo, &mut cells))?;
+        if ep.rank() == Rank(0) {
+            die();
+        }
+        // Rank 1 meets the death. The others only find that their neighbour has stopped.
+        assert_lost((0..).try_for_each(|_: u64| ep.exchange_halo(&mut halo, &mut cells)), Rank(0));
+        let rest = ep.shrink(&world)?;
+        assert_eq!(rest.members(), [1, 2, 3].map(Rank));
+        ep.barrier(&rest)
     });
 }

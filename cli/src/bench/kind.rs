@@ -79,7 +79,7 @@ pub const TRANSFERS: &[Kind] = &[
         "a message, with N unexpected and received in reverse order"),
 ];
 
-/// The rows of benches/peers/patterns.c for which the API has calls.
+/// The rows of benches/peers/patterns.c.
 #[rustfmt::skip]
 pub const PATTERNS: &[Kind] = &[
     Kind::new("posted_ping", p::posted_ping, &[8], 0..=GIB,
@@ -96,6 +96,8 @@ pub const PATTERNS: &[Kind] = &[
         "N bytes each way at once"),
     Kind::new("halo", p::halo, &[512, 32768], 8..=128 * MIB,
         "six faces of up to N bytes each way at once"),
+    Kind::new("persistent", p::persistent, &[512], 8..=128 * MIB,
+        "a halo of up to N bytes a face, through persistent requests"),
     Kind::new("column", p::column, &[8000], 8..=8 * MIB,
         "an exchange of N bytes that lie 8 at a time, 1 KiB apart"),
     Kind::new("face", p::face, &[262_144], 512..=128 * MIB,

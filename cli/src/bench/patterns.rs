@@ -91,6 +91,32 @@ fn faces(pair: &mut Pair, len: usize, repeats: u64, count: usize) -> Result<f64>
     Ok(each(start, repeats))
 }
 
+pub fn persistent(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
+    let (ep, peer, mut requests) = (&mut *pair.ep, pair.peer, Vec::new());
+    let buffer = |face: u64| vec![u8::MAX; (len >> (face / 2)) & !7];
+    for face in 0..6 {
+        requests.push(ep.persistent_recv(peer, Tag(face ^ 1), buffer(face))?);
+    }
+    for face in 0..6 {
+        requests.push(ep.persistent_send(peer, Tag(face), buffer(face))?);
+    }
+    let start = pair.start()?;
+    for turn in 1..repeats + 1 {
+        let (receives, sends) = requests.split_at_mut(6);
+        pair.ep.start_all(receives)?;
+        for (face, send) in (0..).zip(sends) {
+            stamp(send.buffer_mut().unwrap_or_default(), turn + face);
+            pair.ep.start(send)?;
+        }
+        pair.ep.finish_all(&mut requests)?;
+        for (face, receive) in (0..6).zip(&requests) {
+            let is_right = receive.buffer().is_some_and(|it| is_stamped(it, turn + (face ^ 1)));
+            ensure!(is_right, "wrong payload in a persistent exchange");
+        }
+    }
+    Ok(each(start, repeats))
+}
+
 pub fn column(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
     strided(pair, len, repeats, 8, 1024 + 8)
 }

@@ -27,7 +27,8 @@ fn the_table_of_patterns_has_every_row_and_the_help_describes_each() {
     assert_eq!(
         rows,
         "posted_ping_8 any_ping_8 sync_ping_8 probe_ping_200 reply_1000 exchange_8 exchange_1000 \
-         exchange_20000 exchange_400000 halo_512 halo_32768 column_8000 face_262144 oneway_8 \
+         exchange_20000 exchange_400000 halo_512 halo_32768 persistent_512 column_8000 \
+         face_262144 oneway_8 \
          oneway_600 mixed_16384 wildcard_1000 idle_test_1 idle_probe_0 self_64 barrier_0 \
          allreduce_8 allreduce_8000 allreduce_2000000 bcast_100000 allgather_4000 alltoall_250000"
     );
@@ -45,7 +46,8 @@ fn patterns_are_scaled_to_whole_words_and_run_on_shared_handles_over_the_fabric(
     assert_eq!(
         rows_of(&table),
         "posted_ping_8 any_ping_8 sync_ping_8 probe_ping_144 reply_704 exchange_8 exchange_704 \
-         exchange_14000 exchange_280000 halo_360 halo_22944 column_5600 face_183504 oneway_8 \
+         exchange_14000 exchange_280000 halo_360 halo_22944 persistent_360 column_5600 \
+         face_183504 oneway_8 \
          oneway_424 mixed_11472 wildcard_704 idle_test_1 idle_probe_0 self_48 barrier_0 \
          allreduce_8 allreduce_5600 allreduce_1400000 bcast_70000 allgather_2800 alltoall_175000"
     );

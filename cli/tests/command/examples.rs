@@ -1,4 +1,4 @@
-//! `heat` against a serial solver, and `sort` against the system's.
+//! `heat` against a serial solver, `sort` against the system's, and the examples that check themselves.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -80,6 +80,24 @@ fn heat_draws_the_whole_plate() {
         let brightness = pixel.iter().map(|&channel| f64::from(channel)).sum::<f64>() / 765.0;
         assert!((20.0 + 80.0 * brightness - cell).abs() < 0.2, "{pixel:?} for {cell}");
     }
+}
+
+#[test]
+fn cg_finds_the_known_solution_in_the_same_number_of_iterations_on_any_ranks() {
+    for layout in ["-n 1", "-n 3", "-n 8", "-n 4 --nodes 2"] {
+        let stdout = output(job(layout, "cg").arg("--size=11"));
+        assert!(stdout.contains(": 26 iterations") && stdout.contains("largest error"), "{stdout}");
+    }
+    fails(job("-n 5", "cg").arg("--size=4"), 1, "cells are too few");
+}
+
+#[test]
+fn bfs_reaches_the_same_vertices_on_any_ranks() {
+    let reached = ["-n 1", "-n 3", "-n 5 --nodes 2"].map(|layout| {
+        let stdout = output(job(layout, "bfs").args(["--scale=9", "--searches=3"]));
+        stdout.lines().last().unwrap().split(' ').find_map(|word| word.parse::<u32>().ok())
+    });
+    assert!(reached[0] > Some(3 * 256) && reached == [reached[0]; 3], "{reached:?}");
 }
 
 fn assert_sorts(input: &Path, layouts: &[&str]) {

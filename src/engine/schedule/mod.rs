@@ -12,7 +12,7 @@ mod tag;
 use std::sync::Arc;
 
 pub(crate) use reducer::{Combine, Itemwise};
-pub(crate) use run::{Offers, Port, Run};
+pub(crate) use run::{Face, Offers, Port, Run};
 use slab::Slab;
 pub(crate) use step::{OnLoss, Reduction, Schedule, Space, Span, Step};
 #[cfg(test)]

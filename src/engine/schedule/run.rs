@@ -47,6 +47,14 @@ pub(crate) struct Offers<'a> {
     pub deliver: Box<dyn FnMut(Rank, Held) + Send + 'a>,
 }
 
+/// A message of a halo exchange, which need not be contiguous.
+#[derive(Clone, Copy)]
+pub(crate) struct Face {
+    pub peer: Rank,
+    pub region: Region,
+    pub is_outgoing: bool,
+}
+
 #[derive(Clone, Copy)]
 struct Pending {
     id: OpId,
@@ -70,6 +78,7 @@ pub(crate) struct Run {
     /// The operation, if the run owns it.
     pub kept: Option<Box<dyn Combine + Send>>,
     pub offers: Option<Offers<'static>>,
+    pub faces: Vec<Face>,
     /// The receive for the next offer.
     listener: OpId,
     next: usize,
@@ -98,6 +107,7 @@ impl Default for Run {
             reducer: PinnedReducer::default(),
             kept: None,
             offers: None,
+            faces: Vec::new(),
             listener: OpId::NONE,
             next: 0,
             pending: Vec::new(),
@@ -145,12 +155,13 @@ impl Run {
                 }
                 Some(&Step::Recv(from, span)) => {
                     let buffer = if self.has_failed() { Region::EMPTY } else { self.write(span) };
-                    self.recv(port, from, &buffer);
+                    self.recv(port, from, &buffer, self.ends_round());
                 }
                 Some(&Step::Reduce(from, reduction)) => {
                     let buffer = self.prepare(reduction, port.may_reduce_in_ring(from));
-                    self.recv(port, from, &buffer);
+                    self.recv(port, from, &buffer, self.ends_round());
                 }
+                Some(Step::Faces) => self.exchange_faces(port),
                 Some(Step::Offer) => self.offer(port),
                 Some(Step::Wait) | None => {
                     let is_last = step.is_none();
@@ -220,6 +231,11 @@ impl Run {
     }
 
     #[inline(always)]
+    fn ends_round(&self) -> bool {
+        matches!(self.schedule.steps.get(self.next + 1), None | Some(Step::Wait))
+    }
+
+    #[inline(always)]
     fn has_failed(&self) -> bool {
         self.error.is_some()
     }
@@ -247,9 +263,8 @@ impl Run {
     }
 
     #[inline(always)]
-    fn recv(&mut self, port: &mut impl Port, from: Rank, buffer: &Region) {
+    fn recv(&mut self, port: &mut impl Port, from: Rank, buffer: &Region, is_last: bool) {
         let tags = tag::with_prefix(self.tag);
-        let is_last = matches!(self.schedule.steps.get(self.next + 1), None | Some(Step::Wait));
         let pattern = Pattern { context: self.context, tags, source: Some(from) };
         match port.recv(pattern, buffer, is_last) {
             Ok(status) => self.check(port, status, buffer.len()),
@@ -395,6 +410,18 @@ impl Run {
         let (from, to) = (self.read(Span { len: into.len, ..from }), self.write(into));
         // SAFETY: both are within their spaces, and no message of the round uses `into`.
         unsafe { std::ptr::copy(from.start(), to.start(), into.len) }
+    }
+
+    #[inline(never)]
+    fn exchange_faces(&mut self, port: &mut impl Port) {
+        for nth in 0..self.faces.len() {
+            let Face { peer, region, is_outgoing } = self.faces[nth];
+            if is_outgoing {
+                self.send(port, peer, (self.tag, &region), Mode::Standard);
+            } else {
+                self.recv(port, peer, &region, nth + 1 == self.faces.len());
+            }
+        }
     }
 
     #[cold]

@@ -67,6 +67,8 @@ pub(crate) enum Step {
     },
     /// Sends the messages of a sparse exchange, and from now on takes those of any other rank.
     Offer,
+    /// Sends and receives the faces of a halo.
+    Faces,
     /// Ends a round. So does the end of the schedule.
     Wait,
 }
