@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use ndarray::{Array3, ArrayView3, ArrayViewMut3, Zip};
+use ndarray::{Array3, ArrayView3, ArrayViewMut3, Zip, aview1};
 use nearwire::{Endpoint, Grid, Halo, Rank, Stencil, op};
 
 /// Solve -Δu = f on the unit cube, with u = 0 on its faces
@@ -111,8 +111,8 @@ fn solve(
 
 /// This rank's part of a dot product.
 fn dot(a: &Array3<f64>, b: &Array3<f64>) -> f64 {
-    let flat = |array| ndarray::aview1(Array3::as_slice(array).expect("the arrays are contiguous"));
-    flat(a).dot(&flat(b))
+    let [a, b] = [a, b].map(|it| aview1(it.as_slice().expect("the arrays are contiguous")));
+    a.dot(&b)
 }
 
 /// `q = A p`, by the seven-point stencil. `p` has one more cell on every side.

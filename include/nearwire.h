@@ -37,6 +37,43 @@
 // The longest value that nearwire puts in an `nw_store`.
 #define NW_MAX_VALUE 16384
 
+// The types of the items of a reduction.
+#define NW_INT8 1
+
+#define NW_INT16 2
+
+#define NW_INT32 3
+
+#define NW_INT64 4
+
+#define NW_UINT8 5
+
+#define NW_UINT16 6
+
+#define NW_UINT32 7
+
+#define NW_UINT64 8
+
+#define NW_FLOAT 9
+
+#define NW_DOUBLE 10
+
+// The operations of a reduction. Integers wrap around, and a NaN wins a minimum or a maximum. The
+// last three are bitwise, and only for integers.
+#define NW_SUM 101
+
+#define NW_PRODUCT 102
+
+#define NW_MIN 103
+
+#define NW_MAX 104
+
+#define NW_AND 105
+
+#define NW_OR 106
+
+#define NW_XOR 107
+
 // How a call or an operation ended. Errors are negative, and `nw_error_message` explains them.
 typedef enum {
     // Success.
@@ -76,6 +113,9 @@ typedef enum {
     // Sends whose ends have not been reported did not reach their receivers.
     NW_ERR_UNDELIVERED = -15,
 } nw_result;
+
+// The parcels that a sparse exchange has received.
+typedef struct nw_inbox nw_inbox;
 
 // A handle to one rank's connection to its job. Zero is the null handle.
 typedef struct {
@@ -220,6 +260,52 @@ typedef struct {
     // A subscription's message, to be released. Otherwise null.
     nw_memory view;
 } nw_completion;
+
+// A handle to some of the job's ranks, numbered from zero, among which collectives run. Every handle
+// to its endpoint may use it. All zeros is the null handle.
+typedef struct {
+    uint64_t endpoint;
+    uint64_t id;
+} nw_group;
+
+// The last argument of a collective. If it is null, the call blocks. Otherwise the collective is only
+// started, and its end is reported as that of `nw_start_send` is. It cannot be cancelled.
+//
+// Every member of a group starts the same collectives in the same order. Ranks are the group's. An input
+// and an output must not overlap, and blocks lie end to end in rank order. Members that disagree get
+// `NW_ERR_INVALID`. If one has failed or closed, those whose result depends on it get its error.
+typedef struct {
+    // If not null, `nw_poll` reports the end under this pointer.
+    void *user;
+    // If not null, it gets the request to wait for.
+    nw_request *request;
+} nw_start;
+
+// How to combine items: `{.type = NW_DOUBLE, .op = NW_SUM}`, or a function of your own.
+typedef struct {
+    // `NW_INT32` or another type.
+    uint32_t type;
+    // `NW_SUM` or another operation.
+    uint32_t op;
+    // If not null, it takes their place. It sets `into[n]` to `left[n]` combined with `right[n]`, for
+    // `count` items. `into` may be either operand, and the lower ranks' is the left. It should be
+    // associative, may run on any thread that polls, and must not call nearwire.
+    void (*combine)(void *argument, const void *left, const void *right, void *into, size_t count);
+    // The size in bytes of an item of `combine`, which may need an alignment of up to 16.
+    size_t item;
+    // Passed to `combine`.
+    void *argument;
+} nw_reduction;
+
+// A message of a sparse exchange.
+typedef struct {
+    // The member that it is for, or that it has come from.
+    uint32_t rank;
+    // Its bytes.
+    const void *data;
+    // How many there are.
+    size_t len;
+} nw_parcel;
 
 // A runtime's functions. Any may be null, and only `progress` may use the endpoint.
 typedef struct {
@@ -473,6 +559,189 @@ nw_result nw_peek(nw_endpoint endpoint,
                   void *buffer,
                   size_t capacity,
                   nw_status *status);
+
+// Gives the group of all ranks. Like every group, it lasts until `nw_free_group` or the last close.
+nw_result nw_world(nw_endpoint endpoint, nw_group *group);
+
+// Gives the group of the ranks that share memory with this one, in the job's order.
+nw_result nw_node(nw_endpoint endpoint, nw_group *group);
+
+// Gives a group of the same ranks, whose collectives are apart from those of `of`. It is a collective.
+nw_result nw_duplicate(nw_endpoint endpoint,
+                       nw_group of,
+                       nw_group *group);
+
+// Gives the members of `of` with the same `colour`, in the order of their keys. It is a collective.
+nw_result nw_split(nw_endpoint endpoint,
+                   nw_group of,
+                   uint64_t colour,
+                   uint64_t key,
+                   nw_group *group);
+
+// Gives the members of `of` that have neither failed nor closed. Every survivor must call it, and all
+// get the same group. A rank that dies meanwhile may still be in that.
+nw_result nw_shrink(nw_endpoint endpoint,
+                    nw_group of,
+                    nw_group *group);
+
+// Gives this process's rank in `group`, and the group's size. Either pointer may be null.
+nw_result nw_group_place(nw_endpoint endpoint, nw_group group, uint32_t *rank, uint32_t *size);
+
+// Gives the job's ranks of up to `capacity` members, in the group's order. Sends and receives use those.
+nw_result nw_group_members(nw_endpoint endpoint,
+                           nw_group group,
+                           uint32_t *ranks,
+                           size_t capacity);
+
+// Makes the handle stale. No call may be using it, but collectives that were started go on.
+nw_result nw_free_group(nw_endpoint endpoint, nw_group group);
+
+// Ends once every member has begun it.
+nw_result nw_barrier(nw_endpoint endpoint, nw_group group, const nw_start *start);
+
+// Copies `len` bytes from `root` to every other member.
+nw_result nw_broadcast(nw_endpoint endpoint,
+                       nw_group group,
+                       uint32_t root,
+                       void *data,
+                       size_t len,
+                       const nw_start *start);
+
+// Combines the members' `count` items, item by item, into the `output` of `root`. The others' may be null.
+nw_result nw_reduce(nw_endpoint endpoint,
+                    nw_group group,
+                    uint32_t root,
+                    const void *input,
+                    void *output,
+                    size_t count,
+                    const nw_reduction *reduction,
+                    const nw_start *start);
+
+// As `nw_reduce`, and every member gets the same bits. Here `input` may be `output`.
+nw_result nw_allreduce(nw_endpoint endpoint,
+                       nw_group group,
+                       const void *input,
+                       void *output,
+                       size_t count,
+                       const nw_reduction *reduction,
+                       const nw_start *start);
+
+// Combines inputs of `count` items for each member, and gives each member its own `count`.
+nw_result nw_reduce_scatter(nw_endpoint endpoint,
+                            nw_group group,
+                            const void *input,
+                            void *output,
+                            size_t count,
+                            const nw_reduction *reduction,
+                            const nw_start *start);
+
+// Combines the inputs of the members up to this one.
+nw_result nw_scan(nw_endpoint endpoint,
+                  nw_group group,
+                  const void *input,
+                  void *output,
+                  size_t count,
+                  const nw_reduction *reduction,
+                  const nw_start *start);
+
+// Combines the inputs of the members before this one. The first one's `output` is left as it is.
+nw_result nw_exclusive_scan(nw_endpoint endpoint,
+                            nw_group group,
+                            const void *input,
+                            void *output,
+                            size_t count,
+                            const nw_reduction *reduction,
+                            const nw_start *start);
+
+// Puts `len` bytes from each member in the `output` of `root`. The others' may be null.
+nw_result nw_gather(nw_endpoint endpoint,
+                    nw_group group,
+                    uint32_t root,
+                    const void *input,
+                    void *output,
+                    size_t len,
+                    const nw_start *start);
+
+// Gives each member its `len` bytes of the `input` of `root`. The others' may be null.
+nw_result nw_scatter(nw_endpoint endpoint,
+                     nw_group group,
+                     uint32_t root,
+                     const void *input,
+                     void *output,
+                     size_t len,
+                     const nw_start *start);
+
+// Puts `len` bytes from each member in every member's `output`.
+nw_result nw_allgather_into(nw_endpoint endpoint,
+                            nw_group group,
+                            const void *input,
+                            void *output,
+                            size_t len,
+                            const nw_start *start);
+
+// Sends each member its `len` bytes of `input`, and puts those from each in `output`.
+nw_result nw_alltoall(nw_endpoint endpoint,
+                      nw_group group,
+                      const void *input,
+                      void *output,
+                      size_t len,
+                      const nw_start *start);
+
+// As `nw_gather`, with `lens[n]` bytes from member `n`. Only `root` needs `lens`.
+nw_result nw_gatherv(nw_endpoint endpoint,
+                     nw_group group,
+                     uint32_t root,
+                     const void *input,
+                     size_t len,
+                     void *output,
+                     const size_t *lens,
+                     const nw_start *start);
+
+// As `nw_scatter`, with `lens[n]` bytes for member `n`. Only `root` needs `lens`.
+nw_result nw_scatterv(nw_endpoint endpoint,
+                      nw_group group,
+                      uint32_t root,
+                      const void *input,
+                      const size_t *lens,
+                      void *output,
+                      size_t len,
+                      const nw_start *start);
+
+// As `nw_allgather_into`, with `lens[n]` bytes from member `n`.
+nw_result nw_allgatherv(nw_endpoint endpoint,
+                        nw_group group,
+                        const void *input,
+                        size_t len,
+                        void *output,
+                        const size_t *lens,
+                        const nw_start *start);
+
+// As `nw_alltoall`, with `send_lens[n]` bytes for member `n`, and `recv_lens[n]` from it.
+nw_result nw_alltoallv(nw_endpoint endpoint,
+                       nw_group group,
+                       const void *input,
+                       const size_t *send_lens,
+                       void *output,
+                       const size_t *recv_lens,
+                       const nw_start *start);
+
+// A collective that sends `count` parcels, and receives those that any member has for this one.
+//
+// It gives an `inbox` whenever it could begin, and otherwise null. Once it has ended, well or not,
+// read that with `nw_inbox_parcel`, and free it with `nw_free_inbox`.
+nw_result nw_sparse_exchange(nw_endpoint endpoint,
+                             nw_group group,
+                             const nw_parcel *parcels,
+                             size_t count,
+                             nw_inbox **inbox,
+                             const nw_start *start);
+
+// Gives parcel number `nth`, or returns false if there are no more. They are in the order of their
+// senders, and then as each gave them. The bytes last as long as the inbox.
+bool nw_inbox_parcel(const nw_inbox *inbox, size_t nth, nw_parcel *parcel);
+
+// Frees an inbox whose exchange has ended. It does nothing with null.
+void nw_free_inbox(nw_inbox *inbox);
 
 // Gives this handle its hooks, once, before any `nw_allow_threads`. They are copied.
 nw_result nw_set_hooks(nw_endpoint endpoint, const nw_hooks *hooks);

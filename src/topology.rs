@@ -11,6 +11,7 @@ use crate::Rank;
 /// It travels in one start-up value, as the runs of consecutive ranks on one node and the period
 /// after which those repeat. That describes block, cyclic and block-cyclic placements. In any other,
 /// a node with several runs counts as several nodes, which costs only time.
+#[derive(Default)]
 pub(crate) struct NodeMap {
     /// For the ranks of the first period.
     nodes: Vec<u32>,

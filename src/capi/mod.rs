@@ -29,6 +29,14 @@ mod queue;
 
 mod probe;
 
+mod group;
+
+mod reduction;
+
+mod collective;
+
+mod sparse;
+
 mod runtime;
 
 mod inspect;

@@ -105,6 +105,11 @@ impl nw_request {
         self.endpoint == 0
     }
 
+    /// A request of the same endpoint for another operation.
+    pub(super) fn naming(self, id: OpId) -> Self {
+        Self { id: id.0, ..self }
+    }
+
     pub(super) fn id(&self) -> OpId {
         OpId(self.id)
     }
@@ -151,7 +156,7 @@ impl<'a> Report<'a> {
     /// The request is written before the engine is released, and so before any thread can hear
     /// of the operation's end.
     #[inline(always)]
-    fn attach(self, engine: &mut Engine, request: nw_request) -> nw_result {
+    pub fn attach(self, engine: &mut Engine, request: nw_request) -> nw_result {
         if let Some(out) = self.request {
             *out = request;
         }

@@ -54,21 +54,23 @@ pub(crate) fn run(
     handle.run_schedule(|engine| unsafe { begin(engine, group, call, extra) })
 }
 
-/// Starts `call`, and returns its operation.
+/// Starts `call`, and gives its operation to `report` before any other thread can finish it.
 ///
 /// # Safety
 /// `extra` holds no [`Extra::Operation`], and what it borrows lasts as long as the operation.
-pub(crate) unsafe fn start(
+pub(crate) unsafe fn start<R>(
     handle: &mut Handle,
     group: &Group,
     call: &Call<'_>,
     extra: Extra<'_>,
-) -> Result<OpId> {
+    report: impl FnOnce(&mut Engine, OpId) -> R,
+) -> Result<R> {
     check(handle, group, call)?;
     handle.with(|engine| {
         // SAFETY: the caller's promise.
         let run = unsafe { begin(engine, group, call, extra) };
-        engine.start_schedule(run, group)
+        let id = engine.start_schedule(run, group);
+        report(engine, id)
     })
 }
 

@@ -234,8 +234,9 @@ impl<'buffers> Scope<'_, 'buffers> {
         call: &Call<'_>,
         extra: Extra<'buffers>,
     ) -> Result<Ticket> {
+        let handle = &mut self.endpoint.handle;
         // SAFETY: `extra` is of an owned kind, and its borrows outlive the scope, which ends the call.
-        let id = unsafe { collective::start(&mut self.endpoint.handle, group, call, extra) }?;
+        let id = unsafe { collective::start(handle, group, call, extra, |_, id| id) }?;
         Ok(self.enlist(id, Status::default()))
     }
 }

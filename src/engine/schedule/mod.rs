@@ -4,6 +4,8 @@
 //! finishes an operation that it waits for, and is itself an operation to whoever waits for it.
 
 mod inquiry;
+#[cfg(feature = "capi")]
+mod named;
 mod reducer;
 mod run;
 mod step;
@@ -11,6 +13,8 @@ mod tag;
 
 use std::sync::Arc;
 
+#[cfg(feature = "capi")]
+pub(crate) use reducer::Operands;
 pub(crate) use reducer::{Combine, Itemwise};
 pub(crate) use run::{Face, Offers, Port, Run};
 use slab::Slab;
@@ -30,6 +34,7 @@ const KEPT_BYTES: usize = 64 << 10;
 /// The most runs that are kept for later calls.
 const SPARES: usize = 16;
 
+#[derive(Default)]
 pub(crate) struct Schedules {
     /// Those that are waiting. A run is absent while it takes steps.
     table: Slab<Entry>,
@@ -44,6 +49,8 @@ pub(crate) struct Schedules {
     /// The groups that exist from the start. Each must count its calls in one place.
     world: Option<Group>,
     node: Option<Group>,
+    #[cfg(feature = "capi")]
+    pub named: named::NamedGroups,
 }
 
 struct Entry {
@@ -56,8 +63,7 @@ struct Entry {
 
 impl Schedules {
     pub(super) fn new(nodes: NodeMap) -> Self {
-        let (table, spares, groups) = Default::default();
-        Self { table, depth: 0, spares, used: false, nodes, groups, world: None, node: None }
+        Self { nodes, ..Self::default() }
     }
 
     /// A run for the next call. Its schedule is that of an earlier one, which may serve again.
