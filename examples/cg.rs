@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use ndarray::{Array3, ArrayView3, ArrayViewMut3, Zip, aview1};
+use ndarray::{Array3, ArrayView3, ArrayViewMut3, Axis, aview1};
 use nearwire::{Endpoint, Grid, Halo, Rank, Stencil, op};
 
 /// Solve -Δu = f on the unit cube, with u = 0 on its faces
@@ -117,8 +117,19 @@ fn dot(a: &Array3<f64>, b: &Array3<f64>) -> f64 {
 
 /// `q = A p`, by the seven-point stencil. `p` has one more cell on every side.
 fn laplacian(p: ArrayView3<f64>, mut q: ArrayViewMut3<f64>) {
-    Zip::from(&mut q).and(p.windows([3; 3])).for_each(|q, p| {
-        let across = p[[0, 1, 1]] + p[[2, 1, 1]] + p[[1, 0, 1]] + p[[1, 2, 1]];
-        *q = 6.0 * p[[1, 1, 1]] - (across + p[[1, 1, 0]] + p[[1, 1, 2]]);
-    });
+    for (i, mut plane) in q.outer_iter_mut().enumerate() {
+        for (j, q) in plane.outer_iter_mut().enumerate() {
+            let q = q.into_slice().expect("rows are contiguous");
+            let row = |i, j| {
+                let row = p.index_axis(Axis(0), i).index_axis_move(Axis(0), j);
+                &row.to_slice().expect("rows are contiguous")[..q.len() + 2]
+            };
+            let (here, front, back) = (row(i + 1, j + 1), row(i, j + 1), row(i + 2, j + 1));
+            let (above, below) = (row(i + 1, j), row(i + 1, j + 2));
+            for k in 1..q.len() + 1 {
+                let across = front[k] + back[k] + above[k] + below[k];
+                q[k - 1] = 6.0 * here[k] - (across + here[k - 1] + here[k + 1]);
+            }
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! One rank's call: checking its arguments, and choosing its algorithm.
 
+use super::Refusal;
 use super::plan::{Blocks, Plan};
 use crate::buffer::Region;
 use crate::engine::schedule::{OnLoss, Schedule, Space, Span, Step};
@@ -84,7 +85,8 @@ impl<'a> Call<'a> {
 
     #[inline(always)]
     pub(super) fn is_planned_in(&self, schedule: &Schedule, context: Context) -> bool {
-        schedule.key == self.key(context)
+        // Word by word, since wider loads would wait for the stores that have just made the call.
+        schedule.key.iter().zip(self.key(context)).all(|(&old, new)| old == new)
     }
 
     /// Writes the schedule of rank `me`. If the arguments do not fit together, it is one in which the
@@ -96,7 +98,7 @@ impl<'a> Call<'a> {
         context: Context,
         (members, me): (&[Rank], Rank),
         topology: &Topology,
-    ) -> Result<()> {
+    ) -> Refusal {
         use Kind::*;
         let (size, me, root) = (members.len(), me.index(), self.root.index());
         let [mut sent, mut got] = std::mem::take(&mut schedule.offsets);
@@ -136,7 +138,7 @@ impl<'a> Call<'a> {
         }
         schedule.steps.pop_if(|step| matches!(step, Step::Wait));
         schedule.offsets = [sent, got];
-        lengths.fault.map_or(Ok(()), Err)
+        lengths.fault.map(Box::new)
     }
 
     fn is_reduction(&self) -> bool {

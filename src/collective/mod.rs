@@ -15,7 +15,7 @@ mod sparse;
 #[cfg(test)]
 mod tests;
 
-use std::mem::transmute;
+use std::mem::{ManuallyDrop, transmute};
 use std::ptr::NonNull;
 
 pub(crate) use call::{Call, Kind};
@@ -27,18 +27,23 @@ use crate::engine::{Engine, Handle, OpId};
 use crate::envelope::Context;
 use crate::{Error, Group, Result};
 
+/// Why a rank's arguments do not fit. It takes part all the same, to tell the others.
+pub(crate) type Refusal = Option<Box<Error>>;
+
 /// What a call needs besides its buffers.
+#[derive(Default)]
 pub(crate) enum Extra<'a> {
+    #[default]
     Nothing,
     /// An operation that only the calling thread uses.
     Operation(&'a dyn Combine),
-    /// An operation for a call that is only started.
+    /// An operation that any thread may use, as a call that is only started needs it.
     OwnedOperation(Box<dyn Combine + Send + 'a>),
-    /// The messages of a sparse exchange, and whether all had a receiver.
-    Offers(Offers<'a>, Result<()>),
-    /// The messages of a halo exchange, the outgoing ones first, and whether the array fits.
+    /// The messages of a sparse exchange.
+    Offers(Box<Offers<'a>>, Refusal),
+    /// The messages of a halo exchange, the outgoing ones first.
     #[cfg_attr(not(feature = "ndarray"), expect(dead_code))]
-    Faces(&'a [Face], Result<()>),
+    Faces(&'a [Face], Refusal),
 }
 
 /// Makes `call`, and returns once this rank's part in it is over.
@@ -50,8 +55,30 @@ pub(crate) fn run(
     extra: Extra<'_>,
 ) -> Result<()> {
     check(handle, group, call)?;
+    let mut extra = ManuallyDrop::new(extra);
     // SAFETY: the run ends before this returns or unwinds, and only this thread advances it.
-    handle.run_schedule(|engine| unsafe { begin(engine, group, call, extra) })
+    match handle.with(|engine| unsafe { begin_and_drive(engine, group, call, &mut extra) }) {
+        Ok(None) => Ok(()),
+        Ok(Some(key)) => handle.finish_schedule(key),
+        Err(error) => {
+            drop(ManuallyDrop::into_inner(extra));
+            Err(error)
+        }
+    }
+}
+
+/// # Safety
+/// As for [`begin`].
+#[inline(never)]
+unsafe fn begin_and_drive(
+    engine: &mut Engine,
+    group: &Group,
+    call: &Call<'_>,
+    extra: &mut Extra<'_>,
+) -> Option<usize> {
+    // SAFETY: the caller's promise.
+    let run = unsafe { begin(engine, group, call, extra) };
+    engine.drive(run)
 }
 
 /// Starts `call`, and gives its operation to `report` before any other thread can finish it.
@@ -62,13 +89,13 @@ pub(crate) unsafe fn start<R>(
     handle: &mut Handle,
     group: &Group,
     call: &Call<'_>,
-    extra: Extra<'_>,
+    mut extra: Extra<'_>,
     report: impl FnOnce(&mut Engine, OpId) -> R,
 ) -> Result<R> {
     check(handle, group, call)?;
     handle.with(|engine| {
         // SAFETY: the caller's promise.
-        let run = unsafe { begin(engine, group, call, extra) };
+        let run = unsafe { begin(engine, group, call, &mut extra) };
         let id = engine.start_schedule(run, group);
         report(engine, id)
     })
@@ -88,26 +115,26 @@ fn check(handle: &Handle, group: &Group, call: &Call<'_>) -> Result<()> {
 /// # Safety
 /// What `extra` borrows lasts until the run ends, and may be used by each thread that advances it.
 #[inline(always)]
-unsafe fn begin(engine: &mut Engine, group: &Group, call: &Call<'_>, extra: Extra<'_>) -> Box<Run> {
+unsafe fn begin(
+    engine: &mut Engine,
+    group: &Group,
+    call: &Call<'_>,
+    extra: &mut Extra<'_>,
+) -> Box<Run> {
     let number = engine.next_call_in(group, call.kind == Kind::Shrink);
-    let mut run = engine.schedules().spare();
-    let mut checked = Ok(());
+    let (mut run, mut refusal) = (engine.schedules().spare(), None);
     // A solver makes the same call again and again.
     if !call.is_planned_in(&run.schedule, group.context()) {
-        let topology = group.topology(&engine.schedules().nodes);
-        checked = call.plan(
-            &mut run.schedule,
-            group.context(),
-            (group.members(), group.rank()),
-            topology,
-        );
+        let (place, topology) =
+            ((group.members(), group.rank()), group.topology(&engine.schedules().nodes));
+        refusal = call.plan(&mut run.schedule, group.context(), place, topology);
     }
     // SAFETY: the caller's promise.
-    unsafe { load(&mut run, number, (call, checked), extra) };
+    unsafe { load(&mut run, number, (call, refusal), extra) };
     run
 }
 
-/// Gives a run whose schedule is written all else that it needs.
+/// Gives a run whose schedule is written all else that it needs, and leaves nothing in `extra` to drop.
 ///
 /// # Safety
 /// As for [`begin`].
@@ -115,34 +142,44 @@ unsafe fn begin(engine: &mut Engine, group: &Group, call: &Call<'_>, extra: Extr
 unsafe fn load(
     run: &mut Run,
     number: (Context, u64),
-    (call, mut checked): (&Call<'_>, Result<()>),
-    extra: Extra<'_>,
+    (call, mut refusal): (&Call<'_>, Refusal),
+    extra: &mut Extra<'_>,
 ) {
-    let operation = match extra {
-        Extra::Nothing => None,
+    let mut operation = None;
+    match *extra {
+        Extra::Nothing => {}
         Extra::Operation(it) => {
             // SAFETY: only the lifetime changes, for which the caller has vouched.
-            Some(unsafe { transmute::<&dyn Combine, NonNull<dyn Combine>>(it) })
+            operation = Some(unsafe { transmute::<&dyn Combine, NonNull<dyn Combine>>(it) });
         }
-        Extra::OwnedOperation(it) => {
+        _ => {
             // SAFETY: as above.
-            let it =
-                unsafe { transmute::<Box<dyn Combine + Send + '_>, Box<dyn Combine + Send>>(it) };
-            Some(NonNull::from(&**run.kept.insert(it) as &dyn Combine))
+            let extra = unsafe { transmute::<Extra<'_>, Extra<'static>>(std::mem::take(extra)) };
+            refusal = refusal.or(hand_over(run, extra));
+            operation = run.kept.as_deref().map(|it| NonNull::from(it as &dyn Combine));
         }
-        Extra::Faces(faces, fits) => {
-            checked = checked.and(fits);
-            faces.clone_into(&mut run.faces);
-            None
-        }
-        Extra::Offers(offers, addressed) => {
-            checked = checked.and(addressed);
-            // SAFETY: as above.
-            run.offers = Some(unsafe { transmute::<Offers<'_>, Offers<'static>>(offers) });
-            None
-        }
-    };
+    }
     // SAFETY: a call's regions are as this needs them, and the caller has vouched for the operation.
     unsafe { run.begin(number, call.buffers(), operation) };
-    checked.unwrap_or_else(|error| run.fail(error));
+    if let Some(error) = refusal {
+        run.fail(*error);
+    }
+}
+
+fn hand_over(run: &mut Run, extra: Extra<'static>) -> Refusal {
+    match extra {
+        Extra::Nothing | Extra::Operation(_) => None,
+        Extra::OwnedOperation(operation) => {
+            run.kept = Some(operation);
+            None
+        }
+        Extra::Offers(offers, refusal) => {
+            run.offers = Some(offers);
+            refusal
+        }
+        Extra::Faces(faces, refusal) => {
+            faces.clone_into(&mut run.faces);
+            refusal
+        }
+    }
 }

@@ -29,14 +29,14 @@ pub(crate) fn offers<'a, T: Pod + Send>(
         Some(&member) => Ok((member, payload)),
         None => Err(Error::RankOutOfRange { rank, size: group.size() }),
     };
-    let (outgoing, addressed) = match messages.map(address).collect::<Result<_>>() {
-        Ok(outgoing) => (outgoing, Ok(())),
-        Err(error) => (Vec::new(), Err(error)),
+    let (outgoing, refusal) = match messages.map(address).collect::<Result<_>>() {
+        Ok(outgoing) => (outgoing, None),
+        Err(error) => (Vec::new(), Some(Box::new(error))),
     };
     received.clear();
     let mut inbox = Inbox { group: group.clone(), received };
     let deliver = Box::new(move |sender, held| inbox.add(sender, held));
-    Extra::Offers(Offers { outgoing, landing, deliver }, addressed)
+    Extra::Offers(Box::new(Offers { outgoing, landing, deliver }), refusal)
 }
 
 /// Sorts its messages at the end of the call, so that their order does not depend on timing.

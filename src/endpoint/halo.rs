@@ -178,7 +178,7 @@ where
             }
             self.faces.push(Face { peer: part.peer, region, is_outgoing: nth < sent });
         }
-        (&self.group, Extra::Faces(&self.faces, checked))
+        (&self.group, Extra::Faces(&self.faces, checked.err().map(Box::new)))
     }
 
     fn lay_out<T>(&mut self, strides: &[isize]) -> Result<()> {

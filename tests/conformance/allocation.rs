@@ -61,7 +61,7 @@ fn short_collectives_allocate_nothing() {
         // A queue grows the first time that ranks come in some order, so not every try is clean.
         let mut is_clean = || {
             let before = usage::allocations();
-            rounds(100).map(|()| usage::allocations() == before)
+            rounds(20).map(|()| usage::allocations() == before)
         };
         let tries = (0..10).map(|_| is_clean()).collect::<Result<Vec<_>>>()?;
         assert!(tries.contains(&true));

@@ -96,7 +96,7 @@ fn long_columns_travel_and_a_wrong_shape_is_an_error_on_both_sides(job: Job) {
         assert_fails!(outcome, Error::Invalid(_), ["shape is [20002, 3]", "disagree"][me as usize]);
 
         ep.exchange_halo(&mut halo, &mut array)?;
-        let ghosts = array.slice(s![1..-1, if me == 0 { 3 } else { 0 }]);
+        let ghosts = array.slice(s![1..20_001, if me == 0 { 3 } else { 0 }]);
         assert!(
             (1..)
                 .zip(ghosts)
@@ -114,7 +114,7 @@ fn a_view_is_sent_in_its_own_order_whatever_its_strides(job: Job) {
         source.t(),
         source.slice(s![..;-1, 3..40;2, ..]),
         source.slice(s![.., .., ..;-7]),
-        source.slice(s![5..5, .., ..]),
+        source.slice(s![..0, .., ..]),
     ];
     job.pair(
         |ep, peer| {

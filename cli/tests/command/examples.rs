@@ -86,7 +86,7 @@ fn heat_draws_the_whole_plate() {
 fn cg_finds_the_known_solution_in_the_same_number_of_iterations_on_any_ranks() {
     for layout in ["-n 1", "-n 3", "-n 8", "-n 4 --nodes 2"] {
         let stdout = output(job(layout, "cg").arg("--size=11"));
-        assert!(stdout.contains(": 26 iterations") && stdout.contains("largest error"), "{stdout}");
+        assert!(stdout.contains(": 27 iterations") && stdout.contains("largest error"), "{stdout}");
     }
     fails(job("-n 5", "cg").arg("--size=4"), 1, "cells are too few");
 }

@@ -47,7 +47,7 @@ fn cost_of(kind: Kind, nodes: &[u32], block: usize) -> Cost {
     let (mut cost, mut schedule, mut talkers) =
         (Cost::default(), Schedule::default(), vec![0; size]);
     let events = members.iter().map(|&me| {
-        call.plan(&mut schedule, Context::WORLD, (&members, me), &topology).unwrap();
+        assert_eq!(call.plan(&mut schedule, Context::WORLD, (&members, me), &topology), None);
         let (mut messages, mut bytes, mut talks) = ([0; 2], [0; 2], false);
         let mut count = |side: usize, peer: Rank, len: usize| {
             (messages[side], bytes[side]) = (messages[side] + 1, bytes[side] + len);

@@ -134,12 +134,12 @@ impl Case {
     /// Runs every rank's call. Also says which ranks send anything.
     fn run(&self, calls: Vec<(Call<'_>, Extra<'_>)>) -> (Vec<Option<Result<()>>>, Vec<bool>) {
         let (members, topology) = job(&self.nodes);
-        let begin = |(rank, (call, extra)): (&Rank, (Call<'_>, _))| {
+        let begin = |(rank, (call, mut extra)): (&Rank, (Call<'_>, _))| {
             let mut run = Run::default();
             let checked =
                 call.plan(&mut run.schedule, Context::WORLD, (&members, *rank), &topology);
             // SAFETY: the calls' buffers and operations outlast the runs.
-            unsafe { load(&mut run, (Context::WORLD, self.seed), (&call, checked), extra) };
+            unsafe { load(&mut run, (Context::WORLD, self.seed), (&call, checked), &mut extra) };
             run
         };
         let mut runs: Vec<_> = members.iter().zip(calls).map(begin).collect();

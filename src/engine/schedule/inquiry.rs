@@ -42,7 +42,7 @@ impl Groups {
 
 impl Engine {
     /// Gives the context and the number of the next call in `group`.
-    #[inline]
+    #[inline(always)]
     pub fn next_call_in(&mut self, group: &Group, starts_epoch: bool) -> (Context, u64) {
         // Relaxed: only the thread that has the engine counts.
         let (context, mut call) = (group.context().collective(), group.calls().load(Relaxed));

@@ -61,23 +61,34 @@ struct Entry {
     idle_ticks: u64,
 }
 
+impl Entry {
+    fn put_back(&mut self, run: Box<Run>) {
+        (self.run, self.idle_ticks) = (Some(run), 0);
+    }
+}
+
 impl Schedules {
     pub(super) fn new(nodes: NodeMap) -> Self {
         Self { nodes, ..Self::default() }
     }
 
     /// A run for the next call. Its schedule is that of an earlier one, which may serve again.
-    #[inline]
+    #[inline(always)]
     pub fn spare(&mut self) -> Box<Run> {
         self.used = true;
         self.spares.pop().unwrap_or_default()
     }
 
-    fn awaited_by(&self, key: usize) -> impl Iterator<Item = OpId> + use<> {
+    #[inline(never)]
+    fn park(&mut self, run: Box<Run>, id: OpId) -> usize {
+        self.table.insert(Entry { run: Some(run), id, idle_ticks: 0 })
+    }
+
+    fn awaited_by(&self, key: usize) -> impl Iterator<Item = OpId> + Clone + use<> {
         self.table[key].run.as_ref().expect("only its caller advances it").awaited()
     }
 
-    #[inline]
+    #[inline(always)]
     fn give_back(&mut self, run: Box<Run>) {
         if self.spares.len() < SPARES {
             self.spares.push(run);
@@ -85,41 +96,20 @@ impl Schedules {
     }
 }
 
-/// What a blocking call has come to. The error is the key of its run, which must wait.
-type Progress = Result<std::thread::Result<Result<()>>, usize>;
-
 impl Handle {
-    /// Takes the run that `begin` gives to its end.
-    #[inline(always)]
-    pub fn run_schedule(&mut self, begin: impl FnOnce(&mut Engine) -> Box<Run>) -> Result<()> {
-        let progress = self.with(
-            #[inline(always)]
-            |engine| {
-                let run = begin(engine);
-                engine.drive(run)
-            },
-        )?;
-        match progress {
-            Ok(Ok(outcome)) => outcome,
-            _ => self.wait_for_schedule(progress),
-        }
-    }
-
+    /// Takes a blocking call's run to its end, from where [`Engine::drive`] has left it.
     #[inline(never)]
-    fn wait_for_schedule(&mut self, mut progress: Progress) -> Result<()> {
+    pub fn finish_schedule(&mut self, key: usize) -> Result<()> {
         loop {
-            let key = match progress {
-                Ok(ended) => return ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-                Err(key) => key,
-            };
             let guard = Abandon { handle: self, key };
             let awaited = guard.handle.with(|engine| engine.schedules.awaited_by(key))?;
-            guard.handle.wait_any(awaited, Wait::new("in a collective", None))?;
+            if awaited.clone().next().is_some() {
+                guard.handle.wait_any(awaited, Wait::new("in a collective", None))?;
+            }
             std::mem::forget(guard);
-            progress = self.with(|engine| {
-                let run = engine.schedules.table.remove(key).run;
-                engine.drive(run.expect("only its caller advances it"))
-            })?;
+            if let Some(ended) = self.with(|engine| engine.drive_on(key))? {
+                return ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            }
         }
     }
 }
@@ -158,18 +148,31 @@ impl Engine {
     /// Leaves `run` to the polls, and returns the operation that finishes with it.
     pub fn start_schedule(&mut self, run: Box<Run>, group: &Group) -> OpId {
         let id = self.protocol.start_schedule(group);
-        let key = self.schedules.table.insert(Entry { run: Some(run), id, idle_ticks: 0 });
+        let key = self.schedules.park(run, id);
         self.resume(key);
         id
     }
 
-    /// Advances a blocking call's run.
-    #[inline(never)]
-    fn drive(&mut self, mut run: Box<Run>) -> Progress {
-        if self.take_steps::<true>(&mut run) {
-            return Ok(self.end_run(run));
+    /// Advances a blocking call's run. Unless that simply succeeds, gives the key under which it waits.
+    #[inline(always)]
+    pub fn drive(&mut self, mut run: Box<Run>) -> Option<usize> {
+        if self.take_steps::<true>(&mut run) && run.fault().is_none() {
+            run.release();
+            self.schedules.give_back(run);
+            return None;
         }
-        Err(self.schedules.table.insert(Entry { run: Some(run), id: OpId::NONE, idle_ticks: 0 }))
+        Some(self.schedules.park(run, OpId::NONE))
+    }
+
+    /// Gives the outcome of a blocking call's run, if it can now end.
+    fn drive_on(&mut self, key: usize) -> Option<std::thread::Result<Result<()>>> {
+        let mut run = self.schedules.table[key].run.take().expect("only its caller advances it");
+        if self.take_steps::<true>(&mut run) {
+            self.schedules.table.remove(key);
+            return Some(self.end_run(run));
+        }
+        self.schedules.table[key].put_back(run);
+        None
     }
 
     #[inline(always)]
@@ -180,7 +183,6 @@ impl Engine {
         has_ended
     }
 
-    #[inline(always)]
     fn end_run(&mut self, mut run: Box<Run>) -> std::thread::Result<Result<()>> {
         if let Some(fault) = run.fault() {
             self.note_fault(&run, fault);
@@ -228,8 +230,7 @@ impl Engine {
             return self.protocol.finish_schedule(id, outcome);
         }
         run.awaited().for_each(|id| self.protocol.listen(id, Listener::Schedule, key as u64));
-        let entry = &mut self.schedules.table[key];
-        (entry.run, entry.idle_ticks) = (Some(run), 0);
+        self.schedules.table[key].put_back(run);
     }
 
     /// Ends the started schedules whose operations are `chosen`, and returns those.

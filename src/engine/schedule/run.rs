@@ -77,7 +77,7 @@ pub(crate) struct Run {
     reducer: PinnedReducer,
     /// The operation, if the run owns it.
     pub kept: Option<Box<dyn Combine + Send>>,
-    pub offers: Option<Offers<'static>>,
+    pub offers: Option<Box<Offers<'static>>>,
     pub faces: Vec<Face>,
     /// The receive for the next offer.
     listener: OpId,
@@ -125,7 +125,7 @@ impl Run {
     /// # Safety
     /// The regions are contiguous and do not overlap, and `output` may be written. `operation` lasts
     /// until the run ends, and may be called by each thread that advances it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn begin(
         &mut self,
         (context, call): (Context, u64),
@@ -180,7 +180,7 @@ impl Run {
     }
 
     /// The operations of which one must finish before the run can go on.
-    pub fn awaited(&self) -> impl Iterator<Item = OpId> + use<> {
+    pub fn awaited(&self) -> impl Iterator<Item = OpId> + Clone + use<> {
         let ids = [self.pending.last().map_or(OpId::NONE, |it| it.id), self.listener];
         ids.into_iter().filter(|&id| id != OpId::NONE)
     }
@@ -196,14 +196,16 @@ impl Run {
         self.pending.drain(..).map(|it| it.id).chain([std::mem::take(&mut self.listener)]).collect()
     }
 
-    /// Ends the call. The outer error is what its operation has panicked with.
-    #[inline]
-    pub fn end(&mut self) -> Result<Result<()>, Box<dyn Any + Send>> {
+    /// Lets go of what the call has lent it. That ends a call which has had no fault.
+    #[inline(always)]
+    pub(super) fn release(&mut self) {
         (self.kept, self.offers) = (None, None);
         self.absent.clear();
-        if self.error.is_none() && self.reducer.get().panic.is_none() {
-            return Ok(Ok(()));
-        }
+    }
+
+    /// Ends the call. The outer error is what its operation has panicked with.
+    pub fn end(&mut self) -> Result<Result<()>, Box<dyn Any + Send>> {
+        self.release();
         let is_ours = |error: &Error| {
             self.schedule.on_loss == OnLoss::Fail || Fault::of(error) == Fault::Mismatch
         };
@@ -311,7 +313,7 @@ impl Run {
     #[inline(never)]
     fn finish_messages(&mut self, port: &mut impl Port) -> bool {
         while let Some(&Pending { id, peer, expected }) = self.pending.last() {
-            while self.take_offer(port, true) {}
+            while self.listener != OpId::NONE && self.take_offer(port, true) {}
             let outcome = match port.take_success(id) {
                 Some(status) => Some(Ok(status)),
                 None => port.take_news(id).map(|news| news.outcome.map(|(_, status)| status)),

@@ -44,6 +44,7 @@ pub(crate) struct Reduction {
 /// The steps up to a `Wait` are a *round*, whose messages are all under way at once. So no step may
 /// write what a message of its round uses, or read what one fills. Ranks are those of the job.
 #[derive(Clone, Copy, Debug)]
+#[repr(u8)]
 pub(crate) enum Step {
     Send(Rank, Span),
     Recv(Rank, Span),
