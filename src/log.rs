@@ -3,12 +3,18 @@
 //! A subscriber is the program's own code, and runs in the middle of the engine's work. If its
 //! panic unwound from there, an operation could outlive the borrow of its buffer.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// Runs the program's own code inside the engine. A panic's payload is leaked, since its drop is
+/// such code too.
+pub(crate) fn contain(code: impl FnOnce()) {
+    std::mem::forget(catch_unwind(AssertUnwindSafe(code)));
+}
+
 /// As `tracing::event!` at the named level. A subscriber's panic goes no further.
 macro_rules! log {
     ($level:ident, $($event:tt)+) => {
-        drop(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            tracing::event!(tracing::Level::$level, $($event)+)
-        })))
+        $crate::log::contain(|| tracing::event!(tracing::Level::$level, $($event)+))
     };
 }
 

@@ -35,7 +35,7 @@ pub unsafe extern "C" fn nw_barrier(
     group: nw_group,
     start: Option<&nw_start>,
 ) -> nw_result {
-    group.enter(endpoint, |handle, group| {
+    group.enter_collective(endpoint, |handle, group| {
         make(handle, group, &Call::empty(Kind::Barrier, 1), Extra::Nothing, start)
     })
 }
@@ -330,7 +330,7 @@ impl Arguments {
         extents: [Extent; 2],
         start: Option<&nw_start>,
     ) -> nw_result {
-        group.enter(endpoint, |handle, group| {
+        group.enter_collective(endpoint, |handle, group| {
             make(handle, group, &self.call(group, extents, 1)?, Extra::Nothing, start)
         })
     }
@@ -342,7 +342,7 @@ impl Arguments {
         (count, reduction): (usize, Option<&nw_reduction>),
         start: Option<&nw_start>,
     ) -> nw_result {
-        group.enter(endpoint, |handle, group| {
+        group.enter_collective(endpoint, |handle, group| {
             let operation = operation(reduction)?;
             let mut extents = [Extent::Block(count.saturating_mul(operation.item())); 2];
             if self.kind == Kind::Allreduce && self.buffers[0] == self.buffers[1] {

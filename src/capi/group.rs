@@ -1,5 +1,7 @@
 //! Groups. The engine keeps each under a name that is not used again, until it is freed or closed.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::envelope::array;
 use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_ERR_HANDLE, NW_OK};
@@ -121,6 +123,24 @@ impl nw_group {
                 Some(group) => body(handle, unsafe { &*group }),
                 None => Ok(refuse()),
             }
+        })
+    }
+
+    /// As [`enter`](Self::enter), for a collective, which counts even if its arguments are refused.
+    #[inline(always)]
+    pub(super) fn enter_collective(
+        self,
+        endpoint: nw_endpoint,
+        body: impl FnOnce(&mut Handle, &Group) -> Result<nw_result>,
+    ) -> nw_result {
+        self.enter(endpoint, |handle, group| {
+            // Relaxed: one thread at a time makes a group's collectives.
+            let before = group.calls().load(Relaxed);
+            let outcome = body(handle, group);
+            if outcome.is_err() && group.calls().load(Relaxed) == before {
+                handle.with(|engine| engine.skip_call_in(group))?;
+            }
+            outcome
         })
     }
 }

@@ -40,7 +40,7 @@ pub unsafe extern "C" fn nw_sparse_exchange(
     start: Option<&nw_start>,
 ) -> nw_result {
     inbox.iter_mut().for_each(|inbox| **inbox = std::ptr::null_mut());
-    group.enter(endpoint, |handle, group| {
+    group.enter_collective(endpoint, |handle, group| {
         // SAFETY: the caller has `count` parcels there.
         let (inbox, parcels) =
             (required(inbox, "inbox")?, unsafe { &*array(parcels, count, "parcels")? });

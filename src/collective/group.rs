@@ -12,35 +12,61 @@ use crate::envelope::Context;
 use crate::{Error, Group, Result};
 
 pub(crate) fn duplicate(handle: &mut Handle, group: &Group) -> Result<Group> {
-    let mut context = [handle.with(|engine| engine.found_context())??.0];
-    let first = Itemwise::new(|first: u64, _| first);
-    call(handle, group, Kind::AllreduceInPlace, (&[], &mut context), Extra::Operation(&first))?;
-    Ok(group.in_context(Context(context[0])))
+    found(handle, |handle, own| {
+        let mut context = [own.0];
+        let first = Itemwise::new(|first: u64, _| first);
+        call(handle, group, Kind::AllreduceInPlace, (&[], &mut context), Extra::Operation(&first))?;
+        Ok(group.in_context(Context(context[0])))
+    })
 }
 
 pub(crate) fn split(handle: &mut Handle, group: &Group, colour: u64, key: u64) -> Result<Group> {
-    let context = handle.with(|engine| engine.found_context())??.0;
-    let mut all = vec![[0; 3]; group.members().len()];
-    call(handle, group, Kind::Allgather, (&[[colour, key, context]], &mut all), Extra::Nothing)?;
-    let mut part: Vec<_> =
-        all.iter().zip(group.members()).filter(|(it, _)| it[0] == colour).collect();
-    part.sort_by_key(|(it, _)| it[1]);
-    let context = Context(part[0].0[2]);
-    Ok(Group::new(context, part.into_iter().map(|(_, &member)| member).collect(), handle.rank()))
+    found(handle, |handle, Context(context)| {
+        let mut all = vec![[0; 3]; group.members().len()];
+        call(
+            handle,
+            group,
+            Kind::Allgather,
+            (&[[colour, key, context]], &mut all),
+            Extra::Nothing,
+        )?;
+        let mut part: Vec<_> =
+            all.iter().zip(group.members()).filter(|(it, _)| it[0] == colour).collect();
+        part.sort_by_key(|(it, _)| it[1]);
+        let context = Context(part[0].0[2]);
+        Ok(Group::new(
+            context,
+            part.into_iter().map(|(_, &member)| member).collect(),
+            handle.rank(),
+        ))
+    })
 }
 
 pub(crate) fn shrink(handle: &mut Handle, group: &Group) -> Result<Group> {
-    let context = handle.with(|engine| engine.found_context())??;
-    let mut proposal = Proposal::new(context, group.rank().index(), group.members().len());
-    let adopt = Itemwise::new(Proposal::adopt);
-    call(handle, group, Kind::Shrink, (&[], &mut proposal.0), Extra::Operation(&adopt))?;
-    let members: Vec<_> = proposal.survivors().map(|rank| group.members()[rank]).collect();
-    if !members.contains(&handle.rank()) {
-        return Err(Error::system(
-            "the other members have lost touch with this rank, and left it out",
-        ));
-    }
-    Ok(Group::new(proposal.context(), members, handle.rank()))
+    found(handle, |handle, context| {
+        let mut proposal = Proposal::new(context, group.rank().index(), group.members().len());
+        let adopt = Itemwise::new(Proposal::adopt);
+        call(handle, group, Kind::Shrink, (&[], &mut proposal.0), Extra::Operation(&adopt))?;
+        let members: Vec<_> = proposal.survivors().map(|rank| group.members()[rank]).collect();
+        if !members.contains(&handle.rank()) {
+            return Err(Error::system(
+                "the other members have lost touch with this rank, and left it out",
+            ));
+        }
+        Ok(Group::new(proposal.context(), members, handle.rank()))
+    })
+}
+
+/// Has `make` agree on a group, with a new context to propose, and tells the engine of it.
+fn found(
+    handle: &mut Handle,
+    make: impl FnOnce(&mut Handle, Context) -> Result<Group>,
+) -> Result<Group> {
+    let (_making, context) =
+        handle.with(|engine| (engine.begin_group(), engine.found_context()))?;
+    let group = make(handle, context?)?;
+    handle.with(|engine| engine.remember(&group))?;
+    Ok(group)
 }
 
 fn call<T: Pod>(

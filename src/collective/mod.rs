@@ -103,10 +103,11 @@ pub(crate) unsafe fn start<R>(
 
 /// Refuses a call in which this rank cannot even take part.
 #[inline(always)]
-fn check(handle: &Handle, group: &Group, call: &Call<'_>) -> Result<()> {
+fn check(handle: &mut Handle, group: &Group, call: &Call<'_>) -> Result<()> {
     if !group.is_of(handle.rank(), handle.size()) {
         return Err(Error::invalid("this group belongs to another endpoint"));
     } else if call.root.0 >= group.size() {
+        handle.with(|engine| engine.skip_call_in(group))?;
         return Err(Error::RankOutOfRange { rank: call.root, size: group.size() });
     }
     Ok(())

@@ -9,6 +9,7 @@
 mod harness;
 
 mod allocation;
+mod broken_collectives;
 mod budget;
 mod callbacks;
 mod cancel;

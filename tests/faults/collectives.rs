@@ -86,3 +86,23 @@ fn a_death_among_halo_exchanges_reaches_every_rank_and_they_go_on(job: Job) {
         ep.barrier(&rest)
     });
 }
+
+#[apply(on_each_transport)]
+fn a_shrink_frees_a_survivor_that_waits_in_another_group(job: Job) {
+    job.run(4, &[3], |mut ep| {
+        let (world, me) = (ep.world(), u64::from(ep.rank().0));
+        let (row, column) = (ep.split(&world, me / 2, me)?, ep.split(&world, me % 2, me)?);
+        if me == 3 {
+            cue::take("rank 2 has its groups");
+            die();
+        } else if me == 2 {
+            cue::give("rank 2 has its groups");
+        }
+        assert_fails!(ep.barrier(&row).and_then(|()| ep.barrier(&column)), Error::PeerFailed(_));
+        assert_eq!(ep.shrink(&world)?.size(), 3);
+        if me != 1 {
+            assert_eq!(ep.allgather(&column, &[me])?, [0, 2]);
+        }
+        Ok(())
+    });
+}

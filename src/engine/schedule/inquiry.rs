@@ -1,9 +1,10 @@
 //! Finding out that a member will never take the step that a collective waits for.
 //!
 //! Members that disagree on a call or its length may follow different algorithms, one whose scope
-//! fails leaves in the middle, and a death may end a sparse exchange's barrier early. So a run that has waited for a while asks its peers about the call. A
-//! peer answers only if it is in another call of that number, or is past it. The answer follows all
-//! that the peer has sent, so what has not matched by then never will.
+//! fails leaves in the middle, and a death may end a sparse exchange's barrier early. So a run that
+//! has waited for a while asks its peers about the call. A peer answers only if it is in another call
+//! of that number, or will never be in this one. The answer follows all that the peer has sent, so
+//! what has not matched by then never will.
 #![forbid(unsafe_code)]
 
 use std::collections::{HashMap, VecDeque};
@@ -11,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::tag::{self, Fault};
-use super::{Engine, Run};
+use super::{Engine, OnLoss, Step};
 use crate::envelope::{Context, Pattern};
 use crate::protocol::Notice;
 use crate::{Group, Rank};
@@ -23,8 +24,10 @@ const EPOCH_SHIFT: u32 = 48;
 const PATIENCE: u64 = 2;
 /// Of a call that is older than this many faults, the others are only told that the ranks disagree.
 const REMEMBERED: usize = 64;
+/// Late messages of a failed call are dropped for this many calls, long before its tags come again.
+const LATE_CALLS: u64 = 1 << 20;
 
-/// How many calls this rank has begun in each group that has had any.
+/// How many calls this rank has begun in each of its groups.
 #[derive(Default)]
 pub(super) struct Groups {
     calls: HashMap<Context, Weak<AtomicU64>>,
@@ -32,11 +35,25 @@ pub(super) struct Groups {
     limit: usize,
     /// The latest calls that have ended with a fault.
     faults: VecDeque<(Context, u64, Fault)>,
+    /// Has a clone for each group that is being made, and so is not in `calls` yet.
+    making: Arc<()>,
 }
 
 impl Groups {
     fn fault_in(&self, context: Context, call: u64) -> Option<Fault> {
         self.faults.iter().find(|it| (it.0, it.1) == (context, call)).map(|it| it.2)
+    }
+
+    fn counter(&self, context: Context) -> Option<Arc<AtomicU64>> {
+        self.calls.get(&context)?.upgrade()
+    }
+
+    /// For a group with no counter. No member has a new group before all have begun to make it.
+    fn is_dropped(&self, context: Context) -> bool {
+        let is_predefined =
+            [Context::WORLD, Context::NODE].map(Context::collective).contains(&context);
+        !is_predefined
+            && (self.calls.contains_key(&context) || Arc::strong_count(&self.making) == 1)
     }
 }
 
@@ -47,7 +64,7 @@ impl Engine {
         // Relaxed: only the thread that has the engine counts.
         let (context, mut call) = (group.context().collective(), group.calls().load(Relaxed));
         if call == 0 {
-            self.remember(context, group.calls());
+            self.remember(group);
         }
         if starts_epoch {
             call = ((call >> EPOCH_SHIFT) + 1) << EPOCH_SHIFT;
@@ -56,14 +73,26 @@ impl Engine {
         (context, call)
     }
 
+    /// Counts a call in which this rank takes no part, so that the next is the same on all members.
     #[cold]
-    fn remember(&mut self, context: Context, count: &Arc<AtomicU64>) {
+    pub fn skip_call_in(&mut self, group: &Group) {
+        let (context, call) = self.next_call_in(group, false);
+        self.note_fault(context, call, Fault::Mismatch);
+    }
+
+    /// Gives a token to hold while a group is made, until that is [remembered](Self::remember).
+    pub fn begin_group(&self) -> Arc<()> {
+        self.schedules.groups.making.clone()
+    }
+
+    #[cold]
+    pub fn remember(&mut self, group: &Group) {
         let Groups { calls, limit, .. } = &mut self.schedules.groups;
         if calls.len() >= *limit {
             calls.retain(|_, count| count.strong_count() > 0);
             *limit = 2 * calls.len() + 64;
         }
-        calls.insert(context, Arc::downgrade(count));
+        calls.insert(group.context().collective(), Arc::downgrade(group.calls()));
     }
 
     pub(super) fn inquire(&mut self) {
@@ -81,6 +110,7 @@ impl Engine {
                 self.protocol.send_notice(peer, Notice { context, call, word, is_answer: false });
             }
         }
+        self.drop_late_messages();
         // Here, the frames do not count as progress, which would put off a stall report.
         if !self.schedules.table.is_empty() {
             self.flush();
@@ -101,6 +131,7 @@ impl Engine {
                 Fault::Mismatch
             }
             None if !is_answer => {
+                self.give_up_call_for_shrink(from, context, call);
                 let Some(fault) = self.why_past(context, call) else { return };
                 let pattern = Pattern { context, tags: tag::of_call(call), source: Some(from) };
                 self.protocol.discard_all(pattern);
@@ -113,13 +144,38 @@ impl Engine {
 
     /// What to tell a member that still waits in a call, if this rank is past that.
     fn why_past(&self, context: Context, call: u64) -> Option<Fault> {
-        let begun = self.schedules.groups.calls.get(&context)?.upgrade()?.load(Relaxed);
+        let groups = &self.schedules.groups;
+        let Some(begun) = groups.counter(context).map(|it| it.load(Relaxed)) else {
+            let fault = groups.fault_in(context, call).unwrap_or(Fault::Left(self.rank));
+            return groups.is_dropped(context).then_some(fault);
+        };
         let has_shrunk = begun >> EPOCH_SHIFT > call >> EPOCH_SHIFT;
         (call < begun).then(|| match self.protocol.failures().last() {
             Some(failure) if has_shrunk => Fault::Failed(failure.rank),
             None if has_shrunk => Fault::Left(self.rank),
-            _ => self.schedules.groups.fault_in(context, call).unwrap_or(Fault::Mismatch),
+            _ => groups.fault_in(context, call).unwrap_or(Fault::Mismatch),
         })
+    }
+
+    /// After a failure, this rank may wait in `shrink` for a member that waits for it in a call of
+    /// another group. That call then counts as made, and failed.
+    fn give_up_call_for_shrink(&mut self, member: Rank, context: Context, call: u64) {
+        let shrinks_with_member = self.schedules.table.iter().any(|(_, entry)| {
+            entry.run.as_ref().is_some_and(|run| {
+                let is_theirs = |step: &Step| matches!(*step, Step::Send(to, _) if to == member);
+                run.schedule.on_loss == OnLoss::Skip && run.schedule.steps.iter().any(is_theirs)
+            })
+        });
+        // Another thread may be about to make the call.
+        if shrinks_with_member
+            && (!self.threads.has_company() || self.clock.is_long_idle())
+            && let Some(lost) = self.protocol.failures().last().map(|it| it.rank)
+            && let Some(counter) = self.schedules.groups.counter(context)
+            && counter.load(Relaxed) >> EPOCH_SHIFT == call >> EPOCH_SHIFT
+            && counter.fetch_max(call + 1, Relaxed) <= call
+        {
+            self.note_fault(context, call, Fault::Failed(lost));
+        }
     }
 
     /// Has a run do without the messages of `peer` that have not matched.
@@ -133,13 +189,25 @@ impl Engine {
         }
     }
 
-    /// Remembers why a run has failed, and drops what has come for it in vain.
+    /// Remembers why a call has failed, and drops what has come for it in vain.
     #[cold]
-    pub(super) fn note_fault(&mut self, run: &Run, fault: Fault) {
-        let faults = &mut self.schedules.groups.faults;
-        faults.truncate(REMEMBERED - 1);
-        faults.push_front((run.context, run.call, fault));
-        let tags = tag::of_call(run.call);
-        self.protocol.discard_all(Pattern { context: run.context, tags, source: None });
+    pub(super) fn note_fault(&mut self, context: Context, call: u64, fault: Fault) {
+        if self.schedules.groups.faults.len() == REMEMBERED {
+            self.drop_late_messages();
+            self.schedules.groups.faults.pop_back();
+        }
+        self.schedules.groups.faults.push_front((context, call, fault));
+        self.protocol.discard_all(Pattern { context, tags: tag::of_call(call), source: None });
+    }
+
+    /// A member that only sends in a call never learns that it has failed here.
+    fn drop_late_messages(&mut self) {
+        let groups = &self.schedules.groups;
+        for &(context, call, _) in &groups.faults {
+            if groups.counter(context).is_none_or(|it| it.load(Relaxed) - call < LATE_CALLS) {
+                let tags = tag::of_call(call);
+                self.protocol.discard_all(Pattern { context, tags, source: None });
+            }
+        }
     }
 }

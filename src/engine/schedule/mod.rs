@@ -26,6 +26,7 @@ use super::{Completion, Engine, Handle, Landing, Listener, Mode, OpId, Wait};
 use crate::buffer::Region;
 use crate::envelope::{Context, Pattern};
 use crate::group::Address;
+use crate::log::contain;
 use crate::topology::NodeMap;
 use crate::{Error, Group, Rank, Result, Status};
 
@@ -185,7 +186,7 @@ impl Engine {
 
     fn end_run(&mut self, mut run: Box<Run>) -> std::thread::Result<Result<()>> {
         if let Some(fault) = run.fault() {
-            self.note_fault(&run, fault);
+            self.note_fault(run.context, run.call, fault);
         }
         let outcome = run.end();
         self.schedules.give_back(run);
@@ -225,7 +226,10 @@ impl Engine {
         let Some(mut run) = entry.and_then(|entry| entry.run.take()) else { return };
         if self.take_steps::<false>(&mut run) {
             let id = self.schedules.table.remove(key).id;
-            let panicked = |_| Err(Error::invalid("a reduction's operation has panicked"));
+            let panicked = |payload| {
+                contain(|| drop(payload));
+                Err(run::panicked())
+            };
             let outcome = self.end_run(run).unwrap_or_else(panicked);
             return self.protocol.finish_schedule(id, outcome);
         }
@@ -248,7 +252,8 @@ impl Engine {
         let mut run = run.expect("no step abandons a schedule");
         self.withdraw_all(&run.take_operations(), false);
         run.fail(Error::Withdrawn { rank: self.rank });
-        let _ = self.end_run(run);
+        let outcome = self.end_run(run);
+        contain(|| drop(outcome));
         if id != OpId::NONE {
             self.protocol.finish_schedule(id, Err(Error::Cancelled));
         }

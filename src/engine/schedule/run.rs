@@ -14,6 +14,7 @@ use super::tag::{self, Fault, OFFER};
 use crate::buffer::Region;
 use crate::envelope::{Context, Pattern};
 use crate::group::Address;
+use crate::log::contain;
 use crate::protocol::{Completion, Held, Landing, Mode, OpId};
 use crate::{Error, Rank, Result, Status, Tag};
 
@@ -199,7 +200,10 @@ impl Run {
     /// Lets go of what the call has lent it. That ends a call which has had no fault.
     #[inline(always)]
     pub(super) fn release(&mut self) {
-        (self.kept, self.offers) = (None, None);
+        if let Some(operation) = self.kept.take() {
+            contain(|| drop(operation));
+        }
+        self.offers = None;
         self.absent.clear();
     }
 
@@ -380,7 +384,7 @@ impl Run {
     #[inline(always)]
     fn note_panic(&mut self) {
         if self.reducer.get().panic.is_some() {
-            self.fail(Error::invalid("a reduction's operation has panicked"));
+            self.fail(panicked());
         }
     }
 
@@ -475,6 +479,11 @@ impl Run {
         }
         self.listener == OpId::NONE
     }
+}
+
+#[cold]
+pub(super) fn panicked() -> Error {
+    Error::invalid("a reduction's operation has panicked")
 }
 
 #[cold]
