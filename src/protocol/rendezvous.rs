@@ -119,7 +119,7 @@ impl Protocol {
             self.emit(
                 wire,
                 to,
-                Class::Data,
+                Class::Piece,
                 Header::Data { receive }.with(payload.part(sent, len)),
             )?;
             if sent + len < total {

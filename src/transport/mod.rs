@@ -58,6 +58,9 @@ pub(crate) struct Link {
 pub(crate) enum Class {
     /// Carries a message or part of one.
     Data,
+    /// As `Data`, with a header of full length that suits any part of its payload. So it may arrive
+    /// as several frames.
+    Piece,
     /// A short answer that the peer may be waiting for. It may use room that data leaves free.
     Control,
 }

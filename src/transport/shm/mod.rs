@@ -192,7 +192,8 @@ impl Transport for Shm {
         let Neighbour { writer: Some(writer), copier, prefetcher, .. } = &mut **to else {
             return false;
         };
-        let (len, keep_free) = (frame.len(), if class == Class::Data { CONTROL_ROOM } else { 0 });
+        let (len, keep_free) =
+            (frame.len(), if class == Class::Control { 0 } else { CONTROL_ROOM });
         let Some(mut room) = writer.reserve(len, keep_free) else {
             self.note_refusal(peer, len, keep_free);
             return false;
