@@ -124,7 +124,8 @@ impl Transport for Connections {
     }
 
     fn fragment(&self, peer: Rank, len: usize) -> usize {
-        if self.shm.reaches(peer) { self.shm.fragment(peer, len) } else { len }
+        let remote = self.fabric.as_ref().filter(|_| !self.shm.reaches(peer));
+        remote.map_or_else(|| self.shm.fragment(peer, len), |fabric| fabric.fragment(peer, len))
     }
 
     fn in_flight(&self, peer: Rank) -> u64 {

@@ -73,6 +73,40 @@ fn a_host_that_is_unreachable_from_the_start_is_named_with_both_addresses() {
     }
 }
 
+/// Rank 0 completes a send that the network drops, and ends at once with input unread.
+fn send_into_an_outage(ending: &str) {
+    let (mut ep, moment) = (Endpoint::from_env().unwrap(), Duration::from_millis(400));
+    ep.barrier(&ep.world()).unwrap();
+    if ep.rank() == Rank(0) {
+        std::thread::sleep(2 * moment);
+        ep.send(Rank(1), Tag(0), &7u8).unwrap();
+        assert!(ending == "exit", "this rank panics, and drops its endpoint");
+        std::process::exit(1);
+    }
+    std::thread::sleep(moment / 2);
+    ep.send(Rank(0), Tag(0), b"unread").unwrap();
+    let outage =
+        "add table ip out; add chain ip out in { type filter hook input priority 0; policy drop; }";
+    output(&mut program("nft", outage));
+    std::thread::sleep(3 * moment);
+    output(&mut program("nft", "delete table ip out"));
+    assert_eq!(ep.recv_vec::<u8>(Rank(0), Tag(0)).unwrap().0, [7]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_dropped_segment_is_sent_again_though_its_sender_exits_or_panics() {
+    if is_rank() {
+        return send_into_an_outage(&std::env::var("ENDING").unwrap());
+    }
+    let cluster = Cluster::new(2);
+    for ending in ["exit", "panic"] {
+        let mut job = cluster.launcher(1);
+        let ended = Running::start(job.env("ENDING", ending).args(this_test())).finish();
+        assert_eq!(ended.stdout.matches("1 passed").count(), 1, "{ending}: {ended:#?}");
+    }
+}
+
 /// Rank 2 loses its cable while it swaps a long message with rank 0, as rank 1 does a shorter one.
 fn swap_until_cut_off() {
     const LONG: usize = 512 << 20;

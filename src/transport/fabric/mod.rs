@@ -31,13 +31,10 @@ use self::packets::Incoming;
 use self::roster::{Roster, Standing};
 use self::routes::Routes;
 pub use self::start::{ProviderInfo, providers};
-use self::wire::packet::{Header, Record};
+use self::wire::packet::{Header, LONGEST_HEAD, Outgoing, Record};
 #[cfg(fuzzing)]
 pub use self::wire::parse_all;
-use super::{
-    Awaited, Class, Departure, Events, Frame, Job, Link, MAX_FRAME_HEADER, Nap, Placement,
-    Transport,
-};
+use super::{Awaited, Class, Departure, Events, Frame, Job, Link, Nap, Placement, Transport};
 use crate::error::Failure;
 use crate::{Error, Rank, Result};
 
@@ -141,9 +138,11 @@ impl Fabric {
     ) -> bool {
         self.routes.streams.poll();
         let mut moved = false;
-        while let Some((peer, input)) = self.routes.streams.read() {
+        while let Some((peer, mut input)) = self.routes.streams.read() {
+            // The start of a long payload is copied out while the rest arrives.
+            let head_of_rest = Record::divide(input.bytes_mut());
             let mut records = Record::whole(input.bytes());
-            let (used, mut sound) = (records.len(), self.locate(peer));
+            let (mut used, mut sound) = (records.len(), self.locate(peer));
             while sound && !records.is_empty() {
                 match Record::take(&mut records) {
                     Some(Record::Gossip(gossip)) => {
@@ -154,6 +153,10 @@ impl Fabric {
                     Some(_) if self.roster.standing(peer) == Standing::Gone => {}
                     record => sound = record.and_then(|it| take(self, peer, it)).is_some(),
                 }
+            }
+            if let Some(head) = head_of_rest {
+                used -= head.len();
+                input.bytes_mut()[used..].copy_from_slice(&head);
             }
             self.routes.streams.keep(peer, input, used);
             if !sound {
@@ -200,14 +203,12 @@ impl Transport for Fabric {
             let (host, cause) = (self.host(peer), self.explain(peer, &reason));
             Error::PeerFailed(Failure { rank: peer, host, cause }.into())
         })?;
-        let room = self.routes.max_record() - Record::PREFIX;
-        let max_payload = room - MAX_FRAME_HEADER;
         Ok(Link {
             allowance,
-            max_payload,
+            max_payload: self.routes.max_record() - LONGEST_HEAD,
             instant: false,
             shares_memory: false,
-            place_from: self.bulk.shortest_direct().max(max_payload + 1),
+            place_from: self.bulk.shortest_direct().max(self.routes.longest_copied() + 1),
         })
     }
 
@@ -219,8 +220,11 @@ impl Transport for Fabric {
 
     #[inline]
     fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
-        let fill = |record: &mut [u8]| frame.write(Record::frame(record));
-        self.routes.write(peer, class, (Record::PREFIX + frame.len(), true), fill)
+        self.routes.write(peer, class, &Outgoing::frame(frame, class))
+    }
+
+    fn fragment(&self, peer: Rank, len: usize) -> usize {
+        self.routes.fragment(peer, len)
     }
 
     #[inline]
@@ -283,6 +287,7 @@ impl Transport for Fabric {
 
     fn prepare_nap(&mut self) -> Option<Nap> {
         self.polls_to_streams = 0;
+        self.routes.streams.acknowledge_reads();
         if self.bulk.has_outcomes() || self.routes.flush() {
             return None;
         }

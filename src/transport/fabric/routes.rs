@@ -5,13 +5,13 @@
 #![forbid(unsafe_code)]
 
 use super::packets::Packets;
-use super::tcp::Streams;
-use super::wire::packet::Note;
+use super::tcp::{MAX_RECORD, Streams};
+use super::wire::packet::{LONGEST_HEAD, Note, Outgoing};
 use crate::Rank;
 use crate::transport::Class;
 
-/// The longest record on a stream: 64 KiB with its headers.
-const STREAM_RECORD_LEN: usize = (64 << 10) + 224;
+/// However full a socket is, a long payload goes in pieces of at least this length.
+const SHORTEST_PIECE: usize = 64 << 10;
 
 pub(super) struct Routes {
     /// `None` if the provider is TCP.
@@ -22,21 +22,29 @@ pub(super) struct Routes {
 impl Routes {
     /// The longest record. Every rank comes to the same length.
     pub fn max_record(&self) -> usize {
-        self.packets.as_ref().map_or(STREAM_RECORD_LEN, Packets::max_record)
+        self.packets.as_ref().map_or(MAX_RECORD, Packets::max_record)
     }
 
-    /// Has `fill` write a record, given by its length and whether it is a frame, if there is room.
+    /// The longest payload that is better sent in records than placed. A stream takes it from the
+    /// sender's own buffer, and needs no answer and no second connection.
+    pub fn longest_copied(&self) -> usize {
+        self.packets.as_ref().map_or(4 << 20, |it| it.max_record() - LONGEST_HEAD)
+    }
+
+    /// How many of `len` bytes to put in one record. What a socket does not take has to be copied.
+    pub fn fragment(&self, peer: Rank, len: usize) -> usize {
+        if self.packets.is_some() || len <= SHORTEST_PIECE {
+            return len;
+        }
+        self.streams.room(peer).clamp(SHORTEST_PIECE, len)
+    }
+
+    /// Takes a record, if there is room.
     #[inline]
-    pub fn write(
-        &mut self,
-        peer: Rank,
-        class: Class,
-        record: (usize, bool),
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
+    pub fn write(&mut self, peer: Rank, class: Class, record: &Outgoing<'_>) -> bool {
         match &mut self.packets {
-            Some(packets) => packets.write(&mut self.streams, peer, class, record, fill),
-            None => self.streams.write(peer, class, record, fill),
+            Some(packets) => packets.write(&mut self.streams, peer, class, record),
+            None => self.streams.write(peer, class, record),
         }
     }
 

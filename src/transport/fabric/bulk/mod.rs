@@ -20,7 +20,7 @@ use nearwire_fabric::{Completion, Endpoint, Offer};
 
 use self::port::{Port, part};
 use super::routes::Routes;
-use super::wire::packet::{News, Note, Piece, Record};
+use super::wire::packet::{News, Note, Outgoing, Piece, Record};
 use crate::transport::{Class, Events, Job, Placement};
 use crate::{Error, Rank, Result};
 
@@ -233,12 +233,11 @@ impl Bulk {
         let Placement { peer, key, buffer, .. } = transfer.placement;
         let most = routes.max_record() - Record::CHUNK_PREFIX;
         while transfer.offset < buffer.len() {
-            let (offset, len) = (transfer.offset, most.min(buffer.len() - transfer.offset));
+            let offset = transfer.offset;
+            let len = routes.fragment(peer, most.min(buffer.len() - offset));
             // SAFETY: a placed buffer is valid until its transfer ends.
             let bytes = unsafe { part(buffer, offset, len).as_ref() };
-            let fill =
-                |room: &mut [u8]| Record::chunk(room, key, offset as u64).copy_from_slice(bytes);
-            if !routes.write(peer, Class::Data, (Record::CHUNK_PREFIX + len, false), fill) {
+            if !routes.write(peer, Class::Data, &Outgoing::chunk(key, offset as u64, bytes)) {
                 return false;
             }
             transfer.offset += len;

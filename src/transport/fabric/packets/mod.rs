@@ -13,7 +13,7 @@ use nearwire_fabric::{Mailbox, Packet, Sent};
 use self::send_queue::SendQueue;
 use self::sequence::Arrival;
 use super::tcp::Streams;
-use super::wire::packet::Header;
+use super::wire::packet::{Header, Outgoing};
 use crate::Rank;
 use crate::transport::{Class, Job};
 
@@ -136,15 +136,14 @@ impl Packets {
         }
     }
 
-    /// Has `fill` write a record, given by its length and whether it is a frame, if there is room.
+    /// Takes a record, if there is room.
     #[inline]
     pub fn write(
         &mut self,
         streams: &mut Streams,
         peer: Rank,
         class: Class,
-        (len, is_frame): (usize, bool),
-        fill: impl FnOnce(&mut [u8]),
+        record: &Outgoing<'_>,
     ) -> bool {
         // Room that has come free goes first to the queues that wait for it. An error shows again
         // at the next poll.
@@ -157,8 +156,10 @@ impl Packets {
         };
         let queue = &mut contact.queue;
         queue.pack_notes(mailbox);
-        let Some(room) = queue.append(mailbox, class, len, is_frame.into()) else { return false };
-        fill(room);
+        let Some(room) = queue.append(mailbox, class, record.len(), record.is_frame.into()) else {
+            return false;
+        };
+        record.write(room);
         // A peer may be waiting for a control frame, and nothing makes this rank poll again soon.
         if !queue.is_backed_up() || class == Class::Control || queue.is_ripe(mailbox) {
             self.flush_one(streams, peer);

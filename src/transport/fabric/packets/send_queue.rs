@@ -16,7 +16,7 @@ use super::sequence::{Inbox, WINDOW, Window};
 use crate::Rank;
 use crate::transport::Class;
 use crate::transport::fabric::tcp::Streams;
-use crate::transport::fabric::wire::packet::{Header, Note, Record};
+use crate::transport::fabric::wire::packet::{Header, Note, Outgoing};
 
 /// The most packets that data may hold. Control frames may hold one more, and an acknowledgement
 /// another.
@@ -240,10 +240,9 @@ impl SendQueue {
     /// Sends a packet on the stream, if the provider is slow to connect. Returns whether it did.
     #[cold]
     fn stream(&mut self, packet: &[u8], streams: &mut Streams) -> bool {
-        let fill = |record: &mut [u8]| Record::packet(record).copy_from_slice(packet);
         let taken = !self.connected
             && self.refused_since.get_or_insert_with(Instant::now).elapsed() > CONNECT_PATIENCE
-            && streams.write(self.peer, Class::Data, (Record::PREFIX + packet.len(), true), fill);
+            && streams.write(self.peer, Class::Data, &Outgoing::packet(packet));
         self.streaming |= taken;
         taken
     }

@@ -2,7 +2,7 @@
 //! hand the kernel a record to hold, and gathering records here costs next to nothing.
 //!
 //! No thread sends what is gathered if the program goes away to compute. So records are gathered
-//! only in a very long burst, or for a program that polled straight after its last one.
+//! only for a program that has polled straight after each of its latest bursts.
 #![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
@@ -12,9 +12,14 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 /// Records that follow each other closer than this come faster than the kernel can send them.
 const GAP: Duration = Duration::from_micros(5);
 
-/// How many records of a burst leave with no further call, and how many do if a poll is expected.
-const UNAIDED: u32 = 1024;
-const UNAIDED_BEFORE_A_POLL: u32 = 8;
+/// How many records of a burst leave before any is gathered.
+const UNAIDED: u32 = 8;
+
+/// After how many such bursts in a row a poll is expected. Each disappointment multiplies it.
+const HABIT: u32 = 16;
+
+/// A gathered record that waits this long was not held up by an interrupt or a page fault.
+const LONG_WAIT: Duration = Duration::from_millis(1);
 
 /// The most records that leave one by one, for a program that waits for each. Then it starts again.
 const MAX_SINGLES: u32 = 128;
@@ -41,13 +46,20 @@ pub(super) struct Burst {
     coarse_time: Timespec,
     /// How many records after the first leave at once.
     singles: u32,
-    poll_expected: bool,
+    /// How many long bursts in a row a poll has followed at once.
+    streak: u32,
+    /// How often gathered records have had to wait.
+    disappointments: u32,
 }
 
 impl Burst {
     #[inline]
     fn unaided(&self) -> u32 {
-        if self.poll_expected { UNAIDED_BEFORE_A_POLL } else { UNAIDED }
+        if self.streak >= HABIT.saturating_pow(1 + self.disappointments) {
+            UNAIDED
+        } else {
+            u32::MAX
+        }
     }
 
     /// Counts a record. Unless it is gathered, [`Self::handed_over`] must follow.
@@ -85,9 +97,12 @@ impl Burst {
             1 => self.singles = (2 * self.singles + 1) % (2 * MAX_SINGLES - 1),
             _ => {
                 self.singles = 0;
-                if records > UNAIDED_BEFORE_A_POLL {
-                    let gathered = records.saturating_sub(self.unaided());
-                    self.poll_expected = last.elapsed() < GAP * gathered.max(4);
+                let gathered = records.saturating_sub(self.unaided());
+                if records > UNAIDED && last.elapsed() < GAP * gathered.max(4) {
+                    self.streak = self.streak.saturating_add(1);
+                } else if records > UNAIDED {
+                    self.disappointments += u32::from(gathered > 0 && last.elapsed() > LONG_WAIT);
+                    self.streak = 0;
                 }
             }
         }
@@ -115,16 +130,19 @@ mod tests {
     }
 
     #[test]
-    fn records_are_gathered_only_for_a_program_that_polled_straight_after_its_last_burst() {
+    fn records_are_gathered_only_for_a_program_that_always_polls_straight_after_a_burst() {
         let mut burst = Burst::default();
-        let unaided = [vec![Pace::Now], vec![Pace::Nagle; 63]].concat();
-        assert_eq!(paces(&mut burst, 64), unaided);
-        burst.end();
-        assert_eq!(paces(&mut burst, 64), [&unaided[..8], &[Pace::Gather; 56]].concat());
-        burst.handed_over();
-        std::thread::sleep(Duration::from_millis(1));
-        burst.end();
-        assert_eq!(paces(&mut burst, 64), unaided);
+        let unaided = [vec![Pace::Now], vec![Pace::Nagle; 2000]].concat();
+        for habit in [HABIT, HABIT * HABIT] {
+            for _ in 0..habit {
+                assert_eq!(paces(&mut burst, 2001), unaided);
+                burst.end();
+            }
+            assert_eq!(paces(&mut burst, 64), [&unaided[..8], &[Pace::Gather; 56]].concat());
+            burst.handed_over();
+            std::thread::sleep(2 * LONG_WAIT);
+            burst.end();
+        }
     }
 
     #[test]

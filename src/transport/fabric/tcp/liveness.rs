@@ -178,6 +178,7 @@ impl Streams {
     /// Has the kernel acknowledge at once what has come from `peer`.
     pub fn acknowledge(&mut self, peer: Rank) {
         let stream = self.stream(peer);
+        stream.unanswered = false;
         if let Some(socket) = stream.accepted.as_ref().or(stream.dialled.as_ref()) {
             let _ = sockopt::set_tcp_quickack(socket, true);
         }

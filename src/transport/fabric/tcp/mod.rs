@@ -26,15 +26,21 @@ use self::listener::Listeners;
 pub(super) use self::liveness::End;
 use self::liveness::Probe;
 pub(super) use self::socket::Socket;
+pub(super) use self::stream::MAX_RECORD;
 use self::stream::Stream;
 #[cfg(test)]
 pub(super) use self::stream::UNSENT_LIMIT;
 use super::wire::hello::Hello;
+use super::wire::packet::Outgoing;
 use crate::Rank;
 use crate::transport::{Class, Job};
 
 /// How long a first send waits for the peer's kernel to accept, so that it can leave at once.
 const FIRST_SEND_PATIENCE: Duration = Duration::from_millis(2);
+
+/// How long after a read the kernel may wait for an answer to carry its acknowledgement. The rest
+/// of the peer's burst leaves only then, and the kernel by itself would wait for 40 ms.
+const ACK_DELAY: Duration = Duration::from_micros(50);
 
 /// The poller's key for listeners and anonymous callers. A connection's key is its rank.
 const CALLERS: u64 = u64::MAX;
@@ -65,6 +71,9 @@ pub(super) struct Streams {
     unsent: Vec<Rank>,
     /// The ranks that may have something to read.
     readable: Vec<Rank>,
+    /// The ranks that have been read from lately, and when those reads are to be acknowledged.
+    read_lately: Vec<Rank>,
+    acks_due: Instant,
     /// The buffer for reading. A stream keeps it for as long as it holds part of a record.
     spare: Input,
     probes: Vec<Probe>,
@@ -89,6 +98,8 @@ impl Streams {
             known: Vec::new(),
             unsent: Vec::new(),
             readable: Vec::new(),
+            read_lately: Vec::new(),
+            acks_due: Instant::now(),
             spare: Input::default(),
             probes: Vec::new(),
             ends: Vec::new(),
@@ -150,6 +161,11 @@ impl Streams {
         self.get(peer).map_or(0, Stream::in_flight)
     }
 
+    /// About how many more bytes the kernel would take for `peer`.
+    pub fn room(&self, peer: Rank) -> usize {
+        self.get(peer).map_or(0, Stream::room)
+    }
+
     /// Starts to connect to `peer`, unless that has been done, and waits for at most `limit`.
     pub fn connect(&mut self, peer: Rank, limit: Duration) {
         let patience = self.patience;
@@ -195,6 +211,7 @@ impl Streams {
 
     fn adopt(&self, socket: &Socket, peer: Rank) -> io::Result<()> {
         socket.keep_alive(self.host_timeout)?;
+        socket.send_at_once()?;
         self.poller.watch(socket, peer.0.into())
     }
 
@@ -215,19 +232,13 @@ impl Streams {
         }
     }
 
-    /// Has `fill` write a record of `len` bytes, if there is room.
+    /// Takes a record, if there is room.
     #[inline]
-    pub fn write(
-        &mut self,
-        peer: Rank,
-        class: Class,
-        record: (usize, bool),
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
+    pub fn write(&mut self, peer: Rank, class: Class, record: &Outgoing<'_>) -> bool {
         if !self.is_open(peer) {
             self.connect(peer, FIRST_SEND_PATIENCE);
         }
-        let taken = self.stream(peer).write(class, record, fill);
+        let taken = self.stream(peer).write(class, record);
         self.list(peer);
         taken
     }
@@ -276,9 +287,21 @@ impl Streams {
         self.unsent.iter().all(|&peer| self.get(peer).is_none_or(Stream::is_settled))
     }
 
+    /// Has the kernel acknowledge the reads that no write has answered.
+    pub fn acknowledge_reads(&mut self) {
+        while let Some(peer) = self.read_lately.pop() {
+            if self.stream(peer).unanswered {
+                self.acknowledge(peer);
+            }
+        }
+    }
+
     /// Finds the peers that have sent something, for [`Self::read`].
     #[inline]
     pub fn poll(&mut self) {
+        if !self.read_lately.is_empty() && Instant::now() >= self.acks_due {
+            self.acknowledge_reads();
+        }
         let (mut events, at_once) = ([MaybeUninit::uninit(); 256], Timespec::default());
         let Ok((ready, _)) = epoll::wait(&self.poller.0, &mut events, Some(&at_once)) else {
             return;
@@ -310,6 +333,12 @@ impl Streams {
             }
             let outcome = self.stream(peer).read(&mut input);
             if let Ok(true) = outcome {
+                if self.read_lately.is_empty() {
+                    self.acks_due = Instant::now() + ACK_DELAY;
+                }
+                if self.read_lately.last() != Some(&peer) {
+                    self.read_lately.push(peer);
+                }
                 return Some((peer, input));
             }
             self.keep(peer, input, 0);
@@ -328,5 +357,12 @@ impl Streams {
         } else if self.is_open(peer) {
             self.stream(peer).input = input;
         }
+    }
+}
+
+impl Drop for Streams {
+    fn drop(&mut self) {
+        let sockets = || self.streams.iter().flatten().filter_map(|stream| stream.writer());
+        socket::linger(|| sockets().any(socket::has_bytes_on_the_wire));
     }
 }

@@ -16,7 +16,7 @@ use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, socko
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
-/// The longest that `exit` waits for a host to acknowledge what has been sent to it.
+/// The longest that a rank which ends without closing waits for a host to acknowledge what has been sent to it.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 type Listed = MutexGuard<'static, Vec<RawFd>>;
@@ -49,22 +49,28 @@ extern "C" fn in_child() {
     }
 }
 
-/// A connection that is closed with input unread is reset, and a segment that the network has
-/// dropped is then never sent again. So a process that exits without closing stays until the peers'
-/// kernels have what is on the wire, which takes no polling of theirs.
 extern "C" fn before_exit() {
-    let began = Instant::now();
-    let on_the_wire = |&descriptor: &RawFd| {
-        // SAFETY: a listed descriptor is open, and the list is locked.
-        let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
-        net::getpeername(socket).is_ok()
-            && queued(socket, libc::TIOCOUTQ as _) > queued(socket, libc::SIOCOUTQNSD as _)
-    };
+    // SAFETY: a listed descriptor is open, and the list is locked.
+    let on_the_wire = |&it: &RawFd| has_bytes_on_the_wire(unsafe { BorrowedFd::borrow_raw(it) });
     // A signal's handler may call `exit` while this very thread has the lock.
-    let unfinished = || OPEN.try_lock().map_or(true, |open| open.iter().any(on_the_wire));
-    while began.elapsed() < EXIT_PATIENCE && unfinished() {
+    linger(|| OPEN.try_lock().map_or(true, |open| open.iter().any(on_the_wire)));
+}
+
+/// A connection that is closed with input unread is reset, and a segment that the network has
+/// dropped is then never sent again. So a rank that exits or panics without closing stays while
+/// anything is `on_the_wire`. That takes no polling by the peers.
+pub(super) fn linger(on_the_wire: impl Fn() -> bool) {
+    let began = Instant::now();
+    while began.elapsed() < EXIT_PATIENCE && on_the_wire() {
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// Whether bytes have left that the peer's kernel has not acknowledged.
+pub(super) fn has_bytes_on_the_wire(socket: impl AsFd) -> bool {
+    let socket = socket.as_fd();
+    net::getpeername(socket).is_ok()
+        && queued(socket, libc::TIOCOUTQ as _) > queued(socket, libc::SIOCOUTQNSD as _)
 }
 
 /// The length of one of the kernel's queues for `socket`: see `tcp(7)`.
@@ -139,9 +145,18 @@ impl Socket {
         Ok(net::getsockname(self)?.try_into()?)
     }
 
-    /// Has segments leave at once, and the kernel end an idle connection within `host_timeout` of
-    /// the host's last sign of life. `TCP_USER_TIMEOUT` would also end one to a busy rank whose
-    /// window is full.
+    /// Has segments leave as soon as the windows allow. BBR would space them out with a timer, and
+    /// a send completes only when its last has left.
+    pub fn send_at_once(&self) -> io::Result<()> {
+        if sockopt::tcp_congestion(self).is_ok_and(|name| name.starts_with("bbr")) {
+            let _ = sockopt::set_tcp_congestion(self, "cubic")
+                .or_else(|_| sockopt::set_tcp_congestion(self, "reno"));
+        }
+        Ok(sockopt::set_tcp_nodelay(self, true)?)
+    }
+
+    /// Has the kernel end an idle connection within `host_timeout` of the host's last sign of life.
+    /// `TCP_USER_TIMEOUT` would also end one to a busy rank whose window is full.
     pub fn keep_alive(&self, host_timeout: Duration) -> io::Result<()> {
         // The kernel counts in seconds, and judges only when a probe is due.
         let seconds = host_timeout.as_secs();
@@ -150,8 +165,7 @@ impl Socket {
         sockopt::set_tcp_keepidle(self, Duration::from_secs(idle))?;
         sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval))?;
         sockopt::set_tcp_keepcnt(self, probes as u32)?;
-        sockopt::set_socket_keepalive(self, true)?;
-        Ok(sockopt::set_tcp_nodelay(self, true)?)
+        Ok(sockopt::set_socket_keepalive(self, true)?)
     }
 
     /// How many of the bytes written have not been put on the wire.

@@ -9,23 +9,33 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{SendFlags, sockopt};
+use rustix::net::{SendFlags, send, sendmsg, sockopt};
 
 use super::burst::{Burst, Pace};
 use super::dial::Dial;
 use super::input::Input;
 use super::socket::Socket;
+use crate::buffer::Part;
 use crate::transport::Class;
+use crate::transport::fabric::wire::packet::Outgoing;
 
-/// How many bytes may wait to go on the wire before data is refused. Control frames get twice that.
+/// How many bytes may wait to go on the wire before data is refused, and before control frames are.
 pub(crate) const UNSENT_LIMIT: u64 = 256 << 10;
+const CONTROL_LIMIT: u64 = 2 * UNSENT_LIMIT + MAX_RECORD as u64;
+
+/// The longest record: 1 MiB with its headers. Each write costs as much as copying 30 KiB more.
+pub(crate) const MAX_RECORD: usize = (1 << 20) + 224;
 
 /// Gathered records leave at the next poll, or when they reach this length.
 const GATHERED_LEN: usize = 32 << 10;
+
+/// From this length on, the kernel takes a payload straight from its owner's memory.
+const DIRECT_LEN: usize = 4 << 10;
 
 /// Why a connection can no longer be read.
 pub(super) enum Hangup {
@@ -47,6 +57,8 @@ pub(super) struct Stream {
     pub input: Input,
     /// How many bytes have been read.
     pub received: u64,
+    /// Whether nothing has been written since the last read, which would have acknowledged it.
+    pub unanswered: bool,
     /// What the kernel has not taken.
     output: Vec<u8>,
     /// How many bytes the kernel has taken, and how many of those it has put on the wire.
@@ -137,6 +149,13 @@ impl Stream {
         self.acknowledged = None;
     }
 
+    /// About how many more bytes the kernel would take. It counts its own overhead in the buffer.
+    pub fn room(&self) -> usize {
+        let Some(socket) = self.writer() else { return 0 };
+        let buffer = sockopt::socket_send_buffer_size(socket).unwrap_or(0);
+        (buffer / 4 * 3).saturating_sub(socket.unacknowledged() as usize + self.output.len())
+    }
+
     /// Queues a record of the transport's own, which is never refused.
     pub fn push(&mut self, record: &[u8], is_due: bool) {
         if !self.ended {
@@ -145,46 +164,57 @@ impl Stream {
         }
     }
 
-    /// Has `fill` write a record of `len` bytes, if there is room, and sends it at its pace.
+    /// Takes a record, if there is room, and sends it at its pace.
     #[inline]
-    pub fn write(
-        &mut self,
-        class: Class,
-        (len, is_frame): (usize, bool),
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
-        let limit = UNSENT_LIMIT << u32::from(class == Class::Control);
+    pub fn write(&mut self, class: Class, record: &Outgoing<'_>) -> bool {
+        let limit = if class == Class::Control { CONTROL_LIMIT } else { UNSENT_LIMIT };
         if self.queued() - self.transmitted >= limit {
             self.flush();
         }
         if self.severed || self.queued() - self.transmitted >= limit {
             return false;
         }
-        let start = self.output.len();
-        self.output.resize(start + len, 0);
-        fill(&mut self.output[start..]);
-        self.due = self.queued();
-        if is_frame {
+        self.due = self.queued() + record.len() as u64;
+        if record.is_frame {
             self.frame_ends.push_back(self.due);
         }
+        let direct = match record.payload {
+            Part::Bytes(payload) if payload.len() >= DIRECT_LEN => {
+                self.output.extend_from_slice(record.head());
+                payload
+            }
+            _ => {
+                let start = self.output.len();
+                self.output.resize(start + record.len(), 0);
+                record.write(&mut self.output[start..]);
+                &[]
+            }
+        };
 
         // A peer may be waiting for a control frame, and nothing makes this rank poll again soon.
-        let pace = self.burst.next();
-        if pace == Pace::Now || class == Class::Control || self.output.len() >= GATHERED_LEN {
-            self.flush();
-        } else if pace == Pace::Nagle {
+        let pace = Some(self.burst.next()).filter(|_| class != Class::Control).unwrap_or(Pace::Now);
+        if pace == Pace::Gather && direct.is_empty() && self.output.len() < GATHERED_LEN {
+            return true;
+        }
+        if pace != Pace::Now {
             self.set_nagle(true);
-            self.hand_over();
         }
-        if pace != Pace::Gather {
-            self.burst.handed_over();
+        self.hand_over(direct);
+        if pace == Pace::Now {
+            self.transmit();
         }
+        self.burst.handed_over();
         true
     }
 
     /// Sends all that the kernel will take. Returns whether anything went on the wire.
     pub fn flush(&mut self) -> bool {
-        self.hand_over();
+        self.hand_over(&[]);
+        self.transmit()
+    }
+
+    /// Has the kernel send what it holds back. Returns whether anything went on the wire.
+    fn transmit(&mut self) -> bool {
         self.set_nagle(false);
         let before = self.transmitted;
         if before < self.written
@@ -198,16 +228,23 @@ impl Stream {
         self.transmitted > before
     }
 
-    fn hand_over(&mut self) {
+    /// Gives the kernel the output and then `more`, and keeps what it does not take.
+    fn hand_over(&mut self, more: &[u8]) {
         self.drop_duplicate();
+        let sent = match self.writer().filter(|_| !self.output.is_empty()) {
+            None => Ok(0),
+            Some(socket) if more.is_empty() => send(socket, &self.output, SendFlags::NOSIGNAL),
+            Some(socket) => {
+                let parts = [&self.output, more].map(IoSlice::new);
+                sendmsg(socket, &parts, &mut Default::default(), SendFlags::NOSIGNAL)
+            }
+        };
         // After an error, what the peer sent before it is still read. The reader finds the end.
-        if !self.output.is_empty()
-            && let Some(socket) = self.writer()
-            && let Ok(taken) = rustix::net::send(socket, &self.output, SendFlags::NOSIGNAL)
-        {
-            self.written += taken as u64;
-            self.output.drain(..taken);
-        }
+        let taken = sent.unwrap_or(0);
+        self.written += taken as u64;
+        self.unanswered &= taken == 0 || self.dialled.is_some() && self.accepted.is_some();
+        let of_output = self.output.drain(..taken.min(self.output.len())).len();
+        self.output.extend_from_slice(&more[taken - of_output..]);
     }
 
     /// The peer reads the two connections as one stream, so the move may come inside a record.
@@ -242,7 +279,7 @@ impl Stream {
             }
             Ok(0) | Err(Errno::CONNRESET | Errno::PIPE) => Err(Hangup::Ended),
             Ok(read) => {
-                self.received += read as u64;
+                (self.received, self.unanswered) = (self.received + read as u64, true);
                 Ok(true)
             }
             Err(Errno::AGAIN | Errno::INTR) => Ok(false),

@@ -1,6 +1,6 @@
 //! Frames arrive whole, once and in order, and a peer that does not poll holds up only itself.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -9,7 +9,7 @@ use crate::Rank;
 use crate::transport::fabric::packets::send_queue::{PACKETS_FOR_DATA, UNPACKED};
 use crate::transport::fabric::packets::sequence::{WINDOW, Window};
 use crate::transport::fabric::tcp::UNSENT_LIMIT;
-use crate::transport::fabric::wire::packet::{Header, Record};
+use crate::transport::fabric::wire::packet::{Header, Outgoing, Record};
 use crate::transport::{Class, MAX_FRAME_HEADER, Transport};
 
 on_every_provider!(
@@ -24,8 +24,8 @@ fn frames_of_every_size_arrive_in_order_both_ways(provider: &str) {
     let mut job = start(provider, 2);
     let link = job[0].fabric.connect(Rank(1)).unwrap();
     assert_eq!(link.allowance, 1001);
-    let lens =
-        [0, 1, 8, link.max_payload + MAX_FRAME_HEADER, 40, link.max_payload / 3, 3, 16_000, 300];
+    let longest = link.max_payload + MAX_FRAME_HEADER;
+    let lens = [0, 1, 8, longest, 40, longest.min(65_536) / 3, 3, 16_000, 300];
     let frame = |index: usize| pattern(index as u64, lens[index % lens.len()]);
     // More than the window, which also crosses the wrap of the sequence numbers.
     const COUNT: usize = 900;
@@ -132,8 +132,7 @@ fn drops_strays(provider: &str) {
         urgent: false,
         trailing: false,
     };
-    let mut frame = [7; Record::PREFIX + 5];
-    Record::frame(&mut frame);
+    let frame = Outgoing::frame(b"stray".as_slice().into(), Class::Data).to_vec();
     let headers = [Header { key: 1, ..honest }, Header { source: Rank(2), ..honest }];
     let mut strays = headers.map(|header| [&header.encode()[..], &frame].concat()).to_vec();
     strays.push(b"GET /".to_vec());
@@ -167,14 +166,31 @@ fn a_lone_frame_leaves_at_once_and_a_burst_waits_for_no_receiver() {
 }
 
 #[test]
-fn a_short_burst_leaves_without_another_call() {
-    for (provider, burst) in [("net", 200), (ADAPTER, UNPACKED)] {
+fn a_burst_leaves_without_another_call() {
+    for (provider, burst) in [("net", 2000), (ADAPTER, UNPACKED)] {
         let mut job = start(provider, 2);
         introduce(&mut job, 0, 1);
         run_for(&mut job, Duration::from_millis(100));
         assert!((0..burst).all(|index| job[0].send(1, &index.to_le_bytes())));
         run(&mut job[1..], |receiver| receiver[0].log.frames.len() == burst);
     }
+}
+
+#[test]
+fn the_end_of_a_burst_waits_for_no_delayed_acknowledgement() {
+    let mut job = start("net", 2);
+    let mut burst = |_| {
+        // A kernel delays its acknowledgements once it has seen answers come quickly.
+        (0..20).for_each(|_| introduce(&mut job, 0, 1));
+        assert!((0..50u8).all(|index| job[0].send(1, &[index])));
+        let began = Instant::now();
+        run(&mut job[1..], |receiver| receiver[0].log.frames.len() == 50);
+        job[1].log.frames.clear();
+        began.elapsed()
+    };
+    // Under load a few may be slow, but the kernel's timer would make most of them so.
+    let delayed = (0..20).map(&mut burst).filter(|&took| took > Duration::from_millis(30)).count();
+    assert!(delayed < 10, "{delayed} bursts of 20 waited");
 }
 
 #[test]

@@ -3,8 +3,9 @@
 
 use super::{Reader, put_short};
 use crate::Rank;
-use crate::transport::WIRE_VERSION;
+use crate::buffer::Part;
 use crate::transport::fabric::detector::{self, Gossip, RankSet};
+use crate::transport::{Class, Frame, MAX_FRAME_HEADER, WIRE_VERSION};
 
 /// Who sent a packet, and where it belongs in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +66,11 @@ const SENT: u8 = 7;
 const PACKET: u8 = 8;
 const GOSSIP: u8 = 9;
 const GOODBYE: u8 = 10;
+/// A frame of [`Class::Piece`].
+const PIECE: u8 = 11;
+
+/// A record's prefix, and a frame's longest header.
+pub(crate) const LONGEST_HEAD: usize = Record::PREFIX + MAX_FRAME_HEADER;
 
 /// One item of a packet or a stream. The last three kinds go only on streams.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -123,25 +129,6 @@ impl<'a> Record<'a> {
     /// What a chunk takes besides its bytes.
     pub const CHUNK_PREFIX: usize = Self::PREFIX + 16;
 
-    /// Makes all of `record` a frame, and gives its body.
-    #[inline]
-    pub fn frame(record: &mut [u8]) -> &mut [u8] {
-        begin(FRAME, record)
-    }
-
-    /// Makes all of `record` a chunk, and gives the room for its bytes.
-    pub fn chunk(record: &mut [u8], key: u64, offset: u64) -> &mut [u8] {
-        let body = begin(CHUNK, record);
-        body[..8].copy_from_slice(&key.to_le_bytes());
-        body[8..16].copy_from_slice(&offset.to_le_bytes());
-        &mut body[16..]
-    }
-
-    /// Makes all of `record` a packet, and gives the room for that.
-    pub fn packet(record: &mut [u8]) -> &mut [u8] {
-        begin(PACKET, record)
-    }
-
     pub fn gossip(Gossip { asked, answered, news }: &Gossip) -> Vec<u8> {
         let mut record = vec![0; Self::PREFIX];
         let counts = [*asked, *answered, news.closed.0.len() as u32];
@@ -158,16 +145,33 @@ impl<'a> Record<'a> {
         record
     }
 
+    /// The length of the record with which `bytes` begin, if they have its prefix.
+    #[inline]
+    pub fn first_len(bytes: &[u8]) -> Option<usize> {
+        Some(Self::PREFIX + (u32::from_le_bytes(*bytes.first_chunk()?) as usize >> 8))
+    }
+
     /// The part of `bytes` that is whole records.
     #[inline]
     pub fn whole(bytes: &[u8]) -> &[u8] {
         let mut rest = bytes;
-        while let Some(after) = rest.first_chunk().and_then(|&prefix| {
-            rest.get(Self::PREFIX + (u32::from_le_bytes(prefix) as usize >> 8)..)
-        }) {
+        while let Some(after) = Self::first_len(rest).and_then(|len| rest.get(len..)) {
             rest = after;
         }
         &bytes[..bytes.len() - rest.len()]
+    }
+
+    /// If `bytes` are the start of a frame that may be divided, makes a whole record of what has
+    /// come, and gives the head of a record for the rest.
+    #[inline]
+    pub fn divide(bytes: &mut [u8]) -> Option<[u8; LONGEST_HEAD]> {
+        let (mut head, len) = (*bytes.first_chunk::<LONGEST_HEAD>()?, Self::first_len(bytes)?);
+        if head[0] != PIECE || !(LONGEST_HEAD + 1..len).contains(&bytes.len()) {
+            return None;
+        }
+        head[..Self::PREFIX].copy_from_slice(&prefix(PIECE, MAX_FRAME_HEADER + len - bytes.len()));
+        begin(PIECE, bytes);
+        Some(head)
     }
 
     /// Takes the first record off `records`. `None` if that is empty or malformed.
@@ -176,7 +180,11 @@ impl<'a> Record<'a> {
         let mut reader = Reader(records);
         let prefix = reader.u32()?;
         let (kind, body) = (prefix as u8, reader.bytes(prefix as usize >> 8)?);
-        let record = if kind == FRAME { Self::Frame(body) } else { Self::own(kind, Reader(body))? };
+        let record = if matches!(kind, FRAME | PIECE) {
+            Self::Frame(body)
+        } else {
+            Self::own(kind, Reader(body))?
+        };
         *records = reader.0;
         Some(record)
     }
@@ -238,9 +246,77 @@ impl Note {
     }
 }
 
+/// A record on its way out, whose payload is still in its owner's memory.
+pub(crate) struct Outgoing<'a> {
+    head: [u8; LONGEST_HEAD],
+    head_len: usize,
+    pub payload: Part<'a>,
+    /// Whether it counts as in flight until it has left.
+    pub is_frame: bool,
+}
+
+impl<'a> Outgoing<'a> {
+    /// Has `write` fill in the `len` bytes between the prefix and the payload.
+    #[inline]
+    fn new(kind: u8, len: usize, write: impl FnOnce(&mut [u8]), payload: Part<'a>) -> Self {
+        let (mut head, head_len) = ([0; LONGEST_HEAD], Record::PREFIX + len);
+        head[..Record::PREFIX].copy_from_slice(&prefix(kind, len + payload.len()));
+        write(&mut head[Record::PREFIX..head_len]);
+        Self { head, head_len, payload, is_frame: kind != CHUNK }
+    }
+
+    #[inline]
+    pub fn frame(frame: Frame<'a>, class: Class) -> Self {
+        let kind = if class == Class::Piece { PIECE } else { FRAME };
+        let header = Frame { payload: Part::EMPTY, ..frame };
+        Self::new(kind, header.len(), |out| header.write(out), frame.payload)
+    }
+
+    pub fn chunk(key: u64, offset: u64, bytes: &'a [u8]) -> Self {
+        let words = [key, offset].map(u64::to_le_bytes);
+        let words = words.as_flattened();
+        Self::new(CHUNK, words.len(), |out| out.copy_from_slice(words), Part::Bytes(bytes))
+    }
+
+    pub fn packet(bytes: &'a [u8]) -> Self {
+        Self::new(PACKET, 0, |_| {}, Part::Bytes(bytes))
+    }
+
+    /// All that comes before the payload.
+    #[inline]
+    pub fn head(&self) -> &[u8] {
+        &self.head[..self.head_len]
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.head_len + self.payload.len()
+    }
+
+    /// Fills `out`, which has the record's length.
+    #[inline]
+    pub fn write(&self, out: &mut [u8]) {
+        let (head, payload) = out.split_at_mut(self.head_len);
+        head.copy_from_slice(self.head());
+        self.payload.copy_to(payload);
+    }
+}
+
+#[cfg(test)]
+impl Outgoing<'_> {
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut record = vec![0; self.len()];
+        self.write(&mut record);
+        record
+    }
+}
+
 #[inline]
-fn begin(kind: u8, record: &mut [u8]) -> &mut [u8] {
-    let (prefix, body) = record.split_at_mut(Record::PREFIX);
-    prefix.copy_from_slice(&((body.len() as u32) << 8 | u32::from(kind)).to_le_bytes());
-    body
+fn prefix(kind: u8, body_len: usize) -> [u8; Record::PREFIX] {
+    ((body_len as u32) << 8 | u32::from(kind)).to_le_bytes()
+}
+
+fn begin(kind: u8, record: &mut [u8]) {
+    let (start, body) = record.split_at_mut(Record::PREFIX);
+    start.copy_from_slice(&prefix(kind, body.len()));
 }

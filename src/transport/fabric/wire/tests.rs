@@ -5,11 +5,13 @@ use proptest::prelude::*;
 
 use super::address::{Candidates, EndpointAddress, MAX_ADDRESSES};
 use super::hello::Hello;
-use super::packet::{Header, News, Note, Piece, Record};
+use super::packet::{Header, News, Note, Outgoing, Piece, Record};
 use super::parse_all;
 use crate::Rank;
+use crate::buffer::Part;
 use crate::transport::fabric::detector::{self, Gossip, RankSet};
 use crate::transport::fabric::tests::seeded;
+use crate::transport::{Class, Frame};
 
 fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(any::<u8>(), 0..=most)
@@ -83,11 +85,30 @@ proptest! {
     }
 
     #[test]
+    fn a_piece_that_has_come_in_part_is_two_frames_with_its_header(
+        header: [u64; 7],
+        payload in bytes(300),
+        cut in any::<prop::sample::Index>(),
+    ) {
+        let frame = |payload| Frame { header, header_len: 56, payload: Part::Bytes(payload) };
+        let record = |payload| Outgoing::frame(frame(payload), Class::Piece).to_vec();
+        let (whole, cut) = (record(&payload), cut.index(payload.len() + 1));
+        let (mut start, rest) = (whole[..60 + cut].to_vec(), &whole[60 + cut..]);
+        let mut plain = Outgoing::frame(frame(&payload), Class::Data).to_vec();
+        prop_assert_eq!(Record::divide(&mut plain[..60 + cut]), None);
+        match Record::divide(&mut start) {
+            None => prop_assert!(cut == 0 || rest.is_empty()),
+            Some(head) => {
+                prop_assert_eq!(start, record(&payload[..cut]));
+                prop_assert_eq!([&head, rest].concat(), record(&payload[cut..]));
+            }
+        }
+    }
+
+    #[test]
     fn packets_survive_the_wire(header in header(), note in note(), body in bytes(300), key: u64) {
-        let mut frame = vec![0; Record::PREFIX + body.len()];
-        Record::frame(&mut frame).copy_from_slice(&body);
-        let mut chunk = vec![0; Record::CHUNK_PREFIX + body.len()];
-        Record::chunk(&mut chunk, key, !key).copy_from_slice(&body);
+        let frame = Outgoing::frame(body.as_slice().into(), Class::Data).to_vec();
+        let chunk = Outgoing::chunk(key, !key, &body).to_vec();
         let packet = [&header.encode()[..], &frame, &note.encode(), &chunk].concat();
 
         let (decoded, mut records) = Header::decode(&packet).unwrap();
