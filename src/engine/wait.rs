@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 /// The longest sleep while waiting for something that is no operation, and so wakes nobody.
 const SHORT_SLEEP: Duration = Duration::from_millis(2);
-/// The polls between two looks at such a thing.
+/// The polls between two looks at such a thing, and between two sleeps.
 const SHORT_SPIN: u32 = 4;
 /// A hook's work wakes nobody either. With hooks, a sleep lasts this part of the wait so far.
 const SLEEPS_PER_WAIT: u32 = 16;
@@ -88,8 +88,9 @@ impl Handle {
         }
         let deadline = wait.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (backoff, hooks) = (Backoff::default(), self.hooks);
-        let (waiter, moved, stays_awake) = (None, false, false);
-        let state = State { wait, ops, deadline, backoff, hooks, waiter, moved, stays_awake };
+        let (waiter, [moved, stays_awake, slept]) = (None, [false; 3]);
+        let state =
+            State { wait, ops, deadline, backoff, hooks, waiter, moved, stays_awake, slept };
         let mut it = Waiting { handle: self, state };
         loop {
             match it.handle.lock(false, |engine| it.state.step(engine, ready, hopeless))?? {
@@ -109,6 +110,7 @@ impl Handle {
                 }
                 Next::Sleep(naps, alarm, limit) => {
                     sleep(naps, alarm, limit);
+                    it.state.slept = true;
                     // If another thread is busy, waking this one for each of its calls would slow it.
                     it.state.moved = it.handle.lock(false, |engine| {
                         engine.wire.end_nap();
@@ -146,6 +148,8 @@ struct State<'a> {
     moved: bool,
     /// Whether the hook has work that needs polling.
     stays_awake: bool,
+    /// Whether the thread has slept since its last poll.
+    slept: bool,
 }
 
 impl State<'_> {
@@ -214,12 +218,13 @@ impl State<'_> {
         }
     }
 
-    fn poll(&self, engine: &mut Engine) -> bool {
+    fn poll(&mut self, engine: &mut Engine) -> bool {
         engine.threads.rouse_poller();
         let tokens = engine.protocol.tokens_seen();
         let peer =
             if let [id] = *self.ops { engine.protocol.watch_peer(id).flatten() } else { None };
-        let moved = engine.spin(peer, if self.ops.is_empty() { SHORT_SPIN } else { SPINS });
+        let briefly = std::mem::take(&mut self.slept) || self.ops.is_empty();
+        let moved = engine.spin(peer, if briefly { SHORT_SPIN } else { SPINS });
         // If a long wait's idle polls woke an event loop, each would keep the other from sleeping.
         if moved || self.waiter.is_none() {
             engine.threads.descriptor.signal();
