@@ -34,7 +34,8 @@ pub enum Launcher {
 
 /// Variables in which launchers count their tasks, and how to make each launcher offer PMI. The
 /// first that is set decides: a step of one task may run in an allocation of many.
-const TASK_COUNTS: [(&str, &str); 4] = [
+const TASK_COUNTS: [(&str, &str); 5] = [
+    ("FLUX_JOB_SIZE", "add -o pmi=simple or -o pmi=pmix to flux run"),
     ("PMI_SIZE", "use a launcher that sets PMI_FD; for mpiexec, leave out -pmi-port"),
     ("OMPI_COMM_WORLD_SIZE", "pass mpirun's PMIX_* variables on to the program"),
     ("SLURM_STEP_NUM_TASKS", "add --mpi=pmix or --mpi=pmi2 to srun"),
@@ -69,6 +70,13 @@ impl Launcher {
         }
         if variable("PMIX_NAMESPACE").is_some() {
             return Ok(Self::Pmix);
+        }
+        // PALS tells a task its rank, but not how many there are.
+        if variable("PALS_RANKID").is_some() {
+            return Err(Error::startup(
+                "PALS offers the tasks no PMI through which they can meet: add --pmi=pmix to \
+                 mpiexec. To run this process alone, set NEARWIRE_SIZE=1",
+            ));
         }
         let tasks = TASK_COUNTS.iter().find_map(|(name, cure)| Some((name, variable(name)?, cure)));
         match tasks {

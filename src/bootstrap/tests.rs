@@ -141,6 +141,9 @@ fn several_tasks_without_pmi_are_refused_but_one_runs_alone() {
         Launcher::from_variables(|name| Some(set.iter().find(|(n, _)| *n == name)?.1.into()))
     };
     assert!(refusal(launcher(&[("SLURM_NTASKS", "4")])).contains("--mpi=pmi2"));
+    let flux = [("SLURM_STEP_NUM_TASKS", "1"), ("FLUX_JOB_SIZE", "4")];
+    assert!(refusal(launcher(&flux)).contains("-o pmi=simple"));
+    assert!(refusal(launcher(&[("PALS_RANKID", "0"), ("PMI_SIZE", "4")])).contains("--pmi=pmix"));
     let step_of_one = [("SLURM_NTASKS", "4"), ("SLURM_STEP_NUM_TASKS", "1")];
     assert_eq!(launcher(&step_of_one), Ok(Launcher::None));
     assert_eq!(launcher(&[("SLURM_NTASKS", "4"), ("PMIX_NAMESPACE", "j")]), Ok(Launcher::Pmix));
