@@ -63,7 +63,7 @@ pub use error::{Error, FailedSend, Failure, Result};
 pub use group::{Claim, Group, Peer, Source};
 pub use protocol::{Activity, Pending, Snapshot, Traffic, Waiting};
 pub use settings::{Origin, Setting, Settings, TransportKind};
-pub use transport::fabric::{ProviderInfo, providers};
+pub use transport::fabric::{Device, ProviderInfo, providers};
 
 /// What the targets in `fuzz/` call. Each takes any bytes, and panics only on a fault of ours.
 #[cfg(fuzzing)]

@@ -1,6 +1,7 @@
 //! `nearwire check`: every pair of ranks exchanges messages, and every byte is compared.
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,9 +12,9 @@ use crate::{complain, say};
 
 /// Test that the ranks of a job can all talk, under any launcher
 ///
-/// Every pair exchanges verified messages from 0 B to 4 MiB, or less past 16 ranks. Rank 0 ends
-/// with a line that starts with "ok:" and counts the pairs on each transport. On any failure the
-/// exit status is not zero.
+/// Every pair exchanges verified messages from 0 B to 4 MiB, or less past 16 ranks. Rank 0 lists
+/// the network device that each rank took, and ends with a line that starts with "ok:" and counts
+/// the pairs on each transport. On any failure the exit status is not zero.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   nearwire run -n 4 --nodes 2 -- nearwire check
@@ -33,29 +34,66 @@ const BATCH_BYTES: usize = 16 << 20;
 pub fn run(options: &Options) -> Result<()> {
     let mut ep = Endpoint::from_env()?;
     let (rank, size) = (ep.rank(), ep.size());
-    let notices = ep.notices()?;
+    let early_notices = ep.notices()?;
     if rank == Rank(0) {
-        notices.iter().for_each(complain);
+        early_notices.iter().for_each(complain);
     }
 
     let longest = longest_message(size);
     let pairs = exercise(&mut ep, longest).and_then(|()| count_pairs(&mut ep));
     let [shm, fabric] = pairs.with_context(|| format!("rank {rank}"))?;
     let provider = ep.provider()?;
+    let (devices, notices) = gather_devices(&mut ep)?;
     ep.close()?;
+    notices.iter().filter(|notice| !early_notices.contains(notice)).for_each(complain);
 
     if rank == Rank(0) && options.json {
-        say(json!({
+        let mut result = json!({
             "ok": true, "ranks": size, "shm_pairs": shm, "fabric_pairs": fabric,
             "longest_message": longest, "provider": provider, "notices": notices,
-        }))?;
+        });
+        if provider.is_some() {
+            let entries = devices.iter().map(|([host, device, reason], ranks)| {
+                json!({ "host": host, "device": device, "reason": reason, "ranks": ranks })
+            });
+            result["devices"] = entries.collect();
+        }
+        say(result)?;
     } else if rank == Rank(0) {
         if let Some(provider) = provider {
             say(format_args!("provider: {provider}"))?;
         }
+        for ([host, device, reason], ranks) in devices {
+            let ranks: Vec<_> = ranks.iter().map(u32::to_string).collect();
+            let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+            say(format_args!("  {device} on {host}, for {noun} {}: {reason}", ranks.join(" ")))?;
+        }
         say(format_args!("ok: {size} ranks, {shm} shm pairs, {fabric} fabric pairs"))?;
     }
     Ok(())
+}
+
+/// The ranks that have each host, device and reason.
+type Devices = BTreeMap<[String; 3], Vec<u32>>;
+
+/// Tells rank 0 of every rank's device, and of all their notices without repeats.
+fn gather_devices(ep: &mut Endpoint) -> Result<(Devices, Vec<String>)> {
+    const REPORT: Tag = Tag(u64::MAX);
+    let (mut devices, mut notices) = (Devices::new(), Vec::new());
+    let Some(device) = ep.device()? else { return Ok((devices, notices)) };
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let own = serde_json::to_vec(&([host, device.name, device.reason], ep.notices()?))?;
+    let mut sent = ep.start_send(Rank(0), REPORT, own);
+    for rank in 0..if ep.rank() == Rank(0) { ep.size() } else { 0 } {
+        let (report, _) = ep.recv_vec::<u8>(Rank(rank), REPORT)?;
+        let (device, theirs): (_, Vec<String>) = serde_json::from_slice(&report)?;
+        devices.entry(device).or_default().push(rank);
+        notices.extend(theirs);
+    }
+    ep.wait(&mut sent)?;
+    notices.sort();
+    notices.dedup();
+    Ok((devices, notices))
 }
 
 /// Past 16 ranks, the whole job moves about as much as 16 would.

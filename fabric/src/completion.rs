@@ -81,6 +81,12 @@ impl Operations {
         self.free.len() == self.all.len()
     }
 
+    /// The tokens of the unfinished operations.
+    pub fn tokens(&self) -> Vec<u64> {
+        // SAFETY: as in `find`.
+        self.all.iter().filter_map(|each| unsafe { (*each.as_ptr()).token }).collect()
+    }
+
     /// The context of the unfinished operation that has `token`.
     pub fn find(&self, token: u64) -> Option<*mut c_void> {
         // SAFETY: the contexts are allocated, and the provider touches only their scratch space.

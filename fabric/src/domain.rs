@@ -40,6 +40,7 @@ impl Domain {
             let fabric = Object::open("fi_fabric", |out| {
                 (offer.library().fi_fabric)((*info).fabric_attr, out, none)
             })?;
+            sys::keep_loaded((*fabric.raw()).ops.addr());
             let domain = Object::open("fi_domain", |out| {
                 call!(fabric.raw(), ops.domain(fabric.raw(), info, out, none))
             })?;
@@ -47,8 +48,8 @@ impl Domain {
         }
     }
 
-    pub fn provider(&self) -> &str {
-        self.offer.provider()
+    pub fn offer(&self) -> &Offer {
+        &self.offer
     }
 
     /// Leaves the domain open for good. After that it may only be dropped.
@@ -58,8 +59,9 @@ impl Domain {
     }
 
     pub unsafe fn address_vector(&self, count: usize) -> Result<Object<fid_av>> {
-        let type_ = self.offer.domain_attributes().av_type;
-        let mut attributes = sys::fi_av_attr { type_, count, ..Default::default() };
+        // Into a map, psm connects as it inserts.
+        let mut attributes =
+            sys::fi_av_attr { type_: sys::FI_AV_TABLE, count, ..Default::default() };
         let domain = self.domain.raw();
         // SAFETY: the domain is open, and outlives the result.
         unsafe {

@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::mem;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
+use std::time::Duration;
 
 use nearwire_libfabric_sys::{self as sys, fi_addr_t, fid_av, fid_ep};
 
@@ -20,8 +21,8 @@ use crate::queue::{Queue, Readiness};
 /// The longest [name](Endpoint::name) of an endpoint, in bytes.
 pub const MAX_NAME_LEN: usize = 255;
 
-/// How many sends, and how many receives, an endpoint needs the provider to have room for.
-pub(crate) const DEPTH: usize = 256;
+/// The most polls that a closing endpoint spends on messages that keep coming.
+const LAST_POLLS: usize = 256;
 
 /// What an endpoint needs to know of its job.
 #[derive(Clone, Copy, Debug)]
@@ -67,12 +68,12 @@ unsafe impl Send for Endpoint {}
 impl Endpoint {
     /// Opens and enables an endpoint.
     pub fn open(offer: &Offer, options: Options) -> Result<Self> {
-        let domain = Domain::open(offer.tailored(DEPTH, options.job))?;
+        let domain = Domain::open(offer.tailored(options.job))?;
         // SAFETY: locals drop in reverse, and fields in order: either way the endpoint closes
         // first and the domain last.
         unsafe {
             let vector = domain.address_vector(options.peers)?;
-            let queue = Queue::open(&domain, offer.provider(), 2 * DEPTH)?;
+            let queue = Queue::open(&domain)?;
             let endpoint = domain.endpoint()?;
             endpoint.bind("fi_ep_bind", &vector, 0)?;
             endpoint.bind("fi_ep_bind", &queue.object, (sys::FI_SEND | sys::FI_RECV).into())?;
@@ -176,21 +177,38 @@ impl Endpoint {
         self.queue.arm(&self.domain)
     }
 
-    /// Leaves the endpoint open until the process ends, if closing it could crash. Returns whether
-    /// it did, and after that the endpoint may only be dropped.
-    ///
-    /// rxm reposts the buffer of an unread message to the connection that it has just freed, and
-    /// an adapter can deliver such a message at any moment.
-    pub(crate) fn leak_if_fragile(&mut self) -> bool {
-        let fragile = self.domain.provider() == "verbs;ofi_rxm";
-        if fragile {
-            self.endpoint.leak();
-            self.queue.object.leak();
-            self.vector.leak();
-            self.domain.leak();
-            mem::forget((mem::take(&mut self.operations), mem::take(&mut self.regions)));
+    /// Whether closing the endpoint may crash, or wait long for its peers.
+    pub(crate) fn is_fragile(&self) -> bool {
+        self.domain.offer().profile().close_is_fragile
+    }
+
+    /// Closes the endpoint, unless the provider refuses. Returns whether it is closed, after which
+    /// it may only be dropped.
+    pub(crate) fn close(&mut self) -> bool {
+        // So that rxm has no unread message, as far as that is in our hands.
+        for _ in 0..LAST_POLLS {
+            let mut quiet = true;
+            if self.poll(|_| quiet = false).is_err() || quiet {
+                break;
+            }
         }
-        fragile
+        // Operations must end before their registrations do. But under `FI_MR_ENDPOINT` a provider
+        // may refuse to close an endpoint that has any.
+        if !self.endpoint.close() && self.domain.offer().has_registration_mode(sys::FI_MR_ENDPOINT)
+        {
+            self.operations.deregister();
+            self.regions.clear();
+        }
+        self.endpoint.close()
+    }
+
+    /// Leaves the endpoint open until the process ends. After that it may only be dropped.
+    pub(crate) fn leak(&mut self) {
+        self.endpoint.leak();
+        self.queue.leak();
+        self.vector.leak();
+        self.domain.leak();
+        mem::forget((mem::take(&mut self.operations), mem::take(&mut self.regions)));
     }
 
     /// Registers memory until the endpoint closes, and gives its descriptor.
@@ -211,6 +229,14 @@ impl Endpoint {
         self.addresses[address.0 as usize]
     }
 
+    #[inline]
+    pub(crate) fn inject(&self, bytes: &[u8], to: Address) -> Result<bool> {
+        let (ep, to) = (self.endpoint.raw(), self.resolve(to));
+        // SAFETY: the endpoint is open, and the provider is done with the bytes when it returns.
+        let returned = unsafe { call!(ep, msg.inject(ep, bytes.as_ptr().cast(), bytes.len(), to)) };
+        was_taken("fi_inject", returned as i32)
+    }
+
     /// Has `post` start an operation on the endpoint, with a fresh context.
     ///
     /// # Safety
@@ -225,15 +251,20 @@ impl Endpoint {
     ) -> Result<bool> {
         let context = self.operations.begin(token, region);
         let returned = post(self.endpoint.raw(), context) as i32;
-        if returned == 0 {
-            return Ok(true);
+        if returned != 0 {
+            // SAFETY: the provider did not take it.
+            unsafe { self.operations.end(context) };
         }
-        // SAFETY: the provider did not take it.
-        unsafe { self.operations.end(context) };
-        if returned == -(sys::FI_EAGAIN as i32) {
-            return Ok(false);
-        }
-        Err(Error::Call { call, code: returned.abs() })
+        was_taken(call, returned)
+    }
+}
+
+#[inline]
+fn was_taken(call: &'static str, returned: i32) -> Result<bool> {
+    match returned.unsigned_abs() {
+        0 => Ok(true),
+        sys::FI_EAGAIN => Ok(false),
+        _ => Err(Error::Call { call, code: returned.abs() }),
     }
 }
 
@@ -247,22 +278,19 @@ fn name_of(endpoint: &Object<fid_ep>) -> Result<Vec<u8>> {
     Ok(name)
 }
 
+/// Returns only when the provider has none of the caller's buffers, however long it refuses to close.
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if self.operations.is_empty() && self.leak_if_fragile() {
-            return;
-        }
-        // So that rxm has no unread message, as far as that is in our hands.
-        for _ in 0..DEPTH {
-            let mut quiet = true;
-            if self.poll(|_| quiet = false).is_err() || quiet {
-                break;
+        while !self.endpoint.raw().is_null() {
+            let idle = self.operations.is_empty();
+            if !(idle && self.is_fragile()) && self.close() {
+                return;
+            } else if idle {
+                self.leak();
+            } else {
+                self.operations.tokens().into_iter().for_each(|token| self.cancel(token));
+                std::thread::sleep(Duration::from_millis(1));
             }
         }
-        // Operations must end before their registrations do. But under `FI_MR_ENDPOINT` a provider
-        // may refuse to close an endpoint that has any: then it closes as the fields drop.
-        self.endpoint.close();
-        self.operations.deregister();
-        self.regions.clear();
     }
 }

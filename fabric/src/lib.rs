@@ -6,6 +6,7 @@
 //!
 //! Both meet whatever a provider asks for: a context in each operation, registration of local
 //! memory, and binding of each registration to its endpoint. Neither promises any order.
+//! What `fi_info` does not say of a provider is in its [`Profile`].
 //!
 //! ```
 //! use nearwire_fabric::{Mailbox, Options, Pool, discover};
@@ -39,6 +40,7 @@ mod error;
 mod mailbox;
 mod object;
 mod offer;
+mod profile;
 mod queue;
 
 pub use completion::Completion;
@@ -46,4 +48,5 @@ pub use endpoint::{Address, Endpoint, MAX_NAME_LEN, Options, Transfer};
 pub use error::{Error, Result};
 pub use mailbox::{Mailbox, Packet, Pool, Sent};
 pub use offer::{Offer, discover, version};
+pub use profile::{Kind, PROFILES, Profile};
 pub use queue::Readiness;

@@ -38,13 +38,16 @@ pub struct Pool {
 #[must_use = "the buffer is lost to the pool unless it is sent or released"]
 pub struct Packet(u32);
 
-/// A send that has ended. Its buffer is back in the pool.
+/// A send that has ended.
 #[derive(Debug)]
 pub struct Sent {
+    /// Its buffer, unchanged, to be [released](Mailbox::release).
+    pub packet: Packet,
     /// What the send was started with.
     pub token: u64,
     /// Success means that the packet has reached the peer's endpoint, and needs nothing more of
-    /// this process or its host: libfabric's `FI_TRANSMIT_COMPLETE`.
+    /// this process or its host: libfabric's `FI_TRANSMIT_COMPLETE`. But see
+    /// [`Profile::completes_early`](crate::Profile::completes_early).
     pub outcome: Result<()>,
 }
 
@@ -230,6 +233,13 @@ impl Mailbox {
         }
     }
 
+    /// Has the provider copy and send a packet's first `len` bytes, at most [`Offer::max_inject`].
+    /// No completion follows. Returns false if the provider cannot take them yet.
+    #[inline]
+    pub fn inject(&mut self, packet: &Packet, len: usize, to: Address) -> Result<bool> {
+        self.endpoint.inject(&self.bytes(packet)[..len], to)
+    }
+
     /// Gives a buffer back: one that was received into, or one that will not be sent after all.
     #[inline]
     pub fn release(&mut self, packet: Packet) {
@@ -277,8 +287,9 @@ impl Mailbox {
     #[inline]
     pub fn next_sent(&mut self) -> Option<Sent> {
         let Completion { token: index, outcome } = self.sent.pop_front()?;
-        self.free.push(index as u32);
-        Some(Sent { token: self.buffers[index as usize].token, outcome: outcome.map(drop) })
+        let buffer = &mut self.buffers[index as usize];
+        buffer.lent = true;
+        Some(Sent { packet: Packet(index as u32), token: buffer.token, outcome: outcome.map(drop) })
     }
 
     /// The next packet that [`Self::progress`] found, and its length. [Release](Self::release) it
@@ -302,7 +313,8 @@ impl Mailbox {
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
-        if self.endpoint.leak_if_fragile() {
+        if self.endpoint.is_fragile() || !self.endpoint.close() {
+            self.endpoint.leak();
             std::mem::forget(std::mem::take(&mut self.memory));
         }
     }

@@ -66,12 +66,14 @@ impl<T> Object<T> {
         self.0 = ptr::null_mut();
     }
 
-    /// Closes the object now, unless the provider refuses. After that it may only be dropped.
-    pub fn close(&mut self) {
+    /// Closes the object now, unless the provider refuses. Returns whether it is closed, after
+    /// which it may only be dropped.
+    pub fn close(&mut self) -> bool {
         // SAFETY: the object is open while the pointer is not null.
         if !self.0.is_null() && unsafe { call!(self.fid(), ops.close(self.fid())) } == 0 {
             self.0 = ptr::null_mut();
         }
+        self.0.is_null()
     }
 }
 

@@ -1,12 +1,13 @@
 //! Discovery: which providers can give a reliable-datagram endpoint, on which devices.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::net::IpAddr;
 use std::ptr::{self, NonNull};
 
 use nearwire_libfabric_sys::{self as sys, Library, fi_info};
 
 use crate::error::{Error, Result, check};
+use crate::profile::{JobKey, PROFILES, Profile};
 
 /// The requirements that this crate can meet, should a provider have them.
 const MODES: u64 = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_ASYNC_IOV | sys::FI_RX_CQ_DATA;
@@ -22,29 +23,53 @@ pub fn version() -> Result<(u32, u32)> {
     Ok((version >> 16, version & 0xffff))
 }
 
-/// Every way to open an endpoint with plain and tagged messages, in libfabric's
-/// order of preference. `FI_PROVIDER` and libfabric's other variables narrow the list.
+/// Every way to open an endpoint with plain and tagged messages. `FI_PROVIDER` and libfabric's
+/// other variables narrow the list.
 pub fn discover() -> Result<Vec<Offer>> {
+    let mut offers = query(&Profile::of(""))?;
+    // Intel's libfabric answers a query that names no provider with only one.
+    for profile in PROFILES {
+        let is_its = |offer: &Offer| offer.provider() == profile.name;
+        if profile.caches_registrations || profile.wants_remote_only || !offers.iter().any(is_its) {
+            let named: Vec<_> = query(&profile)?.into_iter().filter(is_its).collect();
+            offers.retain(|offer| named.is_empty() || !is_its(offer));
+            offers.extend(named);
+        }
+    }
+    Ok(offers)
+}
+
+/// Asks in the way that suits `profile`, for its provider if it names one.
+fn query(profile: &Profile) -> Result<Vec<Offer>> {
     let library = Library::get().map_err(Error::Missing)?;
+    let name = CString::new(profile.name).unwrap_or_default();
     // SAFETY: null asks for an empty description.
     let hints = unsafe { Offer::copy_of(library, ptr::null()) };
     // SAFETY: `fi_dupinfo` allocated the description and its attributes, and nothing shares them.
+    // `fi_freeinfo` frees the name, so `strdup` makes it.
     unsafe {
         let hints = &mut *hints.raw();
         hints.caps = u64::from(sys::FI_MSG | sys::FI_TAGGED);
+        if profile.wants_remote_only {
+            hints.caps |= sys::FI_REMOTE_COMM;
+        }
+        if !name.is_empty() {
+            (*hints.fabric_attr).prov_name = libc::strdup(name.as_ptr());
+        }
         hints.mode = MODES;
         (*hints.ep_attr).type_ = sys::FI_EP_RDM;
         let domain = &mut *hints.domain_attr;
-        domain.mr_mode = REGISTRATION_MODES as i32;
+        let withheld = if profile.caches_registrations { sys::FI_MR_LOCAL } else { 0 };
+        domain.mr_mode = (REGISTRATION_MODES & !withheld) as i32;
         domain.threading = sys::FI_THREAD_DOMAIN;
         domain.resource_mgmt = sys::FI_RM_ENABLED;
         domain.data_progress = sys::FI_PROGRESS_MANUAL;
     }
 
-    let mut list = ptr::null_mut();
+    let (mut list, version) = (ptr::null_mut(), sys::API_VERSION.min((library.fi_version)()));
     // SAFETY: the hints are valid, and neither a node nor a service is required.
     let returned = sys::keeping_signal_handlers(|| unsafe {
-        (library.fi_getinfo)(sys::API_VERSION, ptr::null(), ptr::null(), 0, hints.raw(), &mut list)
+        (library.fi_getinfo)(version, ptr::null(), ptr::null(), 0, hints.raw(), &mut list)
     });
     if returned != -(sys::FI_ENODATA as i32) {
         check("fi_getinfo", returned)?;
@@ -85,6 +110,22 @@ impl Offer {
         unsafe { text((*self.info().fabric_attr).prov_name) }
     }
 
+    /// What the provider can do and needs, beyond what its description states.
+    pub fn profile(&self) -> Profile {
+        Profile::of(self.provider())
+    }
+
+    /// The device's address on the PCI bus, as sysfs spells it, if the provider tells.
+    pub fn pci_address(&self) -> Option<String> {
+        // SAFETY: the description owns its NIC and that its attributes, if it has them.
+        let bus = unsafe { self.info().nic.as_ref()?.bus_attr.as_ref() }?;
+        // SAFETY: the union has this one field.
+        let sys::fi_pci_attr { domain_id, bus_id, device_id, function_id } =
+            unsafe { bus.attr.pci };
+        (bus.bus_type == sys::FI_BUS_PCI)
+            .then(|| format!("{domain_id:04x}:{bus_id:02x}:{device_id:02x}.{function_id:x}"))
+    }
+
     /// The device or network interface: `mlx5_0`, `eth0`.
     pub fn domain(&self) -> &str {
         // SAFETY: the domain's attributes own their strings.
@@ -113,6 +154,12 @@ impl Offer {
         self.endpoint_attributes().max_msg_size
     }
 
+    /// The longest message that `fi_inject` takes, in bytes.
+    pub fn max_inject(&self) -> usize {
+        // SAFETY: every description has these attributes.
+        unsafe { (*self.info().tx_attr).inject_size }
+    }
+
     /// How many of a tag's low bits the provider matches.
     pub fn tag_bits(&self) -> u32 {
         match self.endpoint_attributes().mem_tag_format {
@@ -130,16 +177,17 @@ impl Offer {
         self.domain_attributes().mr_mode as u32 & mode != 0
     }
 
-    /// A copy to open an endpoint with: queues of at most `depth`, and the job's identifier for
+    /// A copy to open an endpoint with: it has the profile's queues, and the job's identifier for
     /// the providers that keep jobs apart by it.
-    pub(crate) fn tailored(&self, depth: usize, job: u128) -> Self {
-        let copy = self.clone();
+    pub(crate) fn tailored(&self, job: u128) -> Self {
+        let (copy, profile) = (self.clone(), self.profile());
+        let depth = profile.queue_len.unwrap_or(usize::MAX);
         // SAFETY: nothing shares the copy. `fi_freeinfo` frees the keys, so `malloc` makes them.
         unsafe {
             let info = &mut *copy.raw();
             (*info.tx_attr).size = (*info.tx_attr).size.min(depth);
             (*info.rx_attr).size = (*info.rx_attr).size.min(depth);
-            if matches!(self.provider(), "psm2" | "psm3") {
+            if profile.job_key == JobKey::AuthKey {
                 let (domain, endpoint) = (&mut *info.domain_attr, &mut *info.ep_attr);
                 for (key, size) in [
                     (&mut domain.auth_key, &mut domain.auth_key_size),

@@ -7,6 +7,7 @@ use nearwire_libfabric_sys::{self as sys, fid_cq, fid_wait};
 use crate::domain::Domain;
 use crate::error::Result;
 use crate::object::{Object, call};
+use crate::profile::Wakeup;
 
 /// Whether a caller with nothing to do may sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,11 +32,13 @@ impl Queue {
     ///
     /// # Safety
     /// The domain must outlive the queue.
-    pub unsafe fn open(domain: &Domain, provider: &str, size: usize) -> Result<Self> {
-        // This one signals only what a poll has already found.
-        if provider != "sockets"
+    pub unsafe fn open(domain: &Domain) -> Result<Self> {
+        let profile = domain.offer().profile();
+        // With 0, the provider chooses.
+        let size = profile.queue_len.map_or(0, |len| 2 * len);
+        if profile.wakeup != Wakeup::Never
             // SAFETY: as the caller promises.
-            && let Ok(queue) = unsafe { Self::open_waitable(domain, provider, size) }
+            && let Ok(queue) = unsafe { Self::open_waitable(domain, profile.wakeup, size) }
         {
             return Ok(queue);
         }
@@ -44,20 +47,24 @@ impl Queue {
         Ok(Self { object, wait_set: None, descriptor: None })
     }
 
-    unsafe fn open_waitable(domain: &Domain, provider: &str, size: usize) -> Result<Self> {
+    unsafe fn open_waitable(domain: &Domain, wakeup: Wakeup, size: usize) -> Result<Self> {
         let mut descriptor: RawFd = -1;
         let out = (&raw mut descriptor).cast();
         // SAFETY: the domain outlives both objects, and the wait set the queue. `FI_GETWAIT`
         // writes an int for `FI_WAIT_FD`.
         unsafe {
-            // The net provider's `fi_trywait` does nothing, so its descriptor would stay readable
-            // for ever. `fi_wait` clears it, and that takes a wait set.
-            let wait_set = (provider == "net").then(|| domain.wait_set()).transpose()?;
+            let wait_set = (wakeup == Wakeup::WaitSet).then(|| domain.wait_set()).transpose()?;
             let kind = if wait_set.is_some() { sys::FI_WAIT_SET } else { sys::FI_WAIT_FD };
             let object = domain.queue(size, kind, wait_set.as_ref())?;
             object.control("fi_control", sys::FI_GETWAIT, out)?;
             Ok(Self { object, wait_set, descriptor: (descriptor >= 0).then_some(descriptor) })
         }
+    }
+
+    /// Leaves the queue open for good. After that it may only be dropped.
+    pub fn leak(&mut self) {
+        self.object.leak();
+        self.wait_set.iter_mut().for_each(Object::leak);
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -169,6 +169,11 @@ impl Endpoint {
         self.handle.with(|engine| engine.provider())
     }
 
+    /// The device through which this rank reaches other hosts, if the job uses the fabric.
+    pub fn device(&mut self) -> Result<Option<crate::Device>> {
+        self.handle.with(|engine| engine.device())
+    }
+
     /// What a user should know about how the job connected, such as a fast device going unused.
     pub fn notices(&mut self) -> Result<Vec<String>> {
         self.handle.with(|engine| engine.notices())

@@ -25,6 +25,10 @@ impl Engine {
         self.wire.fabric.as_ref().map(|fabric| fabric.provider().to_owned())
     }
 
+    pub fn device(&self) -> Option<crate::Device> {
+        self.wire.fabric.as_ref().map(|fabric| fabric.device().clone())
+    }
+
     pub fn notices(&self) -> Vec<String> {
         self.wire.fabric.as_ref().map(|fabric| fabric.notices()).unwrap_or_default()
     }

@@ -61,7 +61,7 @@ impl Engine {
                 "the job spans several nodes, but NEARWIRE_TRANSPORTS does not allow the fabric",
             ));
         } else {
-            match Fabric::start(bootstrap, &job, &settings) {
+            match Fabric::start(bootstrap, &job, &node, &settings) {
                 Ok(fabric) => (Some(fabric), None),
                 Err(error) if one_node => {
                     log!(WARN, rank, "using shared memory, since the fabric failed: {error}");

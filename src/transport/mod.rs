@@ -21,7 +21,7 @@ pub(crate) use shm::{Exposure, RemoteBuffer};
 pub(crate) use sleep::{include_in, sleep};
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
-pub(crate) const WIRE_VERSION: u32 = 5;
+pub(crate) const WIRE_VERSION: u32 = 6;
 
 /// What every transport knows of the job.
 #[derive(Clone, Debug)]

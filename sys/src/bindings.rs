@@ -10,6 +10,7 @@ pub const FI_TAGGED: u32 = 8;
 pub const FI_RECV: u32 = 1024;
 pub const FI_SEND: u32 = 2048;
 pub const FI_TRANSMIT_COMPLETE: u32 = 134217728;
+pub const FI_REMOTE_COMM: u64 = 4503599627370496;
 pub const FI_MR_LOCAL: u32 = 4;
 pub const FI_MR_VIRT_ADDR: u32 = 16;
 pub const FI_MR_ALLOCATED: u32 = 32;
@@ -20,6 +21,7 @@ pub const FI_ASYNC_IOV: u64 = 144115188075855872;
 pub const FI_RX_CQ_DATA: u64 = 72057594037927936;
 pub const FI_CONTEXT2: u64 = 4503599627370496;
 pub type __uint8_t = ::core::ffi::c_uchar;
+pub type __uint16_t = ::core::ffi::c_ushort;
 pub type __uint32_t = ::core::ffi::c_uint;
 pub type __uint64_t = ::core::ffi::c_ulong;
 pub type __ssize_t = ::core::ffi::c_long;
@@ -238,6 +240,59 @@ impl Default for fi_info {
     }
 }
 #[repr(C)]
+#[repr(align(8))]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_device_attr {
+    pub _bindgen_opaque_blob: [u64; 6usize],
+}
+pub const FI_BUS_UNSPEC: fi_bus_type = 0;
+pub const FI_BUS_UNKNOWN: fi_bus_type = 0;
+pub const FI_BUS_PCI: fi_bus_type = 1;
+pub type fi_bus_type = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_pci_attr {
+    pub domain_id: u16,
+    pub bus_id: u8,
+    pub device_id: u8,
+    pub function_id: u8,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_bus_attr {
+    pub bus_type: fi_bus_type,
+    pub attr: fi_bus_attr__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union fi_bus_attr__bindgen_ty_1 {
+    pub pci: fi_pci_attr,
+}
+impl Default for fi_bus_attr__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for fi_bus_attr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_link_attr {
+    pub _bindgen_opaque_blob: [u64; 5usize],
+}
+#[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops {
     pub size: usize,
@@ -363,10 +418,22 @@ impl Default for fid_fabric {
     }
 }
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Copy, Clone)]
 pub struct fid_nic {
-    pub _bindgen_opaque_blob: [u64; 7usize],
+    pub fid: fid,
+    pub device_attr: *mut fi_device_attr,
+    pub bus_attr: *mut fi_bus_attr,
+    pub link_attr: *mut fi_link_attr,
+    pub prov_attr: *mut ::core::ffi::c_void,
+}
+impl Default for fid_nic {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 pub const FI_GETFIDFLAG: _bindgen_ty_7 = 0;
 pub const FI_SETFIDFLAG: _bindgen_ty_7 = 1;

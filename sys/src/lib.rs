@@ -11,11 +11,12 @@ mod library;
 mod signals;
 
 pub use bindings::*;
-pub use library::Library;
+pub use library::{Library, keep_loaded};
 pub use signals::keeping_signal_handlers;
 
-/// The version to ask for. With a later one, libfabric writes past the end of these structures.
-pub const API_VERSION: u32 = FI_MAJOR_VERSION << 16 | FI_MINOR_VERSION;
+/// The latest version to ask for: 1.18, whose structures are still those of 1.17. With a later one,
+/// libfabric may write past their ends.
+pub const API_VERSION: u32 = 1 << 16 | 18;
 
 /// Any address. bindgen cannot evaluate the macro.
 pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;

@@ -55,6 +55,22 @@ impl Library {
     }
 }
 
+/// Keeps the library that holds `address` mapped until the process has ended. At exit libfabric unloads
+/// its plug-ins, even one whose thread is still running.
+pub fn keep_loaded(address: usize) {
+    // SAFETY: all zeroes is a valid description. `dladdr` takes any address, and on success gives
+    // the name of a library that is loaded, so `dlopen` runs no code.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(std::ptr::without_provenance(address), &mut found) != 0 {
+            libc::dlopen(
+                found.dli_fname,
+                libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE,
+            );
+        }
+    }
+}
+
 /// Looks a function up by version, because `dlsym` would give the newest ABI.
 ///
 /// # Safety

@@ -6,7 +6,7 @@ use std::thread;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::prelude::*;
-use crate::victim::{Victim, die};
+use crate::victim::{Victim, assert_lost, die};
 
 /// Rank 0 completes what sends it can while rank 1 computes, and then `ends` with input unread.
 fn sends_outlive_their_sender(len: usize, ends: fn()) {
@@ -40,6 +40,38 @@ fn completed_sends_arrive_though_their_sender_is_killed() {
     sends_outlive_their_sender(1300, || die());
 }
 
+/// Ranks 0 and 1 have each sent more than a provider holds, and read none of it, when 1 dies.
+#[test]
+fn a_peer_that_dies_with_messages_unread_on_both_sides_harms_no_other() {
+    Job::new(Layout::Fabric).run(3, &[1], |mut ep| {
+        let (me, victim) = (ep.rank(), Victim::all(&mut ep)?.remove(1));
+        let swap = |ep: &mut Endpoint, peer| {
+            post(ep, peer, OTHER, payload(0, LARGE));
+            expect(ep, peer, OTHER, 0, LARGE)
+        };
+        if me != Rank(2) {
+            let peer = Rank(1 - me.0);
+            swap(&mut ep, peer)?;
+            cue::give(&format!("rank {me} is connected"));
+            cue::poll_until(&mut ep, &format!("rank {peer} is connected"))?;
+            let mut sends: Vec<_> =
+                (0..300).map(|nth| ep.start_send(peer, DATA, payload(nth, 1000))).collect();
+            if me == Rank(1) {
+                cue::take("rank 0 has sent");
+                die();
+            }
+            cue::give("rank 0 has sent");
+            victim.await_end();
+            thread::sleep(20 * MOMENT);
+            let lost = (0..=300).try_for_each(|nth| expect(&mut ep, peer, DATA, nth, 1000));
+            assert_lost(lost, peer);
+            sends.iter_mut().for_each(|send| _ = ep.wait(send));
+        }
+        swap(&mut ep, Rank(2 - me.0))?;
+        ep.flush()
+    });
+}
+
 fn first_send_to_a_busy_rank(job: Job) {
     job.all(3, |ep| {
         if ep.rank() == Rank(0) {
@@ -59,7 +91,22 @@ fn a_first_send_to_a_busy_rank_holds_up_no_other() {
 
 #[test]
 fn a_first_send_to_a_busy_rank_holds_up_no_other_on_a_provider_that_carries_packets() {
-    first_send_to_a_busy_rank(Job::new(Layout::Fabric).set("NEARWIRE_PROVIDER", "net;ofi_rxm"));
+    let provider = std::env::var("FI_PROVIDER").unwrap_or("net;ofi_rxm".into());
+    first_send_to_a_busy_rank(Job::new(Layout::Fabric).set("NEARWIRE_PROVIDER", provider));
+}
+
+#[test]
+fn a_first_send_to_a_dead_rank_fails_and_does_not_end_its_sender() {
+    Job::new(Layout::Fabric).run(2, &[1], |mut ep| {
+        if ep.rank() == Rank(1) {
+            cue::give("about to die");
+            die();
+        }
+        cue::take("about to die");
+        thread::sleep(10 * MOMENT);
+        assert_lost(ep.ssend(Rank(1), DATA, b"anybody there?"), Rank(1));
+        Ok(())
+    });
 }
 
 #[test]

@@ -39,7 +39,8 @@ fn handlers_and_the_environment_stay_as_they_were_and_no_thread_starts(job: Job)
     use Signal::*;
     let signals = [SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGFPE, SIGPIPE, SIGCHLD];
     let threads = || fs::read_dir("/proc/self/task").unwrap().count();
-    job.run_unjoined(2, &[], || {
+    // That provider has a thread of its own, unless it is told not to.
+    job.set("PSM3_RCVTHREAD", "0").run_unjoined(2, &[], || {
         signals.into_iter().for_each(|signal| _ = handle(signal, OURS));
         let before = (env::vars_os().collect::<Vec<_>>(), threads());
         let unchanged = || {

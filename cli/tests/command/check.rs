@@ -11,6 +11,7 @@ fn two_nodes_use_both_transports_on_each_provider() {
         let mut job = nearwire("run -n 4 --nodes 2 --");
         let stdout = checks(job.env("FI_PROVIDER", provider), 4, 2, 4);
         assert!(stdout.starts_with(&format!("provider: {provider}")), "{stdout}");
+        assert!(stdout.contains("for ranks 0 1 2 3: NEARWIRE_INTERFACE is lo"), "{stdout}");
     }
 }
 

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 use rustix::io::Errno;
@@ -11,21 +11,30 @@ use crate::transport::Nap;
 
 const FIRST_NAP: Duration = Duration::from_micros(50);
 
-/// The longest nap when something may happen that no descriptor shows.
-const BLIND_NAP: Duration = Duration::from_millis(10);
+/// For how long a transfer that only polls can move keeps its rank awake. Then its peer is away.
+const TRANSFER_TIME: Duration = Duration::from_secs(1);
 
-/// The longest nap otherwise: the failure detector runs between naps.
-const LONGEST_NAP: Duration = Duration::from_millis(100);
+/// How much of what may happen the descriptor shows, the most first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Sight {
+    All,
+    /// Not that a window has opened, or that a provider's timer is due.
+    Arrivals,
+    /// The provider cannot wake a sleeper.
+    Nothing,
+    /// Nor does it say that it is moving a payload, which it does only while it is polled.
+    NotEvenProgress,
+}
 
 pub(super) struct Alarm {
     set: OwnedFd,
-    /// Doubles with each nap in which nothing has moved.
-    backoff: Duration,
+    /// When the first nap since anything moved began.
+    idle_since: Option<Instant>,
 }
 
 impl Alarm {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self { set: epoll::create(epoll::CreateFlags::CLOEXEC)?, backoff: FIRST_NAP })
+        Ok(Self { set: epoll::create(epoll::CreateFlags::CLOEXEC)?, idle_since: None })
     }
 
     /// Makes `descriptor` wake the sleeper. Returns whether it will.
@@ -45,13 +54,19 @@ impl Alarm {
 
     #[inline]
     pub fn something_moved(&mut self) {
-        self.backoff = FIRST_NAP;
+        self.idle_since = None;
     }
 
-    /// A nap of full length if the descriptor shows all that can happen, and else a short one.
-    pub fn nap(&mut self, shows_all: bool) -> Nap {
-        let limit = if shows_all { LONGEST_NAP } else { self.backoff };
-        self.backoff = (self.backoff * 2).min(BLIND_NAP);
+    /// A nap that is the shorter, the less the descriptor shows and the later something has moved.
+    pub fn nap(&mut self, sight: Sight) -> Nap {
+        let idle = self.idle_since.get_or_insert_with(Instant::now).elapsed();
+        let limit = match sight {
+            // The failure detector runs between naps.
+            Sight::All => Duration::from_millis(100),
+            Sight::Arrivals => idle.clamp(FIRST_NAP, Duration::from_millis(10)),
+            Sight::NotEvenProgress if idle < TRANSFER_TIME => Duration::ZERO,
+            _ => (idle / 8).clamp(FIRST_NAP, Duration::from_millis(2)),
+        };
         Nap { descriptor: Some(self.set.as_raw_fd()), limit }
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, getrlimit};
 
 use super::Fabric;
+use super::alarm::Sight;
 use super::detector::Action;
 use super::roster::Standing;
 use super::tcp::End;
@@ -182,7 +183,7 @@ impl Fabric {
             }
             if !heard {
                 let nap = Nap { descriptor: None, limit: CLOSING_NAP };
-                sleep([self.alarm.nap(true), nap], None, CLOSING_NAP);
+                sleep([self.alarm.nap(Sight::All), nap], None, CLOSING_NAP);
             }
         }
     }

@@ -9,6 +9,7 @@ mod alarm;
 mod bulk;
 mod departures;
 mod detector;
+mod handshake;
 mod packets;
 mod roster;
 mod routes;
@@ -24,13 +25,14 @@ use std::time::Instant;
 
 use nearwire_fabric::Readiness;
 
-use self::alarm::Alarm;
+use self::alarm::{Alarm, Sight};
 use self::bulk::Bulk;
 use self::detector::Detector;
+use self::handshake::Handshakes;
 use self::packets::Incoming;
 use self::roster::{Roster, Standing};
 use self::routes::Routes;
-pub use self::start::{ProviderInfo, providers};
+pub use self::start::{Device, ProviderInfo, providers};
 use self::wire::packet::{Header, LONGEST_HEAD, Outgoing, Record};
 #[cfg(fuzzing)]
 pub use self::wire::parse_all;
@@ -38,7 +40,7 @@ use super::{Awaited, Class, Departure, Events, Frame, Job, Link, Nap, Placement,
 use crate::error::Failure;
 use crate::{Error, Rank, Result};
 
-/// Beside an adapter, whose polls make no system call, the streams are read once in this many.
+/// Beside an adapter, whose polls make no system call, idle streams are read once in this many.
 const POLLS_PER_STREAM_READ: u32 = 1024;
 
 pub(crate) struct Fabric {
@@ -46,15 +48,21 @@ pub(crate) struct Fabric {
     bulk: Bulk,
     routes: Routes,
     detector: Detector,
+    handshakes: Handshakes,
     roster: Roster,
     alarm: Alarm,
     job: Job,
     provider: String,
+    device: Device,
+    /// The shortest payload that is placed. It is the same on every rank.
+    place_from: usize,
     ip: IpAddr,
     notices: Vec<String>,
     /// Since when this process has lacked a descriptor that it needs.
     starved_since: Option<Instant>,
+    /// In how many polls the streams are read, and how many it was after the last read.
     polls_to_streams: u32,
+    stream_stride: u32,
     closing: bool,
 }
 
@@ -64,9 +72,13 @@ impl Fabric {
         &self.provider
     }
 
-    /// What the user should hear about the choice of provider.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// What the user should hear about the provider.
     pub fn notices(&self) -> Vec<String> {
-        self.notices.clone()
+        self.notices.iter().cloned().chain(self.bulk.failure()).collect()
     }
 
     /// Says that another transport serves `peer`, so this one never reports it.
@@ -82,7 +94,50 @@ impl Fabric {
         if let Some(packets) = self.routes.packets.as_mut().filter(|it| it.get(peer).is_none()) {
             packets.open(peer, &address.name, &self.job)?;
         }
-        Ok(address.allowance)
+        let allowance = address.allowance;
+        // A queue that is made after its peer has left would never empty.
+        if self.roster.standing(peer) != Standing::Present {
+            self.routes.sever(peer);
+        }
+        Ok(allowance)
+    }
+
+    #[inline]
+    fn poll_once(&mut self, events: &mut impl Events) -> bool {
+        self.routes.packets.iter_mut().for_each(|packets| packets.acknowledge_owed());
+        let mut moved = self.routes.flush();
+        let mut due = self.read_packets(events);
+        let Routes { packets, streams } = &mut self.routes;
+        due |= packets.as_mut().is_some_and(|packets| packets.resolve_kept(streams));
+        self.polls_to_streams = self.polls_to_streams.saturating_sub(1);
+        if self.polls_to_streams == 0 {
+            let heard = self.read_streams(|fabric, peer, record| match record {
+                Record::Packet(bytes) => fabric.take_packet(&Incoming::Streamed(bytes), events),
+                Record::Handshake(step, round) => {
+                    fabric.hear_handshake(peer, step, round);
+                    Some(())
+                }
+                record => deliver(peer, record, &mut fabric.bulk, events),
+            });
+            if self.routes.packets.is_some() {
+                let idle = (2 * self.stream_stride).clamp(1, POLLS_PER_STREAM_READ);
+                self.stream_stride = if heard { 0 } else { idle };
+                self.polls_to_streams = self.stream_stride;
+            }
+            due |= heard;
+        }
+        if !self.bulk.is_idle() {
+            due |= self.bulk.poll(&mut self.routes, events);
+        }
+        self.bulk.post_notes(&mut self.routes);
+        if due {
+            self.routes.flush();
+        }
+        moved |= due;
+        if moved {
+            self.alarm.something_moved();
+        }
+        moved
     }
 
     /// Takes what the provider has received. Returns whether anything moved.
@@ -192,7 +247,7 @@ fn deliver(
         Record::Frame(frame) => events.frame(peer, frame),
         Record::Note(note) => bulk.note(peer, note),
         Record::Chunk { key, offset, bytes } => bulk.chunk((peer, key), offset, bytes)?,
-        Record::Packet(_) | Record::Gossip(_) | Record::Goodbye(_) => return None,
+        _ => return None,
     }
     Some(())
 }
@@ -208,7 +263,7 @@ impl Transport for Fabric {
             max_payload: self.routes.max_record() - LONGEST_HEAD,
             instant: false,
             shares_memory: false,
-            place_from: self.bulk.shortest_direct().max(self.routes.longest_copied() + 1),
+            place_from: self.place_from,
         })
     }
 
@@ -246,31 +301,12 @@ impl Transport for Fabric {
 
     #[inline]
     fn poll(&mut self, events: &mut impl Events) -> bool {
-        let mut moved = self.routes.flush();
-        let mut due = self.read_packets(events);
-        self.polls_to_streams = self.polls_to_streams.saturating_sub(1);
-        if self.polls_to_streams == 0 {
-            let heard = self.read_streams(|fabric, peer, record| match record {
-                Record::Packet(bytes) => fabric.take_packet(&Incoming::Streamed(bytes), events),
-                record => deliver(peer, record, &mut fabric.bulk, events),
-            });
-            if self.routes.packets.is_some() && !heard {
-                self.polls_to_streams = POLLS_PER_STREAM_READ;
-            }
-            due |= heard;
+        let moved = self.poll_once(events);
+        let shakes = self.has_handshakes_due();
+        if shakes {
+            self.shake_hands(events);
         }
-        if !self.bulk.is_idle() {
-            due |= self.bulk.poll(&mut self.routes, events);
-        }
-        self.bulk.post_notes(&mut self.routes);
-        if due {
-            self.routes.flush();
-        }
-        moved |= due;
-        if moved {
-            self.alarm.something_moved();
-        }
-        moved
+        moved | shakes
     }
 
     fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
@@ -291,27 +327,28 @@ impl Transport for Fabric {
         if self.bulk.has_outcomes() || self.routes.flush() {
             return None;
         }
-        let wakes = |readiness, descriptor| match readiness {
+        let sight = |readiness, descriptor| match readiness {
             Readiness::Busy => None,
-            Readiness::Armed => Some(self.alarm.include(descriptor)),
-            Readiness::Unknown => Some(false),
-        };
-        let mut shows_all = match self.routes.packets.as_mut().map(|packets| &mut packets.mailbox) {
-            Some(mailbox) => {
-                wakes(mailbox.arm(), mailbox.descriptor())?
-                    && mailbox.available() == mailbox.pool().sends
-            }
-            None => true,
+            Readiness::Armed if self.alarm.include(descriptor) => Some(Sight::All),
+            _ => Some(Sight::Nothing),
         };
         let idle = self.bulk.is_idle();
+        let mut settled = idle && !self.closing && !self.routes.has_unsent();
+        let mut worst = Sight::All;
+        if let Some(mailbox) = self.routes.packets.as_mut().map(|packets| &mut packets.mailbox) {
+            worst = sight(mailbox.arm(), mailbox.descriptor())?;
+            settled &= mailbox.available() == mailbox.pool().sends;
+        }
+        let moving = self.bulk.is_moving();
         match self.bulk.endpoint() {
             Some(endpoint) if idle => self.alarm.exclude(endpoint.descriptor()),
-            Some(endpoint) => _ = wakes(endpoint.arm(), endpoint.descriptor())?,
+            Some(endpoint) => match sight(endpoint.arm(), endpoint.descriptor())? {
+                Sight::Nothing if moving => worst = Sight::NotEvenProgress,
+                sight => worst = worst.max(sight),
+            },
             None => {}
         }
-        // No descriptor shows that a window has opened, or that a provider's timer is due.
-        shows_all &= idle && !self.closing && !self.routes.has_unsent();
-        Some(self.alarm.nap(shows_all))
+        Some(self.alarm.nap(if settled { worst } else { worst.max(Sight::Arrivals) }))
     }
 
     fn disown(&mut self, peer: Rank) {

@@ -24,8 +24,10 @@ use super::wire::packet::{News, Note, Outgoing, Piece, Record};
 use crate::transport::{Class, Events, Job, Placement};
 use crate::{Error, Rank, Result};
 
-/// The most receives that are posted for one peer. Later ones wait their turn.
+/// How many receives are posted for one peer, and how many if it has kept them all busy. Later ones
+/// wait their turn.
 const POSTED_FOR_PEER: usize = 8;
+const POSTED_FOR_FAST_PEER: usize = 64;
 
 /// The most operations in the provider's hands. Later ones are copied, so that peers which
 /// do not poll cannot hold up the others.
@@ -63,6 +65,8 @@ struct Transfer {
 struct Queue {
     admitted: Vec<u64>,
     waiting: VecDeque<u64>,
+    /// How many transfers have finished while others were waiting.
+    growth: usize,
 }
 
 pub(super) struct Bulk {
@@ -108,9 +112,14 @@ impl Bulk {
         self.transfers.is_empty() && self.ended.is_empty()
     }
 
-    /// The shortest payload that is not copied.
-    pub fn shortest_direct(&self) -> usize {
-        self.port.shortest
+    /// Why payloads are copied, if the provider has refused an endpoint for them.
+    pub fn failure(&self) -> Option<String> {
+        self.port.failure.clone()
+    }
+
+    /// Whether the provider has a buffer.
+    pub fn is_moving(&self) -> bool {
+        self.posted > 0
     }
 
     /// Queues the notes that the last calls have made.
@@ -160,7 +169,7 @@ impl Bulk {
 
     fn admit(&mut self, peer: Rank) {
         while let Some(queue) = self.queues.get_mut(&peer)
-            && queue.admitted.len() < POSTED_FOR_PEER
+            && queue.admitted.len() < (POSTED_FOR_PEER + queue.growth).min(POSTED_FOR_FAST_PEER)
             && let Some(token) = queue.waiting.pop_front()
         {
             queue.admitted.push(token);
@@ -370,6 +379,7 @@ impl Bulk {
         }
         self.ended.extend(outcome.map(|outcome| (token, outcome)));
         if incoming && let Some(queue) = self.queues.get_mut(&peer) {
+            queue.growth += usize::from(!queue.waiting.is_empty() && self.posted < POSTED / 2);
             match queue.admitted.iter().position(|&each| each == token) {
                 Some(index) => drop(queue.admitted.swap_remove(index)),
                 None => queue.waiting.retain(|&each| each != token),

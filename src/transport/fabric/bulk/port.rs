@@ -8,20 +8,9 @@ use std::ptr::NonNull;
 use nearwire_fabric::{Address, Endpoint, Offer, Options, Result, Transfer};
 
 use crate::Rank;
+use crate::log::log;
 use crate::transport::Job;
 use crate::transport::fabric::wire::packet::Piece;
-
-/// The shortest payload that `offer` may be trusted with.
-///
-/// When a connection ends, rxm does not clean up after a half-received message that it has cut into
-/// segments, as it does up to 128 KiB. Over tcp before libfabric 1.18, it crashes on longer ones.
-fn shortest(offer: &Offer) -> usize {
-    match offer.provider() {
-        "tcp;ofi_rxm" if nearwire_fabric::version().is_ok_and(|v| v < (1, 18)) => usize::MAX,
-        layered if layered.ends_with("ofi_rxm") => (128 << 10) + 1,
-        _ => 1,
-    }
-}
 
 /// Keeps each length within what providers that claim no limit can count.
 const MAX_PIECE: usize = 1 << 30;
@@ -30,6 +19,8 @@ pub(super) struct Port {
     offer: Offer,
     /// Shorter payloads must be copied.
     pub shortest: usize,
+    /// Why the endpoint could not be opened. It is not tried again.
+    pub failure: Option<String>,
     options: Options,
     endpoint: Option<Endpoint>,
     /// The latest bulk endpoint of each peer, by name.
@@ -44,8 +35,11 @@ impl Port {
     pub fn new(offer: Offer, job: &Job) -> Self {
         let options = Options { peers: job.size as usize, job: job.id };
         let last_tag = (job.key ^ job.key >> 64) as u64;
+        let profile = offer.profile();
+        let trusted = nearwire_fabric::version().is_ok_and(|it| it >= profile.tagged_since);
         Self {
-            shortest: shortest(&offer),
+            shortest: if trusted { profile.shortest_tagged } else { usize::MAX },
+            failure: None,
             offer,
             options,
             endpoint: None,
@@ -62,7 +56,17 @@ impl Port {
     fn open(&mut self) -> Result<&mut Endpoint> {
         match &mut self.endpoint {
             Some(endpoint) => Ok(endpoint),
-            closed => Ok(closed.insert(Endpoint::open(&self.offer, self.options)?)),
+            closed => {
+                let opened = Endpoint::open(&self.offer, self.options).inspect_err(|error| {
+                    let failure = format!(
+                        "long messages are copied, because {:?} has no second endpoint: {error}",
+                        self.offer
+                    );
+                    log!(WARN, "{failure}");
+                    (self.shortest, self.failure) = (usize::MAX, Some(failure));
+                });
+                Ok(closed.insert(opened?))
+            }
         }
     }
 

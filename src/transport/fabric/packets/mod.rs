@@ -1,16 +1,17 @@
 //! An adapter's packets: the shared pool, and a send queue for each peer in contact.
 //!
-//! A record leaves at once, in a packet of its own, unless the provider still has most of the
-//! peer's share of the pool. Then records come faster than the network takes them, and they share
+//! A record leaves at once, in a packet of its own, unless over a hundred to its peer are
+//! unfinished. Then records come faster than the network takes them, and they share
 //! a packet, which leaves when it is full or at the next poll.
 #![forbid(unsafe_code)]
 
+mod connection;
 pub(super) mod send_queue;
 pub(super) mod sequence;
 
-use nearwire_fabric::{Mailbox, Packet, Sent};
+use nearwire_fabric::{Mailbox, Offer, Options, Packet, Pool, Sent};
 
-use self::send_queue::SendQueue;
+use self::send_queue::{SendQueue, Traits};
 use self::sequence::Arrival;
 use super::tcp::Streams;
 use super::wire::packet::{Header, Outgoing};
@@ -51,6 +52,11 @@ pub(super) struct Packets {
     pub known: Vec<Rank>,
     /// The ranks whose queues may have something to flush.
     unsent: Vec<Rank>,
+    traits: Traits,
+    /// The peers to ask for a handshake.
+    pub unconnected: Vec<Rank>,
+    /// The peers that wait for an acknowledgement, which an answer may yet carry.
+    owed: Vec<Rank>,
     /// Whether the pool has had a free packet since the last tick.
     pool_had_room: bool,
     /// Queues that have failed, with the reason, for the next tick to report.
@@ -58,10 +64,23 @@ pub(super) struct Packets {
 }
 
 impl Packets {
-    pub fn new(mailbox: Mailbox, size: u32) -> Self {
-        let contacts = (0..size).map(|_| None).collect();
-        let (known, unsent, faults) = Default::default();
-        Self { mailbox, contacts, known, unsent, pool_had_room: true, faults }
+    pub fn new(offer: &Offer, job: &Job) -> nearwire_fabric::Result<Self> {
+        let (traits, packet_len) = (Traits::of(offer), offer.profile().packet_len);
+        let options = Options { peers: job.size as usize, job: job.id };
+        let mailbox = Mailbox::open(offer, options, Pool { packet_len, receives: 64, sends: 64 })?;
+        let contacts = (0..job.size).map(|_| None).collect();
+        let (known, unsent, unconnected, owed, faults) = Default::default();
+        Ok(Self {
+            mailbox,
+            contacts,
+            known,
+            unsent,
+            traits,
+            owed,
+            unconnected,
+            pool_had_room: true,
+            faults,
+        })
     }
 
     pub fn max_record(&self) -> usize {
@@ -75,7 +94,7 @@ impl Packets {
         let Job { key, rank: source, .. } = *job;
         let header =
             Header { key, source, sequence: 0, acknowledged: 0, urgent: false, trailing: false };
-        let queue = SendQueue::new(peer, address, header);
+        let queue = SendQueue::new(peer, address, header, self.traits);
         self.contacts[peer.index()] =
             Some(Box::new(Contact { queue, listed: false, severed: false }));
         self.known.push(peer);
@@ -196,10 +215,21 @@ impl Packets {
     #[inline]
     fn flush_one(&mut self, streams: &mut Streams, peer: Rank) -> bool {
         let Some(contact) = &mut self.contacts[peer.index()] else { return false };
-        contact.queue.flush(&mut self.mailbox, streams).unwrap_or_else(|error| {
+        let flushed = contact.queue.flush(&mut self.mailbox, streams);
+        if contact.queue.connection.take_wish() {
+            self.unconnected.push(peer);
+        }
+        flushed.map_err(|error| self.fail(peer, error.to_string())) == Ok(true)
+    }
+
+    /// Has the provider connect to `peer`, which has promised to poll meanwhile.
+    pub fn connect(&mut self, streams: &mut Streams, peer: Rank) {
+        if let Some(contact) = self.contacts[peer.index()].as_mut().filter(|it| !it.severed)
+            && let Err(error) = contact.queue.connect(&mut self.mailbox, streams)
+        {
             self.fail(peer, error.to_string());
-            false
-        })
+        }
+        self.update(peer, |_| {});
     }
 
     /// Lets the provider make progress, and takes the sends that have ended. Returns whether any had.
@@ -207,12 +237,17 @@ impl Packets {
     pub fn progress(&mut self) -> nearwire_fabric::Result<bool> {
         self.mailbox.progress()?;
         let mut moved = false;
-        while let Some(Sent { token, outcome }) = self.mailbox.next_sent() {
+        while let Some(Sent { packet, token, outcome }) = self.mailbox.next_sent() {
             let peer = Rank((token >> 32) as u32);
-            match (outcome, self.get_mut(peer)) {
-                (Ok(()), Some(queue)) => queue.completed(token as u32),
-                (Ok(()), None) => {}
-                (Err(error), _) => self.fail(peer, error.to_string()),
+            match (outcome, &mut self.contacts[peer.index()]) {
+                (Ok(()), Some(contact)) => {
+                    contact.queue.completed(&mut self.mailbox, token as u32, packet);
+                    self.update(peer, |_| {});
+                }
+                (outcome, _) => {
+                    self.mailbox.release(packet);
+                    outcome.unwrap_or_else(|error| self.fail(peer, error.to_string()));
+                }
             }
             moved = true;
         }
@@ -238,11 +273,14 @@ impl Packets {
         if !records.is_empty() {
             match queue.inbox.arrive(header.sequence, records) {
                 Arrival::Due => deliver(records)?,
-                Arrival::Early => {}
+                Arrival::Early | Arrival::Repeated => {}
                 Arrival::Impossible => return None,
             }
             while let Some(records) = queue.inbox.take_due() {
                 deliver(&records)?;
+            }
+            if self.traits.profile.completes_early && self.owed.last() != Some(&header.source) {
+                self.owed.push(header.source);
             }
         }
         self.update(header.source, |queue| {
@@ -251,6 +289,27 @@ impl Packets {
             }
         });
         Some(())
+    }
+
+    /// Acknowledges what earlier polls have delivered, to peers whose sends complete only then.
+    #[inline]
+    pub fn acknowledge_owed(&mut self) {
+        while let Some(peer) = self.owed.pop() {
+            self.update(peer, |queue| {
+                if queue.inbox.unreported() > 0 {
+                    queue.acknowledge_soon();
+                }
+            });
+        }
+    }
+
+    /// Frees kept packets, or sends them again. It is for a poll that has read the acknowledgements.
+    #[inline]
+    pub fn resolve_kept(&mut self, streams: &mut Streams) -> bool {
+        self.unsent.iter().fold(false, |moved, peer| {
+            let contact = self.contacts[peer.index()].as_mut();
+            moved | contact.is_some_and(|it| it.queue.resolve_kept(&mut self.mailbox, streams))
+        })
     }
 
     /// Half a packet from a lost host can keep a receive buffer for ever.

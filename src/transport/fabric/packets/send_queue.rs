@@ -4,29 +4,49 @@
 //! then. A queue holds a bounded number of the pool's packets, so a peer that does not poll cannot
 //! starve the others.
 //!
-//! Some providers take no packet until a new peer has polled. Until then, packets go on the stream.
+//! Packets go on the stream until the provider has connected. If it completes them early, they are
+//! kept until the peer acknowledges them, and go on the stream as well if the peer is busy. Either
+//! way, a frame that no longer counts as in flight does not depend on this process.
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
 
-use nearwire_fabric::{Address, Mailbox, Packet};
+use nearwire_fabric::{Address, Mailbox, Offer, Packet, Profile};
 
+use super::connection::Connection;
 use super::sequence::{Inbox, WINDOW, Window};
 use crate::Rank;
 use crate::transport::Class;
 use crate::transport::fabric::tcp::Streams;
 use crate::transport::fabric::wire::packet::{Header, Note, Outgoing};
 
-/// The most packets that data may hold. Control frames may hold one more, and an acknowledgement
-/// another.
+/// How many full packets data may hold at first. Control frames may hold one more, and an
+/// acknowledgement another.
 pub(crate) const PACKETS_FOR_DATA: usize = 16;
 
-/// While the provider has fewer packets than this, a record does not wait for others.
-pub(crate) const UNPACKED: usize = 10;
+/// The least that a packet counts for in that share, in bytes.
+const LIGHTEST: usize = 1 << 10;
 
-/// How long a provider has to connect. A peer that polls lets it, and then costs no descriptor.
-const CONNECT_PATIENCE: Duration = Duration::from_millis(5);
+/// While fewer packets than this are unfinished, a record does not wait for others.
+pub(crate) const UNPACKED: usize = 112;
+
+/// The pool grows to this many packets for the sake of speed.
+const ROOMY_POOL: usize = 1024;
+
+/// What a queue needs to know of the provider.
+#[derive(Clone, Copy)]
+pub(super) struct Traits {
+    pub profile: Profile,
+    /// The longest packet to inject. That gives no completion, so an acknowledgement must serve.
+    max_inject: Option<usize>,
+}
+
+impl Traits {
+    pub fn of(offer: &Offer) -> Self {
+        let profile = offer.profile();
+        Self { profile, max_inject: profile.completes_early.then(|| offer.max_inject()) }
+    }
+}
 
 /// A packet that the provider does not have yet.
 struct Draft {
@@ -35,20 +55,30 @@ struct Draft {
     frames: u32,
 }
 
-/// A packet that the provider has, or that follows one which it has.
+/// A packet that is under way, or that follows one which is.
 struct Posted {
     /// The sequence number after this packet.
     end: u32,
     /// How many frames in it still count as in flight.
     frames: u32,
-    /// Whether it went on the stream instead.
-    streamed: bool,
-    completed: bool,
+    len: usize,
+    place: Place,
+}
+
+enum Place {
+    Provider,
+    /// The provider has completed it early.
+    Kept(Packet),
+    Stream,
+    Left,
+    /// It may never arrive, and its peer has been given up.
+    Abandoned,
 }
 
 pub(crate) struct SendQueue {
     peer: Rank,
     address: Address,
+    traits: Traits,
     /// What every packet of this queue says of its sender.
     header: Header,
     drafts: VecDeque<Draft>,
@@ -61,19 +91,24 @@ pub(crate) struct SendQueue {
     in_flight: u64,
     /// A header must go out, even with no records.
     header_due: bool,
-    /// Whether the provider has taken a packet, and else since when it has refused.
-    connected: bool,
-    refused_since: Option<Instant>,
-    /// Whether a packet in `posted` waits for the stream to send it.
+    pub(super) connection: Connection,
+    /// How many full packets data may hold, and whether it has wanted more since the last tick.
+    share: usize,
+    limited: bool,
+    /// What `posted` counts for in that share, in bytes.
+    held: usize,
+    /// How many in `posted` are kept, and whether any waits for the stream to send it.
+    kept: usize,
     streaming: bool,
     pub inbox: Inbox,
 }
 
 impl SendQueue {
-    pub fn new(peer: Rank, address: Address, header: Header) -> Self {
+    pub(super) fn new(peer: Rank, address: Address, header: Header, traits: Traits) -> Self {
         Self {
             peer,
             address,
+            traits,
             header,
             drafts: VecDeque::new(),
             posted: VecDeque::new(),
@@ -82,8 +117,11 @@ impl SendQueue {
             window: Window::new(),
             in_flight: 0,
             header_due: false,
-            connected: false,
-            refused_since: None,
+            connection: Connection::new(traits.profile.connect_blocks),
+            held: 0,
+            kept: 0,
+            share: PACKETS_FOR_DATA,
+            limited: false,
             streaming: false,
             inbox: Inbox::new(),
         }
@@ -95,10 +133,14 @@ impl SendQueue {
         self.in_flight
     }
 
-    /// Whether [`Self::flush`] has anything to do.
+    /// Whether [`Self::flush`] or [`Self::resolve_kept`] has anything to do.
     #[inline]
     pub fn has_unsent(&self) -> bool {
-        !self.drafts.is_empty() || !self.notes.is_empty() || self.header_due || self.streaming
+        !self.drafts.is_empty()
+            || !self.notes.is_empty()
+            || self.header_due
+            || self.streaming
+            || self.kept > 0
     }
 
     /// Whether the peer has every record.
@@ -107,7 +149,7 @@ impl SendQueue {
         self.window.unacknowledged() == 0 && self.notes.is_empty() && self.drafts.iter().all(empty)
     }
 
-    /// Whether the provider has so many packets that the next should wait for more records.
+    /// Whether so many packets are unfinished that the next should wait for more records.
     #[inline]
     pub fn is_backed_up(&self) -> bool {
         self.posted.len() >= UNPACKED
@@ -133,7 +175,7 @@ impl SendQueue {
             return None;
         }
         if self.drafts.back().is_none_or(|draft| draft.len + len > mailbox.pool().packet_len) {
-            self.begin_draft(mailbox, PACKETS_FOR_DATA + usize::from(class == Class::Control))?;
+            self.begin_draft(mailbox, len, usize::from(class == Class::Control))?;
         }
         let draft = self.drafts.back_mut()?;
         let start = draft.len;
@@ -144,9 +186,16 @@ impl SendQueue {
     }
 
     #[inline]
-    fn begin_draft(&mut self, mailbox: &mut Mailbox, limit: usize) -> Option<()> {
-        if self.drafts.len() + self.posted.len() >= limit {
+    fn begin_draft(&mut self, mailbox: &mut Mailbox, len: usize, extra: usize) -> Option<()> {
+        let pool = mailbox.pool();
+        if self.drafts.len() + self.held.div_ceil(pool.packet_len) >= self.share + extra {
+            self.limited = true;
             return None;
+        }
+        // Neither a burst of short records nor a share that has grown may come out of the others'.
+        let wants_more = self.share > PACKETS_FOR_DATA || len < LIGHTEST && self.held > 0;
+        if mailbox.available() == 0 && wants_more && pool.sends < ROOMY_POOL {
+            let _ = mailbox.add_sends(pool.sends);
         }
         self.drafts.push_back(Draft { packet: mailbox.take()?, len: Header::LEN, frames: 0 });
         Some(())
@@ -177,6 +226,10 @@ impl SendQueue {
     /// reminds a silent peer of what was sent. Returns whether a packet to this rank was lost.
     pub fn tick(&mut self) -> bool {
         self.notes.shrink_to(16);
+        if !std::mem::take(&mut self.limited) {
+            self.share = PACKETS_FOR_DATA.max(self.share / 2);
+        }
+        self.connection.tick();
         let remind = self.window.tick() && self.posted.is_empty();
         self.header_due |= remind || self.inbox.unreported() > 0;
         self.inbox.tick()
@@ -197,7 +250,7 @@ impl SendQueue {
     ) -> nearwire_fabric::Result<bool> {
         self.pack_notes(mailbox);
         if self.header_due && self.drafts.is_empty() {
-            self.begin_draft(mailbox, PACKETS_FOR_DATA + 2);
+            self.begin_draft(mailbox, 0, 2);
         }
         let mut moved = false;
         while let Some(Draft { packet, len, frames }) = self.drafts.pop_front() {
@@ -205,62 +258,155 @@ impl SendQueue {
             let trailing = self.posted.is_empty();
             let header = Header { sequence, acknowledged, trailing, ..self.header };
             mailbox.bytes_mut(&packet)[..Header::LEN].copy_from_slice(&header.encode());
-            let ordinal = self.retired.wrapping_add(self.posted.len() as u32);
-            let token = u64::from(self.peer.0) << 32 | u64::from(ordinal);
-            let refused = mailbox.send(packet, len, self.address, token)?;
-            let streamed = refused.is_some();
-            match refused {
-                None => self.connected = true,
-                Some(packet) if self.stream(&mailbox.bytes(&packet)[..len], streams) => {
+            let place = match self.post(mailbox, packet, len)? {
+                Ok(place) => place,
+                Err(packet) if self.stream(&mailbox.bytes(&packet)[..len], streams) => {
                     mailbox.release(packet);
+                    Place::Stream
                 }
-                Some(packet) => {
+                Err(packet) => {
                     self.drafts.push_front(Draft { packet, len, frames });
                     break;
                 }
-            }
+            };
             self.window.advance(len - Header::LEN);
-            self.posted.push_back(Posted {
-                end: self.window.next(),
-                frames,
-                streamed,
-                completed: false,
-            });
+            self.held += len.max(LIGHTEST);
+            self.posted.push_back(Posted { end: self.window.next(), frames, len, place });
             self.inbox.mark_reported();
             (self.header_due, moved) = (false, true);
         }
         if self.streaming && streams.in_flight(self.peer) == 0 {
-            self.posted.iter_mut().for_each(|posted| posted.completed |= posted.streamed);
+            let streamed = self.posted.iter_mut().filter(|it| matches!(it.place, Place::Stream));
+            streamed.for_each(|posted| posted.place = Place::Left);
             self.retire();
             (self.streaming, moved) = (false, true);
         }
         Ok(moved)
     }
 
-    /// Sends a packet on the stream, if the provider is slow to connect. Returns whether it did.
+    /// Gives the provider a packet, or gives that back if the provider cannot have it yet.
+    #[inline]
+    fn post(
+        &mut self,
+        mailbox: &mut Mailbox,
+        packet: Packet,
+        len: usize,
+    ) -> nearwire_fabric::Result<Result<Place, Packet>> {
+        let place = if !self.connection.is_usable() {
+            return Ok(Err(packet));
+        } else if self.traits.max_inject.is_some_and(|most| len <= most) {
+            match mailbox.inject(&packet, len, self.address) {
+                Ok(true) => self.kept += 1,
+                Ok(false) => return Ok(Err(packet)),
+                Err(error) => {
+                    mailbox.release(packet);
+                    return Err(error);
+                }
+            }
+            Place::Kept(packet)
+        } else {
+            let ordinal = self.retired.wrapping_add(self.posted.len() as u32);
+            let token = u64::from(self.peer.0) << 32 | u64::from(ordinal);
+            if let Some(packet) = mailbox.send(packet, len, self.address, token)? {
+                return Ok(Err(packet));
+            }
+            Place::Provider
+        };
+        self.connection.provider_took_one();
+        Ok(Ok(place))
+    }
+
+    /// Sends a packet on the stream, if the provider is no way for it now. Returns whether it did.
     #[cold]
     fn stream(&mut self, packet: &[u8], streams: &mut Streams) -> bool {
-        let taken = !self.connected
-            && self.refused_since.get_or_insert_with(Instant::now).elapsed() > CONNECT_PATIENCE
+        let taken = self.connection.gives_way_to_stream()
             && streams.write(self.peer, Class::Data, &Outgoing::packet(packet));
         self.streaming |= taken;
         taken
     }
 
+    /// Frees the kept packets that have arrived, and sends the others on the stream if they have
+    /// waited too long. Returns whether it did either.
+    pub fn resolve_kept(&mut self, mailbox: &mut Mailbox, streams: &mut Streams) -> bool {
+        let before = self.kept;
+        if before == 0 {
+            return false;
+        }
+        for index in 0..self.posted.len() {
+            let Posted { end, len, ref place, .. } = self.posted[index];
+            let Place::Kept(packet) = place else { continue };
+            let next = if len == Header::LEN || self.window.has_arrived(end) {
+                Place::Left
+            } else if self.connection.is_overdue()
+                && streams.write(
+                    self.peer,
+                    Class::Data,
+                    &Outgoing::packet(&mailbox.bytes(packet)[..len]),
+                )
+            {
+                self.streaming = true;
+                Place::Stream
+            } else {
+                break;
+            };
+            self.let_go(mailbox, index, next);
+        }
+        self.retire();
+        self.kept < before
+    }
+
+    /// Moves a packet to the `next` place, and frees its buffer if that was kept.
+    fn let_go(&mut self, mailbox: &mut Mailbox, index: usize, next: Place) {
+        if let Place::Kept(packet) = std::mem::replace(&mut self.posted[index].place, next) {
+            mailbox.release(packet);
+            self.kept -= 1;
+        }
+    }
+
+    /// Has the provider connect now, while the peer polls, by giving it a packet.
+    pub fn connect(
+        &mut self,
+        mailbox: &mut Mailbox,
+        streams: &mut Streams,
+    ) -> nearwire_fabric::Result<bool> {
+        let before = std::mem::replace(&mut self.connection, Connection::Pending(None));
+        self.header_due = true;
+        let flushed = self.flush(mailbox, streams);
+        if let Connection::Pending(_) = self.connection {
+            self.connection = before;
+        }
+        flushed
+    }
+
     /// Notes that the provider has completed the packet whose token ends in `ordinal`.
     #[inline]
-    pub fn completed(&mut self, ordinal: u32) {
-        if let Some(posted) = self.posted.get_mut(ordinal.wrapping_sub(self.retired) as usize) {
-            posted.completed = true;
-            self.retire();
+    pub fn completed(&mut self, mailbox: &mut Mailbox, ordinal: u32, packet: Packet) {
+        match self
+            .posted
+            .get_mut(ordinal.wrapping_sub(self.retired) as usize)
+            .map(|it| &mut it.place)
+        {
+            Some(place @ Place::Provider) if self.traits.profile.completes_early => {
+                *place = Place::Kept(packet);
+                self.kept += 1;
+                return;
+            }
+            Some(place @ Place::Provider) => *place = Place::Left,
+            _ => {}
         }
+        mailbox.release(packet);
+        self.retire();
     }
 
     /// Notes that the peer has everything before `number`.
     #[inline]
     pub fn acknowledged(&mut self, number: u32) {
+        let before = self.window.unacknowledged();
         self.window.acknowledge(number);
-        self.retire();
+        if self.window.unacknowledged() < before {
+            self.connection.acknowledged();
+            self.retire();
+        }
     }
 
     /// An acknowledgement counts as well as a completion, which some providers give only with help
@@ -268,13 +414,18 @@ impl SendQueue {
     #[inline]
     fn retire(&mut self) {
         for posted in &mut self.posted {
-            if !(posted.completed || self.window.has_arrived(posted.end)) {
+            if !(matches!(posted.place, Place::Left) || self.window.has_arrived(posted.end)) {
                 break;
             }
             self.in_flight -= u64::from(std::mem::take(&mut posted.frames));
         }
-        while self.posted.front().is_some_and(|each| each.completed) {
+        while let Some(&Posted { len, place: Place::Left, .. }) = self.posted.front() {
+            // As in TCP's slow start, the share doubles with each round trip in which it is used up.
+            if self.limited && 2 * self.held >= self.share * self.traits.profile.packet_len {
+                self.share = self.traits.profile.most_packets.min(self.share + 1);
+            }
             self.posted.pop_front();
+            self.held -= len.max(LIGHTEST);
             self.retired = self.retired.wrapping_add(1);
         }
     }
@@ -282,6 +433,9 @@ impl SendQueue {
     /// Gives up whatever the provider does not have. Its frames stay in flight for ever.
     pub fn discard_unsent(&mut self, mailbox: &mut Mailbox) {
         self.drafts.drain(..).for_each(|draft| mailbox.release(draft.packet));
+        if self.traits.profile.completes_early {
+            (0..self.posted.len()).for_each(|index| self.let_go(mailbox, index, Place::Abandoned));
+        }
         self.notes = VecDeque::new();
         self.header_due = false;
     }

@@ -87,6 +87,8 @@ pub(crate) enum Arrival {
     Due,
     /// It is kept until its turn.
     Early,
+    /// It has come another way already.
+    Repeated,
     /// No peer that keeps to the window sends this.
     Impossible,
 }
@@ -161,6 +163,10 @@ impl Inbox {
 
     #[cold]
     fn keep(&mut self, number: u32, records: &[u8]) -> Arrival {
+        let is_past = self.expected.wrapping_sub(number) as i32 >= weight(records.len()) as i32;
+        if is_past || self.early.iter().any(|&(early, _)| early == number) {
+            return Arrival::Repeated;
+        }
         let held: u32 = self.early.iter().map(|(_, records)| weight(records.len())).sum();
         if number.wrapping_sub(self.expected) > HORIZON || held + weight(records.len()) > HORIZON {
             return Arrival::Impossible;
@@ -190,7 +196,7 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn packets_come_out_in_order_however_they_arrive(
+        fn packets_come_out_once_and_in_order_however_they_arrive(
             lens in prop::collection::vec(1..66_000usize, 40),
             order in Just((0..40).collect::<Vec<usize>>()).prop_shuffle(),
         ) {
@@ -206,6 +212,8 @@ mod tests {
                     delivered.push(lens[index]);
                     delivered.extend(std::iter::from_fn(|| inbox.take_due()).map(|due| due.len()));
                 }
+                let again = inbox.arrive(numbers[index], &vec![0; lens[index]]);
+                prop_assert_eq!(again, Arrival::Repeated);
                 window.acknowledge(inbox.expected());
                 window.acknowledge(numbers[0]);
                 let arrived = numbers.iter().skip(1).filter(|&&next| window.has_arrived(next));
@@ -221,7 +229,8 @@ mod tests {
         let mut inbox = Inbox::new();
         assert_eq!(inbox.arrive(FIRST.wrapping_add(HORIZON + 1), &[1]), Arrival::Impossible);
         assert_eq!(inbox.arrive(FIRST - 1, &[1]), Arrival::Impossible);
-        let kept = (0..5000).take_while(|_| inbox.arrive(FIRST + 1, &[1]) == Arrival::Early);
+        let kept =
+            (0..5000).take_while(|nth| inbox.arrive(FIRST + 1 + nth, &[1]) == Arrival::Early);
         assert_eq!(kept.count() as u32, HORIZON / weight(1));
     }
 }

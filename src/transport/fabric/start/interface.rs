@@ -6,11 +6,15 @@ use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 
+use if_addrs::{IfAddr, Ifv4Addr, Ifv6Addr};
+
 /// An address of this host.
 #[derive(Clone, Debug)]
 pub(super) struct Interface {
     pub name: String,
     pub ip: IpAddr,
+    /// How many of the address's bits name its subnet.
+    pub prefix: u32,
 }
 
 /// The addresses that a peer could use: IPv4 first, then the fastest link first. Ties go by
@@ -18,7 +22,11 @@ pub(super) struct Interface {
 pub(super) fn interfaces() -> std::io::Result<Vec<Interface>> {
     let mut found: Vec<_> = if_addrs::get_if_addrs()?
         .into_iter()
-        .map(|each| Interface { ip: each.ip(), name: each.name })
+        .map(|each| {
+            let (IfAddr::V4(Ifv4Addr { prefixlen, .. }) | IfAddr::V6(Ifv6Addr { prefixlen, .. })) =
+                each.addr;
+            Interface { ip: each.ip(), name: each.name, prefix: prefixlen.into() }
+        })
         .filter(|each| !matches!(each.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
         .collect();
     found.sort_by_cached_key(|each| (each.ip.is_ipv6(), Reverse(speed(&each.name)), each.ip));
@@ -35,15 +43,24 @@ impl Interface {
         choice == self.name || choice.parse() == Ok(self.ip) || self.is_in(choice) == Some(true)
     }
 
-    fn is_in(&self, subnet: &str) -> Option<bool> {
-        let (network, prefix) = subnet.split_once('/')?;
-        let (differing, bits) = match (network.parse().ok()?, self.ip) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => ((a.to_bits() ^ b.to_bits()).into(), 32u32),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits(), 128),
-            _ => return None,
-        };
-        Some(differing.unbounded_shr(bits.checked_sub(prefix.parse().ok()?)?) == 0)
+    /// Equal for addresses in one subnet.
+    pub fn subnet(&self) -> Option<(bool, u32, u128)> {
+        subnet(self.ip, self.prefix)
     }
+
+    fn is_in(&self, choice: &str) -> Option<bool> {
+        let (network, prefix) = choice.split_once('/')?;
+        let prefix = prefix.parse().ok()?;
+        Some(subnet(network.parse().ok()?, prefix)? == subnet(self.ip, prefix)?)
+    }
+}
+
+fn subnet(ip: IpAddr, prefix: u32) -> Option<(bool, u32, u128)> {
+    let (address, bits) = match ip {
+        IpAddr::V4(ip) => (ip.to_bits().into(), 32u32),
+        IpAddr::V6(ip) => (ip.to_bits(), 128),
+    };
+    Some((ip.is_ipv4(), prefix, address.unbounded_shr(bits.checked_sub(prefix)?)))
 }
 
 /// A number that is equal for processes which share a loopback interface.
@@ -71,14 +88,14 @@ mod tests {
 
     #[test]
     fn an_interface_is_chosen_by_name_address_or_subnet() {
-        let ib = Interface { name: "ib0".into(), ip: [10, 1, 130, 7].into() };
+        let ib = Interface { name: "ib0".into(), ip: [10, 1, 130, 7].into(), prefix: 16 };
         for choice in ["ib0", "10.1.130.7", "10.1.0.0/16", "10.1.128.0/17", "0.0.0.0/0"] {
             assert!(ib.matches(choice), "{choice}");
         }
         for choice in ["ib", "10.1.0.0/17", "10.1.130.7/33", "10.1.0.0/x", "::/0", ""] {
             assert!(!ib.matches(choice), "{choice}");
         }
-        let v6 = Interface { name: "eth0".into(), ip: "fd00:1::9".parse().unwrap() };
+        let v6 = Interface { name: "eth0".into(), ip: "fd00:1::9".parse().unwrap(), prefix: 64 };
         assert!(v6.matches("fd00:1::/32") && v6.matches("::/0") && !v6.matches("fd00:2::/32"));
     }
 }

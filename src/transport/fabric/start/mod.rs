@@ -4,13 +4,17 @@
 //! takes at most five barriers, and three more for each adapter that some rank cannot open.
 #![forbid(unsafe_code)]
 
+mod device;
 mod interface;
 mod provider;
 mod reachability;
 mod vote;
 
-use nearwire_fabric::{Mailbox, Options};
+use std::net::IpAddr;
 
+use nearwire_fabric::{Kind, Offer};
+
+pub use self::device::Device;
 pub use self::provider::{ProviderInfo, providers};
 use self::provider::{Route, is_hardware};
 use self::vote::{Decision, Proposal};
@@ -31,34 +35,46 @@ use crate::{Error, Rank, Result, Settings};
 /// The most busy ranks that one which waits for anyone watches, if it has descriptors to spare.
 const MAX_REACH: u64 = 256;
 
+/// The key under which a rank publishes how far it is from each NUMA node.
+const DISTANCES: &str = "numa";
+
 /// What the steps of start-up share.
 struct Start<'a> {
     bootstrap: Box<dyn Bootstrap>,
     job: &'a Job,
     settings: &'a Settings,
     stack: u64,
+    /// The ranks of this rank's node.
+    node: &'a [Rank],
 }
 
 /// All that one rank has to open.
 struct Opened {
-    route: Route,
-    mailbox: Option<Mailbox>,
-    streams: Streams,
+    offer: Offer,
+    device: Device,
+    ip: IpAddr,
+    routes: Routes,
     alarm: Alarm,
 }
 
 impl Fabric {
-    /// Called by all ranks of the job, or by none.
-    pub fn start(bootstrap: Box<dyn Bootstrap>, job: &Job, settings: &Settings) -> Result<Self> {
-        let mut start =
-            Start { bootstrap, job, settings, stack: interface::network_stack(&job.host) };
+    /// Called by all ranks of the job, or by none. The ranks of a `node` share its adapters.
+    pub fn start(
+        bootstrap: Box<dyn Bootstrap>,
+        job: &Job,
+        node: &[Rank],
+        settings: &Settings,
+    ) -> Result<Self> {
+        let stack = interface::network_stack(&job.host);
+        let mut start = Start { bootstrap, job, settings, stack, node };
+        start.bootstrap.put(DISTANCES, &device::own_distances())?;
         let mut notices = Vec::new();
         let routes = provider::routes(settings, &mut notices);
         let decision = start.vote(&routes)?;
         let routes = routes.map_err(Error::startup)?;
 
         for (round, provider) in decision.providers.iter().enumerate() {
-            let own = routes.iter().filter(|route| route.offer.provider() == provider).collect();
+            let own = routes.iter().filter(|route| route.provider() == provider).collect();
             let address_key = format!("card{round}");
             let opened = match start.open_together(own, decision.outsider, &address_key) {
                 Ok(opened) => opened,
@@ -70,7 +86,7 @@ impl Fabric {
                 }
                 Err(error) => return Err(error),
             };
-            let Opened { route: Route { offer, ip }, mailbox, streams, alarm } = opened;
+            let Opened { offer, device, ip, routes, alarm } = opened;
             let chosen = settings.provider.is_some() || std::env::var_os("FI_PROVIDER").is_some();
             if !(is_hardware(provider) || chosen || ip.is_loopback())
                 && let Some(device) = interface::rdma_device()
@@ -81,7 +97,7 @@ impl Fabric {
                     job.host
                 ));
             }
-            if streams.is_cramped() {
+            if routes.streams.is_cramped() {
                 notices.push(format!(
                     "net.core.somaxconn on {} is too low for {} ranks: raise it, or a rank that \
                      does not poll for long may count as failed",
@@ -89,18 +105,27 @@ impl Fabric {
                 ));
             }
             let max_reach = (descriptor_limit() / 4).min(MAX_REACH) as usize;
+            let profile = offer.profile();
+            let place_from = match profile.endpoints {
+                1 => usize::MAX,
+                _ => profile.shortest_tagged.max(routes.longest_copied() + 1),
+            };
             return Ok(Self {
                 bulk: Bulk::new(offer, job),
-                routes: Routes { packets: mailbox.map(|it| Packets::new(it, job.size)), streams },
+                routes,
+                handshakes: Default::default(),
                 detector: Detector::new(job.rank, job.size, max_reach),
                 roster: Roster::new(start.bootstrap, address_key),
                 alarm,
                 job: job.clone(),
                 provider: provider.clone(),
+                device,
+                place_from,
                 ip,
                 notices,
                 starved_since: None,
                 polls_to_streams: 0,
+                stream_stride: 0,
                 closing: false,
             });
         }
@@ -111,7 +136,7 @@ impl Fabric {
 impl Start<'_> {
     fn vote(&mut self, routes: &Result<Vec<Route>, String>) -> Result<Decision> {
         let proposal = routes.as_ref().map_err(|reason| self.on_host(reason)).map(|routes| {
-            let mut providers: Vec<_> = routes.iter().map(|route| route.offer.provider()).collect();
+            let mut providers: Vec<_> = routes.iter().map(|route| route.provider()).collect();
             providers.dedup();
             Proposal { stack: self.stack, providers }.encode()
         });
@@ -151,10 +176,12 @@ impl Start<'_> {
         };
 
         let opened = route.and_then(|route| self.open(route)).map_err(|why| self.on_host(&why));
-        if let Ok(Opened { mailbox, streams, .. }) = &opened {
+        if let Ok(Opened { routes: Routes { packets, streams }, .. }) = &opened {
             let (allowance, host) = (self.job.allowance, self.job.host.clone());
-            let (name, listeners) =
-                (mailbox.as_ref().map_or(Vec::new(), |it| it.name().to_vec()), streams.addresses());
+            let (name, listeners) = (
+                packets.as_ref().map_or(Vec::new(), |it| it.mailbox.name().to_vec()),
+                streams.addresses(),
+            );
             self.bootstrap
                 .put(key, &EndpointAddress { allowance, host, name, listeners }.encode())?;
         }
@@ -187,19 +214,41 @@ impl Start<'_> {
         })
     }
 
-    fn open(&self, route: &Route) -> Result<Opened, String> {
-        let Route { offer, ip } = route;
-        let options = Options { peers: self.job.size as usize, job: self.job.id };
-        let mailbox = provider::pool(offer.provider())
-            .map(|pool| Mailbox::open(offer, options, pool))
+    /// This rank's offer among those of `route`, and the reason for it.
+    fn choose_device<'r>(&mut self, route: &'r Route) -> Result<(&'r Offer, String)> {
+        if let [only] = &route.offers[..] {
+            let reason = match (&self.settings.interface, only.ip()) {
+                (Some(choice), ip) if ip.is_some() || choice == only.domain() => {
+                    format!("NEARWIRE_INTERFACE is {choice}")
+                }
+                (_, Some(ip)) if ip.is_loopback() => "the whole job is on this host".into(),
+                (_, Some(_)) => "the fastest that reaches the other hosts".into(),
+                (_, None) => "the provider's own choice".into(),
+            };
+            return Ok((only, reason));
+        }
+        let before = self.node.iter().filter(|&&rank| rank < self.job.rank);
+        let before = before.map(|&rank| self.bootstrap.get(rank, DISTANCES));
+        let before = before.collect::<Result<Vec<_>>>()?;
+        let devices: Vec<_> = route.offers.iter().map(device::numa_node).collect();
+        let (index, reason) = device::choose(&devices, &device::own_distances(), &before);
+        Ok((&route.offers[index], reason))
+    }
+
+    fn open(&mut self, route: &Route) -> Result<Opened, String> {
+        let ((offer, reason), ip) =
+            (self.choose_device(route).map_err(|it| it.to_string())?, route.ip);
+        let packets = (offer.profile().kind != Kind::Tcp)
+            .then(|| Packets::new(offer, self.job))
             .transpose()
             .map_err(|error| format!("{offer:?} cannot be opened: {error}"))?;
-        let streams = Streams::listen(*ip, self.job, self.patience(), self.settings.host_timeout)
+        let streams = Streams::listen(ip, self.job, self.patience(), self.settings.host_timeout)
             .map_err(|error| format!("cannot listen on {ip}: {error}"))?;
         let alarm = Alarm::new().map_err(|error| format!("cannot make an epoll set: {error}"))?;
         if !alarm.include(Some(streams.descriptor())) {
             return Err("cannot add to an epoll set".into());
         }
-        Ok(Opened { route: route.clone(), mailbox, streams, alarm })
+        let device = Device { name: offer.domain().into(), reason };
+        Ok(Opened { offer: offer.clone(), device, ip, routes: Routes { packets, streams }, alarm })
     }
 }

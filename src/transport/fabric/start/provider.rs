@@ -3,19 +3,10 @@
 
 use std::net::IpAddr;
 
-use nearwire_fabric::{Offer, Pool};
+use nearwire_fabric::{Kind, Offer, PROFILES, Profile};
 
 use super::interface::{Interface, interfaces, rdma_device};
 use crate::{Error, Result, Settings};
-
-/// Providers for RDMA and tag-matching adapters, best first.
-const HARDWARE: [&str; 6] = ["cxi", "opx", "psm2", "efa", "verbs;ofi_rxm", "psm3"];
-
-/// Providers over the kernel's sockets, best first. `net` became `tcp` in libfabric 1.18.
-const SOFTWARE: [&str; 5] = ["net", "tcp", "tcp;ofi_rxm", "net;ofi_rxm", "sockets"];
-
-/// Providers that do not leave the host.
-const ONE_HOST: [&str; 2] = ["shm", "sm2"];
 
 const INSTALL: &str = "install libfabric 1.17 or later with its tcp provider \
     (libfabric1 on Debian and Ubuntu, libfabric on Fedora, RHEL and conda-forge)";
@@ -57,46 +48,34 @@ pub fn providers() -> Result<Vec<ProviderInfo>> {
 }
 
 pub(super) fn is_hardware(provider: &str) -> bool {
-    !SOFTWARE.contains(&provider)
+    Profile::of(provider).kind == Kind::Adapter
 }
 
-/// Whether `provider` is rxd, or UDP, which needs it. rxd stops retransmitting to a peer that has
-/// long been busy, and then a send never ends.
-fn is_refused(provider: &str) -> bool {
-    provider.split(';').any(|layer| matches!(layer, "udp" | "ofi_rxd"))
-}
-
-/// The pool of packets for a provider, unless it is TCP and records go on the streams.
-///
-/// `net;ofi_rxm` and `sockets` are never preferred to a TCP provider. They are used as adapters
-/// are, so that this path can be run without one.
-pub(super) fn pool(provider: &str) -> Option<Pool> {
-    // Past 16 KiB, rxm and adapters segment a message or turn to a rendezvous of their own.
-    let pool = Pool { packet_len: 16 << 10, receives: 64, sends: 64 };
-    (!matches!(provider, "net" | "tcp" | "tcp;ofi_rxm")).then_some(pool)
-}
-
-/// Where `provider` stands in the order of preference, if nearwire may choose it unasked.
-fn preference(provider: &str) -> Option<usize> {
-    // psm3 also runs over plain sockets, where tcp is better.
-    if provider == "psm3" && rdma_device().is_none() {
-        return None;
-    }
-    HARDWARE.iter().chain(&SOFTWARE).position(|&known| known == provider)
+/// Where an offer's provider stands in the order of preference, if nearwire may choose it unasked.
+fn preference(offer: &Offer) -> Option<usize> {
+    let usable = |profile: &Profile| !profile.needs_rdma_device || rdma_device().is_some();
+    PROFILES.iter().position(|profile| profile.name == offer.provider() && usable(profile))
 }
 
 fn ranked_offers() -> Result<Vec<Offer>, String> {
     let mut offers = nearwire_fabric::discover().map_err(|error| format!("{error}: {INSTALL}"))?;
-    offers.retain(|offer| !ONE_HOST.contains(&offer.provider()) && !is_refused(offer.provider()));
-    offers.sort_by_cached_key(|offer| preference(offer.provider()).unwrap_or(usize::MAX));
+    offers.retain(|offer| !matches!(offer.profile().kind, Kind::OneHost | Kind::Unreliable));
+    offers.sort_by_cached_key(|offer| preference(offer).unwrap_or(usize::MAX));
     Ok(offers)
 }
 
 /// A way to open an endpoint, with the address that its streams would have.
 #[derive(Clone, Debug)]
 pub(super) struct Route {
-    pub offer: Offer,
+    /// One for each device that would serve as well as the first. Never empty.
+    pub offers: Vec<Offer>,
     pub ip: IpAddr,
+}
+
+impl Route {
+    pub fn provider(&self) -> &str {
+        self.offers[0].provider()
+    }
 }
 
 /// The routes that the settings allow, the best provider and the best interface first.
@@ -107,7 +86,8 @@ pub(super) fn routes(settings: &Settings, notices: &mut Vec<String>) -> Result<V
     let offered = list(offers.iter().map(Offer::provider));
 
     let only_filter = filter.as_deref().filter(|_| offers.is_empty());
-    if let Some(name) = settings.provider.as_deref().or(only_filter).filter(|it| is_refused(it)) {
+    let is_refused = |name: &&str| Profile::of(name).kind == Kind::Unreliable;
+    if let Some(name) = settings.provider.as_deref().or(only_filter).filter(is_refused) {
         return Err(format!(
             "the {name} provider is not supported, because udp;ofi_rxd can hang a send: \
              unset NEARWIRE_PROVIDER and FI_PROVIDER, or choose tcp"
@@ -121,17 +101,20 @@ pub(super) fn routes(settings: &Settings, notices: &mut Vec<String>) -> Result<V
     offers.retain(|offer| match named {
         Some(name) if exact => offer.provider() == name,
         Some(name) => offer.provider().split(';').next() == Some(name),
-        None => filter.is_some() || preference(offer.provider()).is_some(),
+        None => filter.is_some() || preference(offer).is_some(),
     });
-    if offers.iter().any(|offer| offer.provider() == "opx")
-        && std::env::var_os("FI_OPX_UUID").is_none()
-    {
-        let notice = "the opx provider needs FI_OPX_UUID set to one new UUID for the whole job";
-        offers.retain(|offer| offer.provider() != "opx");
-        if offers.is_empty() {
-            return Err(notice.into());
+    let version = nearwire_fabric::version().map_err(|error| error.to_string())?;
+    for profile in PROFILES {
+        if offers.iter().any(|offer| offer.provider() == profile.name)
+            && let Some(setting) = profile.missing_setting(|name| std::env::var(name).ok(), version)
+        {
+            let notice = format!("the {} provider needs {setting}", profile.name);
+            offers.retain(|offer| offer.provider() != profile.name);
+            if offers.is_empty() {
+                return Err(notice);
+            }
+            notices.push(notice);
         }
-        notices.push(notice.into());
     }
     if offers.is_empty() {
         return Err(match named {
@@ -151,9 +134,20 @@ pub(super) fn routes(settings: &Settings, notices: &mut Vec<String>) -> Result<V
         let addressed = same.iter().any(|offer| offer.ip().is_some());
         let usable = same.iter().filter(|offer| offer.ip().is_some() == addressed);
         for interface in &interfaces {
-            let offer =
-                usable.clone().find(|offer| suits(offer, interface, choice, named.is_some()));
-            routes.extend(offer.map(|offer| Route { offer: offer.clone(), ip: interface.ip }));
+            let fits = |offer: &&Offer, interface| suits(offer, interface, choice, named.is_some());
+            let Some(first) = usable.clone().find(|offer| fits(offer, interface)) else { continue };
+            let mut offers = vec![first.clone()];
+            // Devices in other subnets may be on rails that do not meet.
+            let neighbours =
+                || interfaces.iter().filter(|other| other.subnet() == interface.subnet());
+            for offer in usable.clone().filter(|it| neighbours().any(|other| fits(it, other))) {
+                let is_new = offers.iter().all(|known| known.domain() != offer.domain());
+                if is_new && offer.profile().offers_each_device {
+                    offers.push(offer.clone());
+                }
+            }
+            offers.sort_by(|a, b| a.domain().cmp(b.domain()));
+            routes.push(Route { offers, ip: interface.ip });
         }
     }
     if routes.is_empty() {

@@ -25,7 +25,7 @@ use self::input::Input;
 use self::listener::Listeners;
 pub(super) use self::liveness::End;
 use self::liveness::Probe;
-pub(super) use self::socket::Socket;
+pub(super) use self::socket::{Socket, has_forked};
 pub(super) use self::stream::MAX_RECORD;
 use self::stream::Stream;
 #[cfg(test)]

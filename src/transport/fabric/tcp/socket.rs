@@ -8,6 +8,7 @@ use std::cell::RefCell;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -28,11 +29,20 @@ thread_local! {
 
 static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process has forked since it opened its first socket.
+pub(crate) fn has_forked() -> bool {
+    // Relaxed: the flag guards no memory.
+    FORKED.load(Ordering::Relaxed)
+}
+
 fn listed() -> Listed {
     OPEN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 extern "C" fn before_fork() {
+    FORKED.store(true, Ordering::Relaxed);
     let _ = FORKING.try_with(|held| held.replace(Some(listed())));
 }
 

@@ -8,6 +8,7 @@ use super::{
     ADAPTER, Member, introduce, loopback, on_every_provider, run, run_for, start, start_with,
 };
 use crate::Rank;
+use crate::transport::fabric::roster::Standing;
 use crate::transport::fabric::wire::hello::Hello;
 use crate::transport::fabric::wire::packet::{Header, Record};
 use crate::transport::{Departure, Transport};
@@ -88,6 +89,15 @@ fn a_close_before_first_contact_is_no_failure() {
     job.pop().unwrap().fabric.close();
     job[0].awaited.ranks = vec![Rank(1)];
     assert_eq!(departure(&mut job), (Rank(1), Departure::Closed));
+}
+
+#[test]
+fn a_first_frame_to_a_rank_that_is_leaving_does_not_hold_up_a_close() {
+    let mut job = start(ADAPTER, 2);
+    job.pop();
+    run(&mut job, |job| job[0].fabric.roster.standing(Rank(1)) == Standing::Leaving);
+    job[0].send(1, b"too late");
+    run(&mut job, |job| job[0].fabric.settled());
 }
 
 #[test]

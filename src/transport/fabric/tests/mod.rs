@@ -122,7 +122,7 @@ fn try_start(settings: &[Settings]) -> Vec<Result<Fabric>> {
         let start = |(bootstrap, settings)| {
             let bootstrap: Box<dyn Bootstrap> = Box::new(bootstrap);
             let job = job_of(bootstrap.rank(), size);
-            scope.spawn(move || Fabric::start(bootstrap, &job, settings))
+            scope.spawn(move || Fabric::start(bootstrap, &job, &[], settings))
         };
         let ranks: Vec<_> = threads(size).into_iter().zip(settings).map(start).collect();
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()

@@ -67,6 +67,7 @@ pub fn parse_all(bytes: &[u8]) {
             packet::Record::Note(note) => note.encode(),
             packet::Record::Gossip(gossip) => packet::Record::gossip(gossip),
             packet::Record::Goodbye(expected) => packet::Record::goodbye(*expected),
+            packet::Record::Handshake(step, round) => packet::Record::handshake(*step, *round),
             _ => continue,
         };
         assert_eq!(packet::Record::take(&mut &encoded[..]), Some(record));

@@ -68,11 +68,12 @@ const GOSSIP: u8 = 9;
 const GOODBYE: u8 = 10;
 /// A frame of [`Class::Piece`].
 const PIECE: u8 = 11;
+const HANDSHAKE: u8 = 12;
 
 /// A record's prefix, and a frame's longest header.
 pub(crate) const LONGEST_HEAD: usize = Record::PREFIX + MAX_FRAME_HEADER;
 
-/// One item of a packet or a stream. The last three kinds go only on streams.
+/// One item of a packet or a stream. The last four kinds go only on streams.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Record<'a> {
     /// The protocol's.
@@ -87,6 +88,15 @@ pub(crate) enum Record<'a> {
     Gossip(Gossip),
     /// The sender is closing. It has had the packets before this sequence number, if it had any.
     Goodbye(Option<u32>),
+    /// Leads up to the provider's connecting, in the asker's round of this number.
+    Handshake(Step, u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    Ask,
+    Ready,
+    Done,
 }
 
 /// What one side of a placed transfer tells the other.
@@ -145,6 +155,10 @@ impl<'a> Record<'a> {
         record
     }
 
+    pub fn handshake(step: Step, round: u32) -> Vec<u8> {
+        [prefix(HANDSHAKE, 8), (step as u32).to_le_bytes(), round.to_le_bytes()].concat()
+    }
+
     /// The length of the record with which `bytes` begin, if they have its prefix.
     #[inline]
     pub fn first_len(bytes: &[u8]) -> Option<usize> {
@@ -194,6 +208,10 @@ impl<'a> Record<'a> {
             PACKET => return Some(Self::Packet(body.0)),
             GOSSIP => return read_gossip(body).map(Self::Gossip),
             GOODBYE => return Some(Self::Goodbye(body.u32())),
+            HANDSHAKE => {
+                let step = *[Step::Ask, Step::Ready, Step::Done].get(body.u32()? as usize)?;
+                return Some(Self::Handshake(step, body.u32()?));
+            }
             _ => {}
         }
         let key = body.u64()?;

@@ -1,0 +1,98 @@
+//! Lets a provider connect only while the peer is known to poll.
+//!
+//! psm connects inside the first send, and aborts the process if the peer does not answer in time.
+//! So packets go on the stream at first, and the sender *asks* there. A peer that reads the question
+//! says that it is *ready*, and stays in its poll until the sender is *done*: connected, or tired of
+//! waiting. A sender that was not answered asks again after a tick, if it has sent more.
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use super::Fabric;
+use super::tcp::has_forked;
+use super::wire::packet::{Record, Step};
+use crate::Rank;
+use crate::transport::Events;
+
+/// How long a rank waits for peers to be ready.
+const ASKER_PATIENCE: Duration = Duration::from_millis(5);
+
+/// How long a rank that is ready waits for an asker that has been stopped.
+const ANSWERER_PATIENCE: Duration = Duration::from_millis(500);
+
+/// A rank takes part only if it could open this many more descriptors.
+const SPARE_DESCRIPTORS: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Handshakes {
+    /// Tells an answer to the latest questions from one that comes too late.
+    round: u32,
+    asked: Vec<Rank>,
+    answered: Vec<Rank>,
+}
+
+impl Fabric {
+    #[inline]
+    pub(super) fn has_handshakes_due(&self) -> bool {
+        self.routes.packets.as_ref().is_some_and(|packets| {
+            !(packets.unconnected.is_empty() && self.handshakes.answered.is_empty())
+        })
+    }
+
+    /// Asks the peers that have been sent to, and polls until no handshake is under way.
+    #[cold]
+    pub(super) fn shake_hands(&mut self, events: &mut impl Events) {
+        let Some(packets) = &mut self.routes.packets else { return };
+        let (mut asked, began) = (std::mem::take(&mut packets.unconnected), Instant::now());
+        asked.retain(|&peer| self.may_connect(peer));
+        self.handshakes.round = self.handshakes.round.wrapping_add(1);
+        asked.iter().for_each(|&peer| self.say(peer, Step::Ask, self.handshakes.round));
+        self.handshakes.asked = asked;
+        while !(self.handshakes.asked.is_empty() && self.handshakes.answered.is_empty()) {
+            self.polls_to_streams = 0;
+            if !self.poll_once(events) {
+                std::thread::yield_now();
+            }
+            if began.elapsed() > ASKER_PATIENCE {
+                for peer in std::mem::take(&mut self.handshakes.asked) {
+                    self.say(peer, Step::Done, 0);
+                }
+            }
+            let patient = began.elapsed() < ANSWERER_PATIENCE;
+            self.handshakes.answered.retain(|&peer| patient && self.routes.streams.is_open(peer));
+        }
+    }
+
+    #[cold]
+    pub(super) fn hear_handshake(&mut self, peer: Rank, step: Step, round: u32) {
+        let may_connect = self.may_connect(peer);
+        let Handshakes { round: latest, asked, answered } = &mut self.handshakes;
+        match (step, &mut self.routes.packets) {
+            (Step::Ask, _) if may_connect => {
+                answered.push(peer);
+                self.say(peer, Step::Ready, round);
+            }
+            (Step::Ready, Some(packets)) if round == *latest && asked.contains(&peer) => {
+                asked.retain(|&each| each != peer);
+                packets.connect(&mut self.routes.streams, peer);
+                self.say(peer, Step::Done, 0);
+            }
+            (Step::Ask | Step::Ready, _) => {}
+            (Step::Done, _) => answered.retain(|&each| each != peer),
+        }
+    }
+
+    /// psm ends the process if it lacks a descriptor. Within a host it also needs a named file,
+    /// which a forked child removes when it exits.
+    fn may_connect(&self, peer: Rank) -> bool {
+        let spare =
+            [(); SPARE_DESCRIPTORS].map(|()| self.routes.streams.descriptor().try_clone_to_owned());
+        spare.iter().all(Result::is_ok)
+            && !(has_forked() && self.roster.known_host(peer) == self.job.host)
+    }
+
+    fn say(&mut self, peer: Rank, step: Step, round: u32) {
+        self.routes.streams.push(peer, &Record::handshake(step, round), false);
+        self.routes.streams.flush();
+    }
+}
