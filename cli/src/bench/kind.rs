@@ -6,16 +6,21 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::bare::Bare;
 use super::pair::Pair;
 use super::{patterns as p, transfers as t};
 
 /// Takes a size and a number of repeats, and gives the seconds for what the row counts.
 type Loop = fn(&mut Pair, usize, u64) -> Result<f64>;
 
+type BareLoop = fn(&mut Bare, &mut Pair, usize, u64) -> Result<f64>;
+
 /// The rows that differ only in their size.
 pub struct Kind {
     pub name: &'static str,
     pub time: Loop,
+    /// The same on libfabric alone.
+    pub bare: Option<BareLoop>,
     /// The sizes that are timed unless others are asked for.
     pub usual: &'static [usize],
     pub allowed: RangeInclusive<usize>,
@@ -40,11 +45,15 @@ impl Kind {
         allowed: RangeInclusive<usize>,
         meaning: &'static str,
     ) -> Self {
-        Self { name, time, usual, allowed, meaning, unit: Unit::Time }
+        Self { name, time, bare: None, usual, allowed, meaning, unit: Unit::Time }
     }
 
     const fn given_as(self, unit: Unit) -> Self {
         Self { unit, ..self }
+    }
+
+    const fn or_bare(self, bare: BareLoop) -> Self {
+        Self { bare: Some(bare), ..self }
     }
 
     pub fn all() -> impl Iterator<Item = &'static Self> {
@@ -64,19 +73,23 @@ const GIB: usize = 1 << 30;
 pub const LATENCY: &Kind = &TRANSFERS[0];
 pub const STREAM: &Kind = &TRANSFERS[2];
 
-/// The rows of benches/peers/mpi_bench.c.
+/// The rows of benches/peers/mpi_bench.c, and one that is timed only when it is asked for.
 #[rustfmt::skip]
 pub const TRANSFERS: &[Kind] = &[
     Kind::new("latency", t::latency, &[8, 256, 4096, 65536, MIB], 0..=GIB,
-        "half a round trip of N bytes"),
+        "half a round trip of N bytes").or_bare(Bare::latency),
     Kind::new("rate", t::rate, &[8], 0..=GIB,
-        "messages of N bytes, in windows of 64").given_as(Unit::Rate),
+        "messages of N bytes, in windows of 64").given_as(Unit::Rate)
+        .or_bare(|bare, pair, len, repeats| bare.windows(pair, len, repeats, t::RATE_WINDOW)),
     Kind::new("stream", t::stream, &[65536, MIB], 0..=GIB,
-        "bandwidth in messages of N bytes, in windows of up to 16").given_as(Unit::Bandwidth),
+        "bandwidth in messages of N bytes, in windows of up to 16").given_as(Unit::Bandwidth)
+        .or_bare(|bare, pair, len, repeats| bare.windows(pair, len, repeats, t::STREAM_WINDOW)),
     Kind::new("posted", t::posted, &[4096], 1..=MIB,
         "a message, with N receives posted in reverse order"),
     Kind::new("early", t::early, &[4096], 1..=MIB,
         "a message, with N unexpected and received in reverse order"),
+    Kind::new("wake", t::wake, &[], 1..=10_000,
+        "a round trip to a rank that has waited for N ms"),
 ];
 
 /// The rows of benches/peers/patterns.c.

@@ -4,6 +4,7 @@
 //! machine's CPUs move, and every figure with them, so a round whose two readings disagree is
 //! dropped.
 
+mod bare;
 mod floor;
 mod kind;
 mod pair;
@@ -23,6 +24,7 @@ use clap::value_parser;
 use nearwire::bootstrap::Launcher;
 use nearwire::{Endpoint, Rank, Settings, TransportKind};
 
+use self::bare::Bare;
 use self::floor::Floor;
 use self::kind::{Kind, LATENCY, PATTERNS, TRANSFERS};
 use self::pair::Pair;
@@ -55,6 +57,10 @@ pub struct Options {
     /// Multiply the patterns' sizes by X, rounding up to a multiple of 8
     #[arg(long, value_name = "X", requires = "patterns", value_parser = scale)]
     scale: Option<f64>,
+
+    /// Also time libfabric alone, on the same provider and device, and show what nearwire adds
+    #[arg(long, conflicts_with_all = ["patterns", "transport"])]
+    bare: bool,
 
     /// Share the endpoint first, as a program with several threads does
     #[arg(long)]
@@ -100,7 +106,8 @@ In every row the sender writes the payload and the receiver checks it, a word in
 Examples:
   nearwire bench --transport fabric
   nearwire bench --patterns --shared
-  srun --mpi=pmix --nodes 2 --ntasks-per-node 1 nearwire bench --sweep"
+  srun --mpi=pmix --nodes 2 --ntasks-per-node 1 nearwire bench --sweep
+  srun --mpi=pmix --nodes 2 --ntasks-per-node 1 nearwire bench --bare"
     )
 }
 
@@ -110,8 +117,11 @@ impl Options {
             Self { only, .. } if !only.is_empty() => only.clone(),
             Self { sweep: true, .. } => Row::sweep(),
             Self { patterns: true, .. } => Row::usual(PATTERNS),
+            Self { bare: true, .. } => Row::beside_bare(),
             _ => Row::usual(TRANSFERS),
         };
+        let has_bare = rows.iter().all(|row| row.kind.bare.is_some());
+        ensure!(has_bare || !self.bare, "--bare times only latency_N, rate_N and stream_N");
         let Some(scale) = self.scale else { return Ok(rows) };
         let refuse = |reason| Error::msg(format!("--scale {scale} is out of range: {reason}"));
         rows.into_iter().map(|row| row.scaled(scale).map_err(refuse)).collect()
@@ -128,7 +138,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             run::Options { ranks: 2, nodes: None, keep_going: false, pin: Pin::Core, command };
         return run::run(&job);
     }
-    if let Some(transport) = options.transport {
+    if let Some(transport) = options.transport.or(options.bare.then_some(TransportKind::Fabric)) {
         settings = settings.transports([transport]);
     }
 
@@ -158,18 +168,25 @@ fn measure(pair: &mut Pair, rows: Vec<Row>, options: &Options) -> Result<()> {
     let rounds = options.rounds.unwrap_or(if options.sweep { 3 } else { 7 });
 
     let mut floor = Floor::share(pair)?;
-    let report = pair.leads.then(|| Report::begin(pair, format, rows.len(), options.shared));
+    let mut bare = options.bare.then(|| Bare::open(pair)).transpose()?;
+    let report = pair.leads.then(|| Report::begin(pair, format, rows.len(), options));
     let mut report = report.transpose()?;
     // Connections that open on first use do so here.
     calibrate(pair, Row { kind: LATENCY, size: 8 })?;
     for row in rows {
         report.iter().for_each(|report| report.starting(row));
         let repeats = calibrate(pair, row)?;
+        let mut time_bare = |pair: &mut Pair| {
+            let time = bare.as_mut().zip(row.kind.bare);
+            time.map(|(bare, time)| time(bare, pair, row.size, repeats)).transpose()
+        };
+        time_bare(pair)?;
         let round = |_| {
             let before = floor.as_mut().map(|floor| floor.read(pair)).transpose()?;
-            let value = row.value(row.time(pair, repeats)?);
+            let seconds = row.time(pair, repeats)?;
+            let bare = time_bare(pair)?.map(|bare| (row.value(bare), seconds / bare - 1.0));
             let after = floor.as_mut().map(|floor| floor.read(pair)).transpose()?;
-            Ok(Round { value, floors: before.zip(after) })
+            Ok(Round { value: row.value(seconds), bare, floors: before.zip(after) })
         };
         let rounds = (0..rounds).map(round).collect::<Result<Vec<_>>>()?;
         report.iter_mut().try_for_each(|report| report.add(row, &rounds))?;

@@ -18,6 +18,12 @@ impl Buffer {
         &mut self.0[start..][..len]
     }
 
+    /// Where its bytes start. This borrows none of them.
+    pub fn start(&mut self) -> *mut u8 {
+        let base = self.0.as_mut_ptr();
+        base.wrapping_add(base.align_offset(PAGE))
+    }
+
     /// Its bytes as `count` equal parts.
     pub fn slots(&mut self, count: usize) -> Vec<&mut [u8]> {
         let bytes = self.bytes();

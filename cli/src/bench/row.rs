@@ -38,6 +38,12 @@ impl Row {
         rows(LATENCY, 0).chain(rows(STREAM, 1)).collect()
     }
 
+    /// The rows that are set beside bare libfabric.
+    pub fn beside_bare() -> Vec<Self> {
+        let sizes = [8, 4 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20];
+        [LATENCY, STREAM].iter().flat_map(|&kind| sizes.map(|size| Self { kind, size })).collect()
+    }
+
     /// Multiplies a size of 8 or more, and rounds it up to a multiple of 8.
     pub fn scaled(self, scale: f64) -> Result<Self, String> {
         let scaled = (self.size as f64 * scale + 7.0) as usize / 8 * 8;

@@ -1,6 +1,8 @@
 //! The timed loops for latency, rate, bandwidth and deep queues. Each gives seconds a message.
 #![forbid(unsafe_code)]
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
 use nearwire::Tag;
 
@@ -8,6 +10,9 @@ use super::pair::{ACK, NOTHING, Pair, each};
 use super::payload::{Buffer, LINE, is_stamped, stamp};
 
 const WINDOW: Tag = Tag(2);
+
+pub const RATE_WINDOW: usize = 64;
+pub const STREAM_WINDOW: usize = 16;
 
 /// The most memory for one window's buffers.
 const WINDOW_BYTES: usize = 256 << 20;
@@ -17,11 +22,11 @@ pub fn latency(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
 }
 
 pub fn rate(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
-    windows(pair, len, repeats, 64)
+    windows(pair, len, repeats, RATE_WINDOW)
 }
 
 pub fn stream(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
-    windows(pair, len, repeats, 16)
+    windows(pair, len, repeats, STREAM_WINDOW)
 }
 
 pub fn posted(pair: &mut Pair, depth: usize, repeats: u64) -> Result<f64> {
@@ -32,9 +37,33 @@ pub fn early(pair: &mut Pair, depth: usize, repeats: u64) -> Result<f64> {
     deep_queue(pair, depth, repeats, pair.leads)
 }
 
-fn windows(pair: &mut Pair, len: usize, repeats: u64, window: usize) -> Result<f64> {
+pub fn wake(pair: &mut Pair, millis: usize, repeats: u64) -> Result<f64> {
+    let mut waited = Duration::ZERO;
+    for _ in 0..repeats {
+        if pair.leads {
+            // A rank that sleeps by the clock must be met at any moment of its sleep.
+            let micros = millis as u64 * 1000;
+            std::thread::sleep(Duration::from_micros(fastrand::u64(micros..micros * 9 / 8)));
+            let start = Instant::now();
+            pair.send(NOTHING)?;
+            pair.ack()?;
+            waited += start.elapsed();
+        } else {
+            pair.recv(&mut [])?;
+            pair.ack()?;
+        }
+    }
+    Ok(waited.as_secs_f64() / repeats as f64)
+}
+
+/// How far apart a window's buffers of `len` bytes lie, and how many of the `most` it has.
+pub fn window_layout(len: usize, most: usize) -> (usize, usize) {
     let stride = len.max(1).next_multiple_of(LINE);
-    let window = (WINDOW_BYTES / stride).clamp(1, window);
+    (stride, (WINDOW_BYTES / stride).clamp(1, most))
+}
+
+fn windows(pair: &mut Pair, len: usize, repeats: u64, most: usize) -> Result<f64> {
+    let (stride, window) = window_layout(len, most);
     let mut buffer = Buffer::new(stride * window);
     let (buffer, peer) = (buffer.bytes(), pair.peer);
     let start = pair.start()?;

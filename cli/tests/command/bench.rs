@@ -106,3 +106,16 @@ fn impossible_requests_are_refused_with_the_reason() {
     fails(&mut nearwire("bench --peer 2"), 1, "the job has 2 ranks");
     fails(nearwire("run -n 1 --").args([NEARWIRE, "bench"]), 1, "the job has one rank");
 }
+
+#[test]
+fn bare_libfabric_is_timed_beside_nearwire() {
+    let bench = "bench --bare --rounds 1 --only latency_8,stream_100000";
+    let result: serde_json::Value =
+        serde_json::from_str(&output(nearwire(bench).arg("--json"))).unwrap();
+    let figures =
+        |nth: usize| ["median", "bare", "cost"].map(|it| result["rows"][nth][it].as_f64().unwrap());
+    let ([time, bare_time, time_cost], [speed, bare_speed, speed_cost]) = (figures(0), figures(1));
+    assert!((time / bare_time - 1.0 - time_cost).abs() < 1e-6, "{result}");
+    assert!((bare_speed / speed - 1.0 - speed_cost).abs() < 1e-6, "{result}");
+    fails(&mut nearwire("bench --bare --only halo_512"), 1, "--bare times only");
+}
