@@ -98,7 +98,7 @@ static inline void count_call(unsigned period) {
     if (OPAL_UNLIKELY(nth % period == 0)) opal_progress();
 }
 
-enum { BLOCKING_PERIOD = 256, PROBING_PERIOD = 8 };
+enum { BLOCKING_PERIOD = 256, POLLING_PERIOD = 16 };
 
 // send.c and receive.c: the module's functions of the same names.
 #define MODULE_FUNCTION(name) __typeof__(*(mca_pml_base_module_##name##_fn_t)0) pml_##name

@@ -78,7 +78,7 @@ INLINE int look(int source, int tag, ompi_communicator_t *comm, uint64_t timeout
     nw_status seen;
     nw_result result;
     set_match(&from, comm, source, tag);
-    count_call(timeout ? BLOCKING_PERIOD : PROBING_PERIOD);
+    count_call(timeout ? BLOCKING_PERIOD : POLLING_PERIOD);
     do result = handle ? nw_claim(endpoint, &from, timeout, &claimed, &seen)
                        : nw_probe(endpoint, &from, timeout, &seen);
     while (is_stranger(result, &seen, comm));

@@ -16,16 +16,18 @@ INLINE size_t take(nw_result result, const nw_completion *batch, size_t count) {
     return count;
 }
 
-// Open MPI may yield if this returns zero, which a wait in nearwire decides for itself.
-int progress(void) {
+INLINE size_t poll_once(void) {
     nw_completion batch[BATCH];
     size_t count = 0, total = 0;
     do {
         nw_result result = nw_poll(endpoint, batch, BATCH, &count);
         total += take(result, batch, count);
-    } while (count == BATCH);
-    return total + peek(&in_hook);
+    } while (OPAL_UNLIKELY(count == BATCH));
+    return total;
 }
+
+// Open MPI may yield if this returns zero, which a wait in nearwire decides for itself.
+int progress(void) { return poll_once() + peek(&in_hook); }
 
 // A window's target may have to answer through Open MPI's own transports, which wake nobody.
 bool progress_others(void *user UNUSED) {
@@ -170,7 +172,12 @@ static int wait_some(size_t count, ompi_request_t **requests, int *found, int *i
 }
 
 static int test_one(ompi_request_t **request, int *done, ompi_status_public_t *status) {
-    if (is_pending(*request)) opal_progress();
+    if (is_pending(*request) && is_ours(*request)) {
+        poll_once();
+        count_call(POLLING_PERIOD);
+    } else if (is_pending(*request)) {
+        opal_progress();
+    }
     *done = !is_pending(*request);
     return *done ? finish(request, status) : OMPI_SUCCESS;
 }

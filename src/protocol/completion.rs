@@ -68,6 +68,17 @@ impl Protocol {
     /// Tells those who wait or listen that `id` has finished, or has a failure to report.
     #[inline(never)]
     pub(super) fn notify(&mut self, id: OpId) {
+        match self.ops[id] {
+            Operation { listener: Listener::Queue, has_extra: false, .. } => {
+                self.completed.push_back(id)
+            }
+            _ => self.notify_any(id),
+        }
+    }
+
+    /// Apart from the usual case, so that that saves no registers.
+    #[inline(never)]
+    fn notify_any(&mut self, id: OpId) {
         if self.ops[id].has_extra {
             let extra = self.ops.extra_mut(id);
             extra.exposure = None;
