@@ -46,6 +46,22 @@ INLINE bool is_ours(const ompi_request_t *request) {
     return request->req_free == free_request;
 }
 
+// What there is among some requests, besides inactive ones.
+enum { COMPLETE = 1, OURS_PENDING = 2, OTHERS_PENDING = 4, PENDING = OURS_PENDING | OTHERS_PENDING };
+
+INLINE int survey(size_t count, ompi_request_t *const *requests) {
+    int found = 0;
+    for (size_t nth = 0; nth < count; nth++) {
+        const ompi_request_t *request = requests[nth];
+        if (request->req_state == OMPI_REQUEST_INACTIVE) continue;
+        found |= REQUEST_COMPLETE(request) ? COMPLETE : is_ours(request) ? OURS_PENDING : OTHERS_PENDING;
+    }
+    return found;
+}
+
+// Whether a wait for the first of them would have to wait.
+INLINE bool is_all_pending(int found) { return found && !(found & COMPLETE); }
+
 // A wait for the first of some requests. A failure of any other request ends it too.
 typedef struct {
     ompi_request_t **requests;
@@ -55,13 +71,7 @@ typedef struct {
 
 static bool is_reached(void *user) {
     const goal_t *goal = user;
-    bool any_active = false;
-    for (size_t nth = 0; nth < goal->count; nth++) {
-        if (goal->requests[nth]->req_state == OMPI_REQUEST_INACTIVE) continue;
-        if (REQUEST_COMPLETE(goal->requests[nth])) return true;
-        any_active = true;
-    }
-    return !any_active || goal->failures != peek(&failures);
+    return !is_all_pending(survey(goal->count, goal->requests)) || goal->failures != peek(&failures);
 }
 
 // Waits until the goal is reached, or something else has completed.
@@ -75,11 +85,11 @@ INLINE void advance(goal_t *goal, const nw_request *awaited) {
 
 // Another component's request moves only in `opal_progress`, so that comes first.
 static void advance_any(goal_t *goal) {
-    bool all_ours = true;
-    for (size_t nth = 0; nth < goal->count; nth++)
-        all_ours &= is_ours(goal->requests[nth]) || !is_pending(goal->requests[nth]);
-    if (!all_ours) progress_others(NULL);
-    if (all_ours || !is_reached(goal)) advance(goal, NULL);
+    if (survey(goal->count, goal->requests) & OTHERS_PENDING) {
+        progress_others(NULL);
+        if (is_reached(goal)) return;
+    }
+    advance(goal, NULL);
 }
 
 INLINE void advance_one(ompi_request_t **request, int failures_seen) {
@@ -89,8 +99,8 @@ INLINE void advance_one(ompi_request_t **request, int failures_seen) {
 }
 
 static void await_any(size_t count, ompi_request_t **requests) {
-    for (goal_t goal; goal = (goal_t){requests, count, peek(&failures)}, !is_reached(&goal);)
-        advance_any(&goal);
+    while (is_all_pending(survey(count, requests)))
+        advance_any(&(goal_t){requests, count, peek(&failures)});
 }
 
 // For a request that is not pending: gives its status, and frees it unless it has failed.
@@ -171,35 +181,54 @@ static int wait_some(size_t count, ompi_request_t **requests, int *found, int *i
     return ompi_request_default_wait_some(count, requests, found, indices, statuses);
 }
 
-static int test_one(ompi_request_t **request, int *done, ompi_status_public_t *status) {
-    if (is_pending(*request) && is_ours(*request)) {
-        poll_once();
-        count_call(POLLING_PERIOD);
-    } else if (is_pending(*request)) {
+// Polls for requests of which some are pending, and surveys them again. Open MPI's tests of
+// several requests poll last, and so miss what has just finished, such as a message to self.
+INLINE int poll_for(int found, size_t count, ompi_request_t **requests) {
+    if (found & OTHERS_PENDING) {
         opal_progress();
+    } else {
+        size_t completed = poll_once();
+        count_call(POLLING_PERIOD);
+        if (completed == 0) return found;
     }
-    *done = !is_pending(*request);
-    return *done ? finish(request, status) : OMPI_SUCCESS;
+    return survey(count, requests);
 }
 
-// Open MPI's tests of several requests look before they poll, so they would miss what has finished
-// since the last poll, such as a message from this rank to itself.
-static int test_all(size_t count, ompi_request_t **requests, int *done,
-                    ompi_status_public_t *statuses) {
-    progress();
-    return ompi_request_default_test_all(count, requests, done, statuses);
+INLINE bool has_any_ended(size_t count, ompi_request_t **requests) {
+    int found = survey(count, requests);
+    return !is_all_pending(found) || !is_all_pending(poll_for(found, count, requests));
+}
+
+static int test_one(ompi_request_t **request, int *done, ompi_status_public_t *status) {
+    *done = has_any_ended(1, request);
+    return *done ? finish(request, status) : OMPI_SUCCESS;
 }
 
 static int test_any(size_t count, ompi_request_t **requests, int *index, int *done,
                     ompi_status_public_t *status) {
-    progress();
-    return ompi_request_default_test_any(count, requests, index, done, status);
+    if (has_any_ended(count, requests))
+        return ompi_request_default_test_any(count, requests, index, done, status);
+    *index = MPI_UNDEFINED;
+    *done = false;
+    return OMPI_SUCCESS;
 }
 
-static int test_some(size_t count, ompi_request_t **requests, int *found, int *indices,
+static int test_some(size_t count, ompi_request_t **requests, int *ended, int *indices,
                      ompi_status_public_t *statuses) {
-    progress();
-    return ompi_request_default_test_some(count, requests, found, indices, statuses);
+    int found = survey(count, requests);
+    if (found & PENDING) found = poll_for(found, count, requests);
+    *ended = 0;
+    if (is_all_pending(found)) return OMPI_SUCCESS;
+    return ompi_request_default_test_some(count, requests, ended, indices, statuses);
+}
+
+static int test_all(size_t count, ompi_request_t **requests, int *done,
+                    ompi_status_public_t *statuses) {
+    int found = survey(count, requests);
+    if (found & PENDING) found = poll_for(found, count, requests);
+    *done = false;
+    if (found & PENDING) return OMPI_SUCCESS;
+    return ompi_request_default_test_all(count, requests, done, statuses);
 }
 
 const ompi_request_fns_t request_functions = {
