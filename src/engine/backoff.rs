@@ -10,8 +10,11 @@ const CROWDED: (Duration, Duration) = (Duration::ZERO, Duration::from_micros(300
 const LONE_YIELD: Duration = Duration::from_nanos(1500);
 /// One that takes longer than this has given a whole time slice to a task that does not yield back.
 const LOST_SLICE: Duration = Duration::from_micros(700);
-/// How long waits then sleep where they would have yielded.
-const YIELDLESS: Duration = Duration::from_millis(50);
+/// How long waits then sleep where they would have yielded: at first, and at most. It doubles each
+/// time, so that one passing task does not slow the ranks for long.
+const YIELDLESS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
+/// After this many yields in a row that lose no slice, it starts afresh.
+const FORGIVING_YIELDS: u32 = 100;
 
 /// Who else wants this rank's CPU.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,6 +27,9 @@ pub(super) struct Competition {
     /// Beside a task that computes, each yield costs milliseconds, but a sleeper that is woken gets
     /// the CPU back at once. So until this time there are no yields.
     yieldless_until: Option<Instant>,
+    /// How long the last such time was, and how many yields have followed it.
+    yieldless: Duration,
+    yields_since: u32,
 }
 
 impl Competition {
@@ -35,12 +41,19 @@ impl Competition {
     pub fn give_way(self) -> Self {
         let before = Instant::now();
         std::thread::yield_now();
-        match before.elapsed() {
-            away if away > LOST_SLICE => {
-                Self { contended: true, yieldless_until: Some(before + away + YIELDLESS), ..self }
-            }
-            away => Self { contended: away > LONE_YIELD, ..self },
+        self.after_yield(before, before.elapsed())
+    }
+
+    fn after_yield(self, before: Instant, away: Duration) -> Self {
+        if away <= LOST_SLICE {
+            let yields_since = self.yields_since.saturating_add(1);
+            return Self { contended: away > LONE_YIELD, yields_since, ..self };
         }
+        let last =
+            if self.yields_since < FORGIVING_YIELDS { self.yieldless } else { Duration::ZERO };
+        let yieldless = (2 * last).clamp(YIELDLESS.0, YIELDLESS.1);
+        let yieldless_until = Some(before + away + yieldless);
+        Self { contended: true, yieldless_until, yieldless, yields_since: 0, ..self }
     }
 
     fn may_yield(&self, now: Instant) -> bool {
@@ -93,5 +106,23 @@ impl Backoff {
         } else {
             Pause::Sleep
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_slices_that_are_lost_again_and_again_stop_the_yielding_for_long() {
+        let (start, slice) = (Instant::now(), Duration::from_millis(3));
+        let lose = |it: Competition, _| it.after_yield(start, slice);
+        let yields_soon = |it: Competition| it.may_yield(start + slice + 10 * YIELDLESS.0);
+        assert!(yields_soon(lose(Competition::new(true), 0)));
+        let beside_a_hog = (0..8).fold(Competition::new(true), lose);
+        assert!(!yields_soon(beside_a_hog) && beside_a_hog.may_yield(start + slice + YIELDLESS.1));
+        let alone =
+            (0..FORGIVING_YIELDS).fold(beside_a_hog, |it, _| it.after_yield(start, LONE_YIELD));
+        assert!(yields_soon(lose(alone, 0)));
     }
 }
