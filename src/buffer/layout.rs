@@ -12,6 +12,8 @@ use super::sealed::{Readable, Writable};
 use crate::{Error, Result};
 
 pub(super) const MAX_DIMENSIONS: usize = 4;
+/// From this length on, one of many runs is best left to the C library's copy.
+const LONG_RUN: usize = 256;
 
 #[derive(Debug)]
 pub(crate) enum Layout {
@@ -73,7 +75,7 @@ impl Layout {
         }
         let to = out.as_mut_ptr();
         // SAFETY: the run is borrowed, and `done + len` is within `out`, which is exclusive.
-        self.runs(at, out.len(), |run, done, len| unsafe { copy_raw(run, to.add(done), len) });
+        self.runs(at, out.len(), |run, done, len| unsafe { copy_run(run, to.add(done), len) });
     }
 
     /// Stores `bytes` at position `at` of the message.
@@ -88,7 +90,7 @@ impl Layout {
         }
         let from = bytes.as_ptr();
         // SAFETY: the run is exclusively borrowed, and `done + len` is within `bytes`.
-        self.runs(at, bytes.len(), |run, done, len| unsafe { copy_raw(from.add(done), run, len) });
+        self.runs(at, bytes.len(), |run, done, len| unsafe { copy_run(from.add(done), run, len) });
     }
 
     /// Calls `visit(address, bytes before it, bytes in it)` for each contiguous run of a range.
@@ -163,6 +165,16 @@ impl Layout {
         if let Self::Pieces(pieces) = self {
             pieces.push(Piece { base: items.cast(), start, end });
         }
+    }
+}
+
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy_run(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if len >= LONG_RUN { from.copy_to_nonoverlapping(to, len) } else { copy_raw(from, to, len) }
     }
 }
 
