@@ -6,7 +6,8 @@ use super::envelope::{conclude, limit, nw_match, nw_status, region, select};
 use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_AGAIN};
 use super::result::required;
-use crate::engine::{Held, Landing};
+use crate::Result;
+use crate::engine::{Handle, Held, Landing};
 
 /// Waits for a message that a receive would match, and gives its source, tag and full length.
 #[unsafe(no_mangle)]
@@ -20,9 +21,20 @@ pub extern "C" fn nw_probe(
         if timeout == 0 && handle.has_nothing_for(&select(from, handle)?)? {
             return Ok(NW_AGAIN);
         }
-        let found = handle.probe(&select(from, handle)?, Landing::PROBE, limit(timeout));
-        Ok(found.transpose().map_or(NW_AGAIN, |found| conclude(found.map(|it| it.1), status)))
+        probe(handle, from, timeout, status)
     })
+}
+
+/// Apart, so that a probe which finds nothing saves no registers.
+#[inline(never)]
+fn probe(
+    handle: &mut Handle,
+    from: Option<&nw_match>,
+    timeout: u64,
+    status: Option<&mut nw_status>,
+) -> Result<nw_result> {
+    let found = handle.probe(&select(from, handle)?, Landing::PROBE, limit(timeout));
+    Ok(found.transpose().map_or(NW_AGAIN, |found| conclude(found.map(|it| it.1), status)))
 }
 
 /// As `nw_probe`, and sets the message aside. From then on only a receive with the match written
@@ -37,6 +49,9 @@ pub extern "C" fn nw_claim(
 ) -> nw_result {
     endpoint.enter(|handle| {
         let (claimed, selector) = (required(claimed, "claimed")?, select(from, handle)?);
+        if timeout == 0 && handle.has_nothing_for(&selector)? {
+            return Ok(NW_AGAIN);
+        }
         let context = from.map_or(0, |from| from.context);
         let keep = |(held, status)| {
             if let Held::Claim(envelope) = held {

@@ -42,15 +42,19 @@ pub unsafe extern "C" fn nw_poll(
 ) -> nw_result {
     endpoint.enter(|handle| {
         // SAFETY: the caller has room for `capacity` completions.
-        let mut batch = unsafe { Batch::new(handle, completions, capacity, count) }?;
-        if !handle.is_quiet(|_| true)? {
-            handle.poll_with(|engine| {
-                engine.progress();
-                batch.fill(engine)
-            })?;
-        }
-        Ok(NW_OK)
+        let batch = unsafe { Batch::new(completions, capacity, count) }?;
+        if handle.is_quiet(|_| true)? { Ok(NW_OK) } else { poll(handle, batch.room, batch.count) }
     })
+}
+
+#[inline(never)]
+fn poll(handle: &mut Handle, room: &mut Room, count: Option<&mut usize>) -> Result<nw_result> {
+    let (mut batch, hooks) = (Batch { room, count }, handle.hooks);
+    let work = |engine: &mut Engine| {
+        engine.progress();
+        batch.fill(engine, hooks)
+    };
+    handle.poll_with(work).map(|_| NW_OK)
 }
 
 /// As `nw_poll`, but first waits until there is a completion, or until `is_over(user)`. That may be
@@ -71,29 +75,41 @@ pub unsafe extern "C" fn nw_await(
 ) -> nw_result {
     endpoint.enter(|handle| {
         // SAFETY: the caller has room for `capacity` completions.
-        let mut batch = unsafe { Batch::new(handle, completions, capacity, count) }?;
+        let mut batch = unsafe { Batch::new(completions, capacity, count) }?;
         let id = awaited.and_then(|request| request.id_in(handle)).unwrap_or(OpId::NONE);
+        let hooks = handle.hooks;
         let found = handle.with(
             #[inline(always)]
             |engine| {
                 engine.spin_for_completion(id);
-                batch.fill(engine)
+                batch.fill(engine, hooks)
             },
         )?;
-        if !found {
-            // SAFETY: the caller's function gets the caller's pointer.
-            handle.wait_for_completion(id, &|| is_over.is_some_and(|it| unsafe { it(user) }))?;
-            handle.with(|engine| batch.fill(engine))?;
-        }
-        Ok(NW_OK)
+        // SAFETY: the caller's function gets the caller's pointer.
+        let is_over = move || is_over.is_some_and(|is_over| unsafe { is_over(user) });
+        if found { Ok(NW_OK) } else { wait(handle, id, is_over, batch.room, batch.count) }
     })
 }
 
-/// A caller's room for completions.
+#[inline(never)]
+fn wait(
+    handle: &mut Handle,
+    id: OpId,
+    is_over: impl Fn() -> bool,
+    room: &mut Room,
+    count: Option<&mut usize>,
+) -> Result<nw_result> {
+    let hooks = handle.hooks;
+    handle.wait_for_completion(id, &is_over)?;
+    handle.with(|engine| Batch { room, count }.fill(engine, hooks)).map(|_| NW_OK)
+}
+
+type Room = [MaybeUninit<nw_completion>];
+
+/// A caller's room for completions. It is passed on in its parts, which then stay in registers.
 struct Batch<'a> {
-    room: &'a mut [MaybeUninit<nw_completion>],
+    room: &'a mut Room,
     count: Option<&'a mut usize>,
-    hooks: Option<&'static dyn Hooks>,
 }
 
 impl<'a> Batch<'a> {
@@ -101,7 +117,6 @@ impl<'a> Batch<'a> {
     /// There is room for `capacity` completions at `first`.
     #[inline(always)]
     unsafe fn new(
-        handle: &Handle,
         first: *mut nw_completion,
         capacity: usize,
         mut count: Option<&'a mut usize>,
@@ -113,12 +128,12 @@ impl<'a> Batch<'a> {
             None if capacity > 0 => return Err(null("count")),
             None => {}
         }
-        Ok(Self { room, count, hooks: handle.hooks })
+        Ok(Self { room, count })
     }
 
     /// Takes completions up to the first error. Returns whether there were any.
     #[inline(always)]
-    fn fill(&mut self, engine: &mut Engine) -> bool {
+    fn fill(&mut self, engine: &mut Engine, hooks: Option<&dyn Hooks>) -> bool {
         let mut filled = 0;
         while engine.has_completions()
             && let Some(room) = self.room.get_mut(filled)
@@ -126,7 +141,7 @@ impl<'a> Batch<'a> {
             if let Some((word, status)) = engine.next_plain_completion() {
                 room.write(nw_completion::new(word, NW_OK, status.into()));
                 filled += 1;
-            } else if let Some(result) = take_any(engine, self.hooks, room) {
+            } else if let Some(result) = take_any(engine, hooks, room) {
                 filled += 1;
                 if result != NW_OK {
                     break;
