@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from plot import draw
-from programs import NEARWIRE, ROOT, RUST, C, build, launchers
+from programs import NEARWIRE, PLUGIN, ROOT, RUST, C, build, launchers
 from samples import Sample, Table, measure, tables
 
-OURS = [RUST, C]
+OURS = [RUST, C, PLUGIN]
 TRANSFERS = [
     *(f"latency_{size}" for size in (8, 256, 4096, 65536, 1 << 20)),
     "rate_8",
@@ -46,7 +46,7 @@ def arguments() -> argparse.Namespace:
         parser.error("--net times only the transfers")
     if args.rounds < 1 or not (args.scale is None or args.scale > 0):
         parser.error("--rounds and --scale must be above 0")
-    known = [name for name in launchers(args.net) if name != C]
+    known = [name for name in launchers(args.net) if name not in OURS]
     args.no_plot |= bool(args.set == "patterns" or args.shared or args.net or args.peers)
     args.peers = args.peers.split(",") if args.peers else known
     if not set(args.peers) <= set(known):
@@ -74,7 +74,7 @@ def commands(args: argparse.Namespace, scratch: Path) -> list[tuple[str, str]]:
     for source, argument, options in sets:
         found.append((RUST, f"{bench} {options}"))
         for name, (launcher, compiler) in launchers(args.net).items():
-            if name in (*args.peers, C):
+            if name in (*args.peers, *OURS):
                 found.append((name, f"{launcher} {build(source, compiler, scratch)} {argument}"))
     return found
 
@@ -121,7 +121,7 @@ def show_rows(table: Table, rows: list[str], peers: list[str]) -> None:
 
 def show_summary(table: Table, sets: dict[str, list[str]], peers: list[str]) -> None:
     lines = []
-    for name, others in (RUST, peers), (C, peers), (C, [RUST]):
+    for name, others in (RUST, peers), (C, peers), (PLUGIN, peers), (C, [RUST]):
         for title, rows in sets.items():
             found = ratios(table, rows, name, others)
             mean, worst = (

@@ -10,7 +10,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 NEARWIRE = ROOT / "target/release/nearwire"
-RUST, C = "nearwire", "nearwire-c"
+RUST, C, PLUGIN = "nearwire", "nearwire-c", "nearwire-mpi"
 
 
 def linked_to(prefix: Path, library: str = "mpi") -> tuple[str, ...]:
@@ -25,6 +25,9 @@ def launchers(net: bool) -> dict[str, tuple[str, tuple[str, ...]]]:
     ompi4, cc4 = "mpirun.openmpi -np 2 --bind-to core", ("mpicc.openmpi",)
     ours = f"{NEARWIRE} run -n 2 --pin core --"
     stand_in = *linked_to(ROOT / "target/c-library", "nearwire"), f"-I{HERE}/stand-in"
+    installed = subprocess.check_output(["ompi_info", "--path", "pkglibdir", "--parsable"], text=True)
+    components = f"{ROOT}/target/release/openmpi:{installed.strip().split(':')[-1]}"
+    plugin = f"{ompi4} --mca pml nearwire --mca mca_base_component_path {components}"
     if net:
         tcp = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
         ofi = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'tcp;ofi_rxm'"
@@ -32,6 +35,7 @@ def launchers(net: bool) -> dict[str, tuple[str, tuple[str, ...]]]:
             "ompi4-tcp": (f"{ompi4} {tcp}", cc4),
             "ompi4-ofi": (f"{ompi4} {ofi}", cc4),
             C: (f"env NEARWIRE_TRANSPORTS=fabric {ours}", stand_in),
+            PLUGIN: (f"{plugin} -x NEARWIRE_TRANSPORTS=fabric", cc4),
         }
     peers = Path(os.environ["PEERS"])
     ompi5, cc5 = f"{peers}/ompi5/bin/mpirun -np 2 --bind-to core", linked_to(peers / "ompi5")
@@ -47,7 +51,7 @@ def launchers(net: bool) -> dict[str, tuple[str, tuple[str, ...]]]:
         path = shlex.quote(f"PATH={intel}/bin:{os.environ['PATH']}")
         launcher = f"env I_MPI_ROOT={intel} I_MPI_FABRICS=shm {path} mpiexec -np 2"
         found["intel"] = launcher, linked_to(intel)
-    return found | {C: (ours, stand_in)}
+    return found | {C: (ours, stand_in), PLUGIN: (plugin, cc4)}
 
 
 @cache
