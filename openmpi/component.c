@@ -86,7 +86,8 @@ static int open_component(void) {
     const char *selection = ompi_pml_base_framework.framework_selection;
     if (!selection || selection[0] == '^' || !strchr(selection, ',')) return OMPI_SUCCESS;
     char **names = opal_argv_split(selection, ',');
-    for (char **name = names; name && *name; name++) opal_pointer_array_add(&mca_pml_base_pml, *name);
+    for (char **name = names; name && *name; name++)
+        opal_pointer_array_add(&mca_pml_base_pml, *name);
     free(names);
     return OMPI_SUCCESS;
 }

@@ -38,7 +38,8 @@ bool find_strides(const buffer_t *buffer, strided_t *found) {
             return false;
     }
     if (!repeat(found, buffer->count, type->ub - type->lb)) return false;
-    if (found->layout.stride_count > 1 && found->strides[0].count < SHORT_ROW && block < SHORT_BLOCK)
+    if (found->layout.stride_count > 1 && found->strides[0].count < SHORT_ROW &&
+        block < SHORT_BLOCK)
         return false;
     return !(has_devices && is_on_device(buffer->base, buffer->count, buffer->type));
 }

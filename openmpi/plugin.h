@@ -14,7 +14,8 @@
 // A count that threads may share. A change releases what came before it, to a thread that reads or
 // changes the count later.
 INLINE int add(int *count, int change) {
-    return opal_using_threads() ? __atomic_add_fetch(count, change, __ATOMIC_ACQ_REL) : (*count += change);
+    return opal_using_threads() ? __atomic_add_fetch(count, change, __ATOMIC_ACQ_REL)
+                                : (*count += change);
 }
 
 INLINE int peek(const int *count) { return __atomic_load_n(count, __ATOMIC_ACQUIRE); }

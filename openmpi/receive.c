@@ -40,7 +40,8 @@ int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int from, int tag
 
 // nearwire tells a call from any source of each rank that fails, even outside its communicator.
 INLINE bool is_stranger(nw_result result, const nw_status *about, ompi_communicator_t *comm) {
-    return OPAL_UNLIKELY(result == NW_ERR_PEER_FAILED) && rank_in(comm, about->source) == MPI_UNDEFINED;
+    return OPAL_UNLIKELY(result == NW_ERR_PEER_FAILED) &&
+           rank_in(comm, about->source) == MPI_UNDEFINED;
 }
 
 INLINE int receive(const buffer_t *buffer, const nw_match *from, ompi_communicator_t *comm,

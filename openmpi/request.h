@@ -67,7 +67,8 @@ INLINE void recycle(request_t *request) {
 INLINE void release(ompi_request_t **handle) {
     request_t *request = (request_t *)*handle;
     // The last owner has nobody to race with.
-    if (OPAL_LIKELY(peek(&request->owners) == 1) || add(&request->owners, -1) == 0) recycle(request);
+    if (OPAL_LIKELY(peek(&request->owners) == 1) || add(&request->owners, -1) == 0)
+        recycle(request);
     *handle = MPI_REQUEST_NULL;
 }
 

@@ -10,7 +10,8 @@ static nw_result post(request_t *request) {
     nw_request *handle = &request->handle;
     uint32_t flags = flags_of(request->mode) | NW_MAY_FINISH;
     if (OPAL_LIKELY(!buffer->type))
-        return nw_start_send(endpoint, request->to, buffer->base, buffer->len, flags, request, handle);
+        return nw_start_send(endpoint, request->to, buffer->base, buffer->len, flags, request,
+                             handle);
     strided_t strided;
     if (find_strides(buffer, &strided))
         return nw_start_send_layout(endpoint, request->to, &strided.layout, flags, request, handle);
@@ -76,7 +77,8 @@ int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int to, int
     nw_address address = address_of(comm, to, tag);
     // A send that is over needs no request of its own.
     *handle = &ompi_request_empty;
-    if (OPAL_UNLIKELY(mode == MCA_PML_BASE_SEND_BUFFERED)) return send_buffered(comm, address, buffer);
+    if (OPAL_UNLIKELY(mode == MCA_PML_BASE_SEND_BUFFERED))
+        return send_buffered(comm, address, buffer);
     if (!buffer.type && mode != MCA_PML_BASE_SEND_SYNCHRONOUS &&
         nw_try_send(endpoint, address, buffer.base, buffer.len) == NW_OK)
         return MPI_SUCCESS;

@@ -47,14 +47,21 @@ INLINE bool is_ours(const ompi_request_t *request) {
 }
 
 // What there is among some requests, besides inactive ones.
-enum { COMPLETE = 1, OURS_PENDING = 2, OTHERS_PENDING = 4, PENDING = OURS_PENDING | OTHERS_PENDING };
+enum {
+    COMPLETE = 1,
+    OURS_PENDING = 2,
+    OTHERS_PENDING = 4,
+    PENDING = OURS_PENDING | OTHERS_PENDING
+};
 
 INLINE int survey(size_t count, ompi_request_t *const *requests) {
     int found = 0;
     for (size_t nth = 0; nth < count; nth++) {
         const ompi_request_t *request = requests[nth];
         if (request->req_state == OMPI_REQUEST_INACTIVE) continue;
-        found |= REQUEST_COMPLETE(request) ? COMPLETE : is_ours(request) ? OURS_PENDING : OTHERS_PENDING;
+        found |= REQUEST_COMPLETE(request) ? COMPLETE
+                 : is_ours(request)        ? OURS_PENDING
+                                           : OTHERS_PENDING;
     }
     return found;
 }
@@ -71,7 +78,8 @@ typedef struct {
 
 static bool is_reached(void *user) {
     const goal_t *goal = user;
-    return !is_all_pending(survey(goal->count, goal->requests)) || goal->failures != peek(&failures);
+    return !is_all_pending(survey(goal->count, goal->requests)) ||
+           goal->failures != peek(&failures);
 }
 
 // Waits until the goal is reached, or something else has completed.

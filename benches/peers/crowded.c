@@ -1,5 +1,6 @@
-/* More ranks than CPUs, under any MPI: the time of a halo exchange round a ring, and of an allreduce.
- * Each line is a row's name, its median over the rounds, and the unit. Every payload is checked. */
+/* More ranks than CPUs, under any MPI: the time of a halo exchange round a ring, and of an
+ * allreduce. Each line is a row's name, its median over the rounds, and the unit. Every payload is
+ * checked. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,8 +13,10 @@ static int halo(long step) {
     int sides[] = {(rank + size - 1) % size, (rank + 1) % size};
     MPI_Request requests[4];
     out[WORDS - 1] = step + rank;
-    for (int n = 0; n < 2; n++) MPI_Irecv(in[n], WORDS, MPI_LONG, sides[n], n, MPI_COMM_WORLD, &requests[n]);
-    for (int n = 0; n < 2; n++) MPI_Isend(out, WORDS, MPI_LONG, sides[n], !n, MPI_COMM_WORLD, &requests[2 + n]);
+    for (int n = 0; n < 2; n++)
+        MPI_Irecv(in[n], WORDS, MPI_LONG, sides[n], n, MPI_COMM_WORLD, &requests[n]);
+    for (int n = 0; n < 2; n++)
+        MPI_Isend(out, WORDS, MPI_LONG, sides[n], !n, MPI_COMM_WORLD, &requests[2 + n]);
     MPI_Waitall(4, requests, MPI_STATUSES_IGNORE);
     return in[0][WORDS - 1] == step + sides[0] && in[1][WORDS - 1] == step + sides[1];
 }
@@ -34,7 +37,8 @@ static void row(const char *name, int (*take_step)(long)) {
         MPI_Barrier(MPI_COMM_WORLD);
         double start = MPI_Wtime();
         for (long step = 0; step < STEPS; step++)
-            if (!take_step(step)) fprintf(stderr, "wrong payload in %s\n", name), MPI_Abort(MPI_COMM_WORLD, 1);
+            if (!take_step(step))
+                fprintf(stderr, "wrong payload in %s\n", name), MPI_Abort(MPI_COMM_WORLD, 1);
         seconds[round] = MPI_Wtime() - start;
     }
     qsort(seconds, ROUNDS, sizeof *seconds, ascending);

@@ -25,7 +25,9 @@ def launchers(net: bool) -> dict[str, tuple[str, tuple[str, ...]]]:
     ompi4, cc4 = "mpirun.openmpi -np 2 --bind-to core", ("mpicc.openmpi",)
     ours = f"{NEARWIRE} run -n 2 --pin core --"
     stand_in = *linked_to(ROOT / "target/c-library", "nearwire"), f"-I{HERE}/stand-in"
-    installed = subprocess.check_output(["ompi_info", "--path", "pkglibdir", "--parsable"], text=True)
+    installed = subprocess.check_output(
+        ["ompi_info", "--path", "pkglibdir", "--parsable"], text=True
+    )
     components = f"{ROOT}/target/release/openmpi:{installed.strip().split(':')[-1]}"
     plugin = f"{ompi4} --mca pml nearwire --mca mca_base_component_path {components}"
     if net:

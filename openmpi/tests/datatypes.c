@@ -18,13 +18,15 @@ static MPI_Datatype make(int shape, int n, int *count) {
     case 1: OK(MPI_Type_vector(n / 3 + 1, 5, 7, MPI_SHORT, &type)); break;
     case 2: OK(MPI_Type_vector(n, 1, -3, MPI_DOUBLE, &type)); break;
     case 3:
-        OK(MPI_Type_create_subarray(3, (int[]){side + 2, side + 3, side + 1}, (int[]){side, side, side},
-                                    (int[]){1, 2, 1}, MPI_ORDER_C, MPI_DOUBLE, &type));
+        OK(MPI_Type_create_subarray(3, (int[]){side + 2, side + 3, side + 1},
+                                    (int[]){side, side, side}, (int[]){1, 2, 1}, MPI_ORDER_C,
+                                    MPI_DOUBLE, &type));
         break;
     case 4: OK(MPI_Type_create_indexed_block(n, 1, places, MPI_DOUBLE, &type)); break;
     case 5:
         OK(MPI_Type_create_struct(3, (int[]){1, 1, 1}, (MPI_Aint[]){1, 16, 40},
-                                  (MPI_Datatype[]){MPI_CHAR, MPI_C_DOUBLE_COMPLEX, MPI_INT}, &type));
+                                  (MPI_Datatype[]){MPI_CHAR, MPI_C_DOUBLE_COMPLEX, MPI_INT},
+                                  &type));
         break;
     case 6: OK(MPI_Type_create_resized(MPI_INT, -4, 12, &type)); break;
     case 7: // a transpose
@@ -57,7 +59,8 @@ static void exchange(MPI_Datatype type, int count, bool typed_send, bool typed_r
         if (turn == late && typed_receive)
             OK(MPI_Irecv(got + MIDDLE, count, type, peer, 1, WORLD, &requests[turn]));
         else if (turn == late) OK(MPI_Irecv(got, len, MPI_PACKED, peer, 1, WORLD, &requests[turn]));
-        else if (typed_send) OK(MPI_Isend(memory + MIDDLE, count, type, peer, 1, WORLD, &requests[turn]));
+        else if (typed_send)
+            OK(MPI_Isend(memory + MIDDLE, count, type, peer, 1, WORLD, &requests[turn]));
         else OK(MPI_Isend(packed, len, MPI_PACKED, peer, 1, WORLD, &requests[turn]));
         if (turn == 0 && late) OK(MPI_Probe(peer, 1, WORLD, NO_STATUS));
     }
@@ -99,7 +102,8 @@ static void a_flood_of_packed_messages_arrives_whole(void) {
     int count, len = 0;
     MPI_Datatype type = make(5, 2000, &count);
     OK(MPI_Pack(memory, count, type, packed, ROOM, &len, WORLD));
-    for (int n = 0; n < MESSAGES; n++) OK(MPI_Isend(memory, count, type, peer, n, WORLD, &requests[n]));
+    for (int n = 0; n < MESSAGES; n++)
+        OK(MPI_Isend(memory, count, type, peer, n, WORLD, &requests[n]));
     for (int n = MESSAGES; n-- > 0;) {
         OK(MPI_Recv(memset(got, 0, len), len, MPI_PACKED, peer, n, WORLD, NO_STATUS));
         CHECK(!memcmp(got, packed, len));

@@ -26,7 +26,8 @@ static void a_freed_type_is_gone_however_it_was_sent(void) {
         if (step == 0) before = heap();
         MPI_Datatype type;
         MPI_Request request;
-        OK(MPI_Type_create_indexed_block(BLOCKS, 1, places, MPI_INT, &type) || MPI_Type_commit(&type));
+        OK(MPI_Type_create_indexed_block(BLOCKS, 1, places, MPI_INT, &type) ||
+           MPI_Type_commit(&type));
         OK(MPI_Sendrecv(out, 1, type, peer, 0, in, 1, type, peer, 0, WORLD, NO_STATUS));
         OK(MPI_Ssend_init(out, 1, type, peer, 0, WORLD, &request) || MPI_Start(&request));
         OK(MPI_Request_free(&request) || MPI_Recv(in, 1, type, peer, 0, WORLD, NO_STATUS));

@@ -1,5 +1,6 @@
 // What must move while a rank computes, or is blocked in another call.
 #include <pthread.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -19,7 +20,8 @@ static void arrive_while_the_sender_is_away(int messages, int len) {
         for (int waited = 0; unlink(sign) != 0; waited++) CHECK(waited < 20000 && !usleep(1000));
         OK(MPI_Waitall(messages, requests, NO_STATUSES));
     } else {
-        for (int n = 0; n < messages; n++) OK(MPI_Recv(bytes, len, MPI_BYTE, peer, n, WORLD, NO_STATUS));
+        for (int n = 0; n < messages; n++)
+            OK(MPI_Recv(bytes, len, MPI_BYTE, peer, n, WORLD, NO_STATUS));
         CHECK(has_pattern(bytes, len, peer) && fclose(fopen(sign, "w")) == 0);
     }
     free(bytes);
@@ -74,7 +76,8 @@ static void a_collective_advances_inside_every_blocking_call(void) {
 static void a_wait_for_any_takes_requests_of_all_kinds(void) {
     MPI_Request requests[3] = {MPI_REQUEST_NULL};
     int index, found, indices[3];
-    OK(MPI_Irecv(NULL, 0, MPI_INT, peer, 0, WORLD, &requests[1]) || MPI_Ibarrier(WORLD, &requests[2]));
+    OK(MPI_Irecv(NULL, 0, MPI_INT, peer, 0, WORLD, &requests[1]) ||
+       MPI_Ibarrier(WORLD, &requests[2]));
     OK(MPI_Waitany(3, requests, &index, NO_STATUS));
     meet();
     OK(MPI_Send(NULL, 0, MPI_INT, peer, 0, WORLD));
@@ -102,7 +105,8 @@ static void one_sided_calls_reach_a_target_that_is_blocked(void) {
     if (rank == 1) usleep(20000);
     for (int n = 0; rank > 0 && n < 20; n++) {
         OK(MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window));
-        OK(MPI_Fetch_and_op(&one, &old, MPI_LONG, 0, 0, MPI_SUM, window) || MPI_Win_unlock(0, window));
+        OK(MPI_Fetch_and_op(&one, &old, MPI_LONG, 0, 0, MPI_SUM, window) ||
+           MPI_Win_unlock(0, window));
     }
     meet();
     OK(MPI_Win_free(&window));
@@ -124,6 +128,12 @@ static void a_file_is_written_together_and_read_in_the_background(void) {
 
 static double cpu_seconds(void) { return (double)clock() / CLOCKS_PER_SEC; }
 
+static long sleeps(void) {
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_nvcsw;
+}
+
 static void *wait_for_rank_0(void *argument) {
     int tag = (intptr_t)argument, index;
     MPI_Request requests[2] = {MPI_REQUEST_NULL};
@@ -137,9 +147,11 @@ static int threads;
 static void a_long_wait_leaves_the_cpu_free(void) {
     pthread_t others[4];
     double before = cpu_seconds();
+    long slept = sleeps();
     if (rank == 0) {
         usleep(600000);
-        for (int n = 0; n < 3 * (threads + 1); n++) OK(MPI_Send(NULL, 0, MPI_INT, n % 3 + 1, n / 3, WORLD));
+        for (int n = 0; n < 3 * (threads + 1); n++)
+            OK(MPI_Send(NULL, 0, MPI_INT, n % 3 + 1, n / 3, WORLD));
         return;
     }
     for (intptr_t n = 0; n < threads; n++)
@@ -147,7 +159,7 @@ static void a_long_wait_leaves_the_cpu_free(void) {
     if (rank == 1) OK(MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, NO_STATUS));
     else wait_for_rank_0(NULL);
     for (int n = 0; n < threads; n++) CHECK(pthread_join(others[n], NULL) == 0);
-    CHECK(cpu_seconds() - before < 0.1);
+    CHECK(cpu_seconds() - before < 0.2 && sleeps() - slept > 5);
 }
 
 int main(int argc, char **argv) {

@@ -10,7 +10,8 @@ static nw_endpoint ep;
 
 static nw_completion await(const nw_request *request) {
     nw_completion completion;
-    for (size_t count = 0; count == 0;) OK(nw_await(ep, request, NULL, NULL, &completion, 1, &count));
+    for (size_t count = 0; count == 0;)
+        OK(nw_await(ep, request, NULL, NULL, &completion, 1, &count));
     return completion;
 }
 
@@ -28,7 +29,8 @@ static void a_packer_gets_each_byte_that_fits_in_order(void) {
     for (size_t nth = 0; nth < COUNT(LENGTHS); nth++) {
         size_t len = LENGTHS[nth], arrived = 0;
         nw_request request;
-        nw_packer out = {len + 1, &(unsigned){5}, make_pattern}, in = {len, &arrived, check_pattern};
+        nw_packer out = {len + 1, &(unsigned){5}, make_pattern},
+                  in = {len, &arrived, check_pattern};
         OK(nw_start_recv_packer(ep, FROM(0), &in, NULL, &request));
         EXPECT(NW_FINISHED, nw_start_send_packer(ep, TO(0), &out, NW_MAY_FINISH, &out, NULL));
         EXPECT(NW_ERR_TRUNCATED, nw_wait(ep, &request, NW_FOREVER, NULL));
