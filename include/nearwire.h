@@ -542,6 +542,19 @@ nw_result nw_await(nw_endpoint endpoint,
 // last completion, `NW_ERR_CANCELLED`. `request` may be null, and serves only to cancel.
 nw_result nw_subscribe(nw_endpoint endpoint, const nw_match *from, void *user, nw_request *request);
 
+// Gives the descriptor for an event loop to sleep on, between `nw_arm` and `nw_disarm`. It covers
+// every transport, and is open until the endpoint closes. Watch it for reading, by level or by
+// edge, and never read or close it.
+nw_result nw_descriptor(nw_endpoint endpoint, int *descriptor);
+
+// Has the descriptor become readable when there is work, or when any other call is made, and gives
+// the longest sleep on it in nanoseconds. Returns `NW_AGAIN` if there is work already, or this call
+// has done some: poll, and try again.
+nw_result nw_arm(nw_endpoint endpoint, uint64_t *timeout);
+
+// Ends the sleep that `nw_arm` allowed. It does not poll.
+nw_result nw_disarm(nw_endpoint endpoint);
+
 // Waits for a message that a receive would match, and gives its source, tag and full length.
 nw_result nw_probe(nw_endpoint endpoint, const nw_match *from, uint64_t timeout, nw_status *status);
 

@@ -61,6 +61,18 @@ pub enum Error {
         item: usize,
     },
 
+    /// The message is not the encoding of a value of the type asked for. It has been received.
+    #[error(
+        "a message of {} bytes from rank {} with tag {} does not decode {reason}",
+        status.len, status.source, status.tag
+    )]
+    Decode {
+        /// The message.
+        status: Status,
+        /// The type, and what was wrong.
+        reason: Arc<str>,
+    },
+
     /// No such rank.
     #[error("rank {rank} is out of range: the ranks are 0 to {}", size - 1)]
     RankOutOfRange {
@@ -126,6 +138,10 @@ impl Error {
 
     pub(crate) fn system(what: impl std::fmt::Display) -> Self {
         Self::System(what.to_string().into())
+    }
+
+    pub(crate) fn no_memory_for(len: usize) -> Self {
+        Self::system(format_args!("cannot allocate {len} bytes for a message"))
     }
 
     pub(crate) fn invalid(what: impl std::fmt::Display) -> Self {

@@ -55,7 +55,10 @@ mod transport;
 
 pub use buffer::{Gather, RecvBuffer, Scatter, SendBuffer, Strided};
 pub use bytemuck::Pod;
-pub use endpoint::{Endpoint, Loan, Persistent, Poster, Request, Scope, Ticket, View, WorkQueue};
+pub use endpoint::{
+    AsyncEndpoint, Driver, Endpoint, Loan, Persistent, Poster, Request, Scope, Ticket, View,
+    WorkQueue,
+};
 #[cfg(feature = "ndarray")]
 pub use endpoint::{Grid, Halo, Stencil};
 pub use envelope::{Rank, Status, Tag, Tags};
@@ -77,3 +80,7 @@ pub mod fuzz {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(all(doctest, feature = "serde", feature = "tokio"))]
+#[doc = include_str!("../docs/async.md")]
+struct AsyncGuide;

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 pub(crate) use copy::{LINE, LONG_COPY, copy};
 pub(crate) use layout::{Consume, Layout};
 pub use layout::{Gather, Scatter, Strided};
-pub(crate) use region::{Allocate, Part, Region, allocate};
+pub(crate) use region::{Allocate, Part, Region, adopt, allocate, set_len};
 
 /// Memory that can be sent: a slice, array or vector of [`Pod`] items, a number, a [`Gather`] list
 /// or a [`Strided`] layout.

@@ -197,8 +197,26 @@ pub(crate) type Allocate = fn(usize) -> Option<(Box<dyn Any + Send>, Region)>;
 /// The [`Allocate`] for items of type `T`.
 pub(crate) fn allocate<T: Pod + Send>(len: usize) -> Option<(Box<dyn Any + Send>, Region)> {
     let count = len.checked_div(size_of::<T>()).unwrap_or(0);
-    let mut vector = Box::new(bytemuck::try_zeroed_vec::<T>(count).ok()?);
+    bytemuck::try_zeroed_vec::<T>(count).ok().map(adopt)
+}
+
+/// A vector for an operation to own, and the region that fills it.
+pub(crate) fn adopt<T: Pod + Send>(vector: Vec<T>) -> (Box<dyn Any + Send>, Region) {
+    let mut vector = Box::new(vector);
     // SAFETY: the operation owns the vector, and gives it up only once it has finished.
     let region = unsafe { Region::of_mut(vector.as_mut_slice()) };
-    Some((vector, region))
+    (vector, region)
+}
+
+/// Makes `vector` exactly `len` bytes long, with any contents, and returns whether that was possible.
+#[inline]
+pub(crate) fn set_len<T: Pod>(vector: &mut Vec<T>, len: usize) -> bool {
+    let count = len.checked_div(size_of::<T>()).unwrap_or(0);
+    if count * size_of::<T>() != len {
+        return false;
+    } else if count > vector.capacity() {
+        return bytemuck::try_zeroed_vec(count).map(|larger| *vector = larger).is_ok();
+    }
+    vector.resize(count, T::zeroed());
+    true
 }

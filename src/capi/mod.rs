@@ -27,6 +27,8 @@ mod loan;
 
 mod queue;
 
+mod descriptor;
+
 mod probe;
 
 mod group;

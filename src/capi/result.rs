@@ -71,7 +71,10 @@ pub(super) fn explain(code: nw_result, message: impl Display) -> nw_result {
 #[cold]
 pub(super) fn fail(error: Error) -> nw_result {
     let code = match error {
-        Error::Invalid(_) | Error::RankOutOfRange { .. } | Error::ItemSize { .. } => NW_ERR_INVALID,
+        Error::Invalid(_)
+        | Error::RankOutOfRange { .. }
+        | Error::Decode { .. }
+        | Error::ItemSize { .. } => NW_ERR_INVALID,
         Error::Setting(_) => NW_ERR_SETTING,
         Error::Startup(_) => NW_ERR_STARTUP,
         Error::System(_) => NW_ERR_SYSTEM,

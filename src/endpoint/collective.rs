@@ -1,13 +1,13 @@
-//! The collectives. Each is declared once, which gives a blocking call on [`Endpoint`], and one of the
-//! same name on [`Scope`] that only starts it.
+//! The collectives. Each is declared once, which gives a blocking call on [`Endpoint`], one of the
+//! same name on [`Scope`] that only starts it, and a future on [`AsyncEndpoint`].
 
 use bytemuck::Pod;
 
-use super::{Endpoint, Scope};
+use super::{AsyncEndpoint, Endpoint, Scope};
 use crate::buffer::Region;
 use crate::collective::{self, Call, Extra, Kind};
-use crate::engine::Landing;
 use crate::engine::schedule::Itemwise;
+use crate::engine::{Handle, Landing};
 use crate::{Group, Rank, Result, Status, Ticket};
 
 /// # Safety
@@ -76,6 +76,30 @@ macro_rules! collectives {
                 self.start_collective(group, &call, extra)
             }
         )*}
+
+        impl AsyncEndpoint {$(
+            #[doc = concat!("As [`Endpoint::", stringify!($name), "`], and gives the vectors back.")]
+            #[allow(unused_parens, reason = "most have two vectors, and some have one")]
+            pub fn $name<T: Pod + Send>(
+                &self,
+                group: &Group,
+                $($root: Rank,)?
+                $($input: Vec<T>, $($sent: &[usize],)?)?
+                $output: Vec<T>,
+                $($got: &[usize],)?
+                $($combine: impl Fn(T, T) -> T + Send + 'static,)?
+            ) -> impl Future<Output = Result<($(vector!($input),)? Vec<T>)>> + Send {
+                let post = |handle: &mut Handle, ($($input,)? $output): &mut ($(vector!($input),)? Vec<T>)| {
+                    // SAFETY: a started operation keeps its vectors alive and hidden until it ends.
+                    let call = unsafe { call(Kind::$kind, or!($($input,)? &[]), $output) };
+                    let call = call$(.rooted($root))?.counted(or!($($($sent,)?)? &[]), or!($($got,)? &[]));
+                    let extra = or!($(Extra::OwnedOperation(Box::new(Itemwise::new($combine))),)? Extra::Nothing);
+                    // SAFETY: `extra` is of an owned kind, and borrows nothing.
+                    unsafe { collective::start(handle, group, &call, extra, |_, id| id) }
+                };
+                self.start(size_of_val(&$output[..]), ($($input,)? $output), post, |vectors, _| vectors)
+            }
+        )*}
     };
 }
 
@@ -83,6 +107,13 @@ macro_rules! collectives {
 macro_rules! or {
     ($first:expr $(, $default:expr)?) => {
         $first
+    };
+}
+
+/// The type of the argument that is named.
+macro_rules! vector {
+    ($name:ident) => {
+        Vec<T>
     };
 }
 
@@ -208,6 +239,48 @@ impl Endpoint {
         let offers = offers(group, messages, &mut received);
         let call = Call::empty(Kind::SparseExchange, size_of::<T>());
         collective::run(&mut self.handle, group, &call, offers).map(|()| received)
+    }
+}
+
+impl AsyncEndpoint {
+    /// As [`Endpoint::barrier`].
+    pub fn barrier(&self, group: &Group) -> impl Future<Output = Result<()>> + Send {
+        let call = Call::empty(Kind::Barrier, 1);
+        // SAFETY: there is nothing extra.
+        let post = |it: &mut _, _: &mut _| unsafe {
+            collective::start(it, group, &call, Extra::Nothing, |_, id| id)
+        };
+        self.start(0, (), post, |(), _| ())
+    }
+
+    /// As [`Endpoint::allgather`].
+    pub fn allgather<T: Pod + Send>(
+        &self,
+        group: &Group,
+        data: Vec<T>,
+    ) -> impl Future<Output = Result<Vec<T>>> + Send {
+        let all = bytemuck::zeroed_vec(data.len() * group.members().len());
+        let gather = self.allgather_into(group, data, all);
+        async { gather.await.map(|(_, all)| all) }
+    }
+
+    /// As [`Endpoint::sparse_exchange`].
+    pub fn sparse_exchange<T: Pod + Send>(
+        &self,
+        group: &Group,
+        messages: Vec<(Rank, Vec<T>)>,
+    ) -> impl Future<Output = Result<Vec<(Rank, Vec<T>)>>> + Send {
+        // The call holds on to the list of received messages, which is the one item of a vector so
+        // that it does not move with the future.
+        let post = |handle: &mut Handle,
+                    (messages, received): &mut (Vec<(Rank, Vec<T>)>, Vec<_>)| {
+            let offers =
+                offers(group, messages.iter().map(|(to, it)| (*to, &it[..])), &mut received[0]);
+            let call = Call::empty(Kind::SparseExchange, size_of::<T>());
+            // SAFETY: a started operation keeps its vectors alive and hidden until it ends.
+            unsafe { collective::start(handle, group, &call, offers, |_, id| id) }
+        };
+        self.start(0, (messages, vec![Vec::new()]), post, |(_, mut received), _| received.remove(0))
     }
 }
 

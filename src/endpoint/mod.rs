@@ -4,6 +4,7 @@ mod blocking;
 mod callback;
 mod collective;
 mod descriptor;
+mod futures;
 #[cfg(feature = "ndarray")]
 mod grid;
 mod group;
@@ -14,11 +15,14 @@ mod persistent;
 mod probe;
 mod request;
 mod scope;
+#[cfg(feature = "serde")]
+mod value;
 mod work_queue;
 
 use std::fmt;
 
 pub use callback::Poster;
+pub use futures::{AsyncEndpoint, Driver};
 #[cfg(feature = "ndarray")]
 pub use grid::Grid;
 #[cfg(feature = "ndarray")]
@@ -51,6 +55,7 @@ use crate::{Failure, Group, Rank, Result, Settings, Snapshot, TransportKind};
 /// | combine values | [`barrier`](Self::barrier), [`reduce`](Self::reduce), [`allreduce`](Self::allreduce), [`reduce_scatter`](Self::reduce_scatter), [`scan`](Self::scan) |
 /// | move blocks | [`broadcast`](Self::broadcast), [`gather`](Self::gather), [`scatter`](Self::scatter), [`allgather`](Self::allgather), [`alltoall`](Self::alltoall), [`sparse_exchange`](Self::sparse_exchange) |
 /// | share tasks within a node | [`work_queue`](Self::work_queue) |
+/// | use futures | [`into_async`](Self::into_async) |
 /// | sleep in an event loop | [`descriptor`](Self::descriptor), [`arm`](Self::arm), [`disarm`](Self::disarm) |
 /// | use several threads | [`share`](Self::share) |
 ///

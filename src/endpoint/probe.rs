@@ -95,7 +95,7 @@ impl Endpoint {
 
 type Found = Option<(Held, Status)>;
 
-fn claim_in(found: Found) -> Option<Claim> {
+pub(super) fn claim_in(found: Found) -> Option<Claim> {
     let (Held::Claim(envelope), status) = found? else { return None };
     Some(Claim { envelope, status })
 }

@@ -65,10 +65,11 @@ fn refused(error: rustix::io::Errno) -> Error {
 
 impl Engine {
     /// Returns the longest sleep that misses nothing, or `None` if there is work.
-    pub(super) fn arm(&mut self) -> Result<Option<Duration>> {
+    fn arm(&mut self, reads_completions: bool) -> Result<Option<Duration>> {
         let set = self.threads.descriptor.open()?.clone();
         self.disarm();
-        if self.do_what_is_due(Instant::now()) | self.poll() || self.protocol.has_completions() {
+        let moved = self.do_what_is_due(Instant::now()) | self.poll();
+        if moved || reads_completions && self.protocol.has_completions() {
             return Ok(None);
         }
         let Some(naps) = self.wire.prepare_naps() else { return Ok(None) };
@@ -77,7 +78,7 @@ impl Engine {
         Ok(Some(naps.iter().map(|nap| nap.limit).fold(self.longest_sleep(), Duration::min)))
     }
 
-    pub(super) fn disarm(&mut self) {
+    fn disarm(&mut self) {
         self.threads.descriptor.reset();
         self.wire.end_nap();
     }
@@ -89,7 +90,12 @@ impl Handle {
     }
 
     pub fn arm(&mut self) -> Result<Option<Duration>> {
-        let limit = self.with(Engine::arm)??;
+        self.arm_for(true)
+    }
+
+    /// Completions that are queued count as work only for a caller that reads them.
+    pub(super) fn arm_for(&mut self, reads_completions: bool) -> Result<Option<Duration>> {
+        let limit = self.with(|engine| engine.arm(reads_completions))??;
         if limit.is_some() {
             // Only calls that take the lock look for a sleeper.
             self.put_under_lock();

@@ -15,15 +15,19 @@ mod inspect;
 mod probe;
 pub(crate) mod schedule;
 pub(crate) mod startup;
+mod tasks;
 mod threads;
 mod wait;
+mod waking;
 
 use std::sync::Arc;
 
 pub(crate) use handle::Handle;
 pub(crate) use hooks::Hooks;
+pub(crate) use tasks::{Attempt, Pacing, Tasks, Turn};
 pub(crate) use threads::Signals;
 pub(crate) use wait::Wait;
+pub(crate) use waking::{Hub, NoDriver};
 
 use crate::bootstrap::Bootstrap;
 use crate::buffer::Region;

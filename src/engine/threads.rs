@@ -106,6 +106,8 @@ pub(super) struct Threads {
     poller: Option<usize>,
     /// What an event loop sleeps on.
     pub descriptor: Descriptor,
+    /// Whether a handle has been made async.
+    pub has_driver: bool,
 }
 
 /// What a waiting thread knows of itself, once it is one of the [`Threads`].

@@ -91,6 +91,7 @@ impl Protocol {
             }
             Listener::Budget => self.chores.push_back(Chore::Fetched(id)),
             Listener::Schedule => self.make_due(self.ops[id].word),
+            Listener::Task => self.notify_task(id),
             Listener::Detached => {
                 self.note_if_undelivered(id);
                 self.ops.remove(id);

@@ -49,7 +49,8 @@ impl Protocol {
         self.settle(rank);
 
         for id in self.ops.select(|op| op.peer() == Some(rank)) {
-            if !self.peek_at_copy(id) {
+            // The end of one may end another that follows it.
+            if !(self.is_finished(id) || self.peek_at_copy(id)) {
                 self.fail(id, error.clone());
             }
         }

@@ -97,3 +97,43 @@ impl Events for InlineReceive<'_> {
         self.protocol.departed(peer, host, how);
     }
 }
+
+/// An [`InlineReceive`] that is never posted, for a task. A frame that is not simply its message
+/// takes its ordinary course.
+pub(crate) struct Glance<'a>(InlineReceive<'a>);
+
+impl<'a> Glance<'a> {
+    #[inline(always)]
+    pub fn new(protocol: &'a mut Protocol, selector: &'a Selector<'a>, buffer: &'a Region) -> Self {
+        Self(InlineReceive::new(protocol, selector, buffer))
+    }
+
+    /// Present if it has its message.
+    #[inline(always)]
+    pub fn status(self) -> Option<Status> {
+        self.0.outcome.ok()
+    }
+}
+
+impl Events for Glance<'_> {
+    #[inline(always)]
+    fn ring_frame(&mut self, from: Rank, frame: &[u8], pools: &mut Pools) -> bool {
+        match self.0.take(from, frame) {
+            Some(status) => self.0.outcome = Ok(status),
+            None => _ = self.0.protocol.ring_frame(from, frame, pools),
+        }
+        false
+    }
+
+    fn frame(&mut self, from: Rank, frame: &[u8]) {
+        self.0.frame(from, frame);
+    }
+
+    fn placed(&mut self, token: u64, outcome: Result<()>) {
+        self.0.placed(token, outcome);
+    }
+
+    fn departed(&mut self, peer: Rank, host: Arc<str>, how: Departure) {
+        self.0.departed(peer, host, how);
+    }
+}

@@ -46,6 +46,8 @@ pub(crate) enum Body {
     Copied(Vec<u8>),
     Lent(Block),
     Announced(Offer),
+    /// In the buffer of this transfer, which a task has started, or on its way there.
+    Moving(OpId),
     /// It will never come, and the receive that matches it gets this.
     Lost(Box<Error>),
 }
@@ -76,7 +78,7 @@ impl Message {
         match &self.body {
             Body::Inline(words) => Some(&bytes_of(words)[..self.len]),
             Body::Copied(bytes) => Some(bytes),
-            Body::Lent(_) | Body::Announced(_) | Body::Lost(_) => None,
+            Body::Lent(_) | Body::Announced(_) | Body::Moving(_) | Body::Lost(_) => None,
         }
     }
 }

@@ -28,6 +28,7 @@ mod peers;
 mod receive;
 mod rendezvous;
 mod report;
+mod reservation;
 mod schedule;
 mod send;
 mod subscription;
@@ -38,7 +39,7 @@ use std::sync::Arc;
 pub(crate) use completion::Completion;
 pub(crate) use credit::allowance;
 pub(crate) use frame::Header;
-pub(crate) use inline::InlineReceive;
+pub(crate) use inline::{Glance, InlineReceive};
 pub(crate) use operation::{Held, Landing, Listener, OpId};
 pub use report::{Activity, Pending, Snapshot, Traffic, Waiting};
 pub(crate) use schedule::Notice;
@@ -85,6 +86,7 @@ pub(crate) struct Protocol {
     phase: close::Phase,
     undelivered: close::Undelivered,
     agenda: schedule::Agenda,
+    tasks: reservation::Tasks,
 }
 
 /// Work that needs the transport, left for the next flush.
@@ -142,6 +144,7 @@ impl Protocol {
             phase: close::Phase::Open,
             undelivered: Default::default(),
             agenda: Default::default(),
+            tasks: Default::default(),
         }
     }
 

@@ -22,7 +22,7 @@ impl OpId {
     pub const NONE: Self = Self(u64::MAX);
 
     #[inline(always)]
-    pub(super) fn slot(self) -> u32 {
+    pub fn slot(self) -> u32 {
         self.0 as u32
     }
 }
@@ -51,7 +51,7 @@ pub(crate) enum State {
     InFlight,
     /// A receive that nothing has matched.
     Posted,
-    /// A receive that an eager message of several frames is filling.
+    /// A receive that an eager message of several frames is filling, or that follows a transfer.
     Filling,
     /// A receive that has matched an RTS.
     Fetching,
@@ -76,6 +76,8 @@ pub(crate) enum Kind {
     Peek,
     /// Sets it aside, for a later receive that names it.
     Claim,
+    /// Hides it where it is queued, until a task takes it or gives it back.
+    Reserve,
     /// Sets it aside for a `View` of the subscription's own, and goes on to the next message.
     Subscribe,
     /// Has none. It stands for a schedule, whose messages are operations of their own.
@@ -94,6 +96,7 @@ impl Landing {
     /// Only gives the message's status.
     pub const PROBE: Self = Self::peek(Region::EMPTY);
     pub const CLAIM: Self = Self { kind: Kind::Claim, ..Self::PROBE };
+    pub const RESERVE: Self = Self { kind: Kind::Reserve, ..Self::PROBE };
 
     #[inline(always)]
     pub const fn buffer(region: Region) -> Self {
@@ -155,6 +158,8 @@ pub(crate) enum Listener {
     Budget,
     /// The schedule that the operation's word names.
     Schedule,
+    /// An async task, which is woken and then collects it.
+    Task,
 }
 
 /// All that a short message needs. A posted receive is also its own node in the matcher's queue.

@@ -73,7 +73,7 @@ impl Protocol {
 
     /// Hides a queued message from all but the receive that names the claim which this returns.
     #[inline(always)]
-    fn set_aside(&mut self, slot: u32) -> Held {
+    pub(super) fn set_aside(&mut self, slot: u32) -> Held {
         let context = self.private_context();
         self.unexpected.move_to(slot, context);
         Held::Claim(self.unexpected[slot].envelope)
@@ -202,18 +202,14 @@ impl Protocol {
                 self.ops.extra_mut(id).held = self.set_aside(slot);
                 self.finish(id);
             }
+            Kind::Reserve => self.reserve(id, slot),
             Kind::Peek if region.len().min(len) == 0 => self.finish(id),
             Kind::Peek => self.copy_out(id, slot),
-            _ if region.divides(len) => {
-                self.fail(
-                    id,
-                    Error::system(format_args!("cannot allocate {len} bytes for a message")),
-                );
-            }
+            _ if region.divides(len) => self.fail(id, Error::no_memory_for(len)),
             _ => self
                 .fail(id, Error::ItemSize { status: self.ops[id].status(), item: region.item() }),
         }
-        kind == Kind::Claim
+        matches!(kind, Kind::Claim | Kind::Reserve)
     }
 
     /// Matches a receive with a message, if it wants the bytes and has somewhere to put them.
@@ -301,6 +297,7 @@ impl Protocol {
                     Err(error) => self.fail(id, error),
                 }
             }
+            &Body::Moving(transfer) => self.follow(id, transfer),
             Body::Lost(error) => self.fail(id, Error::clone(error)),
             _ => {
                 self.ops[id].region.write(0, message.payload().unwrap_or_default());
@@ -323,6 +320,7 @@ impl Protocol {
             Body::Copied(bytes) => self.spares.give_back(bytes),
             // It may have been first in line for the budget.
             Body::Announced(_) if self.budget.is_scarce() => return self.settle(from),
+            Body::Moving(transfer) => return self.forget_transfer(transfer),
             _ => return,
         }
         self.release(from, len);

@@ -1,4 +1,5 @@
 // What the C API offers a runtime: packers, hooks, threads and contexts. Run with no launcher.
+#include <poll.h>
 #include <pthread.h>
 
 #include "expect.h"
@@ -103,13 +104,29 @@ static void threads_use_one_handle(void) {
     for (size_t n = 0; n < COUNT(threads); n++) CHECK(pthread_join(threads[n], NULL) == 0);
 }
 
+static void work_makes_the_armed_descriptor_readable(void) {
+    struct pollfd watched = {.events = POLLIN};
+    uint64_t timeout;
+    OK(nw_descriptor(ep, &watched.fd));
+    EXPECT(NW_ERR_INVALID, nw_arm(ep, NULL));
+    while (nw_arm(ep, &timeout) == NW_AGAIN) {}
+    CHECK(0 < timeout && timeout <= 100000000 && poll(&watched, 1, 10) == 0);
+    OK(nw_send(ep, TO(0), NULL, 0, 0));
+    CHECK(poll(&watched, 1, 0) == 1);
+    OK(nw_disarm(ep));
+    CHECK(poll(&watched, 1, 0) == 0);
+    OK(nw_recv(ep, FROM(0), NULL, 0, NULL));
+}
+
 int main(void) {
     OK(nw_open(NULL, &ep));
     a_packer_gets_each_byte_that_fits_in_order();
     a_send_that_must_wait_reports_its_end();
     a_closed_context_drops_its_messages();
     a_wait_calls_the_hook_which_may_use_the_endpoint();
+    work_makes_the_armed_descriptor_readable();
     threads_use_one_handle();
+    work_makes_the_armed_descriptor_readable();
     OK(nw_close(ep));
     puts("passed");
 }

@@ -18,6 +18,7 @@ mod costs;
 mod cycles;
 mod delivery;
 mod descriptor;
+mod futures;
 mod groups;
 mod halos;
 mod layouts;

@@ -10,6 +10,7 @@ mod hosts;
 mod info;
 mod launchers;
 mod process;
+mod rpc;
 mod run;
 mod strangers;
 mod tasks;

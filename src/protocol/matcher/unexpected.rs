@@ -61,6 +61,27 @@ impl Unexpected {
         self.link(slot);
     }
 
+    /// Moves a message into a context of its own, and leaves it in its place in the queue.
+    pub fn hide(&mut self, slot: u32, context: Context) {
+        self[slot].envelope.context = context;
+        for ByShape { shape, index, .. } in &mut self.indexes {
+            if index.remove(slot) {
+                index.insert(slot, |slot| shape.around(&self.messages[slot as usize].envelope));
+            }
+        }
+    }
+
+    /// Undoes [`hide`](Self::hide). An index is in order, so it forgets all from that message on.
+    pub fn reveal(&mut self, slot: u32, context: Context) {
+        self[slot].envelope.context = context;
+        for it in &mut self.indexes {
+            let mut next = slot;
+            while it.index.remove(next) {
+                (it.unindexed, next) = (slot, self.messages[next as usize].links.next);
+            }
+        }
+    }
+
     pub fn get(&self, slot: u32) -> Option<&Message> {
         self.messages.get(slot as usize)
     }

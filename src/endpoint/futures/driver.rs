@@ -1,0 +1,114 @@
+//! The future that keeps an async endpoint moving, and how it joins tokio.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::os::fd::OwnedFd;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use crate::engine::{Hub, NoDriver, Pacing, Tasks, Turn};
+use crate::{Error, Result};
+
+/// Polls an [`AsyncEndpoint`](crate::AsyncEndpoint) for all its futures, on the program's executor.
+///
+/// Once it is dropped, futures that would have to wait end with an error.
+#[must_use = "nothing that waits moves unless the driver runs"]
+pub struct Driver {
+    hub: Arc<Hub<Tasks>>,
+    descriptor: Arc<OwnedFd>,
+}
+
+impl Driver {
+    pub(super) fn new(hub: Arc<Hub<Tasks>>, descriptor: Arc<OwnedFd>) -> Self {
+        Self { hub, descriptor }
+    }
+
+    /// The endpoint's [descriptor](crate::Endpoint::descriptor), for the executor's reactor.
+    pub fn descriptor(&self) -> Arc<OwnedFd> {
+        self.descriptor.clone()
+    }
+
+    /// Drives the endpoint until it closes. It shares its thread with other tasks while it spins.
+    ///
+    /// `sleep` gives a future that ends once the [`descriptor`](Self::descriptor) is readable, or
+    /// the given time has passed. It may end early, or be dropped.
+    pub async fn run<F: Future>(self, mut sleep: impl FnMut(Duration) -> F) -> Result<()> {
+        let mut pacing = Pacing::default();
+        loop {
+            let turn = self.hub.drive(|tasks, is_needed| tasks.drive(&mut pacing, is_needed));
+            let mut has_yielded = false;
+            match turn.transpose()?.unwrap_or(Turn::Spin) {
+                Turn::End => return Ok(()),
+                Turn::Spin => {}
+                Turn::Yield => pacing.give_way(),
+                Turn::Sleep(limit) => {
+                    let mut sleep = pin!(sleep(limit));
+                    poll_fn(|cx| {
+                        if self.hub.rest(cx).is_ready() || sleep.as_mut().poll(cx).is_ready() {
+                            return Poll::Ready(());
+                        }
+                        has_yielded = true;
+                        Poll::Pending
+                    })
+                    .await;
+                }
+            }
+            poll_fn(|cx| match std::mem::replace(&mut has_yielded, true) {
+                true => Poll::Ready(()),
+                false => yield_in(cx),
+            })
+            .await;
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.hub.lose_driver();
+    }
+}
+
+impl fmt::Debug for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Driver").field("descriptor", &self.descriptor).finish()
+    }
+}
+
+/// Lets the executor run its other tasks before it polls this one again.
+pub(super) fn yield_in<R>(cx: &Context<'_>) -> Poll<R> {
+    cx.waker().wake_by_ref();
+    Poll::Pending
+}
+
+#[cold]
+pub(super) fn no_driver<R>(_: NoDriver) -> Result<R> {
+    Err(Error::Deadlock("the endpoint's driver has been dropped".into()))
+}
+
+#[cfg(feature = "tokio")]
+impl crate::Endpoint {
+    /// As [`into_async`](Self::into_async), and spawns the driver on the current tokio runtime.
+    ///
+    /// # Panics
+    /// As tokio's own types do, if the runtime was built without I/O or timers.
+    pub fn into_tokio(self) -> Result<crate::AsyncEndpoint> {
+        use tokio::io::{Interest, unix::AsyncFd};
+
+        let runtime = tokio::runtime::Handle::try_current().map_err(Error::invalid)?;
+        // A runtime with no timers panics here, where the caller sees it, and not in the driver.
+        drop(tokio::time::sleep(Duration::ZERO));
+        let (ep, driver) = self.into_async()?;
+        // SAFETY: it is given a share of the descriptor, which stays open until all are dropped.
+        let registered =
+            unsafe { AsyncFd::register_with_interest(driver.descriptor(), Interest::READABLE) };
+        let descriptor = registered
+            .map_err(|error| Error::system(format!("tokio refuses the descriptor: {error}")))?;
+        runtime.spawn(async move {
+            let readable = async || descriptor.readable().await.map(|mut it| it.clear_ready());
+            driver.run(|limit| tokio::time::timeout(limit, readable())).await
+        });
+        Ok(ep)
+    }
+}
