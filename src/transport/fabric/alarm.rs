@@ -65,7 +65,7 @@ impl Alarm {
             Sight::All => Duration::from_millis(100),
             Sight::Arrivals => idle.clamp(FIRST_NAP, Duration::from_millis(10)),
             Sight::NotEvenProgress if idle < TRANSFER_TIME => Duration::ZERO,
-            _ => (idle / 8).clamp(FIRST_NAP, Duration::from_millis(2)),
+            _ => (idle / 8).clamp(FIRST_NAP, Duration::from_micros(2500)),
         };
         Nap { descriptor: Some(self.set.as_raw_fd()), limit }
     }

@@ -17,8 +17,9 @@ use crate::transport::Events;
 /// How long a rank waits for peers to be ready.
 const ASKER_PATIENCE: Duration = Duration::from_millis(5);
 
-/// How long a rank that is ready waits for an asker that has been stopped.
-const ANSWERER_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a rank that is ready waits for an asker that has been stopped. An asker relies on only
+/// the first half of that.
+const ANSWERER_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A rank takes part only if it could open this many more descriptors.
 const SPARE_DESCRIPTORS: usize = 8;
@@ -27,8 +28,9 @@ const SPARE_DESCRIPTORS: usize = 8;
 pub(super) struct Handshakes {
     /// Tells an answer to the latest questions from one that comes too late.
     round: u32,
-    asked: Vec<Rank>,
-    answered: Vec<Rank>,
+    /// Each with the time of the question, or of the answer.
+    asked: Vec<(Rank, Instant)>,
+    answered: Vec<(Rank, Instant)>,
 }
 
 impl Fabric {
@@ -47,19 +49,20 @@ impl Fabric {
         asked.retain(|&peer| self.may_connect(peer));
         self.handshakes.round = self.handshakes.round.wrapping_add(1);
         asked.iter().for_each(|&peer| self.say(peer, Step::Ask, self.handshakes.round));
-        self.handshakes.asked = asked;
+        self.handshakes.asked = asked.into_iter().map(|peer| (peer, began)).collect();
         while !(self.handshakes.asked.is_empty() && self.handshakes.answered.is_empty()) {
             self.polls_to_streams = 0;
             if !self.poll_once(events) {
                 std::thread::yield_now();
             }
             if began.elapsed() > ASKER_PATIENCE {
-                for peer in std::mem::take(&mut self.handshakes.asked) {
+                for (peer, _) in std::mem::take(&mut self.handshakes.asked) {
                     self.say(peer, Step::Done, 0);
                 }
             }
-            let patient = began.elapsed() < ANSWERER_PATIENCE;
-            self.handshakes.answered.retain(|&peer| patient && self.routes.streams.is_open(peer));
+            self.handshakes.answered.retain(|&(peer, since)| {
+                since.elapsed() < ANSWERER_PATIENCE && self.routes.streams.is_open(peer)
+            });
         }
     }
 
@@ -69,16 +72,19 @@ impl Fabric {
         let Handshakes { round: latest, asked, answered } = &mut self.handshakes;
         match (step, &mut self.routes.packets) {
             (Step::Ask, _) if may_connect => {
-                answered.push(peer);
+                answered.push((peer, Instant::now()));
                 self.say(peer, Step::Ready, round);
             }
-            (Step::Ready, Some(packets)) if round == *latest && asked.contains(&peer) => {
-                asked.retain(|&each| each != peer);
-                packets.connect(&mut self.routes.streams, peer);
+            (Step::Ready, Some(packets)) if round == *latest => {
+                let question = asked.extract_if(.., |&mut (each, _)| each == peer).next();
+                if may_connect && question.is_some_and(|it| it.1.elapsed() < ANSWERER_PATIENCE / 2)
+                {
+                    packets.connect(&mut self.routes.streams, peer);
+                }
                 self.say(peer, Step::Done, 0);
             }
             (Step::Ask | Step::Ready, _) => {}
-            (Step::Done, _) => answered.retain(|&each| each != peer),
+            (Step::Done, _) => answered.retain(|&(each, _)| each != peer),
         }
     }
 
