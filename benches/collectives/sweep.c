@@ -15,7 +15,7 @@ static const char *const NAMES[] = {
 };
 static const int SIZES[] = {8, 256, 8 << 10, 128 << 10, 2 << 20, 16 << 20};
 enum { ROUNDS = 5 };
-#define ROUND_SECONDS 0.002
+#define ROUND_SECONDS 0.004
 #define WORD MPI_UINT64_T
 #define WORLD MPI_COMM_WORLD
 
@@ -92,7 +92,9 @@ int main(int argc, char **argv) {
         for (int nth = 1; nth < argc; nth++) wanted |= !strcmp(argv[nth], NAMES[call]);
         for (int nth = 0; wanted && nth < (call == BARRIER ? 1 : 6); nth++) {
             uint64_t repeats = 1;
-            while (time_calls(call, SIZES[nth], repeats) < ROUND_SECONDS) repeats *= 2;
+            while (time_calls(call, SIZES[nth], repeats) < ROUND_SECONDS ||
+                   time_calls(call, SIZES[nth], repeats) < ROUND_SECONDS)
+                repeats *= 2;
             double rounds[ROUNDS];
             for (int round = 0; round < ROUNDS; round++) rounds[round] = time_calls(call, SIZES[nth], repeats);
             qsort(rounds, ROUNDS, sizeof *rounds, by_value);

@@ -48,7 +48,7 @@ const CALLS: [Call; 15] = [
 ];
 const SIZES: [usize; 6] = [8, 256, 8 << 10, 128 << 10, 2 << 20, 16 << 20];
 const ROUNDS: usize = 5;
-const ROUND_SECONDS: f64 = 0.002;
+const ROUND_SECONDS: f64 = 0.004;
 
 fn main() -> Result<()> {
     let chosen: Vec<_> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
@@ -59,7 +59,10 @@ fn main() -> Result<()> {
     {
         for &bytes in if call == Barrier { &SIZES[..1] } else { &SIZES } {
             let mut repeats = 1;
-            while time(&mut ep, call, bytes, repeats, &mut buffers)? < ROUND_SECONDS {
+            // One slow round may be a disturbance.
+            while time(&mut ep, call, bytes, repeats, &mut buffers)? < ROUND_SECONDS
+                || time(&mut ep, call, bytes, repeats, &mut buffers)? < ROUND_SECONDS
+            {
                 repeats *= 2;
             }
             let round = |_| time(&mut ep, call, bytes, repeats, &mut buffers);
