@@ -57,7 +57,7 @@ pub use buffer::{Gather, RecvBuffer, Scatter, SendBuffer, Strided};
 pub use bytemuck::Pod;
 pub use endpoint::{
     AsyncEndpoint, Driver, Endpoint, Loan, Persistent, Poster, Request, Scope, Ticket, View,
-    WorkQueue,
+    WorkQueue, raw,
 };
 #[cfg(feature = "ndarray")]
 pub use endpoint::{Grid, Halo, Stencil};

@@ -1,45 +1,10 @@
 //! The `nearwire` command.
 
-mod bench;
-mod check;
-mod info;
-mod run;
-
-use std::io::Write;
+use std::env;
 use std::process::ExitCode;
 
-use clap::Parser;
-
-/// Run, check and measure parallel jobs that talk through nearwire
-#[derive(Parser)]
-#[command(name = "nearwire", version)]
-#[command(after_help = "Settings are NEARWIRE_* variables: `nearwire info` lists them.")]
-enum Command {
-    Run(run::Options),
-    Check(check::Options),
-    Bench(bench::Options),
-    Info(info::Options),
-}
-
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Run(options) => run::run(&options),
-        Command::Check(options) => check::run(&options).map(|()| ExitCode::SUCCESS),
-        Command::Bench(options) => bench::run(&options),
-        Command::Info(options) => info::run(&options).map(|()| ExitCode::SUCCESS),
-    };
-    outcome.unwrap_or_else(|error| {
-        complain(format_args!("{error:#}"));
-        ExitCode::FAILURE
-    })
-}
-
-/// Writes a line to stdout in one piece. Unlike `println!`, it does not panic on a closed pipe.
-fn say(line: impl std::fmt::Display) -> std::io::Result<()> {
-    std::io::stdout().write_all(format!("{line}\n").as_bytes())
-}
-
-/// Writes a line to stderr in one piece, since the ranks share it.
-fn complain(message: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("nearwire: {message}\n").as_bytes());
+    let mut arguments = env::args_os();
+    let name = arguments.next().unwrap_or_default();
+    nearwire_cli::main(vec![env::current_exe().map_or(name, Into::into)], arguments.collect())
 }

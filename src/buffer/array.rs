@@ -4,43 +4,10 @@ use bytemuck::Pod;
 use ndarray::{ArrayView, ArrayViewMut, Dimension};
 
 use super::Region;
-use super::layout::{Layout, MAX_DIMENSIONS, Strided};
+use super::layout::{Layout, Strided};
 use crate::{Error, Result};
 
 impl Layout {
-    /// The items of an array that starts at `first`. Each axis is a length and a stride in items.
-    pub(crate) fn of_array<T>(
-        first: *mut T,
-        axes: impl DoubleEndedIterator<Item = (usize, isize)> + Clone,
-    ) -> Result<Self> {
-        if size_of::<T>() == 0 || axes.clone().any(|(len, _)| len == 0) {
-            return Ok(Self::default());
-        }
-        let (mut block, mut dimensions, mut used) =
-            (size_of::<T>(), [(1usize, 0usize); MAX_DIMENSIONS], 0);
-        for (len, stride) in axes.rev().filter(|&(len, _)| len > 1) {
-            // A negative stride wraps around, and so do the offsets that are made from it.
-            let stride = (stride as usize).wrapping_mul(size_of::<T>());
-            match dimensions[..used].last_mut() {
-                None if stride == block => block *= len,
-                Some((count, inner)) if stride == inner.wrapping_mul(*count) => *count *= len,
-                _ if used == MAX_DIMENSIONS => {
-                    return Err(Error::invalid(format!(
-                        "a layout has at most {MAX_DIMENSIONS} strides"
-                    )));
-                }
-                _ => (dimensions[used], used) = ((len, stride), used + 1),
-            }
-        }
-        // A broadcast view may have more items than memory does.
-        let total =
-            dimensions.iter().try_fold(block, |total, &(count, _)| total.checked_mul(count));
-        if total.is_none_or(|total| total > isize::MAX as usize) {
-            return Err(Error::invalid("the view is too long for a message"));
-        }
-        Ok(Self::Strided { base: first.cast(), block, dimensions })
-    }
-
     /// Moves a layout of an array to `first`, and gives its bytes as a region.
     ///
     /// # Safety

@@ -11,7 +11,7 @@ use super::copy::copy_raw;
 use super::sealed::{Readable, Writable};
 use crate::{Error, Result};
 
-pub(super) const MAX_DIMENSIONS: usize = 4;
+const MAX_DIMENSIONS: usize = 4;
 /// From this length on, one of many runs is best left to the C library's copy.
 const LONG_RUN: usize = 256;
 
@@ -157,6 +157,39 @@ impl Layout {
             *dimension = (count, stride.wrapping_mul(size_of::<T>()));
         }
         Ok(Self::Strided { base: items.cast(), block: block * size_of::<T>(), dimensions })
+    }
+
+    /// The items of an array that starts at `first`. Each axis is a length and a stride in items.
+    pub fn of_array<T>(
+        first: *mut T,
+        axes: impl DoubleEndedIterator<Item = (usize, isize)> + Clone,
+    ) -> Result<Self> {
+        if size_of::<T>() == 0 || axes.clone().any(|(len, _)| len == 0) {
+            return Ok(Self::default());
+        }
+        let (mut block, mut dimensions, mut used) =
+            (size_of::<T>(), [(1usize, 0usize); MAX_DIMENSIONS], 0);
+        for (len, stride) in axes.rev().filter(|&(len, _)| len > 1) {
+            // A negative stride wraps around, and so do the offsets that are made from it.
+            let stride = (stride as usize).wrapping_mul(size_of::<T>());
+            match dimensions[..used].last_mut() {
+                None if stride == block => block *= len,
+                Some((count, inner)) if stride == inner.wrapping_mul(*count) => *count *= len,
+                _ if used == MAX_DIMENSIONS => {
+                    return Err(Error::invalid(format!(
+                        "a layout has at most {MAX_DIMENSIONS} strides"
+                    )));
+                }
+                _ => (dimensions[used], used) = ((len, stride), used + 1),
+            }
+        }
+        // A broadcast view may have more items than memory does.
+        let total =
+            dimensions.iter().try_fold(block, |total, &(count, _)| total.checked_mul(count));
+        if total.is_none_or(|total| total > isize::MAX as usize) {
+            return Err(Error::invalid("the view is too long for a message"));
+        }
+        Ok(Self::Strided { base: first.cast(), block, dimensions })
     }
 
     pub fn push<T>(&mut self, items: *mut [T]) {

@@ -4,6 +4,7 @@
 mod array;
 mod copy;
 mod layout;
+mod memory;
 mod region;
 
 use bytemuck::Pod;
@@ -11,6 +12,7 @@ use bytemuck::Pod;
 pub(crate) use copy::{LINE, LONG_COPY, copy};
 pub(crate) use layout::{Consume, Layout};
 pub use layout::{Gather, Scatter, Strided};
+pub use memory::Memory;
 pub(crate) use region::{Allocate, Part, Region, adopt, allocate, set_len};
 
 /// Memory that can be sent: a slice, array or vector of [`Pod`] items, a number, a [`Gather`] list

@@ -59,6 +59,12 @@ impl Region {
         Self { base: ptr::dangling_mut(), len: 0, form: 2 * item }
     }
 
+    /// The same bytes, as items of another size.
+    #[inline]
+    pub(crate) fn with_item(self, item: usize) -> Self {
+        Self { form: 2 * item.max(1) + self.form % 2, ..self }
+    }
+
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.len

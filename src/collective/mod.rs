@@ -84,7 +84,7 @@ unsafe fn begin_and_drive(
 /// Starts `call`, and gives its operation to `report` before any other thread can finish it.
 ///
 /// # Safety
-/// `extra` holds no [`Extra::Operation`], and what it borrows lasts as long as the operation.
+/// Any thread may use what `extra` holds, and what it borrows lasts as long as the operation.
 pub(crate) unsafe fn start<R>(
     handle: &mut Handle,
     group: &Group,

@@ -26,7 +26,7 @@ use crate::{Error, Peer, Result, Source, Status, Tag, Tags};
 /// loan[0] = 1; // the receiver has it now
 /// ```
 pub struct Loan<T> {
-    block: Block,
+    pub(super) block: Block,
     items: PhantomData<T>,
 }
 

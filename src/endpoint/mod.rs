@@ -13,6 +13,7 @@ mod halo;
 mod loan;
 mod persistent;
 mod probe;
+pub mod raw;
 mod request;
 mod scope;
 #[cfg(feature = "serde")]

@@ -110,9 +110,19 @@ impl<T: Pod + Send> Request<T> {
         self.buffer().is_some().then(|| std::mem::take(&mut self.buffer))
     }
 
+    /// Drops the request, and `owner` once the operation has no more use for its memory. That may
+    /// be within any later call on the endpoint, on any thread.
+    pub fn drop_with(mut self, owner: impl Send + 'static) {
+        let cancelled = Progress::Finished(Err(Error::Cancelled));
+        if let Progress::Pending(signals) = std::mem::replace(&mut self.progress, cancelled) {
+            let buffer = std::mem::take(&mut self.buffer);
+            signals.leave_orphan(self.ticket.id, Box::new((buffer, owner)));
+        }
+    }
+
     /// A request for an operation that has been `started`, or refused.
     #[inline]
-    fn new(handle: &Handle, started: Result<(OpId, Status)>, buffer: Vec<T>) -> Self {
+    pub(super) fn new(handle: &Handle, started: Result<(OpId, Status)>, buffer: Vec<T>) -> Self {
         let (id, status) = *started.as_ref().unwrap_or(&(OpId::NONE, Status::default()));
         let progress = match id {
             OpId::NONE => Progress::Finished(started.map(|_| status)),

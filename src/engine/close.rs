@@ -22,12 +22,16 @@ impl Handle {
 
     /// Gives up this handle. With the last, the rank delivers its sends and leaves the job.
     pub fn close(&mut self) -> Result<()> {
+        self.leave(!std::thread::panicking())
+    }
+
+    /// Unless it leaves `cleanly`, the transports are dropped unclosed, which tells the peers of a failure.
+    pub fn leave(&mut self, cleanly: bool) -> Result<()> {
         self.unshare()?;
         if self.sole.is_none() {
             return Ok(());
         }
-        // After a panic the transports are dropped unclosed, which tells the peers of a failure.
-        let outcome = if std::thread::panicking() { Ok(()) } else { self.deliver_and_leave() };
+        let outcome = if cleanly { self.deliver_and_leave() } else { Ok(()) };
         self.with(|engine| {
             engine.protocol.leave(&mut engine.wire);
             if engine.settings.stats {

@@ -10,6 +10,9 @@ use super::{Engine, Hooks, OpId};
 use crate::bootstrap::{self, Bootstrap};
 use crate::{Error, Rank, Result, Settings};
 
+/// Runs before each step of a wait, which its error ends.
+type WaitHook = Arc<dyn Fn(&mut Handle) -> Result<()> + Send + Sync>;
+
 pub(crate) struct Handle {
     /// The engine, while there is no other handle to it.
     pub(super) sole: Option<Box<Engine>>,
@@ -25,6 +28,7 @@ pub(crate) struct Handle {
     /// Whether threads use this handle at once, each through a [view](Self::view) of it.
     is_concurrent: bool,
     pub hooks: Option<&'static dyn Hooks>,
+    pub wait_hook: Option<WaitHook>,
 }
 
 impl Handle {
@@ -49,6 +53,7 @@ impl Handle {
             shared: None,
             is_concurrent: false,
             hooks: None,
+            wait_hook: None,
         })
     }
 
@@ -166,6 +171,7 @@ impl Handle {
             scratch: Vec::new(),
             is_concurrent: false,
             hooks: None,
+            wait_hook: None,
             ..*self
         })
     }

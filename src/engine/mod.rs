@@ -35,6 +35,7 @@ use crate::envelope::Pattern;
 use crate::group::{Address, Selector};
 pub(crate) use crate::protocol::{Completion, Held, Landing, Listener, Mode, OpId};
 use crate::protocol::{InlineReceive, Protocol};
+use crate::transport::loans::Pin;
 use crate::transport::{Block, Connections, Transport};
 use crate::{Rank, Result, Settings, Status};
 
@@ -357,6 +358,17 @@ impl Engine {
     #[inline]
     pub fn lend(&mut self, len: usize) -> Result<Option<Block>> {
         self.wire.shm.pools.lend(len)
+    }
+
+    /// `None` if `block` is from another pool, or has a pin already.
+    pub fn pin(&mut self, block: &Block) -> Option<Pin> {
+        self.wire.shm.pools.pin(block)
+    }
+
+    /// Whether a wait for `id` would return at once. If not, `waker` is woken when it would.
+    pub fn watch_with(&mut self, id: OpId, waker: &std::task::Waker) -> bool {
+        self.protocol.wake_on(id, waker);
+        self.protocol.watch(id)
     }
 
     #[inline(always)]

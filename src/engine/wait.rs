@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use super::backoff::{Backoff, Competition, Pause};
-use super::clock::PATIENCE;
+use super::clock::{PATIENCE, TICK};
 use super::threads::Waiter;
 use super::{Engine, Handle, Hooks, OpId, SPINS};
 use crate::transport::{Nap, Transport, sleep};
@@ -91,14 +91,22 @@ impl Handle {
         let (waiter, [moved, stays_awake, slept]) = (None, [false; 3]);
         let state =
             State { wait, ops, deadline, backoff, hooks, waiter, moved, stays_awake, slept };
+        let wait_hook = self.wait_hook.clone();
         let mut it = Waiting { handle: self, state };
         loop {
+            if let Some(hook) = &wait_hook {
+                hook(it.handle)?;
+            }
             match it.handle.lock(false, |engine| it.state.step(engine, ready, hopeless))?? {
                 Next::Return => return Ok(()),
                 Next::Poll => it.handle.signals.let_contenders_in(),
                 Next::Callbacks => it.state.moved = it.handle.run_callbacks()?,
                 Next::Park(limit) => {
-                    std::thread::park_timeout(limit);
+                    std::thread::park_timeout(if wait_hook.is_some() {
+                        limit.min(TICK)
+                    } else {
+                        limit
+                    });
                     continue;
                 }
                 Next::Yield(competition) => {

@@ -118,6 +118,11 @@ impl Landing {
     pub fn view<T: Pod + Send>() -> Self {
         Self { kind: Kind::View, ..Self::vector::<T>() }
     }
+
+    /// Takes only messages that are a whole number of items of this size.
+    pub fn with_item(self, item: usize) -> Self {
+        Self { region: self.region.with_item(item), ..self }
+    }
 }
 
 /// What a receive gives its caller, besides a status.

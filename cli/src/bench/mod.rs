@@ -14,7 +14,7 @@ mod report;
 mod row;
 mod transfers;
 
-use std::env;
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -128,12 +128,11 @@ impl Options {
     }
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+/// Outside a job, it starts two ranks of `command`, which is its own command line.
+pub fn run(options: &Options, command: Vec<OsString>) -> Result<ExitCode> {
     let rows = options.rows()?;
     let mut settings = Settings::from_env()?;
     if Launcher::detect(&settings)? == Launcher::None {
-        let command = [env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1));
-        let command = command.collect();
         let job =
             run::Options { ranks: 2, nodes: None, keep_going: false, pin: Pin::Core, command };
         return run::run(&job);

@@ -77,7 +77,7 @@ impl Shm {
                 Standing::Up => continue,
                 Standing::Closed => Departure::Closed,
                 Standing::Panicked => {
-                    Departure::Failed("it gave up its endpoint in a panic".into())
+                    Departure::Failed("it gave up its endpoint after a panic or an error".into())
                 }
                 Standing::Dead => Departure::Failed("its process has ended".into()),
             };

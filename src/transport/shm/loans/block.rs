@@ -33,7 +33,7 @@ pub(crate) struct Block {
     offset: u64,
     len: usize,
     /// Its span in its pool, which only the pool's rank knows.
-    span: SpanId,
+    pub(super) span: SpanId,
 }
 
 impl Block {
@@ -74,7 +74,7 @@ impl Block {
     }
 
     #[inline]
-    pub(super) fn window(&self) -> &Window {
+    pub(super) fn window(&self) -> &Arc<Window> {
         &self.window
     }
 

@@ -2,6 +2,7 @@
 
 mod block;
 mod pages;
+mod pins;
 mod pool;
 mod returns;
 mod space;
@@ -12,5 +13,6 @@ mod window;
 use std::sync::atomic::AtomicU64;
 
 pub(crate) use block::{Block, HEADER as ALIGNMENT};
+pub use pins::Pin;
 pub(crate) use pool::Pools;
 pub(super) use pool::{footprint, spread};

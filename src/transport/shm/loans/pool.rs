@@ -17,6 +17,7 @@ use shm_ring::{Presence, Segment};
 
 use super::block::{Block, HEADER, LINK, OPENED, SPAN};
 use super::pages::Pages;
+use super::pins::{Pin, Pins};
 use super::returns::{self, END};
 use super::space::{Space, SpanId};
 use super::window::{ALIGN, LINE, Shared, Windows};
@@ -59,6 +60,7 @@ pub(crate) struct Pools {
     size: usize,
     space: Space,
     pages: Pages,
+    pins: Pins,
     /// The first of the blocks that have been taken off the stack of returns, but not collected.
     returned: u64,
     lent_since_look: u64,
@@ -87,6 +89,7 @@ impl Pools {
             size: sizes[me] as usize,
             space: Space::new(windows.pool(me).clone()),
             pages: Pages::new(shared.segment.clone(), windows.pool(me).start, sizes[me] + SLACK),
+            pins: Pins::new(),
             returned: END,
             lent_since_look: 0,
             last_lent: END,
@@ -109,6 +112,9 @@ impl Pools {
         }
         let bytes = (HEADER + len.next_multiple_of(HEADER)) as u64;
         self.lent_since_look += bytes;
+        if !self.pins.is_empty() {
+            self.free_unpinned();
+        }
         let mut found = self.allocate(bytes, self.lent_since_look >= BATCH)?;
         if found.is_none() {
             found = self.allocate_when_full(bytes)?;
@@ -124,6 +130,18 @@ impl Pools {
             .and_then(claim)
             .map(Some)
             .inspect_err(|_| self.free(span))
+    }
+
+    /// `None` if `block` is from another pool, or has a pin already.
+    pub fn pin(&mut self, block: &Block) -> Option<Pin> {
+        self.is_own(block).then(|| self.pins.add(block.span, block.window()))?
+    }
+
+    #[cold]
+    fn free_unpinned(&mut self) {
+        while let Some(span) = self.pins.next_released() {
+            self.free(span);
+        }
     }
 
     /// Starts to take back the lines that the next loan is likely to write first.
@@ -179,7 +197,7 @@ impl Pools {
     fn allocate(&mut self, bytes: u64, look: bool) -> Result<Option<SpanId>> {
         while let Some(span) = self.collect(look)? {
             let Range { start, end } = self.space.range(span);
-            if end - start == bytes {
+            if end - start == bytes && (self.pins.is_empty() || !self.pins.hold(span)) {
                 return Ok(Some(span));
             }
             self.free(span);
@@ -249,7 +267,11 @@ impl Pools {
         Ok(Some(span))
     }
 
+    /// Frees a span that has come back, or leaves that to the end of its pin.
     fn free(&mut self, span: SpanId) {
+        if !self.pins.is_empty() && self.pins.hold(span) {
+            return;
+        }
         let block = self.space.range(span);
         let gap = self.space.free(span);
         self.pages.vacate(self.pages.only_of(&block, &gap));

@@ -1,0 +1,112 @@
+//! Collectives whose kind, item size and operation are values.
+
+use bytemuck::Pod;
+
+use crate::buffer::Region;
+use crate::collective::{self, Extra, Kind};
+use crate::engine::schedule::{Combine, Itemwise};
+use crate::{Endpoint, Group, Rank, Request, Result, Status};
+
+/// The operation of a reduction, with the type of its items erased.
+#[derive(Clone, Copy)]
+pub struct Operation(&'static (dyn Combine + Sync));
+
+impl Operation {
+    /// `combine` is a function, or a closure that captures nothing.
+    #[inline]
+    pub fn new<T: Pod, F: Fn(T, T) -> T + Sync + 'static>(combine: F) -> Self {
+        const { assert!(size_of::<F>() == 0, "a box of it must take no memory") };
+        Self(Box::leak(Box::new(Itemwise::new(combine))))
+    }
+}
+
+macro_rules! kinds {
+    ($($moving:ident)*; $($reducing:ident)*) => {
+        /// Each is the call of [`Endpoint`] with that name. `Broadcast` and `AllreduceInPlace` have
+        /// only an output.
+        #[derive(Clone, Copy)]
+        #[expect(missing_docs, reason = "each is documented on `Endpoint`")]
+        pub enum Collective {
+            $($moving,)*
+            $($reducing(Operation),)*
+        }
+
+        impl Collective {
+            #[inline]
+            fn parts(self) -> (Kind, Option<Operation>) {
+                match self {
+                    $(Self::$moving => (Kind::$moving, None),)*
+                    $(Self::$reducing(operation) => (Kind::$reducing, Some(operation)),)*
+                }
+            }
+        }
+    };
+}
+
+kinds!(
+    Barrier Broadcast Gather Scatter Allgather Alltoall Gatherv Scatterv Allgatherv Alltoallv;
+    Reduce Allreduce AllreduceInPlace ReduceScatter Scan ExclusiveScan
+);
+
+/// One rank's arguments to a collective. What it does not need may be empty.
+pub struct Call<'a> {
+    /// Which collective it is.
+    pub kind: Collective,
+    /// The root, or else rank 0.
+    pub root: Rank,
+    /// What this rank gives.
+    pub input: *const [u8],
+    /// What this rank gets.
+    pub output: *mut [u8],
+    /// The size of an item in bytes. A reduction uses that of its operation.
+    pub item: usize,
+    /// How many items of the input are for each rank, and how many of the output come from each.
+    pub counts: [&'a [usize]; 2],
+}
+
+impl<'a> Call<'a> {
+    /// # Safety
+    /// As for [`Endpoint::collective`].
+    #[inline]
+    unsafe fn parts(&self) -> (collective::Call<'a>, Extra<'static>) {
+        let (kind, operation) = self.kind.parts();
+        let item = operation.map_or(self.item, |it| it.0.item());
+        // SAFETY: the caller's promise.
+        let call = unsafe {
+            let input = Region::of_mut(self.input.cast_mut());
+            collective::Call::new(kind, input, Region::of_mut(self.output), item)
+        };
+        let extra = operation.map_or(Extra::Nothing, |it| Extra::Operation(it.0));
+        (call.rooted(self.root).counted(self.counts[0], self.counts[1]), extra)
+    }
+}
+
+impl Endpoint {
+    /// Makes `call`, and returns once this rank's part in it is over.
+    ///
+    /// # Safety
+    /// The input and output are valid and not null, are whole numbers of items, do not overlap, and
+    /// are left alone meanwhile.
+    pub unsafe fn collective(&mut self, group: &Group, call: &Call<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let (call, extra) = unsafe { call.parts() };
+        collective::run(&mut self.handle, group, &call, extra)
+    }
+
+    /// Starts `call`. If its request is dropped, it goes on.
+    ///
+    /// # Safety
+    /// As for [`collective`](Self::collective), for as long as [`start_raw`](Self::start_raw) says.
+    pub unsafe fn start_collective(
+        &mut self,
+        group: &Group,
+        call: &Call<'_>,
+    ) -> Result<Request<u8>> {
+        // SAFETY: the caller's promise. An `Operation` is static, and any thread may use it.
+        let id = unsafe {
+            let (call, extra) = call.parts();
+            collective::start(&mut self.handle, group, &call, extra, |_, id| id)
+        }?;
+        Ok(Request::new(&self.handle, Ok((id, Status::default())), Vec::new()))
+    }
+}

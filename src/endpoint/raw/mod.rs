@@ -1,0 +1,114 @@
+//! For bindings to other languages, whose buffers the compiler can neither type nor keep borrowed.
+//!
+//! | to | use |
+//! |---|---|
+//! | describe an array whose strides are known at run time | [`Memory`] |
+//! | start an operation on memory that the caller keeps alive | [`Endpoint::start_raw`], [`Request::drop_with`] |
+//! | choose a collective and its operation at run time | [`Call`] |
+//! | release a lock during a wait, or interrupt it | [`Endpoint::set_wait_hook`] |
+//! | go on referring to a loan that has been sent | [`Endpoint::pin`] |
+//! | leave as a failed rank | [`Endpoint::abort`] |
+
+mod collective;
+
+use std::sync::Arc;
+use std::task::Waker;
+
+pub use collective::{Call, Collective, Operation};
+
+use super::blocking::select;
+use super::{Endpoint, Loan, Request, Scope, Ticket, View};
+pub use crate::buffer::Memory;
+use crate::engine::{Handle, Landing};
+pub use crate::transport::loans::Pin;
+use crate::{Error, Result, Source, Tags};
+
+/// A handle whose wait is paused for its [hook](Endpoint::set_wait_hook).
+pub struct Paused<'a>(&'a mut Handle);
+
+impl Paused<'_> {
+    /// As [`Endpoint::share`].
+    ///
+    /// # Safety
+    /// If the wait is in a reduction, any thread may call its operation.
+    pub unsafe fn share(&mut self) -> Result<Endpoint> {
+        Endpoint::first(self.0.share()?)
+    }
+}
+
+impl Endpoint {
+    /// Gives a request for the one operation that `start` starts, and does not wait for it.
+    ///
+    /// # Safety
+    /// `start` starts just the operation whose ticket it returns, or fails and starts none. What that
+    /// borrows stays as it is until the request has [finished](Request::buffer), or the endpoint has
+    /// closed, or its owner has been given to [`Request::drop_with`].
+    #[inline]
+    pub unsafe fn start_raw<'buffers>(
+        &mut self,
+        start: impl FnOnce(&mut Scope<'_, 'buffers>) -> Result<Ticket>,
+    ) -> Result<Request<u8>> {
+        let Ticket { id, status, .. } =
+            self.scope(|scope| start(scope).inspect(|_| scope.endpoint.scoped.clear()))?;
+        Ok(Request::new(&self.handle, Ok((id, status)), Vec::new()))
+    }
+
+    /// Whether a wait for `request` would return at once. If not, `waker` is woken when it would.
+    /// It does not poll.
+    pub fn wake_when_ready(&mut self, request: impl AsRef<Ticket>, waker: &Waker) -> Result<bool> {
+        let id = request.as_ref().id_in(&self.handle)?;
+        self.handle.with(|engine| engine.watch_with(id, waker))
+    }
+
+    /// As [`recv_view`](Self::recv_view), for items of `item` bytes.
+    pub fn recv_view_of<'a>(
+        &mut self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+        item: usize,
+    ) -> Result<View<u8>> {
+        let (from, landing) = (select(&self.handle, from, tags)?, Landing::view::<u8>());
+        self.handle.recv_held(&from, landing.with_item(item), "in a receive").map(View::new)
+    }
+
+    /// Keeps a loan's memory mapped, and from being lent again, for as long as the pin lasts.
+    ///
+    /// ```
+    /// # let mut ep = nearwire::Endpoint::from_env()?;
+    /// let mut loan = ep.loan::<u8>(1 << 20)?;
+    /// loan.fill(7);
+    /// let (_pin, memory) = (ep.pin(&loan)?, loan.as_ptr());
+    /// drop(loan);
+    /// ep.loan::<u8>(1 << 20)?.fill(0);
+    /// assert_eq!(unsafe { *memory }, 7);
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn pin<T>(&mut self, loan: &Loan<T>) -> Result<Pin> {
+        let pin = self.handle.with(|engine| engine.pin(&loan.block))?;
+        pin.ok_or_else(|| Error::invalid("this loan is pinned already, or is another endpoint's"))
+    }
+
+    /// Has this handle's waits call `hook` once they have spun for a moment, and then at least
+    /// every 100 ms, with no lock held. An error from it ends the call, which withdraws what it has
+    /// started. A request that was being waited for stays as it was.
+    ///
+    /// ```
+    /// # use nearwire::{Endpoint, Error, Rank, Tag};
+    /// # let mut ep = Endpoint::from_env()?;
+    /// ep.set_wait_hook(|_| Err(Error::Cancelled));
+    /// assert_eq!(ep.recv(Rank(0), Tag(0), &mut [0u8]), Err(Error::Cancelled));
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn set_wait_hook(
+        &mut self,
+        hook: impl Fn(&mut Paused<'_>) -> Result<()> + Send + Sync + 'static,
+    ) {
+        self.handle.wait_hook = Some(Arc::new(move |handle| hook(&mut Paused(handle))));
+    }
+
+    /// As [`close`](Self::close), but as a panic would: it waits for nobody, and the other ranks
+    /// count this one as failed.
+    pub fn abort(mut self) -> Result<()> {
+        self.handle.leave(false)
+    }
+}
