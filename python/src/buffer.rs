@@ -1,0 +1,188 @@
+//! The memory of a Python object, held so that it can be neither freed nor resized.
+
+use std::ffi::CStr;
+use std::slice;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+
+use nearwire::raw::Memory;
+use numpy::npyffi::NPY_ARRAY_WRITEABLE;
+use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::buffer::ElementType;
+use pyo3::exceptions::{PyBufferError, PyTypeError};
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::arrays::fields;
+
+pub struct Buffer {
+    pub memory: Memory,
+    owner: Owner,
+}
+
+enum Owner {
+    /// NumPy takes longer to export an array than a short message takes to send.
+    Array(Py<PyUntypedArray>),
+    Export(Export),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// NumPy's letter for a kind of number, if the bytes are in this machine's order, and else zero.
+pub type Kind = u8;
+
+impl Buffer {
+    #[inline]
+    pub fn new(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        let Ok(array) = object.cast_exact::<PyUntypedArray>() else {
+            return Self::export(object, access);
+        };
+        let (dtype, fields) = (array.dtype(), fields(array));
+        // SAFETY: the array is alive.
+        let (first, flags) = unsafe { ((*fields).data.cast(), (*fields).flags) };
+        check(object, access, flags & NPY_ARRAY_WRITEABLE == 0, dtype.has_object())?;
+        // SAFETY: the reference keeps the items where they are. As with any buffer that Python lends
+        // out, it is for the program to leave them alone.
+        let memory =
+            unsafe { Memory::array(first, dtype.itemsize(), array.shape(), array.strides()) };
+        Ok(Self { memory, owner: Owner::Array(array.clone().unbind()) })
+    }
+
+    fn export(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        let export = Export::new(object).map_err(|cause| unsuitable(object, cause))?;
+        let ffi::Py_buffer { buf, len, itemsize, readonly, ndim, shape, strides, .. } = *export.0;
+        // The names of a record's fields stand between colons.
+        let mut codes = export.format().to_bytes().split(|&code| code == b':').step_by(2);
+        check(object, access, readonly != 0, codes.any(|codes| codes.contains(&b'O')))?;
+        let (first, item, ndim) = (buf.cast(), itemsize as usize, ndim as usize);
+        // SAFETY: as in `new`, for as long as the export lasts. Both lists have `ndim` entries.
+        let memory = unsafe {
+            if shape.is_null() || strides.is_null() {
+                Memory::contiguous(first, len as usize, item)
+            } else {
+                let shape = slice::from_raw_parts(shape.cast(), ndim);
+                Memory::array(first, item, shape, slice::from_raw_parts(strides, ndim))
+            }
+        };
+        Ok(Self { memory, owner: Owner::Export(export) })
+    }
+
+    #[inline]
+    pub fn kind(&self, py: Python<'_>) -> Kind {
+        match &self.owner {
+            Owner::Array(array) => {
+                let dtype = array.bind(py).dtype();
+                if dtype.is_native_byteorder() == Some(false) { 0 } else { dtype.kind() }
+            }
+            Owner::Export(view) => kind_of(view.format()),
+        }
+    }
+
+    /// Whether both are contiguous and share a byte. Strided views often interleave without harm.
+    #[inline]
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let both = self.memory.as_contiguous().zip(other.memory.as_contiguous());
+        both.is_some_and(|(one, other)| {
+            one.addr().max(other.addr()) < (one.addr() + one.len()).min(other.addr() + other.len())
+        })
+    }
+}
+
+/// PyO3's own buffer refuses those with no shape or strides, such as scalars and those of `ctypes`.
+struct Export(Box<ffi::Py_buffer>);
+
+// SAFETY: any thread may release a buffer, with the GIL.
+unsafe impl Send for Export {}
+
+impl Export {
+    fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let mut view = Box::new(ffi::Py_buffer::new());
+        // SAFETY: both are valid, and the box keeps the view in place, which may point at itself.
+        match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, ffi::PyBUF_RECORDS_RO) }
+        {
+            0 => Ok(Self(view)),
+            _ => Err(PyErr::fetch(object.py())),
+        }
+    }
+
+    fn format(&self) -> &CStr {
+        // SAFETY: it is a C string that lasts as long as the export.
+        if self.0.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(self.0.format) } }
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        // SAFETY: the view is filled, and is released once.
+        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
+    }
+}
+
+fn kind_of(format: &CStr) -> Kind {
+    let foreign: &[u8] = if cfg!(target_endian = "little") { b">!" } else { b"<" };
+    match (format.to_bytes(), ElementType::from_format(format)) {
+        ([order, ..], _) if foreign.contains(order) => 0,
+        ([b'Z', _] | [_, b'Z', _], _) => b'c',
+        (_, ElementType::SignedInteger { .. }) => b'i',
+        (_, ElementType::UnsignedInteger { .. }) => b'u',
+        (_, ElementType::Float { .. }) => b'f',
+        (_, ElementType::Bool) => b'b',
+        _ => 0,
+    }
+}
+
+#[inline]
+fn check(
+    object: &Bound<'_, PyAny>,
+    access: Access,
+    is_read_only: bool,
+    has_objects: bool,
+) -> PyResult<()> {
+    if has_objects {
+        let text = "this array holds Python objects, and not plain data: use send_pickled";
+        Err(PyTypeError::new_err(text))
+    } else if is_read_only && access == Access::Write {
+        let class = object.get_type().name()?;
+        Err(PyBufferError::new_err(format!("cannot receive into a read-only {class}")))
+    } else {
+        Ok(())
+    }
+}
+
+#[cold]
+fn unsuitable(object: &Bound<'_, PyAny>, cause: PyErr) -> PyErr {
+    if !cause.is_instance_of::<PyTypeError>(object.py()) {
+        return cause;
+    }
+    let class = object.get_type().name().map(|name| name.to_string()).unwrap_or_default();
+    PyTypeError::new_err(format!(
+        "a {class} has no buffer: give an array, or use send_pickled and recv_pickled"
+    ))
+}
+
+/// Python objects that the engine keeps. It may drop them without the GIL and in the middle of a call,
+/// where no destructor can run, so they are only released after that call.
+pub struct Retiring(pub Option<Box<dyn Send>>);
+
+static RETIRED: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
+/// Relaxed: it is only a hint to take the lock.
+static ANY_RETIRED: AtomicBool = AtomicBool::new(false);
+
+impl Drop for Retiring {
+    fn drop(&mut self) {
+        RETIRED.lock().unwrap_or_else(PoisonError::into_inner).extend(self.0.take());
+        ANY_RETIRED.store(true, Relaxed);
+    }
+}
+
+#[inline]
+pub fn release_retired(_: Python<'_>) {
+    if ANY_RETIRED.load(Relaxed) && ANY_RETIRED.swap(false, Relaxed) {
+        let retired = std::mem::take(&mut *RETIRED.lock().unwrap_or_else(PoisonError::into_inner));
+        drop(retired);
+    }
+}

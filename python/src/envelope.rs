@@ -1,0 +1,161 @@
+//! Ranks, tags and statuses, as Python gives and gets them.
+
+use nearwire::{Rank, Tag};
+use pyo3::exceptions::PyOverflowError;
+use pyo3::prelude::*;
+use pyo3::types::PyInt;
+
+use crate::errors;
+
+/// What a message carried: its `source`, its `tag`, and its length as `nbytes`.
+#[pyclass(frozen, eq, module = "nearwire")]
+#[derive(PartialEq)]
+pub struct Status(pub nearwire::Status);
+
+#[pymethods]
+impl Status {
+    /// The sender's rank, in the group that the call named.
+    #[getter]
+    fn source(&self) -> u32 {
+        self.0.source.0
+    }
+
+    #[getter]
+    fn tag(&self) -> u64 {
+        self.0.tag.0
+    }
+
+    /// The message's length in bytes.
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.0.len
+    }
+
+    #[new]
+    fn new(source: u32, tag: u64, nbytes: usize) -> Self {
+        Self(nearwire::Status { source: Rank(source), tag: Tag(tag), len: nbytes })
+    }
+
+    fn __getnewargs__(&self) -> (u32, u64, usize) {
+        (self.source(), self.tag(), self.nbytes())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Status(source={}, tag={}, nbytes={})", self.source(), self.tag(), self.nbytes())
+    }
+}
+
+/// The tags that agree with `tag` in the bits that are set in `mask`.
+#[pyclass(frozen, module = "nearwire")]
+pub struct Tags(nearwire::Tags);
+
+#[pymethods]
+impl Tags {
+    #[new]
+    fn new(tag: TagArg, mask: u64) -> Self {
+        Self(nearwire::Tags::masked(tag.0, mask))
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<nearwire.Tags: {}>", self.0)
+    }
+}
+
+/// A message that is set aside for a receive that gives this as its source.
+#[pyclass(frozen, module = "nearwire")]
+pub struct Claim(pub nearwire::Claim);
+
+#[pymethods]
+impl Claim {
+    #[getter]
+    fn status(&self) -> Status {
+        Status(self.0.status())
+    }
+}
+
+pub struct RankArg(pub Rank);
+pub struct TagArg(pub Tag);
+/// A tag, a [`Tags`], or `None` for any.
+pub struct TagsArg(pub nearwire::Tags);
+
+/// A rank, a [`Claim`], or `None` for any.
+pub enum SourceArg {
+    Any,
+    Rank(Rank),
+    Claimed(Py<Claim>),
+}
+
+impl TagsArg {
+    pub const ANY: Self = Self(nearwire::Tags::ANY);
+}
+
+impl SourceArg {
+    #[inline]
+    pub fn within<'a>(&'a self, group: &'a nearwire::Group) -> nearwire::Source<'a> {
+        match self {
+            Self::Any => group.any(),
+            Self::Rank(rank) => group.at(*rank).into(),
+            Self::Claimed(claim) => (&claim.get().0).into(),
+        }
+    }
+}
+
+impl<'a, 'py> FromPyObject<'a, 'py> for RankArg {
+    type Error = PyErr;
+
+    #[inline]
+    fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
+        object.extract().map(|rank| Self(Rank(rank))).map_err(|it| refuse(&object, "rank", it))
+    }
+}
+
+impl<'a, 'py> FromPyObject<'a, 'py> for TagArg {
+    type Error = PyErr;
+
+    #[inline]
+    fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
+        object.extract().map(|tag| Self(Tag(tag))).map_err(|it| refuse(&object, "tag", it))
+    }
+}
+
+impl<'a, 'py> FromPyObject<'a, 'py> for TagsArg {
+    type Error = PyErr;
+
+    #[inline]
+    fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
+        if object.is_none() {
+            Ok(Self::ANY)
+        } else if !object.is_exact_instance_of::<PyInt>()
+            && let Ok(tags) = object.cast_exact::<Tags>()
+        {
+            Ok(Self(tags.get().0))
+        } else {
+            TagArg::extract(object).map(|tag| Self(tag.0.into()))
+        }
+    }
+}
+
+impl<'a, 'py> FromPyObject<'a, 'py> for SourceArg {
+    type Error = PyErr;
+
+    #[inline]
+    fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
+        if object.is_none() {
+            Ok(Self::Any)
+        } else if !object.is_exact_instance_of::<PyInt>()
+            && let Ok(claim) = object.cast_exact::<Claim>()
+        {
+            Ok(Self::Claimed(claim.to_owned().unbind()))
+        } else {
+            RankArg::extract(object).map(|rank| Self::Rank(rank.0))
+        }
+    }
+}
+
+#[cold]
+fn refuse(number: &Bound<'_, PyAny>, what: &str, error: PyErr) -> PyErr {
+    if !error.is_instance_of::<PyOverflowError>(number.py()) {
+        return error;
+    }
+    errors::invalid(number.py(), format!("{what} {number} is out of range: the wildcard is None"))
+}

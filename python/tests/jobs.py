@@ -1,0 +1,52 @@
+"""Runs a test's body as the ranks of a real job. Run as a program, it is one of those ranks."""
+
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nearwire
+
+COMMAND = str(Path(sys.executable).with_name("nearwire"))
+DEADLINE = 60
+BODIES = {}
+
+
+def run(*command, **environment):
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | environment
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=DEADLINE
+    )
+
+
+def launch(ranks, *program, nodes=1, **environment):
+    """A rank that fails does not end the job, so the others must notice by themselves."""
+    options = ["-n", str(ranks), "--keep-going", *(["--nodes", str(nodes)] * (nodes > 1))]
+    return run(COMMAND, "run", *options, "--", sys.executable, *program, **environment)
+
+
+def job(ranks, *, nodes=(1,), **environment):
+    """Makes a test of a function of an endpoint, with one job for each number of `nodes`."""
+
+    def decorate(body):
+        BODIES[body.__name__] = body
+
+        @pytest.mark.parametrize("count", nodes, ids=lambda count: f"{count}-nodes")
+        def test(count):
+            names = body.__module__, body.__name__
+            done = launch(ranks, __file__, *names, nodes=count, **environment)
+            assert (done.returncode, done.stdout) == (0, "." * ranks), done.stderr
+
+        return test
+
+    return decorate
+
+
+if __name__ == "__main__":
+    importlib.import_module(sys.argv[1])
+    with nearwire.Endpoint() as ep:
+        sys.modules["jobs"].BODIES[sys.argv[2]](ep)
+    print(".", end="")

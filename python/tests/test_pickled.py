@@ -1,0 +1,84 @@
+import pickle
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+from jobs import job
+
+import nearwire
+
+
+def sample():
+    grid = np.arange(300_000.0).reshape(500, 600)
+    odd = np.arange(20_001).astype("u1")
+    return {"odd": odd, "c": grid, "f": grid.T, "strided": grid[:, ::2], "small": np.arange(3)}
+
+
+@job(3, nodes=(1, 2))
+def test_objects_from_several_senders_arrive_whole(ep):
+    if ep.rank > 0:
+        ep.send_pickled(0, ep.rank, sample())
+        ep.start_send_pickled(0, ep.rank, sample()).wait()
+        return
+    for _ in range(4):
+        arrays, status = ep.recv_pickled(status=True)
+        assert status.source == status.tag
+        for name, expected in sample().items():
+            assert np.array_equal(arrays[name], expected)
+            assert arrays[name].flags.writeable and arrays[name].flags.aligned
+
+
+def test_objects_of_any_length_arrive(ep):
+    for length in 0, 4000, 5000, 1 << 20:
+        ep.send_pickled(0, 0, "x" * length)
+        assert ep.recv_pickled() == "x" * length
+
+
+def test_large_arrays_are_not_copied_into_the_pickle(ep):
+    large = np.ones(1 << 20)
+    tracemalloc.start()
+    ep.send_pickled(0, 0, [large, large.reshape(1024, -1).T])
+    arrays = ep.recv_pickled()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert [array.sum() for array in arrays] == [1 << 20] * 2 and peak < 100_000
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        b"",
+        b"no pickle",
+        b"\0nwpkl5\x01",
+        *(
+            b"\0nwpkl5\x01" + struct.pack("2Q", *it)
+            for it in [(0, 0), (1 << 62, 0), (1, 2**64 - 1)]
+        ),
+    ],
+)
+def test_bytes_that_do_not_decode_name_their_sender_and_tag(ep, message):
+    for receive in ep.recv_pickled, lambda: ep.start_recv_pickled().wait():
+        ep.send(0, 42, message)
+        with pytest.raises(nearwire.Undecodable, match="from rank 0 with tag 42") as caught:
+            receive()
+        assert pickle.loads(pickle.dumps(caught.value)).status.tag == 42
+
+
+def test_an_object_that_cannot_be_pickled_sends_nothing(ep):
+    with pytest.raises(TypeError, match="cannot pickle"):
+        ep.send_pickled(0, 0, [np.ones(1 << 16), ep])
+    ep.send_pickled(0, 0, 1)
+    assert ep.recv_pickled(status=True) == (1, nearwire.Status(0, 0, len(pickle.dumps(1, 5))))
+
+
+@job(3)
+def test_the_collectives_on_objects(ep):
+    own = [ep.rank, np.full(5000 * ep.rank, ep.rank)]
+    everyone = [(rank, 5000 * rank * rank) for rank in range(3)]
+    assert [(rank, it.sum()) for rank, it in ep.allgather_pickled(own)] == everyone
+    assert ep.broadcast_pickled(2, own)[1].sum() == 20_000
+    assert ep.gather_pickled(1, ep.rank) == ([0, 1, 2] if ep.rank == 1 else None)
+    assert ep.scatter_pickled(1, "abc" if ep.rank == 1 else None) == "abc"[ep.rank]
+    with pytest.raises(nearwire.Invalid):
+        ep.scatter_pickled(0, "too many")
