@@ -13,8 +13,8 @@ const LOST_SLICE: Duration = Duration::from_micros(700);
 /// How long waits then sleep where they would have yielded: at first, and at most. It doubles each
 /// time, so that one passing task does not slow the ranks for long.
 const YIELDLESS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
-/// After this many yields in a row that lose no slice, it starts afresh.
-const FORGIVING_YIELDS: u32 = 100;
+/// It starts afresh once no slice has been lost for this long after its end.
+const FORGIVEN: Duration = Duration::from_millis(5);
 
 /// Who else wants this rank's CPU.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,9 +27,8 @@ pub(super) struct Competition {
     /// Beside a task that computes, each yield costs milliseconds, but a sleeper that is woken gets
     /// the CPU back at once. So until this time there are no yields.
     yieldless_until: Option<Instant>,
-    /// How long the last such time was, and how many yields have followed it.
+    /// How long the last such time was.
     yieldless: Duration,
-    yields_since: u32,
 }
 
 impl Competition {
@@ -46,14 +45,13 @@ impl Competition {
 
     fn after_yield(self, before: Instant, away: Duration) -> Self {
         if away <= LOST_SLICE {
-            let yields_since = self.yields_since.saturating_add(1);
-            return Self { contended: away > LONE_YIELD, yields_since, ..self };
+            return Self { contended: away > LONE_YIELD, ..self };
         }
-        let last =
-            if self.yields_since < FORGIVING_YIELDS { self.yieldless } else { Duration::ZERO };
+        let is_repeat = self.yieldless_until.is_some_and(|until| before < until + FORGIVEN);
+        let last = if is_repeat { self.yieldless } else { Duration::ZERO };
         let yieldless = (2 * last).clamp(YIELDLESS.0, YIELDLESS.1);
         let yieldless_until = Some(before + away + yieldless);
-        Self { contended: true, yieldless_until, yieldless, yields_since: 0, ..self }
+        Self { contended: true, yieldless_until, yieldless, ..self }
     }
 
     fn may_yield(&self, now: Instant) -> bool {
@@ -121,8 +119,7 @@ mod tests {
         assert!(yields_soon(lose(Competition::new(true), 0)));
         let beside_a_hog = (0..8).fold(Competition::new(true), lose);
         assert!(!yields_soon(beside_a_hog) && beside_a_hog.may_yield(start + slice + YIELDLESS.1));
-        let alone =
-            (0..FORGIVING_YIELDS).fold(beside_a_hog, |it, _| it.after_yield(start, LONE_YIELD));
-        assert!(yields_soon(lose(alone, 0)));
+        let later = start + slice + YIELDLESS.1 + FORGIVEN;
+        assert!(beside_a_hog.after_yield(later, slice).may_yield(later + slice + YIELDLESS.0));
     }
 }
