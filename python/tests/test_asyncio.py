@@ -31,7 +31,11 @@ def test_many_calls_are_in_flight_beside_a_collective(ep):
 def test_an_idle_loop_sleeps_and_is_woken_by_the_message(ep):
     async def main():
         before = time.process_time()
-        delays = [-await ep.start_recv_pickled() + time.monotonic() for _ in range(9)]
+        delays = []
+        for _ in range(9):
+            ep.send_pickled(1, 0, "ready")
+            sent = await ep.start_recv_pickled()
+            delays.append(time.monotonic() - sent)
         assert time.process_time() - before < 0.2
         # Left to its timer, the loop would be 50 ms or more late for each.
         assert min(delays) < 0.03
@@ -40,6 +44,7 @@ def test_an_idle_loop_sleeps_and_is_woken_by_the_message(ep):
     if ep.rank == 0:
         return asyncio.run(main())
     for _ in range(9):
+        ep.recv_pickled()
         time.sleep(0.12)
         ep.send_pickled(0, 0, time.monotonic())
 
