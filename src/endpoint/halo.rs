@@ -41,7 +41,7 @@ pub enum Stencil {
 /// let mut ep = Endpoint::from_env()?;
 /// let grid = Grid::new(&ep.world(), [64, 64])?.periodic([true, true]);
 /// let mut halo = Halo::new(&grid, Stencil::Star(1))?;
-/// let (mut cells, mut next) = (Array2::ones(halo.shape()), Array2::zeros(halo.shape()));
+/// let (mut cells, mut next) = (Array2::<f64>::ones(halo.shape()), Array2::zeros(halo.shape()));
 /// ep.apply_stencil(&mut halo, &mut cells, &mut next, |from, into| {
 ///     Zip::from(into).and(from.windows([3, 3])).for_each(|cell: &mut f64, near| {
 ///         *cell = near[[0, 1]] + near[[1, 0]] + near[[1, 2]] + near[[2, 1]];

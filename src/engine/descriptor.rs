@@ -73,9 +73,12 @@ impl Engine {
             return Ok(None);
         }
         let Some(naps) = self.wire.prepare_naps() else { return Ok(None) };
-        include_in(&set, naps).map_err(refused)?;
+        let mut limit = self.longest_sleep();
+        for nap in naps {
+            limit = limit.min(include_in(&set, nap).map_err(refused)?);
+        }
         self.threads.descriptor.armed = true;
-        Ok(Some(naps.iter().map(|nap| nap.limit).fold(self.longest_sleep(), Duration::min)))
+        Ok(Some(limit))
     }
 
     fn disarm(&mut self) {

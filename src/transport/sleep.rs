@@ -8,6 +8,9 @@ use rustix::io::Errno;
 
 use super::Nap;
 
+/// The longest sleep during which a transport cannot wake the sleeper.
+const BLIND_SLEEP: Duration = Duration::from_millis(2);
+
 /// Returns when a descriptor is readable, a limit is reached, or a signal arrives.
 pub(crate) fn sleep(naps: [Nap; 2], also: Option<RawFd>, limit: Duration) {
     let limit = naps.iter().map(|nap| nap.limit).fold(limit, Duration::min);
@@ -22,14 +25,16 @@ pub(crate) fn sleep(naps: [Nap; 2], also: Option<RawFd>, limit: Duration) {
     unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &timeout, std::ptr::null()) };
 }
 
-/// Adds the descriptors of `naps` to an epoll set, unless it has them.
-pub(crate) fn include_in(set: &OwnedFd, naps: [Nap; 2]) -> Result<(), Errno> {
-    naps.iter().filter_map(|nap| nap.descriptor).try_for_each(|descriptor| {
-        // SAFETY: a nap's descriptor stays open as long as its transport, which has just given it.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
-        match epoll::add(set, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN) {
-            Err(Errno::EXIST) => Ok(()),
-            added => added,
-        }
-    })
+/// Adds the descriptor of `nap` to an epoll set, unless it has it. Returns the longest sleep on that
+/// set which misses nothing.
+pub(crate) fn include_in(set: &OwnedFd, nap: Nap) -> Result<Duration, Errno> {
+    let Some(descriptor) = nap.descriptor else { return Ok(nap.limit) };
+    // SAFETY: a nap's descriptor stays open as long as its transport, which has just given it.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    match epoll::add(set, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN) {
+        Ok(()) | Err(Errno::EXIST) => Ok(nap.limit),
+        // Linux nests only five sets, and a layered provider has several of its own.
+        Err(Errno::LOOP) => Ok(nap.limit.min(BLIND_SLEEP)),
+        Err(error) => Err(error),
+    }
 }

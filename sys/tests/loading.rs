@@ -1,6 +1,6 @@
 //! Loading the real library. One test, because a process loads it once.
 
-use nearwire_libfabric_sys::{API_VERSION, Library};
+use nearwire_libfabric_sys::Library;
 
 fn caught_signals() -> String {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
@@ -11,6 +11,6 @@ fn caught_signals() -> String {
 fn loading_leaves_signal_handlers_as_they_were() {
     let before = caught_signals();
     let library = Library::get().unwrap();
-    assert!((library.fi_version)() >= API_VERSION);
+    assert!((library.fi_version)() >= (1 << 16 | 17), "libfabric is older than 1.17");
     assert_eq!(caught_signals(), before);
 }

@@ -60,6 +60,12 @@ impl<M: Memory> Doorbell<M> {
         self.memory.head(SUMMARY).load(Relaxed) & !ASLEEP != 0
     }
 
+    /// Whether no bit is set and the owner is awake. It is cheaper than [`Self::has_rung`].
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.memory.head(SUMMARY).load(Relaxed) == 0
+    }
+
     /// Marks the owner asleep, unless a bit is set.
     pub fn try_sleep(&self) -> bool {
         matches!(self.memory.head(SUMMARY).replace(0, ASLEEP, Relaxed), Ok(_) | Err(ASLEEP))

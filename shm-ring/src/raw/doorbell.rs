@@ -42,6 +42,12 @@ impl Doorbell {
         self.0.has_rung()
     }
 
+    /// Whether no bit is set and the owner is awake. It is cheaper than [`Self::has_rung`].
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.0.is_idle()
+    }
+
     /// Marks the owner asleep and returns true, unless a bit is set.
     #[must_use]
     pub fn try_sleep(&self) -> bool {

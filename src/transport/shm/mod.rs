@@ -287,7 +287,7 @@ impl Transport for Shm {
             Some(only) => !only.is_idle(),
             None => self.hot.len() > FEW_RINGS || self.hot.iter().any(|&it| self.has_input(it)),
         };
-        !(has_input || self.doorbell.has_rung())
+        !has_input && self.doorbell.is_idle()
     }
 
     #[inline]
