@@ -34,8 +34,10 @@ static uint64_t hash_of(ompi_group_t *group, uint64_t hash) {
 int add_comm(ompi_communicator_t *comm) {
     uint32_t id = id_of(comm);
     if (id > ID_MASK) return OMPI_ERR_OUT_OF_RESOURCE;
-    // The two sides of an intercommunicator get the same sum.
-    uint64_t hash = hash_of(comm->c_local_group, id) + hash_of(comm->c_remote_group, id);
+    // Unmixed, a higher id would cancel a lower first member. The two sides of an
+    // intercommunicator get the same sum.
+    uint64_t seed = mix(0, id);
+    uint64_t hash = hash_of(comm->c_local_group, seed) + hash_of(comm->c_remote_group, seed);
     void *earlier = NULL;
     OPAL_THREAD_LOCK(&lives_lock);
     opal_hash_table_get_value_uint64(&lives, hash, &earlier);

@@ -121,6 +121,23 @@ static void ranks_that_send_and_receive_in_turn_pile_nothing_up(void) {
     CHECK(most - before < 16 * MIB);
 }
 
+// Each rank has been in other communicators than its partner, under this id and under others.
+static void members_agree_on_a_communicator_whatever_came_before(void) {
+    MPI_Comm held[4], comm;
+    for (size_t n = 0; n < COUNT(held); n++) {
+        for (int flip = 1; flip < 4; flip++) {
+            int partner = rank ^ flip, got = -1;
+            OK(MPI_Comm_split(WORLD, rank < partner ? rank : partner, 0, &comm));
+            OK(MPI_Sendrecv(&rank, 1, MPI_INT, partner > rank, 0, &got, 1, MPI_INT, partner > rank,
+                            0, comm, NO_STATUS));
+            CHECK(got == partner);
+            OK(MPI_Comm_free(&comm));
+        }
+        OK(MPI_Comm_dup(WORLD, &held[n]));
+    }
+    for (size_t n = 0; n < COUNT(held); n++) OK(MPI_Comm_free(&held[n]));
+}
+
 int main(int argc, char **argv) {
     join(argc, argv);
     test_t *const tests[] = {
@@ -132,5 +149,6 @@ int main(int argc, char **argv) {
     };
     // On two nodes the second partner is remote, and on one it is like the first.
     run_at(2, tests, COUNT(tests));
+    members_agree_on_a_communicator_whatever_came_before();
     return leave();
 }
