@@ -143,7 +143,7 @@ fn stray_clients_of_the_ranks_ports_are_ignored() {
         thread::scope(|scope| {
             for ep in job.iter_mut().flatten() {
                 scope.spawn(|| {
-                    let (me, large) = (ep.rank().0, vec![0u8; 300_000]);
+                    let (me, large) = (ep.rank().0, vec![0u8; 5 << 20]);
                     let sent = |to| ep.start_send(Rank(to), Tag(0), large.clone());
                     let peers = if me == 2 { 0..2 } else { 2..3 };
                     let mut sends: Vec<_> = peers.clone().map(sent).collect();
