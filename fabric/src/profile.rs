@@ -148,7 +148,8 @@ pub const PROFILES: [Profile; 11] = [
     Profile { name: "tcp", ..TCP },
     // It crashed if a connection ended during a long send.
     Profile { name: "tcp;ofi_rxm", kind: Kind::Tcp, tagged_since: (1, 18), ..RXM },
-    Profile { name: "net;ofi_rxm", kind: Kind::Emulation, ..RXM },
+    // It crashes as `verbs;ofi_rxm` does.
+    Profile { name: "net;ofi_rxm", kind: Kind::Emulation, close_is_fragile: true, ..RXM },
     Profile { name: "sockets", kind: Kind::Emulation, wakeup: Wakeup::Never, ..TCP },
 ];
 

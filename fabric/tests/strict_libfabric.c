@@ -239,6 +239,8 @@ static int endpoint_close(struct fid *fid) {
     struct endpoint *state = state_of(fid);
     is_refused = state->regions || (state->was_tagged && state->refusals++ < REFUSED_CLOSES);
     refused += is_refused;
+    /* The carrier crashes if a packet arrives as it closes, which the adapter would not. */
+    if (imitated() && !state->was_tagged) return -FI_EBUSY;
     return is_refused ? -FI_EBUSY : ORIGINAL(fid->ops)->close(fid);
 }
 
