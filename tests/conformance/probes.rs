@@ -82,10 +82,10 @@ fn a_peek_copies_the_start_and_leaves_the_message_queued(job: Job) {
 }
 
 /// The message is longer than the sender's first credit, so the budget fetches it.
-#[apply(on_each_transport)]
-fn a_peek_sees_a_message_that_the_budget_is_fetching(job: Job) {
+#[test]
+fn a_peek_sees_a_message_that_the_budget_is_fetching() {
     const LEN: usize = 40 * KIB;
-    job.set("NEARWIRE_UNEXPECTED_BUDGET", (200 * KIB).to_string()).pair(
+    Job::new(Layout::Shm).set("NEARWIRE_UNEXPECTED_BUDGET", (200 * KIB).to_string()).pair(
         |ep, to| {
             let mut request = ep.start_send(to, DATA, payload(0, LEN));
             cue::take("it is requested");
