@@ -162,7 +162,7 @@ def main() -> None:
     for table in found:
         show(table, args.peers)
     if not args.no_plot:
-        draw(found[0], RUST, ROOT / "docs/performance.svg")
+        draw(found[0], RUST, ROOT / "target/performance.svg")
 
 
 if __name__ == "__main__":
