@@ -12,6 +12,9 @@ use crate::{Error, Result};
 
 /// The longest sleep while waiting for something that is no operation, and so wakes nobody.
 const SHORT_SLEEP: Duration = Duration::from_millis(2);
+/// How long a thread polls for itself before it leaves that to the poller. It outlasts the poller's
+/// standby, or two ranks that once parked could go on answering each other that slowly.
+const OWN_POLLING: Duration = Duration::from_micros(600);
 /// The polls between two looks at such a thing, and between two sleeps.
 const SHORT_SPIN: u32 = 4;
 /// A hook's work wakes nobody either. With hooks, a sleep lasts this part of the wait so far.
@@ -208,6 +211,9 @@ impl State<'_> {
                 (Pause::Spin, _) => Next::Poll,
                 // Nothing would wake a thread that parks with no operation.
                 (Pause::Yield, _) if self.hooks.is_some() && self.ops.is_empty() => {
+                    Next::Yield(engine.competition)
+                }
+                (Pause::Yield, _) if self.backoff.idle(now) < OWN_POLLING => {
                     Next::Yield(engine.competition)
                 }
                 _ if self.waiter.is_none() && engine.threads.has_company() => {
