@@ -6,11 +6,12 @@
 
 use std::time::Instant;
 
+use clap::ValueEnum;
 use nearwire::{Endpoint, Rank, Result, op};
 
 use Call::*;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Call {
     Barrier,
     Broadcast,
@@ -29,23 +30,6 @@ enum Call {
     Alltoallv,
 }
 
-const CALLS: [Call; 15] = [
-    Barrier,
-    Broadcast,
-    Reduce,
-    Allreduce,
-    ReduceScatter,
-    Scan,
-    ExclusiveScan,
-    Gather,
-    Scatter,
-    Allgather,
-    Alltoall,
-    Gatherv,
-    Scatterv,
-    Allgatherv,
-    Alltoallv,
-];
 const SIZES: [usize; 6] = [8, 256, 8 << 10, 128 << 10, 2 << 20, 16 << 20];
 const ROUNDS: usize = 5;
 const ROUND_SECONDS: f64 = 0.004;
@@ -54,9 +38,8 @@ fn main() -> Result<()> {
     let chosen: Vec<_> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
     let mut ep = Endpoint::from_env()?;
     let mut buffers = [(); 2].map(|()| vec![1u64; SIZES[5] / 8 + ep.size() as usize]);
-    for call in
-        CALLS.into_iter().filter(|call| chosen.is_empty() || chosen.contains(&format!("{call:?}")))
-    {
+    let is_chosen = |call: &&Call| chosen.is_empty() || chosen.contains(&format!("{call:?}"));
+    for &call in Call::value_variants().iter().filter(is_chosen) {
         for &bytes in if call == Barrier { &SIZES[..1] } else { &SIZES } {
             let mut repeats = 1;
             // One slow round may be a disturbance.

@@ -50,7 +50,7 @@ pub unsafe extern "C" fn nw_broadcast(
     len: usize,
     start: Option<&nw_start>,
 ) -> nw_result {
-    let extents = [Extent::Block(0), Extent::Block(len)];
+    let extents = [Extent::Block(len); 2];
     Arguments::new(Kind::Broadcast, std::ptr::null(), data)
         .rooted(root)
         .move_blocks(endpoint, group, extents, start)
@@ -323,6 +323,7 @@ impl Arguments {
         Self { root, ..self }
     }
 
+    #[inline(always)]
     fn move_blocks(
         self,
         endpoint: nw_endpoint,
@@ -344,28 +345,18 @@ impl Arguments {
     ) -> nw_result {
         group.enter_collective(endpoint, |handle, group| {
             let operation = operation(reduction)?;
-            let mut extents = [Extent::Block(count.saturating_mul(operation.item())); 2];
+            let extents = [Extent::Block(count.saturating_mul(operation.item())); 2];
             if self.kind == Kind::Allreduce && self.buffers[0] == self.buffers[1] {
-                (self.kind, extents[0]) = (Kind::AllreduceInPlace, Extent::Block(0));
+                self.kind = Kind::AllreduceInPlace;
             }
             let call = self.call(group, extents, operation.item())?;
             make(handle, group, &call, Extra::OwnedOperation(operation), start)
         })
     }
 
+    #[inline(always)]
     fn call<'a>(self, group: &Group, extents: [Extent; 2], item: usize) -> Result<Call<'a>> {
-        use Kind::*;
-        let size = group.members().len();
-        let at_root = |blocks: usize| if group.rank().0 == self.root { blocks } else { 0 };
-        let blocks = match self.kind {
-            Reduce => [1, at_root(1)],
-            Gather | Gatherv => [1, at_root(size)],
-            Scatter | Scatterv => [at_root(size), 1],
-            ReduceScatter => [size, 1],
-            Allgather | Allgatherv => [1, size],
-            Alltoall | Alltoallv => [size, size],
-            _ => [1, 1],
-        };
+        let blocks = self.kind.blocks(group.members().len(), group.rank().0 == self.root);
         let side = |nth: usize| -> Result<(Region, &'a [usize])> {
             let (len, lens) = match extents[nth] {
                 Extent::Block(len) => (len.saturating_mul(blocks[nth]), &[][..]),

@@ -33,6 +33,26 @@ pub(crate) enum Kind {
     Shrink,
 }
 
+impl Kind {
+    /// How many blocks a rank's input and output have, in a group of `size`.
+    #[inline(always)]
+    pub fn blocks(self, size: usize, is_root: bool) -> [usize; 2] {
+        use Kind::*;
+        let at_root = |blocks: usize| if is_root { blocks } else { 0 };
+        match self {
+            Barrier | SparseExchange | Halo => [0, 0],
+            Broadcast | AllreduceInPlace | Shrink => [0, 1],
+            Allreduce | Scan | ExclusiveScan => [1, 1],
+            Reduce => [1, at_root(1)],
+            Gather | Gatherv => [1, at_root(size)],
+            Scatter | Scatterv => [at_root(size), 1],
+            ReduceScatter => [size, 1],
+            Allgather | Allgatherv => [1, size],
+            Alltoall | Alltoallv => [size, size],
+        }
+    }
+}
+
 pub(crate) struct Call<'a> {
     pub kind: Kind,
     pub root: Rank,
@@ -167,7 +187,7 @@ impl<'a> Call<'a> {
         use Kind::*;
         let (input, output, is_root) =
             (self.input.len(), self.output.len(), me == self.root.index());
-        let at_root = |len: usize| if is_root { len } else { 0 };
+        let even = |block: usize| (block, self.kind.blocks(size, is_root).map(|it| it * block));
         let mut fault = None;
         let mut offsets = |into: &mut Vec<usize>, side: usize, room: usize| {
             if let Err(error) = self.offsets(into, (side, size), room) {
@@ -177,20 +197,11 @@ impl<'a> Call<'a> {
             }
             (into[size], into[me + 1] - into[me])
         };
-        // Other ranks than the root may leave out what only the root needs.
         let (block, wanted) = match self.kind {
-            Barrier | SparseExchange | Halo => (0, [0, 0]),
-            Broadcast | AllreduceInPlace | Shrink => (output, [0, output]),
-            Allreduce | Scan | ExclusiveScan => (input, [input, input]),
-            Reduce => (input, [input, at_root(input)]),
-            Gather => (input, [input, at_root(size * input)]),
-            Scatter => (output, [at_root(size * output), output]),
-            ReduceScatter => (output, [size * output, output]),
-            Allgather => (input, [input, size * input]),
-            Alltoall => {
-                let block = input / self.item / size * self.item;
-                (block, [size * block; 2])
-            }
+            Barrier | SparseExchange | Halo => even(0),
+            Broadcast | AllreduceInPlace | Shrink | Scatter | ReduceScatter => even(output),
+            Reduce | Allreduce | Scan | ExclusiveScan | Gather | Allgather => even(input),
+            Alltoall => even(input / self.item / size * self.item),
             Gatherv | Scatterv if !is_root => (0, [input, output]),
             Gatherv | Allgatherv => {
                 let (all, own) = offsets(got, 1, output);
@@ -210,6 +221,7 @@ impl<'a> Call<'a> {
                 (0, [sent.0, got.0])
             }
         };
+        // Other ranks than the root may leave out what only the root needs.
         let is_exact = match self.kind {
             Reduce | Gather if !is_root => [true, false],
             Scatter if !is_root => [false, true],
