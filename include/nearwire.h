@@ -317,6 +317,7 @@ typedef struct {
     // `nw_set_hooks` and `nw_allow_threads`.
     bool (*progress)(void *user);
     // Writes a C string that names a peer, tag and context in a stall report, or else nothing.
+    // For a collective in a group from `nw_make_group`, the tag has all its bits set.
     void (*describe)(void *user, const nw_match *envelope, char *text, size_t capacity);
     // Says whether a receive from any source, which was started with the pointer `operation`,
     // ends with the failure of `rank`. If not, it reports that and goes on.
@@ -596,6 +597,16 @@ nw_result nw_split(nw_endpoint endpoint,
 nw_result nw_shrink(nw_endpoint endpoint,
                     nw_group of,
                     nw_group *group);
+
+// For a runtime that has groups of its own: gives the group of the job's `count` `ranks`, in that
+// order, with no communication. Each member makes it in its own time, with the same arguments.
+// `context` and the low 22 bits of `generation` name it, and a rank must not use a name twice.
+nw_result nw_make_group(nw_endpoint endpoint,
+                        uint32_t context,
+                        uint32_t generation,
+                        const uint32_t *ranks,
+                        size_t count,
+                        nw_group *group);
 
 // Gives this process's rank in `group`, and the group's size. Either pointer may be null.
 nw_result nw_group_place(nw_endpoint endpoint, nw_group group, uint32_t *rank, uint32_t *size);

@@ -109,6 +109,10 @@ impl Context {
     const COLLECTIVE: u64 = 1;
     const SERIAL_SHIFT: u32 = 1;
     const FOUNDER_SHIFT: u32 = 35;
+    /// Marks the contexts that C programs name. A generation may lie between it and the number.
+    const NUMBERED: u64 = 1 << 55;
+    #[cfg(feature = "capi")]
+    const GENERATION_SHIFT: u32 = 33;
     /// Past the 56 bits that a frame carries, so no peer can send into it.
     const CLAIMED: u64 = 1 << 63;
 
@@ -127,14 +131,24 @@ impl Context {
     #[cfg(feature = "capi")]
     #[inline]
     pub fn numbered(number: u32) -> Self {
-        const NUMBERED: u64 = 1 << 55;
-        if number == 0 { Self::WORLD } else { Self(NUMBERED | u64::from(number) << 1) }
+        if number == 0 { Self::WORLD } else { Self(Self::NUMBERED | u64::from(number) << 1) }
     }
 
-    /// The inverse of [`numbered`](Self::numbered).
+    /// The context of a group that a C program has named. The generation's low 22 bits count.
+    #[cfg(feature = "capi")]
+    pub fn of_named_group(number: u32, generation: u32) -> Self {
+        let generation = (u64::from(generation) << Self::GENERATION_SHIFT) % Self::NUMBERED;
+        Self(Self::NUMBERED | generation | u64::from(number) << 1)
+    }
+
+    pub fn is_numbered(self) -> bool {
+        self.0 & (Self::NUMBERED | Self::CLAIMED) == Self::NUMBERED
+    }
+
+    /// The number that a C program has given this context, or the group whose collectives use it.
     #[cfg(feature = "capi")]
     pub fn number(self) -> Option<u32> {
-        Some((self.0 >> 1) as u32).filter(|&number| Self::numbered(number) == self)
+        (self.is_numbered() || self == Self::WORLD).then_some((self.0 >> 1) as u32)
     }
 
     /// A context in which this rank sets messages aside, for a claim or a subscription.

@@ -7,7 +7,8 @@ use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_ERR_HANDLE, NW_OK};
 use super::result::{explain, required};
 use crate::engine::Handle;
-use crate::{Group, Result, collective};
+use crate::envelope::Context;
+use crate::{Group, Rank, Result, collective};
 
 /// A handle to some of the job's ranks, numbered from zero, among which collectives run. Every handle
 /// to its endpoint may use it. All zeros is the null handle.
@@ -63,6 +64,26 @@ pub extern "C" fn nw_shrink(
     group: Option<&mut nw_group>,
 ) -> nw_result {
     of.enter(endpoint, |handle, of| give(handle, group, |handle| collective::shrink(handle, of)))
+}
+
+/// For a runtime that has groups of its own: gives the group of the job's `count` `ranks`, in that
+/// order, with no communication. Each member makes it in its own time, with the same arguments.
+/// `context` and the low 22 bits of `generation` name it, and a rank must not use a name twice.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_make_group(
+    endpoint: nw_endpoint,
+    context: u32,
+    generation: u32,
+    ranks: *const u32,
+    count: usize,
+    group: Option<&mut nw_group>,
+) -> nw_result {
+    endpoint.enter(|handle| {
+        // SAFETY: the caller has `count` ranks there.
+        let members = unsafe { &*array(ranks, count, "ranks")? }.iter().copied().map(Rank);
+        let context = Context::of_named_group(context, generation);
+        give(handle, group, |handle| collective::of_members(handle, context, members.collect()))
+    })
 }
 
 /// Gives this process's rank in `group`, and the group's size. Either pointer may be null.

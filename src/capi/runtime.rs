@@ -8,7 +8,7 @@ use super::result::nw_result::{self, NW_OK};
 use super::result::required;
 use crate::engine::{Handle, Hooks};
 use crate::envelope::{Context, Pattern};
-use crate::{Error, Rank, Tags};
+use crate::{Error, Rank, Tag, Tags};
 
 /// The room for a description in a stall report.
 const DESCRIPTION: usize = 256;
@@ -25,6 +25,7 @@ pub struct nw_hooks {
     /// `nw_set_hooks` and `nw_allow_threads`.
     pub progress: Option<unsafe extern "C" fn(user: *mut c_void) -> bool>,
     /// Writes a C string that names a peer, tag and context in a stall report, or else nothing.
+    /// For a collective in a group from `nw_make_group`, the tag has all its bits set.
     pub describe: Option<
         unsafe extern "C" fn(
             user: *mut c_void,
@@ -93,6 +94,7 @@ impl Hooks for Runtime {
     }
 
     fn describe(&self, peer: Option<Rank>, tags: Tags, context: Context) -> Option<String> {
+        let tags = if context.is_collective() { Tag(u64::MAX).into() } else { tags };
         let envelope = nw_match {
             source: peer.map_or(NW_ANY_SOURCE, |rank| rank.0),
             context: context.number()?,

@@ -57,6 +57,25 @@ pub(crate) fn shrink(handle: &mut Handle, group: &Group) -> Result<Group> {
     })
 }
 
+/// A group whose members and context the caller has agreed on with the other members.
+#[cfg(feature = "capi")]
+pub(crate) fn of_members(
+    handle: &mut Handle,
+    context: Context,
+    members: Vec<crate::Rank>,
+) -> Result<Group> {
+    let (me, size, mut sorted) = (handle.rank(), handle.size(), members.clone());
+    sorted.sort_unstable();
+    if let Some(&rank) = sorted.last().filter(|highest| highest.0 >= size) {
+        return Err(Error::RankOutOfRange { rank, size });
+    } else if !sorted.is_sorted_by(|a, b| a < b) || !sorted.contains(&me) {
+        return Err(Error::invalid("a group's ranks must all differ, and include this one"));
+    }
+    // A schedule is known by its context, which may have had other members if the caller has erred.
+    handle.with(|engine| engine.schedules().forget_plans())?;
+    Ok(Group::new(context, members, me))
+}
+
 /// Has `make` agree on a group, with a new context to propose, and tells the engine of it.
 fn found(
     handle: &mut Handle,

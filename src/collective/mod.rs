@@ -19,6 +19,8 @@ use std::mem::{ManuallyDrop, transmute};
 use std::ptr::NonNull;
 
 pub(crate) use call::{Call, Kind};
+#[cfg(feature = "capi")]
+pub(crate) use group::of_members;
 pub(crate) use group::{duplicate, shrink, split};
 pub(crate) use sparse::offers;
 

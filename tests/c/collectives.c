@@ -123,6 +123,21 @@ static void groups_are_made_and_a_freed_one_is_refused(void) {
     CHECK(size == 2);
 }
 
+// The late member is asked about a group that it has yet to make.
+static void a_runtime_makes_groups_without_messages(void) {
+    nw_group group;
+    EXPECT(NW_ERR_INVALID, nw_make_group(ep, 7, 0, (uint32_t[]){rank, rank}, 2, &group));
+    EXPECT(NW_ERR_INVALID, nw_make_group(ep, 7, 0, (uint32_t[]){rank ^ 1}, 1, &group));
+    EXPECT(NW_ERR_INVALID, nw_make_group(ep, 7, 0, (uint32_t[]){rank, RANKS}, 2, &group));
+    if (rank == 0) EXPECT(NW_AGAIN, nw_probe(ep, &(nw_match){.source = 1, .tag = 99}, 500000000, NULL));
+
+    uint32_t backwards[RANKS] = {3, 2, 1, 0}, all[RANKS];
+    OK(nw_make_group(ep, 7, 1, backwards, RANKS, &group));
+    OK(nw_allgather_into(ep, group, &rank, all, sizeof rank, NULL));
+    CHECK(!memcmp(all, backwards, sizeof all));
+    OK(nw_free_group(ep, group));
+}
+
 static void bad_arguments_are_refused(void) {
     int64_t data[RANKS] = {0};
     EXPECT(NW_ERR_INVALID, nw_scan(ep, world, data, data + 1, 2, &SUM, NULL));
@@ -159,6 +174,7 @@ int main(void) {
         a_sparse_exchange_names_the_senders();
     }
     groups_are_made_and_a_freed_one_is_refused();
+    a_runtime_makes_groups_without_messages();
     bad_arguments_are_refused();
     OK(nw_barrier(ep, world, NULL));
     the_survivors_go_on();

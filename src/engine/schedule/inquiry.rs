@@ -48,12 +48,13 @@ impl Groups {
         self.calls.get(&context)?.upgrade()
     }
 
-    /// For a group with no counter. No member has a new group before all have begun to make it.
+    /// For a group with no counter. No member has a new group before all have begun to make it,
+    /// unless a C program has named it, which each member does in its own time.
     fn is_dropped(&self, context: Context) -> bool {
         let is_predefined =
             [Context::WORLD, Context::NODE].map(Context::collective).contains(&context);
-        !is_predefined
-            && (self.calls.contains_key(&context) || Arc::strong_count(&self.making) == 1)
+        let may_be_to_come = context.is_numbered() || Arc::strong_count(&self.making) > 1;
+        !is_predefined && (self.calls.contains_key(&context) || !may_be_to_come)
     }
 }
 

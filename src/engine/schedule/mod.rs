@@ -80,6 +80,12 @@ impl Schedules {
         self.spares.pop().unwrap_or_default()
     }
 
+    /// Has every call write its schedule afresh.
+    #[cfg(feature = "capi")]
+    pub fn forget_plans(&mut self) {
+        self.spares.iter_mut().for_each(|run| run.schedule.key = Default::default());
+    }
+
     #[inline(never)]
     fn park(&mut self, run: Box<Run>, id: OpId) -> usize {
         self.table.insert(Entry { run: Some(run), id, idle_ticks: 0 })
