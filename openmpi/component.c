@@ -4,7 +4,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "opal/util/argv.h"
 #include "request.h"
 
 #define TEXT(token) #token
@@ -48,7 +47,7 @@ static int enable(bool on UNUSED) {
     has_devices = HAS_DEVICES;
     ompi_request_functions = request_functions;
     ompi_mpi_dynamics_disable("nearwire reaches only the ranks that started together");
-    return OMPI_SUCCESS;
+    return offer_collectives();
 }
 
 static int dump(ompi_communicator_t *comm UNUSED, int verbose UNUSED) {

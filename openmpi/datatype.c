@@ -88,15 +88,21 @@ nw_packer start_packer(packer_t *packer, const buffer_t *buffer, bool is_send) {
     return (nw_packer){buffer->len, packer, is_send ? pack : unpack};
 }
 
-void pack_whole(const buffer_t *buffer, void *into) {
-    if (!buffer->type) {
-        memcpy(into, buffer->base, buffer->len);
-        return;
-    }
+static void convert_whole(const buffer_t *buffer, void *bytes, bool is_send) {
     packer_t packer;
     OBJ_CONSTRUCT(&packer.convertor, opal_convertor_t);
-    start_packer(&packer, buffer, true).copy(&packer, 0, into, buffer->len);
+    start_packer(&packer, buffer, is_send).copy(&packer, 0, bytes, buffer->len);
     OBJ_DESTRUCT(&packer.convertor);
+}
+
+void pack_whole(const buffer_t *buffer, void *into) {
+    if (buffer->type) convert_whole(buffer, into, true);
+    else memcpy(into, buffer->base, buffer->len);
+}
+
+void unpack_whole(const buffer_t *buffer, void *from) {
+    if (buffer->type) convert_whole(buffer, from, false);
+    else memcpy(buffer->base, from, buffer->len);
 }
 
 bool is_on_device(const void *base, size_t count, ompi_datatype_t *type) {

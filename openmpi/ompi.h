@@ -18,6 +18,8 @@
 #include "ompi/datatype/ompi_datatype.h"
 #include "ompi/errhandler/errhandler.h"
 #include "ompi/mca/bml/base/base.h"
+#include "ompi/mca/coll/base/base.h"
+#include "ompi/mca/coll/coll.h"
 #include "ompi/mca/pml/base/base.h"
 #include "ompi/mca/pml/base/pml_base_bsend.h"
 #include "ompi/mca/pml/pml.h"
@@ -30,11 +32,13 @@
 #include "opal/datatype/opal_datatype_internal.h"
 #include "opal/mca/memory/base/base.h"
 #include "opal/runtime/opal_progress.h"
+#include "opal/util/argv.h"
 
 #if OMPI_MAJOR_VERSION == 4
 #include "opal/mca/pmix/pmix.h"
 
 #define PML_VERSION MCA_PML_BASE_VERSION_2_0_0
+#define COLL_VERSION MCA_COLL_BASE_VERSION_2_0_0
 #define SCOPE_GLOBAL OPAL_PMIX_GLOBAL
 #define HAS_DEVICES OPAL_CUDA_SUPPORT
 #define ON_DEVICE CONVERTOR_CUDA
@@ -51,6 +55,7 @@ static inline int commit_and_fence(void) {
 #include "opal/mca/pmix/pmix-internal.h"
 
 #define PML_VERSION MCA_PML_BASE_VERSION_2_1_0
+#define COLL_VERSION MCA_COLL_BASE_VERSION_2_4_0
 #define SCOPE_GLOBAL PMIX_GLOBAL
 #define HAS_DEVICES \
     (strcmp(opal_accelerator_base_selected_component.base_version.mca_component_name, "null") != 0)

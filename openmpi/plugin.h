@@ -40,6 +40,11 @@ int del_comm(ompi_communicator_t *comm);
 // The rank in `comm` from which this rank of the job can send, or else MPI_UNDEFINED.
 int rank_in(ompi_communicator_t *comm, uint32_t rank);
 void describe_envelope(void *user, const nw_match *envelope, char *text, size_t capacity);
+// Makes the group in which the collectives of an intracommunicator run.
+nw_result make_group(ompi_communicator_t *comm, nw_group *group);
+
+// coll_component.c: adds the coll component to those from which each communicator chooses.
+int offer_collectives(void);
 
 // datatype.c
 
@@ -81,6 +86,7 @@ INLINE buffer_t buffer_of(const void *base, size_t count, ompi_datatype_t *type)
 bool find_strides(const buffer_t *buffer, strided_t *found);
 nw_packer start_packer(packer_t *packer, const buffer_t *buffer, bool is_send);
 void pack_whole(const buffer_t *buffer, void *into);
+void unpack_whole(const buffer_t *buffer, void *from);
 
 // wait.c
 int progress(void);

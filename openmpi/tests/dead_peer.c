@@ -35,6 +35,13 @@ int main(int argc, char **argv) {
     FAILS(MPI_Wait(&anyone, NO_STATUS));
     FAILS(MPI_Send(NULL, 0, MPI_INT, VICTIM, 1, WORLD));
     FAILS(MPI_Probe(VICTIM, 1, WORLD, NO_STATUS));
+    FAILS(MPI_Barrier(WORLD));
+    FAILS(MPI_Allreduce(&rank, &(int){0}, 1, MPI_INT, MPI_SUM, WORLD));
+    FAILS(MPI_Bcast(&(int){0}, 1, MPI_INT, VICTIM, WORLD));
+    // No result of these depends on the last rank.
+    int value = rank, sum;
+    OK(MPI_Bcast(&value, 1, MPI_INT, 1, WORLD) || MPI_Scan(&rank, &sum, 1, MPI_INT, MPI_SUM, WORLD));
+    CHECK(value == 1 && sum == rank * (rank + 1) / 2);
 
     OK(MPI_Barrier(living));
     OK(MPI_Send(&rank, 1, MPI_INT, (rank + 1) % VICTIM, 1, living));

@@ -178,5 +178,8 @@ int main(int argc, char **argv) {
         a_long_wait_leaves_the_cpu_free,
     };
     run_at(2, tests, COUNT(tests));
+    // Collectives cross between nodes only at their leaders, and every rank should be seen to.
+    for (int nth = 0; nth < 10; nth++)
+        OK(MPI_Sendrecv(NULL, 0, MPI_INT, peer, 0, NULL, 0, MPI_INT, peer, 0, WORLD, NO_STATUS));
     return leave();
 }
