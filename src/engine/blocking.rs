@@ -54,7 +54,7 @@ impl Handle {
             #[inline(always)]
             |engine| engine.recv(from, buffer),
         );
-        received?.or_else(|id| self.conclude_plain(id, "in a receive"))
+        received?.or_else(|id| self.conclude_recv(id, "in a receive"))
     }
 
     /// A blocking receive of any kind.
@@ -65,6 +65,7 @@ impl Handle {
         what: &'static str,
     ) -> Result<(Held, Status)> {
         let id = self.post(from, landing)?;
+        self.wait_under_hook(id, what)?;
         self.conclude(id, Wait::new(what, None))?.ok_or(Error::Cancelled)
     }
 
@@ -80,11 +81,15 @@ impl Handle {
         let id = self.post_recv(from, buffer)?;
         let guard = Abandon { handle: self, id };
         if let Err(error) = guard.handle.send(to, payload, Mode::Standard) {
+            // Only a wait hook cancels a blocking send.
+            if matches!(error, Error::Cancelled) {
+                return guard.interrupt(error);
+            }
             *unsent = Some(error);
             guard.handle.with(|engine| engine.cancel(id))?;
         }
         std::mem::forget(guard);
-        self.complete(id, "in an exchange")
+        self.spin_for(id)?.map_or_else(|| self.conclude_recv(id, "in an exchange"), Ok)
     }
 
     /// Whether a probe that does not wait is known to find nothing, and so need not be made.
@@ -115,6 +120,9 @@ impl Handle {
             return Ok(Some(found));
         }
         let id = self.post(from, landing)?;
+        if timeout.is_none() {
+            self.wait_under_hook(id, "in a probe")?;
+        }
         self.conclude(id, Wait::new("in a probe", timeout))
     }
 
@@ -130,6 +138,32 @@ impl Handle {
     #[inline(never)]
     fn conclude_plain(&mut self, id: OpId, what: &'static str) -> Result<Status> {
         Ok(self.conclude(id, Wait::new(what, None))?.ok_or(Error::Cancelled)?.1)
+    }
+
+    #[inline(never)]
+    fn conclude_recv(&mut self, id: OpId, what: &'static str) -> Result<Status> {
+        self.wait_under_hook(id, what)?;
+        self.conclude_plain(id, what)
+    }
+
+    /// If there is a wait hook, waits for the receive `id`, and gives the hook the last word. A
+    /// receive that the hook ends takes no message.
+    #[inline]
+    fn wait_under_hook(&mut self, id: OpId, what: &'static str) -> Result<()> {
+        let is_ready = |engine: &mut Engine| {
+            engine.watch_and_spin(id);
+            engine.protocol.watch(id)
+        };
+        if self.wait_hook.is_none() || self.with(is_ready)? {
+            return Ok(());
+        }
+        let (hook, guard) = (self.wait_hook.clone(), Abandon { handle: self, id });
+        let waited = guard.handle.wait_any([id].into_iter(), Wait::new(what, None));
+        if let Err(error) = waited.and_then(|_| hook.map_or(Ok(()), |it| it(guard.handle, true))) {
+            return guard.interrupt(error);
+        }
+        std::mem::forget(guard);
+        Ok(())
     }
 
     /// As [`complete`](Self::complete), with all that the operation has to give. A receive from any
@@ -256,6 +290,17 @@ impl Handle {
 struct Abandon<'a> {
     handle: &'a mut Handle,
     id: OpId,
+}
+
+impl Abandon<'_> {
+    /// Ends a receive with `error`, and leaves its message for the next one if that is possible.
+    #[cold]
+    fn interrupt<T>(self, error: Error) -> Result<T> {
+        if self.handle.with(|engine| engine.put_back(self.id))? {
+            std::mem::forget(self);
+        }
+        Err(error)
+    }
 }
 
 impl Drop for Abandon<'_> {

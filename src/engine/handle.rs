@@ -10,8 +10,8 @@ use super::{Engine, Hooks, OpId};
 use crate::bootstrap::{self, Bootstrap};
 use crate::{Error, Rank, Result, Settings};
 
-/// Runs before each step of a wait, which its error ends.
-type WaitHook = Arc<dyn Fn(&mut Handle) -> Result<()> + Send + Sync>;
+/// Runs before each step of a wait, which its error ends, and with `true` as a receive's wait is over.
+type WaitHook = Arc<dyn Fn(&mut Handle, bool) -> Result<()> + Send + Sync>;
 
 pub(crate) struct Handle {
     /// The engine, while there is no other handle to it.

@@ -328,6 +328,13 @@ impl Engine {
         self.protocol.cancel(id)
     }
 
+    /// Ends a receive so that it takes no message, even one that it has matched, if that is possible.
+    pub fn put_back(&mut self, id: OpId) -> bool {
+        let is_back = self.protocol.put_back(id);
+        self.flush();
+        is_back
+    }
+
     pub fn cancel_receives(&mut self, pattern: &Pattern) -> usize {
         self.adopt_orphans();
         self.protocol.cancel_receives(pattern)

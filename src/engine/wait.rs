@@ -98,7 +98,7 @@ impl Handle {
         let mut it = Waiting { handle: self, state };
         loop {
             if let Some(hook) = &wait_hook {
-                hook(it.handle)?;
+                hook(it.handle, false)?;
             }
             match it.handle.lock(false, |engine| it.state.step(engine, ready, hopeless))?? {
                 Next::Return => return Ok(()),

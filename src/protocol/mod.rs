@@ -25,6 +25,7 @@ mod operation;
 mod outbound;
 mod peer;
 mod peers;
+mod put_back;
 mod receive;
 mod rendezvous;
 mod report;

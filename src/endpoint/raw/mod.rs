@@ -6,6 +6,7 @@
 //! | start an operation on memory that the caller keeps alive | [`Endpoint::start_raw`], [`Request::drop_with`] |
 //! | choose a collective and its operation at run time | [`Call`] |
 //! | release a lock during a wait, or interrupt it | [`Endpoint::set_wait_hook`] |
+//! | give up a receive that may have matched | [`Endpoint::put_back`] |
 //! | go on referring to a loan that has been sent | [`Endpoint::pin`] |
 //! | leave as a failed rank | [`Endpoint::abort`] |
 
@@ -24,15 +25,23 @@ pub use crate::transport::loans::Pin;
 use crate::{Error, Result, Source, Tags};
 
 /// A handle whose wait is paused for its [hook](Endpoint::set_wait_hook).
-pub struct Paused<'a>(&'a mut Handle);
+pub struct Paused<'a> {
+    handle: &'a mut Handle,
+    is_over: bool,
+}
 
 impl Paused<'_> {
+    /// Whether this is a blocking receive that is about to return, unless the hook ends it.
+    pub fn is_over(&self) -> bool {
+        self.is_over
+    }
+
     /// As [`Endpoint::share`].
     ///
     /// # Safety
     /// If the wait is in a reduction, any thread may call its operation.
     pub unsafe fn share(&mut self) -> Result<Endpoint> {
-        Endpoint::first(self.0.share()?)
+        Endpoint::first(self.handle.share()?)
     }
 }
 
@@ -58,6 +67,31 @@ impl Endpoint {
     pub fn wake_when_ready(&mut self, request: impl AsRef<Ticket>, waker: &Waker) -> Result<bool> {
         let id = request.as_ref().id_in(&self.handle)?;
         self.handle.with(|engine| engine.watch_with(id, waker))
+    }
+
+    /// Cancels a receive that no wait has seen finish, even one that has matched, and says whether
+    /// that was possible. Its message goes back to the front of the queue, and its buffer may hold
+    /// some of it. This is not possible for one that fails or is truncated, nor while a network
+    /// adapter is filling its buffer.
+    ///
+    /// ```
+    /// # use nearwire::{Endpoint, Error, Rank, Tag};
+    /// # let mut ep = Endpoint::from_env()?;
+    /// ep.send(Rank(0), Tag(0), b"first")?;
+    /// ep.send(Rank(0), Tag(0), b"second")?;
+    /// let mut receive = ep.start_recv(Rank(0), Tag(0), vec![0u8; 8]);
+    /// assert!(!ep.cancel(&receive)? && ep.put_back(&mut receive)?);
+    /// assert_eq!(ep.wait(&mut receive), Err(Error::Cancelled));
+    /// assert_eq!(ep.recv_vec::<u8>(Rank(0), Tag(0))?.0, b"first");
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn put_back(&mut self, receive: &mut Request<u8>) -> Result<bool> {
+        let id = receive.ticket().id_in(&self.handle)?;
+        let is_back = receive.buffer().is_none() && self.handle.with(|it| it.put_back(id))?;
+        if is_back {
+            let _ = receive.settle(Err(Error::Cancelled));
+        }
+        Ok(is_back)
     }
 
     /// As [`recv_view`](Self::recv_view), for items of `item` bytes.
@@ -90,7 +124,8 @@ impl Endpoint {
 
     /// Has this handle's waits call `hook` once they have spun for a moment, and then at least
     /// every 100 ms, with no lock held. An error from it ends the call, which withdraws what it has
-    /// started. A request that was being waited for stays as it was.
+    /// started. A blocking receive calls it once more as it is [over](Paused::is_over), and
+    /// [puts back](Self::put_back) its message. A request that was being waited for stays as it was.
     ///
     /// ```
     /// # use nearwire::{Endpoint, Error, Rank, Tag};
@@ -103,7 +138,8 @@ impl Endpoint {
         &mut self,
         hook: impl Fn(&mut Paused<'_>) -> Result<()> + Send + Sync + 'static,
     ) {
-        self.handle.wait_hook = Some(Arc::new(move |handle| hook(&mut Paused(handle))));
+        self.handle.wait_hook =
+            Some(Arc::new(move |handle, is_over| hook(&mut Paused { handle, is_over })));
     }
 
     /// As [`close`](Self::close), but as a panic would: it waits for nobody, and the other ranks

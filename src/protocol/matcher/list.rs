@@ -46,6 +46,14 @@ impl List {
         self.tail = slot;
     }
 
+    /// Adds an entry behind `previous`, or at the head if that is [`NIL`].
+    pub fn insert_after(&mut self, table: &mut impl Table, previous: u32, slot: u32) {
+        let next = table.links(previous).map_or(&mut self.head, |it| &mut it.next);
+        let next = std::mem::replace(next, slot);
+        *table.links(next).map_or(&mut self.tail, |it| &mut it.previous) = slot;
+        *table.links(slot).expect("the entry is in the table") = Links { previous, next };
+    }
+
     /// Removes the entry that has these links.
     #[inline(always)]
     pub fn unlink(&mut self, table: &mut (impl Table + ?Sized), Links { previous, next }: Links) {

@@ -61,6 +61,14 @@ impl Unexpected {
         self.link(slot);
     }
 
+    /// Moves a message ahead of all but the first few, which are `older`. The indexes start afresh.
+    pub fn move_to_front(&mut self, slot: u32, older: impl Fn(&Message) -> bool) {
+        self.unlink(slot);
+        self.indexes.clear();
+        let previous = self.iter().take_while(|(_, it)| older(it)).last().map_or(NIL, |it| it.0);
+        self.order.insert_after(&mut self.messages, previous, slot);
+    }
+
     /// Moves a message into a context of its own, and leaves it in its place in the queue.
     pub fn hide(&mut self, slot: u32, context: Context) {
         self[slot].envelope.context = context;
