@@ -2,17 +2,19 @@
 endpoint's descriptor once nothing has moved for a moment."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Generator
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from ._errors import Error
 from ._native import Poller, Request
 
 T = TypeVar("T")
 
 SPIN_SECONDS = 100e-6
+# Requests that are ready at once must not keep the other tasks, and timeouts, from running.
+AWAITS_PER_YIELD = 64
 
 
 class _Driver:
@@ -69,43 +71,26 @@ class _Driver:
 
 # A driver lasts while its loop has a turn of it scheduled.
 _drivers: WeakValueDictionary[tuple[int, int], _Driver] = WeakValueDictionary()
+_awaits = itertools.count(1)
 
 
-def wait(request: Request[T], is_receive: bool) -> Generator[Any, None, T]:
+def wait(request: Request[T]) -> Generator[Any, None, T]:
     try:
-        return (yield from _result(request))
+        if next(_awaits) % AWAITS_PER_YIELD == 0:
+            yield
+        while not request.test():
+            yield from _until_ready(request)
     except asyncio.CancelledError:
-        if not (is_receive and _has_matched(request)):
-            raise
-    # The message would be lost, so the task gets it first, and is cancelled at its next `await`.
-    try:
-        return (yield from _result(request))
-    finally:
-        asyncio.get_running_loop().call_soon(_cancel_again, asyncio.current_task())
-
-
-def _result(request: Request[T]) -> Generator[Any, None, T]:
-    while not request.test():
-        loop = asyncio.get_running_loop()
-        key = id(loop), Poller.endpoint_of(request)
-        if (driver := _drivers.get(key)) is None:
-            driver = _drivers[key] = _Driver(loop, Poller(request))
-        yield from driver.until_ready(request)
+        # The traceback may keep a receive alive, where it would take a message.
+        while not Poller.put_back(request):
+            yield from _until_ready(request)
+        raise
     return request.wait()
 
 
-def _has_matched(receive: Request[Any]) -> bool:
-    """If not, it is cancelled. Its traceback may keep it alive, where it would take a message."""
-    try:
-        if not receive.cancel():
-            receive.test()
-            return True
-    except Error:
-        pass
-    return False
-
-
-def _cancel_again(task: asyncio.Task[Any] | None) -> None:
-    """A timeout whose block has ended meanwhile has taken its cancellation back."""
-    if task is not None and task.cancelling() and task.cancel():
-        task.uncancel()
+def _until_ready(request: Request[Any]) -> Generator[Any, None, None]:
+    loop = asyncio.get_running_loop()
+    key = id(loop), Poller.endpoint_of(request)
+    if (driver := _drivers.get(key)) is None:
+        driver = _drivers[key] = _Driver(loop, Poller(request))
+    return driver.until_ready(request)

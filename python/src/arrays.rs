@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 use crate::buffer::Access;
 use crate::errors;
 use crate::gil::Guarded;
+use crate::pickle::Message;
 
 pub type Dtype<'py> = Bound<'py, PyArrayDescr>;
 
@@ -26,23 +27,14 @@ pub enum Contents {
     /// The pin outlasts the loan, which goes when it is sent.
     Loan(Guarded<Cell<Option<Loan<u8>>>>, Pin),
     View(View<u8>),
-    Bytes(Vec<u8>),
+    Bytes(Message),
 }
 
 /// A length, or a sequence of them.
-#[derive(FromPyObject)]
-pub enum Shape {
-    One(usize),
-    Many(Vec<usize>),
-}
-
-impl Shape {
-    pub fn lengths(&self) -> &[usize] {
-        match self {
-            Self::One(len) => std::slice::from_ref(len),
-            Self::Many(lengths) => lengths,
-        }
-    }
+pub fn shape(lengths: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+    lengths.extract().map(|len| vec![len]).or_else(|_: PyErr| lengths.extract()).map_err(|_| {
+        errors::invalid(lengths.py(), format!("{lengths} is no length, or sequence of lengths"))
+    })
 }
 
 /// The type that `dtype` names, by default `float64`, if that is plain data.

@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 use nearwire::raw::Memory;
-use numpy::npyffi::NPY_ARRAY_WRITEABLE;
+use numpy::npyffi::{NPY_ARRAY_C_CONTIGUOUS, NPY_ARRAY_WRITEABLE, NPY_TYPES, PyDataType_ELSIZE};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::buffer::ElementType;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::arrays::fields;
 
@@ -35,9 +36,37 @@ pub enum Access {
 /// NumPy's letter for a kind of number, if the bytes are in this machine's order, and else zero.
 pub type Kind = u8;
 
+const FOREIGN_ORDERS: &[u8] = if cfg!(target_endian = "little") { b">!" } else { b"<" };
+
 impl Buffer {
-    #[inline]
+    #[inline(always)]
     pub fn new(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        let Ok(array) = object.cast_exact::<PyUntypedArray>() else {
+            return Self::of_any(object, access);
+        };
+        // SAFETY: the array is alive, and so is its dtype.
+        let (fields, dtype) = unsafe { (&*fields(array), &(*(*fields(array)).descr).fields) };
+        let writable = if access == Access::Write { NPY_ARRAY_WRITEABLE } else { 0 };
+        let is_numbers = (0..NPY_TYPES::NPY_OBJECT as i32).contains(&dtype.type_num);
+        if !is_numbers || !fields.flags & (NPY_ARRAY_C_CONTIGUOUS | writable) != 0 {
+            return Self::of_any(object, access);
+        }
+        // SAFETY: the reference keeps the items where they are. As with any buffer that Python lends
+        // out, it is for the program to leave them alone.
+        let memory = unsafe {
+            let item = PyDataType_ELSIZE(object.py(), fields.descr) as usize;
+            Memory::contiguous(fields.data.cast(), array.len() * item, item)
+        };
+        Ok(Self { memory, owner: Owner::Array(array.clone().unbind()) })
+    }
+
+    /// Anything but a contiguous array of numbers that allows the access.
+    #[inline(never)]
+    fn of_any(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        if access == Access::Write && object.cast().is_ok_and(hides_fields) {
+            let text = "cannot receive into some of a record's fields: the others would be lost";
+            return Err(PyBufferError::new_err(text));
+        }
         let Ok(array) = object.cast_exact::<PyUntypedArray>() else {
             return Self::export(object, access);
         };
@@ -45,8 +74,7 @@ impl Buffer {
         // SAFETY: the array is alive.
         let (first, flags) = unsafe { ((*fields).data.cast(), (*fields).flags) };
         check(object, access, flags & NPY_ARRAY_WRITEABLE == 0, dtype.has_object())?;
-        // SAFETY: the reference keeps the items where they are. As with any buffer that Python lends
-        // out, it is for the program to leave them alone.
+        // SAFETY: as in `new`.
         let memory =
             unsafe { Memory::array(first, dtype.itemsize(), array.shape(), array.strides()) };
         Ok(Self { memory, owner: Owner::Array(array.clone().unbind()) })
@@ -75,14 +103,15 @@ impl Buffer {
     pub fn kind(&self, py: Python<'_>) -> Kind {
         match &self.owner {
             Owner::Array(array) => {
-                let dtype = array.bind(py).dtype();
-                if dtype.is_native_byteorder() == Some(false) { 0 } else { dtype.kind() }
+                // SAFETY: the array is alive, and so is its dtype.
+                let dtype = unsafe { &(*(*fields(array.bind(py))).descr).fields };
+                if dtype.byteorder as u8 == FOREIGN_ORDERS[0] { 0 } else { dtype.kind as u8 }
             }
             Owner::Export(view) => kind_of(view.format()),
         }
     }
 
-    /// Whether both are contiguous and share a byte. Strided views often interleave without harm.
+    /// Whether both are contiguous and share a byte.
     #[inline]
     pub fn overlaps(&self, other: &Self) -> bool {
         let both = self.memory.as_contiguous().zip(other.memory.as_contiguous());
@@ -90,6 +119,30 @@ impl Buffer {
             one.addr().max(other.addr()) < (one.addr() + one.len()).min(other.addr() + other.len())
         })
     }
+}
+
+/// Whether this is a view such as `records[["x", "z"]]`, whose items are still whole records.
+fn hides_fields(array: &Bound<'_, PyUntypedArray>) -> bool {
+    let dtype = array.dtype();
+    let Some(names) = dtype.names() else { return false };
+    let base = array.getattr("base").ok().and_then(|it| it.cast_into::<PyUntypedArray>().ok());
+    let size = |name: &String| dtype.get_field(name).map_or(0, |(field, _)| field.itemsize());
+    names.iter().map(size).sum::<usize>() < dtype.itemsize()
+        && base.is_some_and(|base| {
+            let all = base.dtype().names().unwrap_or_default();
+            all.len() > names.len() && names.iter().all(|name| all.contains(name))
+                || hides_fields(&base)
+        })
+}
+
+/// Whether two buffers share a byte. NumPy tells that from strided views that only interleave.
+pub fn share_memory(both: [(&Bound<'_, PyAny>, &Buffer); 2]) -> PyResult<bool> {
+    static SHARE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let [(object, buffer), (other_object, other)] = both;
+    if buffer.memory.as_contiguous().and(other.memory.as_contiguous()).is_some() {
+        return Ok(buffer.overlaps(other));
+    }
+    SHARE.import(object.py(), "numpy", "shares_memory")?.call1((object, other_object))?.is_truthy()
 }
 
 /// PyO3's own buffer refuses those with no shape or strides, such as scalars and those of `ctypes`.
@@ -123,9 +176,8 @@ impl Drop for Export {
 }
 
 fn kind_of(format: &CStr) -> Kind {
-    let foreign: &[u8] = if cfg!(target_endian = "little") { b">!" } else { b"<" };
     match (format.to_bytes(), ElementType::from_format(format)) {
-        ([order, ..], _) if foreign.contains(order) => 0,
+        ([order, ..], _) if FOREIGN_ORDERS.contains(order) => 0,
         ([b'Z', _] | [_, b'Z', _], _) => b'c',
         (_, ElementType::SignedInteger { .. }) => b'i',
         (_, ElementType::UnsignedInteger { .. }) => b'u',

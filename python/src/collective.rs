@@ -26,20 +26,20 @@ struct Operand {
 }
 
 impl Operand {
-    #[inline]
-    fn new(object: Option<&Object<'_>>, access: Access) -> PyResult<Option<Self>> {
-        let Some(object) = object else { return Ok(None) };
-        let mut operand = Self { buffer: Buffer::new(object, access)?, copy: None };
-        if operand.buffer.memory.as_contiguous().is_none() {
-            operand.make_copy();
-        }
-        Ok(Some(operand))
+    /// Makes it in its place, since moving it there would take as long as the rest of a short call.
+    #[inline(always)]
+    fn fill(place: &mut Option<Self>, object: Option<&Object<'_>>, access: Access) -> PyResult<()> {
+        let Some(object) = object else { return Ok(()) };
+        let operand = place.insert(Self { buffer: Buffer::new(object, access)?, copy: None });
+        if operand.buffer.memory.as_contiguous().is_none() { operand.make_copy() } else { Ok(()) }
     }
 
     #[cold]
-    fn make_copy(&mut self) {
-        let copy = self.copy.insert(vec![0; self.buffer.memory.len()]);
-        memory_of(copy).copy_from(&self.buffer.memory);
+    fn make_copy(&mut self) -> PyResult<()> {
+        let len = self.buffer.memory.len();
+        let copy = bytemuck::try_zeroed_vec(len).map_err(|()| errors::no_memory(len))?;
+        memory_of(self.copy.insert(copy)).copy_from(&self.buffer.memory);
+        Ok(())
     }
 
     #[inline]
@@ -58,8 +58,9 @@ fn memory_of(copy: &mut [u8]) -> Memory {
 }
 
 /// What a collective reads and writes.
+#[derive(Default)]
 pub struct Operands {
-    _input: Option<Operand>,
+    input: Option<Operand>,
     output: Option<Operand>,
 }
 
@@ -92,24 +93,29 @@ enum Kind {
 }
 
 impl Arguments<'_, '_> {
-    #[inline]
-    fn prepare(&self, py: Python<'_>, me: Rank, kind: Kind) -> PyResult<(Call<'_>, Operands)> {
-        let (input, output, kind) = match (kind, self.input, self.output) {
+    #[inline(always)]
+    fn prepare(
+        &self,
+        py: Python<'_>,
+        me: Rank,
+        kind: Kind,
+        Operands { input, output }: &mut Operands,
+    ) -> PyResult<Call<'_>> {
+        let (from, into, kind) = match (kind, self.input, self.output) {
             (Kind::Allreduce, Some(data), out) if out.is_none_or(|out| out.is(data)) => {
                 (None, Some(data), Kind::Reducing(Collective::AllreduceInPlace))
             }
             (kind, input, output) => (input, output, kind),
         };
-        let mut input = Operand::new(input, Access::Read)?;
+        Operand::fill(input, from, Access::Read)?;
         let is_source = matches!(kind, Kind::Moving(Collective::Broadcast)) && self.root == me;
-        let mut output =
-            Operand::new(output, if is_source { Access::Read } else { Access::Write })?;
+        Operand::fill(output, into, if is_source { Access::Read } else { Access::Write })?;
         if let Some((input, output)) = input.as_mut().zip(output.as_ref()) {
             let item = |it: &Buffer| (it.kind(py), it.memory.item());
             if item(&input.buffer) != item(&output.buffer) {
                 return Err(PyTypeError::new_err("the input and the output have different dtypes"));
             } else if input.buffer.overlaps(&output.buffer) {
-                input.make_copy();
+                input.make_copy()?;
             }
         }
         let data = input.as_ref().or(output.as_ref()).map(|it| &it.buffer);
@@ -126,21 +132,24 @@ impl Arguments<'_, '_> {
             kind,
             root: self.root,
             item: data.map_or(1, |data| data.memory.item()),
-            input: Operand::bytes(&mut input),
-            output: Operand::bytes(&mut output),
+            input: Operand::bytes(input),
+            output: Operand::bytes(output),
             counts: self.counts.each_ref().map(|counts| counts.as_deref().unwrap_or_default()),
         };
         // The root of a broadcast only reads its data, so nothing is delivered there.
-        let (_input, output) = if is_source { (output, None) } else { (input, output) };
-        Ok((call, Operands { _input, output }))
+        if is_source {
+            std::mem::swap(input, output);
+        }
+        Ok(call)
     }
 }
 
 impl Group {
     fn run(&self, py: Python<'_>, kind: Kind, arguments: &Arguments<'_, '_>) -> PyResult<()> {
-        let (call, mut operands) = arguments.prepare(py, self.group.rank(), kind)?;
+        let mut operands = Operands::default();
+        let call = arguments.prepare(py, self.group.rank(), kind, &mut operands)?;
         // SAFETY: the operands are kept until this returns, and `prepare` has made them disjoint.
-        self.handles.call_once(py, |ep| unsafe { ep.collective(&self.group, &call) })?;
+        self.handles.call(py, |ep| unsafe { ep.collective(&self.group, &call) })?;
         operands.deliver();
         Ok(())
     }
@@ -151,11 +160,12 @@ impl Group {
         kind: Kind,
         arguments: &Arguments<'_, '_>,
     ) -> Started<'py> {
-        let (call, operands) = arguments.prepare(py, self.group.rank(), kind)?;
+        let mut operands = Box::<Operands>::default();
+        let call = arguments.prepare(py, self.group.rank(), kind, &mut operands)?;
         // SAFETY: the request keeps the operands, and `prepare` has made them disjoint.
         let started =
-            self.handles.call_once(py, |ep| unsafe { ep.start_collective(&self.group, &call) });
-        Request::of(py, self, started?, Keeping::Collective(Box::new(operands)))
+            self.handles.call(py, |ep| unsafe { ep.start_collective(&self.group, &call) });
+        Request::of(py, self, started?, Keeping::Collective(operands))
     }
 }
 

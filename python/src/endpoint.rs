@@ -7,7 +7,7 @@ use numpy::PyArrayDescrMethods;
 use pyo3::exceptions::{PyBaseException, PySystemExit};
 use pyo3::prelude::*;
 
-use crate::arrays::{self, Contents, Shape, Storage};
+use crate::arrays::{self, Contents, Storage};
 use crate::buffer::Access;
 use crate::errors;
 use crate::gil::Guarded;
@@ -53,12 +53,12 @@ impl Endpoint {
     fn loan<'py>(
         &self,
         py: Python<'py>,
-        shape: Shape,
+        shape: &Bound<'py, PyAny>,
         dtype: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (shape, dtype) = (shape.lengths(), arrays::plain(py, dtype)?);
+        let (shape, dtype) = (&arrays::shape(shape)?, arrays::plain(py, dtype)?);
         let len = shape.iter().fold(dtype.itemsize(), |len, &more| len.saturating_mul(more));
-        let (pin, mut loan) = self.0.call_once(py, |ep| {
+        let (pin, mut loan) = self.0.call(py, |ep| {
             let loan = ep.loan::<u8>(len)?;
             Ok((ep.pin(&loan)?, loan))
         })?;
@@ -70,7 +70,7 @@ impl Endpoint {
 
     /// Moves unfinished operations on, without waiting. Returns whether anything happened.
     fn progress(&self, py: Python<'_>) -> PyResult<bool> {
-        self.0.call_once(py, nearwire::Endpoint::progress)
+        self.0.call(py, nearwire::Endpoint::progress)
     }
 
     /// Returns once every send that was started before it has completed.
@@ -80,7 +80,7 @@ impl Endpoint {
 
     /// A `PeerFailed` for each rank that is known to have failed, in the order noticed.
     fn failures(&self, py: Python<'_>) -> PyResult<Vec<Py<PyBaseException>>> {
-        let failures = self.0.call_once(py, nearwire::Endpoint::failures)?;
+        let failures = self.0.call(py, nearwire::Endpoint::failures)?;
         Ok(failures.iter().map(|it| errors::peer_failed(py, it).into_value(py)).collect())
     }
 

@@ -1,6 +1,7 @@
 //! Turns nearwire's errors into the exceptions of `nearwire._errors`.
 
 use nearwire::{Error, Failure};
+use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 
 use crate::envelope::Status;
@@ -32,6 +33,11 @@ pub fn peer_failed(py: Python<'_>, failure: &Failure) -> PyErr {
 #[cold]
 pub fn invalid(py: Python<'_>, text: impl Into<String>) -> PyErr {
     new(py, "Invalid", (text.into(),))
+}
+
+#[cold]
+pub fn no_memory(len: usize) -> PyErr {
+    PyMemoryError::new_err(format!("there is no memory for a copy of {len} bytes"))
 }
 
 #[cold]

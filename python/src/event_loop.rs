@@ -39,7 +39,7 @@ impl Wake for Watch {
 impl Poller {
     #[new]
     fn new(py: Python<'_>, request: &Request) -> PyResult<Self> {
-        let descriptor = request.handles.call_once(py, nearwire::Endpoint::descriptor)?;
+        let descriptor = request.handles.call(py, nearwire::Endpoint::descriptor)?;
         Ok(Self { handles: request.handles.clone(), descriptor, ready: Ready::default() })
     }
 
@@ -47,6 +47,12 @@ impl Poller {
     #[staticmethod]
     fn endpoint_of(request: &Request) -> usize {
         Arc::as_ptr(&request.handles).addr()
+    }
+
+    /// Ends a receive without its message. Gives `False` if that has to wait until it is ready.
+    #[staticmethod]
+    fn put_back(py: Python<'_>, request: &Request) -> PyResult<bool> {
+        request.put_back(py)
     }
 
     fn fileno(&self) -> RawFd {
@@ -57,7 +63,7 @@ impl Poller {
     fn watch(&self, py: Python<'_>, request: &Request, key: usize) -> PyResult<()> {
         let waker = Waker::from(Arc::new(Watch(self.ready.clone(), key)));
         let ticket = request.ticket(py);
-        if self.handles.call_once(py, |ep| ep.wake_when_ready(ticket, &waker))? {
+        if self.handles.call(py, |ep| ep.wake_when_ready(ticket, &waker))? {
             waker.wake();
         }
         Ok(())
@@ -65,17 +71,17 @@ impl Poller {
 
     /// Whether anything has moved, and the keys that have become ready.
     fn poll(&self, py: Python<'_>) -> PyResult<(bool, Vec<usize>)> {
-        let moved = self.handles.call_once(py, nearwire::Endpoint::progress)?;
+        let moved = self.handles.call(py, nearwire::Endpoint::progress)?;
         Ok((moved, std::mem::take(&mut self.ready.keys())))
     }
 
     /// How many seconds the loop may sleep on the descriptor, or `None` if it should poll again.
     fn arm(&self, py: Python<'_>) -> PyResult<Option<f64>> {
-        let limit = self.handles.call_once(py, nearwire::Endpoint::arm)?;
+        let limit = self.handles.call(py, nearwire::Endpoint::arm)?;
         Ok(limit.filter(|_| self.ready.keys().is_empty()).map(|limit| limit.as_secs_f64()))
     }
 
     fn disarm(&self, py: Python<'_>) -> PyResult<()> {
-        self.handles.call_once(py, nearwire::Endpoint::disarm)
+        self.handles.call(py, nearwire::Endpoint::disarm)
     }
 }

@@ -62,6 +62,6 @@ impl Group {
         py: Python<'_>,
         make: impl FnOnce(&mut nearwire::Endpoint) -> nearwire::Result<nearwire::Group>,
     ) -> PyResult<Self> {
-        Ok(Self { group: self.handles.call_once(py, make)?, handles: self.handles.clone() })
+        Ok(Self { group: self.handles.call(py, make)?, handles: self.handles.clone() })
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! A call that finishes at once keeps the GIL, since winning it back from a busy thread takes 5 ms.
 //! One that waits releases it from the engine's wait hook, and takes it now and then to run signal
-//! handlers. There is one handle, and so no lock, until two calls overlap.
+//! handlers. It leaves a spare handle for any other thread, so a program without threads has one
+//! handle, and takes no lock.
 
 use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
@@ -13,8 +14,9 @@ use std::time::{Duration, Instant};
 
 use nearwire::raw::Paused;
 use nearwire::{Endpoint, Error};
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::{ffi, intern};
+use pyo3::sync::PyOnceLock;
 
 use crate::gil::Guarded;
 use crate::recycle::FinishedRequests;
@@ -40,6 +42,8 @@ struct Pool {
     /// Idle or not.
     count: Cell<usize>,
     is_closed: Cell<bool>,
+    /// Whether a thread that Python did not start, and so does not count, has needed a handle.
+    has_foreign_threads: Cell<bool>,
     /// The waits that are running signal handlers, which may make calls of their own.
     paused: RefCell<Vec<(ThreadId, NonNull<Paused<'static>>)>>,
 }
@@ -83,29 +87,9 @@ impl Handles {
         handles
     }
 
-    /// Makes a call, which may lose the GIL and so touches no Python object. After
-    /// [`Error::Deadlock`] it may be repeated.
-    #[inline]
+    /// Makes a call, which may lose the GIL and so touches no Python object.
+    #[inline(always)]
     pub fn call<R>(
-        self: &Arc<Self>,
-        py: Python<'_>,
-        mut call: impl FnMut(&mut Endpoint) -> nearwire::Result<R>,
-    ) -> PyResult<R> {
-        loop {
-            let mut borrowed = Borrowed { handle: Some(self.take(py)?), pool: self.pool.get(py) };
-            let Handle { endpoint, wait } = &mut **borrowed.handle.as_mut().expect("it is taken");
-            let outcome = call(endpoint);
-            wait.take_gil();
-            match outcome {
-                Ok(value) => return Ok(value),
-                Err(error) => self.raise_or_share(py, error, endpoint, wait)?,
-            }
-        }
-    }
-
-    /// As [`call`](Self::call), for one that is never repeated.
-    #[inline]
-    pub fn call_once<R>(
         self: &Arc<Self>,
         py: Python<'_>,
         call: impl FnOnce(&mut Endpoint) -> nearwire::Result<R>,
@@ -115,22 +99,6 @@ impl Handles {
         let outcome = call(endpoint);
         wait.take_gil();
         outcome.map_err(|error| wait.exception(py, error))
-    }
-
-    /// The engine knows of other threads only by their handles, and one of them may yet end a wait.
-    #[cold]
-    fn raise_or_share(
-        self: &Arc<Self>,
-        py: Python<'_>,
-        error: Error,
-        endpoint: &mut Endpoint,
-        wait: &Wait,
-    ) -> PyResult<()> {
-        let threads = || py.import("_thread")?.call_method0(intern!(py, "_count"))?.is_truthy();
-        if matches!(error, Error::Deadlock(_)) && self.pool.get(py).count.get() == 1 && threads()? {
-            return self.add_shared(py, endpoint.share());
-        }
-        Err(wait.exception(py, error))
     }
 
     /// Ends the calls of other threads, and leaves the job. It does nothing in a forked child.
@@ -161,6 +129,10 @@ impl Handles {
         outcome
     }
 
+    pub fn is_closed(&self, py: Python<'_>) -> bool {
+        self.pool.get(py).is_closed.get()
+    }
+
     pub fn has_left(&self, py: Python<'_>) -> bool {
         self.pool.get(py).count.get() == 0
     }
@@ -169,23 +141,16 @@ impl Handles {
         self.process != std::process::id()
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(self: &Arc<Self>, py: Python<'_>) -> PyResult<Box<Handle>> {
         let pool = self.pool.get(py);
-        if !pool.is_closed.get() {
-            let mut idle = pool.idle.borrow_mut();
-            if (pool.count.get() == 1 || idle.len() > 1)
-                && let Some(handle) = idle.pop()
-            {
-                return Ok(handle);
-            }
-        }
-        self.take_last(py)
+        let handle = if pool.is_closed.get() { None } else { pool.idle.borrow_mut().pop() };
+        handle.map_or_else(|| self.obtain(py), Ok)
     }
 
-    /// Once calls have overlapped, one handle is kept spare, so that none need wait here again.
+    /// Has one of the waits share its handle.
     #[cold]
-    fn take_last(self: &Arc<Self>, py: Python<'_>) -> PyResult<Box<Handle>> {
+    fn obtain(self: &Arc<Self>, py: Python<'_>) -> PyResult<Box<Handle>> {
         let pool = self.pool.get(py);
         loop {
             if self.is_forked() {
@@ -194,15 +159,14 @@ impl Handles {
                 return Err(errors::closed(py));
             }
             let handle = pool.idle.borrow_mut().pop();
-            if let Some(mut handle) = handle {
-                // If the system refuses a spare, the next call to need one says so.
-                let _ = self.add_shared(py, handle.endpoint.share());
+            if let Some(handle) = handle {
                 return Ok(handle);
             } else if let Some(mut paused) = pool.paused_here() {
                 // SAFETY: the wait is further up this thread's stack, and does nothing until this
                 // returns. Any thread may call the operations of our reductions.
                 self.add_shared(py, unsafe { paused.as_mut().share() })?;
             } else {
+                pool.has_foreign_threads.set(true);
                 self.needs_attention.store(true, Relaxed);
                 py.detach(|| thread::sleep(RETRY));
                 py.check_signals()?;
@@ -226,21 +190,34 @@ impl Handles {
         pool.count.set(pool.count.get() + 1);
     }
 
-    /// What a wait does when it has the GIL.
-    fn attend(self: &Arc<Self>, py: Python<'_>, paused: &mut Paused<'_>) -> PyResult<()> {
+    fn run_signal_handlers(&self, py: Python<'_>, paused: &mut Paused<'_>) -> PyResult<()> {
         let pool = self.pool.get(py);
-        if !pool.is_closed.get()
-            && self.needs_attention.swap(false, Relaxed)
-            && pool.idle.borrow().is_empty()
-        {
-            // SAFETY: any thread may call the operations of our reductions.
-            self.add_shared(py, unsafe { paused.share() })?;
-        }
         let entry = (thread::current().id(), NonNull::from(paused).cast());
         pool.paused.borrow_mut().push(entry);
         let handled = py.check_signals();
         pool.paused.borrow_mut().retain(|&other| other != entry);
         handled
+    }
+
+    /// Keeps a spare handle just while there are other threads. The engine knows of them only by
+    /// their handles, and without any it can tell that nobody is left to end a wait.
+    fn fit_to_threads(self: &Arc<Self>, py: Python<'_>, paused: &mut Paused<'_>) -> PyResult<()> {
+        static COUNT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let pool = self.pool.get(py);
+        let has_threads = pool.has_foreign_threads.get()
+            || COUNT.import(py, "_thread", "_count")?.call0()?.is_truthy()?;
+        if pool.is_closed.get() {
+            return Err(errors::closed(py));
+        }
+        self.needs_attention.store(false, Relaxed);
+        if !has_threads {
+            pool.count.set(pool.count.get() - pool.idle.borrow().len());
+            pool.idle.borrow_mut().clear();
+        } else if pool.idle.borrow().is_empty() {
+            // SAFETY: any thread may call the operations of our reductions.
+            self.add_shared(py, unsafe { paused.share() })?;
+        }
+        Ok(())
     }
 }
 
@@ -248,23 +225,24 @@ impl Wait {
     /// The wait hook.
     fn pause(&self, handles: &Weak<Handles>, paused: &mut Paused<'_>) -> nearwire::Result<()> {
         let Some(handles) = handles.upgrade() else { return Ok(()) };
-        let is_wanted = handles.needs_attention.load(Relaxed) && !self.is_closing.get();
-        let since = self.released.get().map(|(_, since)| since);
-        if is_wanted || since.is_some_and(|since| since.elapsed() >= SIGNAL_INTERVAL) {
-            self.take_gil();
-            // SAFETY: it has just been taken.
-            let py = unsafe { Python::assume_attached() };
-            let mut outcome = handles.attend(py, paused);
-            if handles.pool.get(py).is_closed.get() && !self.is_closing.get() {
-                outcome = outcome.and(Err(errors::closed(py)));
+        let (is_closing, is_over) = (self.is_closing.get(), paused.is_over());
+        let is_wanted = is_over || !is_closing && handles.needs_attention.load(Relaxed);
+        if !is_wanted && self.released.get().is_some_and(|it| it.1.elapsed() < SIGNAL_INTERVAL) {
+            return Ok(());
+        }
+        self.take_gil();
+        // SAFETY: it has just been taken.
+        let py = unsafe { Python::assume_attached() };
+        if self.interruption.borrow().is_none() {
+            let mut outcome = handles.run_signal_handlers(py, paused);
+            if !(is_closing || is_over) {
+                outcome = outcome.and_then(|()| handles.fit_to_threads(py, paused));
             }
-            if let Err(exception) = outcome {
-                self.interruption.replace(Some(exception));
-            }
+            self.interruption.replace(outcome.err());
         }
         if self.interruption.borrow().is_some() {
             return Err(Error::Cancelled);
-        } else if self.released.get().is_none() {
+        } else if !is_over {
             // SAFETY: the call has the GIL, and touches nothing of Python's until `take_gil`.
             let thread = unsafe { ffi::PyEval_SaveThread() };
             self.released.set(NonNull::new(thread).map(|thread| (thread, Instant::now())));
@@ -294,7 +272,7 @@ struct Borrowed<'a> {
 }
 
 impl Drop for Borrowed<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(handle) = self.handle.take() {
             handle.wait.take_gil();

@@ -11,6 +11,7 @@ mod gil;
 mod group;
 mod handles;
 mod messages;
+mod pickle;
 mod pickled;
 mod recycle;
 mod reduction;

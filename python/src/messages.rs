@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::arrays::{self, Contents, Storage};
 use crate::buffer::Access::{Read, Write};
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, share_memory};
 use crate::envelope::{Claim, RankArg, SourceArg, Status, TagArg, TagsArg};
 use crate::group::Group;
 use crate::request::{Keeping, Request, Started};
@@ -53,12 +53,12 @@ impl Group {
         buffer: &Object<'py>,
     ) -> PyResult<Bound<'py, Status>> {
         let (py, to, from) = (data.py(), self.group.at(dest.0), source.within(&self.group));
-        let (data, mut buffer) = (Buffer::new(data, Read)?, Buffer::new(buffer, Write)?);
-        if data.overlaps(&buffer) {
+        let (sent, mut filled) = (Buffer::new(data, Read)?, Buffer::new(buffer, Write)?);
+        if share_memory([(data, &sent), (buffer, &filled)])? {
             return Err(errors::invalid(py, "the buffers to send and to receive overlap"));
         }
-        let status = self.handles.call_once(py, |ep| {
-            ep.send_recv(to, send_tag.0, &data.memory, from, recv_tag.0, &mut buffer.memory)
+        let status = self.handles.call(py, |ep| {
+            ep.send_recv(to, send_tag.0, &sent.memory, from, recv_tag.0, &mut filled.memory)
         });
         recycle::status(py, status?)
     }
@@ -131,7 +131,7 @@ impl Group {
     /// the memory itself.
     fn send_loan(&self, dest: RankArg, tag: TagArg, loan: &Object<'_>) -> PyResult<()> {
         let (py, loan) = (loan.py(), arrays::take_loan(loan)?);
-        self.handles.call_once(py, |ep| ep.send_loan(self.group.at(dest.0), tag.0, loan))
+        self.handles.call(py, |ep| ep.send_loan(self.group.at(dest.0), tag.0, loan))
     }
 
     /// Receives a message of any length as a flat, read-only array: in place if it is a local peer's
@@ -160,14 +160,14 @@ impl Group {
 impl Group {
     /// # Safety
     /// `start` starts one operation, and the result goes to a [`Request`] with all that it borrows.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn start<'buffers>(
         &self,
         py: Python<'_>,
         start: impl FnOnce(&mut Scope<'_, 'buffers>) -> nearwire::Result<Ticket>,
     ) -> PyResult<nearwire::Request<u8>> {
         // SAFETY: the caller's promise.
-        self.handles.call_once(py, |ep| unsafe { ep.start_raw(start) })
+        self.handles.call(py, |ep| unsafe { ep.start_raw(start) })
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use nearwire::Ticket;
 use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyTimeoutError};
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::buffer::{Buffer, Retiring};
@@ -15,12 +16,13 @@ use crate::envelope::Status;
 use crate::gil::Guarded;
 use crate::group::Group;
 use crate::handles::Handles;
-use crate::pickled::{Pickled, unpickle};
+use crate::pickle::{Message, Pickled, unpickle};
 use crate::{errors, recycle};
 
 /// A send, a receive or a collective that is under way. Wait for it, or `await` it.
 ///
-/// If it is dropped unfinished, a receive is cancelled, and anything else goes on.
+/// If it is dropped before a wait has seen it finish, a receive takes no message, and anything else
+/// goes on.
 #[pyclass(frozen, generic, module = "nearwire")]
 pub struct Request {
     pub handles: Arc<Handles>,
@@ -40,16 +42,24 @@ pub enum Keeping {
     Collective(Box<Operands>),
 }
 
+impl Keeping {
+    fn is_receive(&self) -> bool {
+        matches!(self, Self::Receive { .. } | Self::ReceivePickled)
+    }
+}
+
 enum State {
     Pending(nearwire::Request<u8>, Keeping),
     /// With the status of a receive.
     Done(Option<nearwire::Status>),
+    /// Kept until it has been unpickled, which a signal may interrupt.
+    Arrived(Message, nearwire::Status),
     Unpickled(Py<PyAny>, nearwire::Status),
     Failed(Py<PyBaseException>),
 }
 
 impl Request {
-    #[inline]
+    #[inline(always)]
     pub fn of<'py>(
         py: Python<'py>,
         group: &Group,
@@ -96,14 +106,12 @@ impl Request {
         if request.buffer().is_none() {
             return outcome.map(|_| false);
         }
-        let failed = |error: PyErr| State::Failed(error.into_value(py));
         *state = match (outcome, keeping) {
-            (Err(error), _) => failed(error),
+            (Err(error), _) => State::Failed(error.into_value(py)),
             (Ok(status), Keeping::Receive { .. }) => State::Done(status),
             (Ok(Some(status)), Keeping::ReceivePickled) => {
                 let message = state.take().and_then(|(request, _)| request.into_buffer());
-                unpickle(py, message.unwrap_or_default(), status)
-                    .map_or_else(failed, |object| State::Unpickled(object.unbind(), status))
+                State::Arrived(message.unwrap_or_default().into(), status)
             }
             (_, Keeping::Collective(operands)) => {
                 operands.deliver();
@@ -119,15 +127,33 @@ impl Request {
 
     #[inline]
     fn result<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        match &*self.state(py)? {
+        let state = self.state(py)?;
+        match &*state {
             State::Pending(..) => Err(timed_out()),
             State::Done(None) => Ok(py.None().into_bound(py)),
             State::Done(Some(status)) => recycle::status(py, *status).map(Bound::into_any),
+            &State::Arrived(ref message, status) => {
+                let message = message.clone();
+                drop(state);
+                let object = unpickle(py, &message, status)?;
+                *self.state(py)? = State::Unpickled(object.clone().unbind(), status);
+                Ok(object)
+            }
             State::Unpickled(object, _) => Ok(object.bind(py).clone()),
             State::Failed(exception) => {
                 Err(PyErr::from_value(exception.bind(py).clone().into_any()))
             }
         }
+    }
+
+    /// Ends a receive without its message. Gives `false` if that has to wait for the transfer's end.
+    pub fn put_back(&self, py: Python<'_>) -> PyResult<bool> {
+        let mut state = self.state(py)?;
+        let State::Pending(request, keeping) = &mut *state else { return Ok(true) };
+        if !keeping.is_receive() || self.handles.is_closed(py) || self.handles.is_forked() {
+            return Ok(true);
+        }
+        self.handles.call(py, |ep| Ok(ep.is_ready(&*request)? | ep.put_back(request)?))
     }
 }
 
@@ -159,14 +185,16 @@ impl Request {
     /// Cancels the operation as if it had never been started, and says whether that was possible.
     fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
         let ticket = self.ticket(py);
-        self.handles.call_once(py, |ep| ep.cancel(ticket))
+        self.handles.call(py, |ep| ep.cancel(ticket))
     }
 
     /// A receive's status, once a wait or a test has seen the request succeed.
     #[getter]
     fn status(&self, py: Python<'_>) -> Option<Status> {
         match *self.state.get(py).try_borrow().ok()? {
-            State::Done(Some(status)) | State::Unpickled(_, status) => Some(Status(status)),
+            State::Done(Some(status)) | State::Arrived(_, status) | State::Unpickled(_, status) => {
+                Some(Status(status))
+            }
             _ => None,
         }
     }
@@ -183,19 +211,23 @@ impl Request {
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         static WAIT: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
-        let is_receive = matches!(
-            *this.get().state(this.py())?,
-            State::Pending(_, Keeping::Receive { .. } | Keeping::ReceivePickled)
-        );
-        WAIT.import(this.py(), "nearwire._asyncio", "wait")?.call1((this, is_receive))
+        WAIT.import(this.py(), "nearwire._asyncio", "wait")?.call1((this,))
     }
 }
 
 impl Drop for Request {
     #[inline]
     fn drop(&mut self) {
+        if !matches!(self.state.get_mut().get_mut(), State::Pending(..)) {
+            return;
+        }
+        let has_left = Python::attach(|py| {
+            self.put_back(py).map_or_else(|error| error.write_unraisable(py, None), drop);
+            self.handles.has_left(py)
+        });
         if let Some((request, keeping)) = self.state.get_mut().get_mut().take()
             && request.buffer().is_none()
+            && !has_left
         {
             request.drop_with(Retiring(Some(Box::new(keeping))));
         }
@@ -222,7 +254,8 @@ pub fn wait_all<'py>(
     Ok(results)
 }
 
-/// Waits until a wait for one of `requests` would return at once, and gives the first such index.
+/// Waits until one of `requests` has finished, and gives the first such index. Its `wait` gives the
+/// outcome at once.
 #[pyfunction]
 #[pyo3(signature = (requests, timeout = None))]
 pub fn wait_any(
@@ -239,11 +272,13 @@ pub fn wait_any(
             None => ep.wait_any(&tickets, timeout),
             ready => Ok(ready),
         });
-    ready?.ok_or_else(timed_out)
+    let index = ready?.ok_or_else(timed_out)?;
+    Request::finish(&requests[index], Some(Duration::ZERO))?;
+    Ok(index)
 }
 
 fn collect<'py>(requests: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, Request>>> {
-    let mut all = Vec::with_capacity(requests.len().unwrap_or(0));
+    let mut all = Vec::with_capacity(requests.cast::<PyList>().map_or(0, |list| list.len()));
     for request in requests.try_iter()? {
         all.push(request?.cast_into_exact()?);
     }

@@ -1,9 +1,13 @@
 """Runs a test's body as the ranks of a real job. Run as a program, it is one of those ranks."""
 
+import contextlib
 import importlib
 import os
 import subprocess
 import sys
+import tempfile
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -43,6 +47,40 @@ def job(ranks, *, nodes=(1,), **environment):
         return test
 
     return decorate
+
+
+@contextlib.contextmanager
+def once_waiting(*actions):
+    """Runs `actions` on another thread, as soon as a call in the block has released the GIL."""
+
+    def act():
+        with gate:
+            for action in actions:
+                action()
+
+    interval, gate, thread = sys.getswitchinterval(), threading.Lock(), threading.Thread(target=act)
+    sys.setswitchinterval(DEADLINE)
+    with gate:
+        thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+        sys.setswitchinterval(interval)
+
+
+class Pause:
+    """Keeps one rank out of nearwire until another ends the pause. Making it is a collective."""
+
+    def __init__(self, ep):
+        self.path = ep.broadcast_pickled(0, tempfile.mkdtemp() if ep.rank == 0 else None)
+
+    def wait(self):
+        while os.path.exists(self.path):
+            time.sleep(0.001)
+
+    def end(self):
+        os.rmdir(self.path)
 
 
 if __name__ == "__main__":

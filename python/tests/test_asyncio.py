@@ -1,10 +1,11 @@
 import asyncio
 import contextlib
+import gc
 import time
 
 import numpy as np
 import pytest
-from jobs import job
+from jobs import Pause, job
 
 import nearwire
 
@@ -82,7 +83,7 @@ def test_timeouts_lose_no_message(ep):
         ep.send_pickled(0, 0, (step, bytes(step % 3 * 200_000)))
 
 
-def test_a_task_whose_receive_has_matched_gets_it_and_is_then_cancelled(ep):
+def test_a_task_whose_receive_has_matched_is_cancelled_and_the_message_stays(ep):
     async def serve(received):
         while True:
             received.append(await ep.start_recv_pickled())
@@ -93,6 +94,7 @@ def test_a_task_whose_receive_has_matched_gets_it_and_is_then_cancelled(ep):
         ep.send_pickled(0, 0, "last")
         task.cancel()
         await asyncio.wait([task])
+        received.append(ep.recv_pickled())
         assert task.cancelled() and received == ["last"]
 
     asyncio.run(main())
@@ -103,5 +105,61 @@ def test_close_ends_an_await(ep):
         asyncio.get_running_loop().call_later(0.01, ep.close)
         with pytest.raises(nearwire.Closed):
             await ep.start_recv_pickled()
+
+    asyncio.run(main())
+
+
+def test_no_way_of_giving_up_on_a_receive_loses_its_message(ep):
+    async def cancel(task, times=1):
+        for _ in range(3):
+            await asyncio.sleep(0)
+        ep.send_pickled(0, 0, "kept")
+        for _ in range(times):
+            task.cancel()
+            await asyncio.sleep(0)
+        await asyncio.wait([task])
+        assert task.cancelled() and ep.recv_pickled() == "kept"
+
+    async def main():
+        for start in ep.start_recv_pickled, lambda: ep.start_recv(0, 0, bytearray(99)):
+            await cancel(asyncio.ensure_future(start()))
+            await cancel(asyncio.ensure_future(start()), times=2)
+            # This task is cancelled before its first step, and never awaits the request.
+            ep.send_pickled(0, 0, "early")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(start(), 0)
+            await asyncio.sleep(0)
+            gc.collect()
+            assert ep.recv_pickled() == "early"
+
+    asyncio.run(main())
+
+
+@job(2, nodes=(1, 2))
+def test_a_timeout_does_not_wait_for_a_sender_that_is_away(ep):
+    async def main():
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.01):
+                await ep.start_recv(1, 0, into)
+        pause.end()
+        await ep.start_recv(1, 0, into)
+
+    data, into, pause = np.arange(4e6)[::2], np.zeros(2_000_000), Pause(ep)
+    if ep.rank == 1:
+        ep.start_send(0, 0, data)
+        ep.send(0, 1, b"")
+        pause.wait()
+        return ep.flush()
+    ep.recv(1, 1, bytearray())
+    asyncio.run(main())
+    assert np.array_equal(into, data)
+
+
+def test_a_task_whose_requests_are_always_ready_lets_others_run(ep):
+    async def main():
+        asyncio.get_running_loop().call_soon((ran := []).append, True)
+        for _ in range(100):
+            await ep.start_send(0, 0, b"")
+        assert ran
 
     asyncio.run(main())

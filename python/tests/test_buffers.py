@@ -115,3 +115,29 @@ def test_wildcards_masks_and_claims_choose_their_messages(ep):
     assert ep.recv(None, nearwire.Tags(0x200, 0xF00), bytearray(1)).tag == 0x202
     assert ep.recv(None, None, bytearray(1)).tag == (1 << 64) - 1
     assert ep.recv(claim, None, bytearray(1)) == claim.status == nearwire.Status(0, 0x101, 1)
+
+
+def test_strided_views_that_share_an_item_cannot_be_exchanged(ep):
+    grid = np.arange(9.0).reshape(3, 3)
+    for data, buffer in (grid[:, 0], grid[:, 0]), (grid[1], grid[:, 1]), (grid[0], grid[0, ::-1]):
+        with pytest.raises(ValueError, match="overlap"):
+            ep.send_recv(0, 0, data, 0, 0, buffer)
+    ep.send_recv(0, 0, grid[:, 0], 0, 0, grid[:, 2])
+    assert list(grid[:, 2]) == [0, 3, 6]
+
+
+def test_a_view_of_some_fields_cannot_overwrite_the_others(ep):
+    records = np.ones(2, np.dtype([("x", "i1"), ("y", "f8"), ("z", "i2")], align=True))
+    ep.send(0, 0, bytes(records.nbytes))
+    for some in records[["x", "z"]], records.view(np.recarray)[["x", "z"]][::-1]:
+        with pytest.raises(BufferError, match="fields"):
+            ep.recv(0, 0, some)
+    ep.recv(0, 0, records[:])
+    assert not records["y"].any()
+
+
+def test_arrays_with_no_axes_no_items_or_foreign_bytes(ep):
+    for data in np.array(2.5), np.zeros((3, 0))[::2], np.zeros(3, "V0"), np.arange(3, dtype=">i4"):
+        ep.send(0, 0, data)
+        assert ep.recv(0, 0, into := np.zeros_like(data)).nbytes == data.nbytes
+        assert into.tobytes() == data.tobytes()

@@ -102,3 +102,17 @@ def test_what_cannot_be_reduced_is_refused(ep):
         ep.allreduce(np.zeros(1), np.zeros(1, int))
     with pytest.raises(BufferError, match="read-only"):
         ep.allreduce(b"bytes")
+
+
+@job(2)
+def test_arrays_that_are_misaligned_empty_or_have_no_axes_are_reduced(ep):
+    misaligned = np.frombuffer(bytearray(800_001), offset=1)
+    for data in misaligned, misaligned[:3], np.zeros(0), np.zeros(()):
+        data[...] = ep.rank + 1
+        ep.allreduce(data)
+        assert (data == 3).all()
+
+
+def test_a_copy_that_does_not_fit_in_memory_is_an_error(ep):
+    with pytest.raises(MemoryError):
+        ep.gather(0, np.broadcast_to(0.0, 1 << 57), np.zeros(1))

@@ -36,6 +36,8 @@ def test_only_a_whole_loan_is_sent_and_only_once(ep):
         ep.send_loan(0, 0, loan)
     with pytest.raises(TypeError, match="plain data"):
         ep.loan(1, object)
+    with pytest.raises(ValueError, match="no length"):
+        ep.loan((2, -1))
     with pytest.raises(nearwire.PoolExhausted):
         ep.loan((1 << 40, 1 << 40))
 

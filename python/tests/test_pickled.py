@@ -1,6 +1,9 @@
 import pickle
 import struct
+import time
 import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -82,3 +85,68 @@ def test_the_collectives_on_objects(ep):
     assert ep.scatter_pickled(1, "abc" if ep.rank == 1 else None) == "abc"[ep.rank]
     with pytest.raises(nearwire.Invalid):
         ep.scatter_pickled(0, "too many")
+
+
+def test_one_pickle_knows_nothing_of_the_last_and_keeps_nothing_alive(ep):
+    shared = {1}
+    alive = weakref.ref(shared)
+    for step in range(3):
+        shared.add(step)
+        ep.send_pickled(0, 0, [shared, shared])
+        first, second = ep.recv_pickled()
+        assert first is second and first == shared
+    del shared
+    assert alive() is None
+    mixed = [bytearray(b"a" * 100_000), b"b" * 100_000, list(range(50_000))]
+    ep.send_pickled(0, 0, mixed)
+    assert ep.recv_pickled() == mixed
+
+
+class Slow:
+    """Lets other threads run while it is pickled, and becomes its array."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __reduce__(self):
+        time.sleep(0.0001)
+        return np.asarray, (self.array,)
+
+
+@job(2, nodes=(1, 2))
+def test_threads_send_objects_with_large_arrays_and_receive_them_by_wildcard(ep):
+    def work(tag):
+        ep.send_pickled(1, tag, [np.full(20_000, tag), Slow(np.full(3000, -tag))])
+
+    def serve(_):
+        (first, second), status = ep.recv_pickled(status=True)
+        assert (first == status.tag).all() and (second == -status.tag).all()
+        return status.tag
+
+    with ThreadPoolExecutor(4) as pool:
+        tags = list(pool.map([work, serve][ep.rank], range(100)))
+    assert ep.rank == 0 or sorted(tags) == list(range(100))
+
+
+INTERRUPTIONS = []
+
+
+def revive():
+    if INTERRUPTIONS:
+        raise INTERRUPTIONS.pop()
+    return "revived"
+
+
+class Fragile:
+    def __reduce__(self):
+        return revive, ()
+
+
+def test_a_request_whose_unpickling_is_interrupted_keeps_its_message(ep):
+    ep.send_pickled(0, 0, [np.ones(5000), Fragile()])
+    request = ep.start_recv_pickled()
+    INTERRUPTIONS.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        request.wait()
+    array, word = request.wait()
+    assert (array.sum(), word) == (5000, "revived") and request.wait()[0] is array

@@ -126,3 +126,26 @@ def test_the_manuals_first_program_prints_what_the_manual_says(launcher):
     )
     done = run(*launcher, sys.executable, "-c", program)
     assert (done.returncode, done.stdout) == (0, output), done.stderr
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("failure", ["os._exit(3)", "1 / 0"])
+def test_a_forked_child_does_not_hide_its_parents_death(nodes, failure, tmp_path):
+    program = f"""
+import nearwire, os, pathlib, time
+ep, seen = nearwire.Endpoint(), pathlib.Path("{tmp_path}/seen")
+ep.barrier()
+if ep.rank == 1:
+    if os.fork() == 0:
+        while not seen.exists():
+            time.sleep(0.01)
+        os._exit(0)
+    {failure}
+try:
+    ep.probe(1)
+except nearwire.PeerFailed as error:
+    print(error.rank)
+seen.touch()
+"""
+    done = launch(2, "-c", program, nodes=nodes)
+    assert done.stdout == "1\n", done.stderr

@@ -87,3 +87,38 @@ def test_a_dropped_send_keeps_its_array_until_it_is_delivered(ep):
     else:
         ep.recv(0, 1, bytearray())
         assert np.array_equal(ep.recv_view(0, 0), np.arange(2e6)[::2])
+
+
+def test_dropped_receives_that_have_matched_leave_their_messages_in_order(ep):
+    for step in range(9):
+        ep.send_pickled(0, 0, step)
+    buffer = bytearray(99)
+    requests = [ep.start_recv(0, 0, buffer), *(ep.start_recv_pickled() for _ in range(4))]
+    for nth in 2, 0, 4, 1, 3:
+        requests[nth] = None
+    buffer.clear()
+    assert [ep.recv_pickled() for _ in range(9)] == list(range(9))
+
+
+def test_wait_any_finishes_the_request_that_it_names(ep):
+    ep.send(0, 0, b"x")
+    assert nearwire.wait_any([ep.start_recv(0, 0, bytearray(1))]) == 0
+    assert ep.try_probe() is None
+    out = np.zeros(4)
+    nearwire.wait_any([ep.start_allreduce(np.ones(2), out[::2])])
+    assert list(out) == [1, 0, 1, 0]
+
+
+def test_a_request_that_outlives_its_endpoint_lets_go_of_its_buffer(ep):
+    request = ep.start_recv(0, 0, buffer := np.zeros(1))
+    alive = weakref.ref(buffer)
+    ep.close()
+    del buffer, request
+    assert alive() is None
+
+
+def test_an_array_cannot_be_resized_under_a_request(ep):
+    request = ep.start_recv(0, 0, array := np.zeros(1))
+    with pytest.raises(ValueError, match="cannot resize"):
+        array.resize(1000)
+    assert request.cancel()

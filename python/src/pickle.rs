@@ -1,0 +1,230 @@
+//! Any object as one message, by pickle protocol 5.
+//!
+//! A message is a bare pickle, unless the object has large buffers. Those are sent from where they
+//! are, and the receiver's arrays lie in the message itself:
+//!
+//! ```text
+//! MAGIC | number of parts | each part's length | the pickle | each buffer
+//! ```
+//!
+//! Numbers have 64 bits, and each part starts at a multiple of `ALIGNMENT`.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+
+use nearwire::raw::Memory;
+use pyo3::exceptions::{PyException, PyValueError};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyBytes, PyMemoryView};
+use pyo3::{ffi, intern};
+
+use crate::arrays::{self, Contents, Storage};
+use crate::buffer::{Access, Buffer};
+use crate::errors;
+use crate::gil::Guarded;
+
+/// A message that has arrived. The arrays that are unpickled from it share it.
+pub type Message = Arc<Vec<u8>>;
+type Object<'py> = Bound<'py, PyAny>;
+
+/// No pickle starts so.
+const MAGIC: u64 = u64::from_le_bytes(*b"\0nwpkl5\x01");
+const ALIGNMENT: usize = 64;
+/// Shorter buffers are copied into the pickle, so that a small array does not keep a message alive.
+const OUT_OF_BAND: usize = 16 << 10;
+/// Up to this length, a copy costs less than a `memoryview`.
+const CHEAP_COPY: usize = 4 << 10;
+
+/// A pickler is not kept after a pickle this long.
+const LONGEST_KEPT: usize = 64 << 10;
+/// Up to this length, a pickle leaves a memo that is quick to clear.
+const SHORT: usize = 512;
+
+/// A `pickle.Pickler`, which is used again: making one takes longer than pickling a small object.
+struct Pickler {
+    dump: Py<PyAny>,
+    clear_memo: Py<PyAny>,
+    output: Py<Output>,
+    /// Its memo never shrinks, and takes as long to clear as it did after its longest pickle.
+    longest: usize,
+}
+
+impl Pickler {
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let output = Bound::new(py, Output::default())?;
+        let callback = output.getattr(intern!(py, "stays_in_band"))?;
+        let options = [(intern!(py, "buffer_callback"), callback)].into_py_dict(py)?;
+        let pickler = CLASS.import(py, "pickle", "Pickler")?.call((&output, 5), Some(&options))?;
+        Ok(Self {
+            dump: pickler.getattr(intern!(py, "dump"))?.unbind(),
+            clear_memo: pickler.getattr(intern!(py, "clear_memo"))?.unbind(),
+            output: output.unbind(),
+            longest: 0,
+        })
+    }
+
+    /// An object's pickle, and the large buffers that are not in it.
+    fn dump(object: &Object<'_>) -> PyResult<(Vec<u8>, Vec<Buffer>)> {
+        // Another thread, or the object itself, may pickle meanwhile, and then makes its own.
+        static IDLE: Guarded<RefCell<Option<Pickler>>> = Guarded::new(RefCell::new(None));
+        let py = object.py();
+        let mut pickler = IDLE.get(py).take().map_or_else(|| Self::new(py), Ok)?;
+        call_with(pickler.dump.bind(py), object)?;
+        let (pickle, buffers) = pickler.output.get().0.get(py).take();
+        pickler.longest = pickler.longest.max(pickle.len());
+        if pickler.longest <= (4 * pickle.len()).clamp(SHORT, LONGEST_KEPT) {
+            pickler.clear_memo.call0(py)?;
+            IDLE.get(py).replace(Some(pickler));
+        }
+        Ok((pickle, buffers))
+    }
+}
+
+/// A pickler's file, and the buffers that it has set aside.
+#[pyclass(frozen, module = "nearwire._native")]
+#[derive(Default)]
+struct Output(Guarded<RefCell<(Vec<u8>, Vec<Buffer>)>>);
+
+#[pymethods]
+impl Output {
+    #[pyo3(signature = (data, /))]
+    fn write(&self, data: &Object<'_>) -> PyResult<()> {
+        // Only a long `bytearray` comes as it is.
+        let copy;
+        let bytes = match data.cast_exact::<PyBytes>() {
+            Ok(bytes) => bytes.as_bytes(),
+            Err(_) => {
+                copy = data.py().get_type::<PyBytes>().call1((data,))?.cast_into::<PyBytes>()?;
+                copy.as_bytes()
+            }
+        };
+        let pickle = &mut self.0.get(data.py()).borrow_mut().0;
+        pickle.try_reserve(bytes.len()).map_err(|_| errors::no_memory(bytes.len()))?;
+        pickle.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn stays_in_band(&self, buffer: &Object<'_>) -> PyResult<bool> {
+        let py = buffer.py();
+        let buffer = Buffer::new(&buffer.call_method0(intern!(py, "raw"))?, Access::Read)?;
+        let is_short = buffer.memory.len() < OUT_OF_BAND;
+        if !is_short {
+            self.0.get(py).borrow_mut().1.push(buffer);
+        }
+        Ok(is_short)
+    }
+}
+
+/// As `call1`, which makes a tuple in the stable ABI.
+#[inline]
+fn call_with<'py>(function: &Object<'py>, argument: &Object<'py>) -> PyResult<Object<'py>> {
+    let (py, end) = (function.py(), ptr::null_mut::<ffi::PyObject>());
+    // SAFETY: both are alive, the list ends with null, and the result is a new reference or null.
+    unsafe {
+        let result = ffi::PyObject_CallFunctionObjArgs(function.as_ptr(), argument.as_ptr(), end);
+        Bound::from_owned_ptr_or_err(py, result)
+    }
+}
+
+/// An object, ready to send.
+pub struct Pickled {
+    pub memory: Memory,
+    _parts: (Vec<u8>, Vec<u64>, Vec<Buffer>),
+}
+
+impl Pickled {
+    pub fn new(object: &Object<'_>) -> PyResult<Self> {
+        let (pickle, buffers) = Pickler::dump(object)?;
+        let bytes = ptr::from_ref(&pickle[..]).cast_mut();
+        let mut header = Vec::new();
+        let memory = if buffers.is_empty() {
+            // SAFETY: the bytes are kept with it, and are only read.
+            unsafe { Memory::contiguous(bytes.cast(), bytes.len(), 1) }
+        } else {
+            let buffers = buffers.iter().filter_map(|it| it.memory.as_contiguous());
+            let parts: Vec<_> = [bytes].into_iter().chain(buffers).collect();
+            header.extend([MAGIC, parts.len() as u64]);
+            header.extend(parts.iter().map(|part| part.len() as u64));
+            let header = ptr::from_ref(bytemuck::cast_slice::<_, u8>(&header)).cast_mut();
+            let pieces = [header].into_iter().chain(parts).flat_map(|it| [it, padding(it.len())]);
+            // SAFETY: all of them are kept with it, and are only read.
+            unsafe { Memory::pieces(pieces) }
+        };
+        Ok(Self { memory, _parts: (pickle, header, buffers) })
+    }
+
+    /// Appends the message to `all`, up to a multiple of `ALIGNMENT`, and gives the bytes added.
+    pub fn append_to(&self, all: &mut Vec<u8>) -> usize {
+        let (start, len) = (all.len(), self.memory.len().next_multiple_of(ALIGNMENT));
+        all.resize(start + len, 0);
+        // SAFETY: these are the new bytes, which nothing else uses during the copy.
+        unsafe { Memory::contiguous(all[start..].as_mut_ptr(), len, 1) }.copy_from(&self.memory);
+        len
+    }
+}
+
+fn padding(len: usize) -> *mut [u8] {
+    static ZEROS: [u8; ALIGNMENT] = [0; ALIGNMENT];
+    ptr::from_ref(&ZEROS[..len.next_multiple_of(ALIGNMENT) - len]).cast_mut()
+}
+
+/// Where the pickle and each buffer lie in a message that starts with `MAGIC`, if they fit in it.
+fn parts_of(message: &[u8]) -> Option<Vec<Range<usize>>> {
+    let mut words = message.as_chunks().0.iter().skip(1).map(|&word| usize::from_ne_bytes(word));
+    let count = words.next().filter(|count| (1..=words.len()).contains(count))?;
+    let mut end = 8 * (2 + count);
+    let part = |len| {
+        let start = end.next_multiple_of(ALIGNMENT);
+        end = start.checked_add(len).filter(|&end| end <= message.len())?;
+        Some(start..end)
+    };
+    words.take(count).map(part).collect()
+}
+
+/// The object in a message.
+pub fn unpickle<'py>(
+    py: Python<'py>,
+    message: &Message,
+    status: nearwire::Status,
+) -> PyResult<Object<'py>> {
+    load(py, message).map_err(|cause| match cause.is_instance_of::<PyException>(py) {
+        true => errors::undecodable(py, status, cause),
+        false => cause,
+    })
+}
+
+/// As [`unpickle`], for a message with no status to name.
+pub fn load<'py>(py: Python<'py>, message: &Message) -> PyResult<Object<'py>> {
+    static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let loads = LOADS.import(py, "pickle", "loads")?;
+    let is_bare = !message.starts_with(&MAGIC.to_ne_bytes());
+    if is_bare && message.len() <= CHEAP_COPY {
+        return call_with(loads, &PyBytes::new(py, message));
+    } else if is_bare {
+        // SAFETY: `loads` copies what it reads, and keeps no reference to the view.
+        let view = unsafe {
+            let (first, len) = (message.as_ptr().cast_mut().cast(), message.len() as isize);
+            Bound::from_owned_ptr_or_err(
+                py,
+                ffi::PyMemoryView_FromMemory(first, len, ffi::PyBUF_READ),
+            )
+        }?;
+        return call_with(loads, &view);
+    }
+    let parts = parts_of(message).ok_or_else(|| PyValueError::new_err("its parts do not fit"))?;
+    let first = message.as_ptr().cast_mut();
+    let storage = Bound::new(py, Storage(Contents::Bytes(message.clone())))?;
+    let mut views = parts.into_iter().map(|part| {
+        let place = (first.wrapping_add(part.start), Access::Write);
+        // SAFETY: the part is within the message, which only its arrays use from here on.
+        let bytes = unsafe { arrays::over(&storage, place, &[part.len()], numpy::dtype::<u8>(py)) };
+        PyMemoryView::from(&bytes?)
+    });
+    let pickle = views.next().expect("there is at least one part")?;
+    let buffers = views.collect::<PyResult<Vec<_>>>()?;
+    loads.call((pickle,), Some(&[(intern!(py, "buffers"), buffers)].into_py_dict(py)?))
+}
