@@ -110,20 +110,29 @@ def test_the_example_agrees_with_one_rank():
     assert outputs[0].stdout == outputs[1].stdout != "", outputs[1].stderr
 
 
+def first_in_manual(language):
+    manual = (REPOSITORY / "docs/python.md").read_text()
+    return re.search(f"```{language}\n(.*?)```", manual, re.S)[1]
+
+
+def test_the_manuals_first_program_runs_as_printed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("first.py").write_text(first_in_manual("python"))
+    _install, command = first_in_manual("sh").splitlines()
+    done = run("sh", "-c", command, PATH=f"{Path(COMMAND).parent}:{os.environ['PATH']}")
+    assert (done.returncode, done.stdout) == (0, first_in_manual("text")), done.stderr
+
+
 @pytest.mark.parametrize(
     "launcher",
     [
-        [COMMAND, "run", "-n", "3", "--"],
         ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "3"],
         [REPOSITORY / "scripts/with-slurm", "srun", "--mpi=pmi2", "-n", "3"],
     ],
-    ids=["nearwire", "mpirun", "srun"],
+    ids=["mpirun", "srun"],
 )
 def test_the_manuals_first_program_prints_what_the_manual_says(launcher):
-    manual = (REPOSITORY / "docs/python.md").read_text()
-    program, output = (
-        re.search(f"```{it}\n(.*?)```", manual, re.S)[1] for it in ("python", "text")
-    )
+    program, output = first_in_manual("python"), first_in_manual("text")
     done = run(*launcher, sys.executable, "-c", program)
     assert (done.returncode, done.stdout) == (0, output), done.stderr
 
