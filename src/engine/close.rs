@@ -34,6 +34,8 @@ impl Handle {
         let outcome = if cleanly { self.deliver_and_leave() } else { Ok(()) };
         self.with(|engine| {
             engine.protocol.leave(&mut engine.wire);
+            // A schedule may use memory that its operation keeps, which is dropped before it.
+            engine.abandon_schedules(|_| true);
             if engine.settings.stats {
                 let (rank, snapshot) = (engine.rank, engine.snapshot());
                 let (shm, fabric) = (snapshot.shm.sent, snapshot.fabric.sent);
