@@ -1,6 +1,9 @@
 //! Messages that are any serialisable value, in postcard's format.
 #![forbid(unsafe_code)]
 
+mod bounded;
+
+use bounded::Bounds;
 use futures_core::Stream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -34,7 +37,8 @@ impl Endpoint {
     /// so both sides must agree on that.
     ///
     /// # Errors
-    /// [`Error::Decode`] if the message is not exactly one `T`. It has then been received.
+    /// [`Error::Decode`] if the message is not exactly one `T`, claims an absurd length, or nests
+    /// too deeply for the stack. It has then been received.
     pub fn recv_value<'a, T: DeserializeOwned>(
         &mut self,
         from: impl Into<Source<'a>>,
@@ -83,10 +87,13 @@ fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
 }
 
 fn decode<T: DeserializeOwned>(bytes: &[u8], status: Status) -> Result<(T, Status)> {
-    let reason = match postcard::take_from_bytes(bytes) {
-        Ok((value, [])) => return Ok((value, status)),
-        Ok((_, rest)) => format!("{} bytes are left over", rest.len()),
-        Err(error) => error.to_string(),
+    let (mut input, bounds) = (postcard::Deserializer::from_bytes(bytes), Bounds::new(bytes.len()));
+    let reason = match (T::deserialize(bounds.on(&mut input)), input.finalize()) {
+        (Ok(value), Ok([])) => return Ok((value, status)),
+        (Err(error), _) | (_, Err(error)) => {
+            bounds.exceeded().map_or_else(|| error.to_string(), String::from)
+        }
+        (_, Ok(rest)) => format!("{} bytes are left over", rest.len()),
     };
     let reason = format!("as {}: {reason}", std::any::type_name::<T>()).into();
     Err(Error::Decode { status, reason })
