@@ -106,6 +106,8 @@ impl Context {
     pub const WORLD: Self = Self(0);
     /// Every node's own group. No two of them share a rank.
     pub const NODE: Self = Self(2);
+    /// Where a message is hidden while a task's receive has reserved it. Nothing searches there.
+    pub const RESERVED: Self = Self(Self::CLAIMED | 1 << 62);
     const COLLECTIVE: u64 = 1;
     const SERIAL_SHIFT: u32 = 1;
     const FOUNDER_SHIFT: u32 = 35;

@@ -134,6 +134,41 @@ fn a_task_is_woken_by_whoever_finishes_its_operation() {
 }
 
 #[test]
+fn a_future_that_moves_to_another_task_wakes_that_one() {
+    check(4, || {
+        let hub = Arc::new(Hub::new(Engine::default()));
+        let attempt =
+            |engine: &mut Engine| if engine.finished.is_empty() { Err(0) } else { Ok(()) };
+        let mut key = None;
+        assert!(hub.poll(&mut key, &Context::from_waker(Waker::noop()), attempt).is_pending());
+        let task = spawn(&hub, move |hub| block_on(None, |cx| hub.poll(&mut key, cx, attempt)));
+        hub.with(|engine| {
+            engine.posted.push(0);
+            engine.poll();
+        });
+        assert_eq!(task.join().unwrap(), Ok(()));
+    });
+}
+
+#[test]
+fn a_task_that_gives_up_is_no_longer_waited_for() {
+    check(4, || {
+        let hub = Arc::new(Hub::new(Engine::default()));
+        let mut key = None;
+        let cx = Context::from_waker(Waker::noop());
+        assert!(hub.wait(&mut key, &cx, |_| Err::<(), _>(0)).is_pending());
+        let task = spawn(&hub, move |hub| hub.give_up(&mut key, |_| ()));
+        hub.with(|engine| engine.ready.push(0));
+        task.join().unwrap();
+        // The first turn answers the summons.
+        assert_eq!(
+            [(); 2].map(|()| hub.drive(|_, is_needed| is_needed)),
+            [Some(true), Some(false)]
+        );
+    });
+}
+
+#[test]
 fn a_task_hears_that_the_driver_has_gone() {
     check(4, || {
         let hub = Arc::new(Hub::new(Engine::default()));

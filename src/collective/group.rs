@@ -1,60 +1,28 @@
 //! Making groups. A new group takes a context that its first member has made, so there is nothing to
 //! negotiate, and nothing to give back.
 
-use bytemuck::Pod;
+use std::sync::Arc;
+
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::shrink::Proposal;
-use super::{Call, Extra, Kind, run};
+use super::{Call, Extra, Kind, run, start};
 use crate::buffer::Region;
-use crate::engine::Handle;
 use crate::engine::schedule::Itemwise;
+use crate::engine::{Handle, OpId};
 use crate::envelope::Context;
 use crate::{Error, Group, Result};
 
 pub(crate) fn duplicate(handle: &mut Handle, group: &Group) -> Result<Group> {
-    found(handle, |handle, own| {
-        let mut context = [own.0];
-        let first = Itemwise::new(|first: u64, _| first);
-        call(handle, group, Kind::AllreduceInPlace, (&[], &mut context), Extra::Operation(&first))?;
-        Ok(group.in_context(Context(context[0])))
-    })
+    found(handle, group, Recipe::Duplicate)
 }
 
 pub(crate) fn split(handle: &mut Handle, group: &Group, colour: u64, key: u64) -> Result<Group> {
-    found(handle, |handle, Context(context)| {
-        let mut all = vec![[0; 3]; group.members().len()];
-        call(
-            handle,
-            group,
-            Kind::Allgather,
-            (&[[colour, key, context]], &mut all),
-            Extra::Nothing,
-        )?;
-        let mut part: Vec<_> =
-            all.iter().zip(group.members()).filter(|(it, _)| it[0] == colour).collect();
-        part.sort_by_key(|(it, _)| it[1]);
-        let context = Context(part[0].0[2]);
-        Ok(Group::new(
-            context,
-            part.into_iter().map(|(_, &member)| member).collect(),
-            handle.rank(),
-        ))
-    })
+    found(handle, group, Recipe::Split { colour, key })
 }
 
 pub(crate) fn shrink(handle: &mut Handle, group: &Group) -> Result<Group> {
-    found(handle, |handle, context| {
-        let mut proposal = Proposal::new(context, group.rank().index(), group.members().len());
-        let adopt = Itemwise::new(Proposal::adopt);
-        call(handle, group, Kind::Shrink, (&[], &mut proposal.0), Extra::Operation(&adopt))?;
-        let members: Vec<_> = proposal.survivors().map(|rank| group.members()[rank]).collect();
-        if !members.contains(&handle.rank()) {
-            return Err(Error::system(
-                "the other members have lost touch with this rank, and left it out",
-            ));
-        }
-        Ok(Group::new(proposal.context(), members, handle.rank()))
-    })
+    found(handle, group, Recipe::Shrink)
 }
 
 /// A group whose members and context the caller has agreed on with the other members.
@@ -76,27 +44,109 @@ pub(crate) fn of_members(
     Ok(Group::new(context, members, me))
 }
 
-/// Has `make` agree on a group, with a new context to propose, and tells the engine of it.
-fn found(
-    handle: &mut Handle,
-    make: impl FnOnce(&mut Handle, Context) -> Result<Group>,
-) -> Result<Group> {
-    let (_making, context) =
-        handle.with(|engine| (engine.begin_group(), engine.found_context()))?;
-    let group = make(handle, context?)?;
-    handle.with(|engine| engine.remember(&group))?;
-    Ok(group)
+fn found(handle: &mut Handle, parent: &Group, recipe: Recipe) -> Result<Group> {
+    let mut founding = Founding::new(handle, parent, recipe)?;
+    // SAFETY: the call ends before `founding` is used again.
+    let (call, extra) = unsafe { founding.words.call() };
+    run(handle, parent, &call, extra)?;
+    founding.finish(handle)
 }
 
-fn call<T: Pod>(
-    handle: &mut Handle,
-    group: &Group,
-    kind: Kind,
-    (input, output): (&[T], &mut [T]),
-    extra: Extra<'_>,
-) -> Result<()> {
-    // SAFETY: both are borrowed until this returns, and the call ends before that.
-    let call =
-        unsafe { Call::new(kind, Region::of(input), Region::of_mut(output), size_of::<T>()) };
-    run(handle, group, &call, extra)
+/// How a group is made from its parent.
+pub(crate) enum Recipe {
+    Duplicate,
+    Split { colour: u64, key: u64 },
+    Shrink,
+}
+
+/// A group that is being made, by one collective of its parent.
+pub(crate) struct Founding {
+    parent: Group,
+    words: Words,
+    _making: Arc<()>,
+}
+
+/// What the members tell each other. It is on the heap, so it does not move with its founding.
+enum Words {
+    Context(Vec<u64>),
+    /// This member's colour, key and context, and then those of all.
+    Parts(Vec<[u64; 3]>, Vec<[u64; 3]>),
+    Survivors(Proposal),
+}
+
+impl Founding {
+    pub fn new(handle: &mut Handle, parent: &Group, recipe: Recipe) -> Result<Self> {
+        let (_making, context) =
+            handle.with(|engine| (engine.begin_group(), engine.found_context()))?;
+        let (context, size) = (context?, parent.members().len());
+        let words = match recipe {
+            Recipe::Duplicate => Words::Context(vec![context.0]),
+            Recipe::Split { colour, key } => {
+                Words::Parts(vec![[colour, key, context.0]], vec![[0; 3]; size])
+            }
+            Recipe::Shrink => Words::Survivors(Proposal::new(context, parent.rank().index(), size)),
+        };
+        Ok(Self { parent: parent.clone(), words, _making })
+    }
+
+    /// Starts the collective.
+    ///
+    /// # Safety
+    /// `self` lasts, and is only moved, until the operation has ended.
+    pub unsafe fn start(&mut self, handle: &mut Handle) -> Result<OpId> {
+        // SAFETY: the caller's promise.
+        let (call, extra) = unsafe { self.words.call() };
+        // SAFETY: `extra` is of an owned kind, and borrows nothing.
+        unsafe { start(handle, &self.parent, &call, extra, |_, id| id) }
+    }
+
+    /// Makes the group that the collective has agreed on, and tells the engine of it.
+    pub fn finish(self, handle: &mut Handle) -> Result<Group> {
+        let (parent, me) = (&self.parent, handle.rank());
+        let group = match &self.words {
+            Words::Context(context) => parent.in_context(Context(context[0])),
+            Words::Parts(own, all) => {
+                let mut part: Vec<_> =
+                    all.iter().zip(parent.members()).filter(|(it, _)| it[0] == own[0][0]).collect();
+                part.sort_by_key(|(it, _)| it[1]);
+                let members = part.iter().map(|&(_, &member)| member).collect();
+                Group::new(Context(part[0].0[2]), members, me)
+            }
+            Words::Survivors(proposal) => {
+                let members: Vec<_> =
+                    proposal.survivors().map(|rank| parent.members()[rank]).collect();
+                if !members.contains(&me) {
+                    return Err(Error::system(
+                        "the other members have lost touch with this rank, and left it out",
+                    ));
+                }
+                Group::new(proposal.context(), members, me)
+            }
+        };
+        handle.with(|engine| engine.remember(&group))?;
+        Ok(group)
+    }
+}
+
+impl Words {
+    /// # Safety
+    /// `self` lasts, and is only moved, until the call has ended.
+    unsafe fn call(&mut self) -> (Call<'static>, Extra<'static>) {
+        let (kind, input, output, item, extra): (_, &[u8], &mut [u8], _, _) = match self {
+            Self::Context(context) => {
+                let first = Extra::OwnedOperation(Box::new(Itemwise::new(|first: u64, _| first)));
+                (Kind::AllreduceInPlace, &[], cast_slice_mut(context), size_of::<u64>(), first)
+            }
+            Self::Parts(own, all) => {
+                let item = size_of_val(&own[0]);
+                (Kind::Allgather, cast_slice(own), cast_slice_mut(all), item, Extra::Nothing)
+            }
+            Self::Survivors(proposal) => {
+                let adopt = Extra::OwnedOperation(Box::new(Itemwise::new(Proposal::adopt)));
+                (Kind::Shrink, &[], &mut proposal.0, 1, adopt)
+            }
+        };
+        // SAFETY: the caller's promise. One is exclusive, so they do not overlap.
+        (unsafe { Call::new(kind, Region::of(input), Region::of_mut(output), item) }, extra)
+    }
 }

@@ -21,7 +21,7 @@ use std::ptr::NonNull;
 pub(crate) use call::{Call, Kind};
 #[cfg(feature = "capi")]
 pub(crate) use group::of_members;
-pub(crate) use group::{duplicate, shrink, split};
+pub(crate) use group::{Founding, Recipe, duplicate, shrink, split};
 pub(crate) use sparse::offers;
 
 use crate::engine::schedule::{Combine, Face, Offers, Run};

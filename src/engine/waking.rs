@@ -8,9 +8,9 @@
 //! cloned, woken or dropped under the lock.
 #![forbid(unsafe_code)]
 
-use std::mem::take;
+use std::mem::{ManuallyDrop, swap, take};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
 #[cfg(loom)]
 use super::{Mutex, MutexGuard};
@@ -66,18 +66,49 @@ impl<O: Operations> Hub<O> {
         )
     }
 
-    /// As [`with`](Self::with), for a task that no longer waits under `key`.
-    #[inline(always)]
-    pub fn resume<R>(&self, key: &mut Option<usize>, work: impl FnOnce(&mut O) -> R) -> R {
+    /// As [`with`](Self::with), for a task that gives up waiting under `key`.
+    pub fn give_up<R>(&self, key: &mut Option<usize>, work: impl FnOnce(&mut O) -> R) -> R {
         let mut stale = None;
         let outcome = Self::finish(self.0.lock(), |state, _| {
-            stale = key.take().and_then(|key| state.remove(key));
+            stale = key.take().and_then(|key| state.tasks.get_mut(key)?.take());
+            state.waiting -= usize::from(stale.is_some());
             work(&mut state.operations)
         });
-        if let Some(stale) = stale {
-            contain(|| drop(stale));
-        }
+        discard(stale);
         outcome
+    }
+
+    /// As [`with`](Self::with), once the task that waits under `key` has been woken.
+    ///
+    /// Until then a poll only renews its waker. Were it to rouse the driver, the two would keep each
+    /// other awake for ever when they are parts of one task.
+    #[inline(always)]
+    pub fn resume<R>(
+        &self,
+        key: &mut Option<usize>,
+        cx: &Context<'_>,
+        mut work: impl FnMut(&mut O) -> R,
+    ) -> Poll<R> {
+        let mut spare = None;
+        loop {
+            let polled = Self::finish(
+                self.0.lock(),
+                #[inline(always)]
+                |state, _| match key.and_then(|key| state.tasks.get_mut(key)?.as_mut()) {
+                    None => {
+                        *key = None;
+                        Some(Poll::Ready(work(&mut state.operations)))
+                    }
+                    Some(left) if left.will_wake(cx.waker()) => Some(Poll::Pending),
+                    Some(left) => spare.as_mut().map(|new| swap(left, new)).map(|()| Poll::Pending),
+                },
+            );
+            if let Some(polled) = polled {
+                discard(spare);
+                return polled;
+            }
+            spare = Some(cx.waker().clone());
+        }
     }
 
     /// Polls a future. `attempt` gives its outcome, or else the key to wait under, which is kept
@@ -89,7 +120,7 @@ impl<O: Operations> Hub<O> {
         cx: &Context<'_>,
         mut attempt: impl FnMut(&mut O) -> Result<R, usize>,
     ) -> Poll<Result<R, NoDriver>> {
-        match self.resume(key, &mut attempt) {
+        match ready!(self.resume(key, cx, &mut attempt)) {
             Ok(outcome) => Poll::Ready(Ok(outcome)),
             Err(_) => self.wait(key, cx, attempt),
         }
@@ -105,21 +136,24 @@ impl<O: Operations> Hub<O> {
         attempt: impl FnOnce(&mut O) -> Result<R, usize>,
     ) -> Poll<Result<R, NoDriver>> {
         let mut waker = Some(cx.waker().clone());
-        let polled =
-            Self::finish(self.0.lock(), |state, due| match attempt(&mut state.operations) {
+        let polled = Self::finish(
+            self.0.lock(),
+            #[inline(always)]
+            |state, due| match attempt(&mut state.operations) {
                 Ok(outcome) => Poll::Ready(Ok(outcome)),
                 Err(_) if !state.has_driver => Poll::Ready(Err(NoDriver)),
                 Err(wanted) => {
                     if wanted >= state.tasks.len() {
                         state.tasks.resize_with(wanted + 1, || None);
                     }
-                    std::mem::swap(&mut state.tasks[wanted], &mut waker);
+                    swap(&mut state.tasks[wanted], &mut waker);
                     (*key, state.waiting) = (Some(wanted), state.waiting + 1);
                     state.summon(due);
                     Poll::Pending
                 }
-            });
-        contain(|| drop(waker));
+            },
+        );
+        discard(waker);
         polled
     }
 
@@ -151,7 +185,7 @@ impl<O: Operations> Hub<O> {
             if state.summoned {
                 return Poll::Ready(());
             }
-            std::mem::swap(&mut state.driver, &mut waker);
+            swap(&mut state.driver, &mut waker);
             Poll::Pending
         })
     }
@@ -186,10 +220,7 @@ impl<O: Operations> Hub<O> {
 }
 
 impl<O> State<O> {
-    fn remove(&mut self, key: usize) -> Option<Waker> {
-        self.tasks.get_mut(key)?.take().inspect(|_| self.waiting -= 1)
-    }
-
+    #[inline(always)]
     fn summon(&mut self, due: &mut Due) {
         self.summoned = true;
         due.push(self.driver.take());
@@ -197,14 +228,18 @@ impl<O> State<O> {
 }
 
 /// Wakers that are woken when this is dropped. One alone takes no allocation.
+///
+/// Its `drop` leaves nothing behind, and `ManuallyDrop` saves the call that would check that.
 #[derive(Default)]
-struct Due(Option<(Waker, Vec<Waker>)>);
+struct Due(ManuallyDrop<Option<(Waker, Vec<Waker>)>>);
 
 impl Due {
+    #[inline(always)]
     fn push(&mut self, waker: Option<Waker>) {
-        match &mut self.0 {
-            Some((_, others)) => others.extend(waker),
-            None => self.0 = waker.map(|first| (first, Vec::new())),
+        match (&mut *self.0, waker) {
+            (_, None) => {}
+            (Some((_, others)), Some(waker)) => others.push(waker),
+            (none, Some(first)) => _ = none.get_or_insert((first, Vec::new())),
         }
     }
 }
@@ -220,10 +255,19 @@ impl Drop for Due {
 
 #[inline(never)]
 fn wake_all(first: Waker, others: Vec<Waker>) {
-    [first].into_iter().chain(others).for_each(|waker| contain(|| waker.wake()));
+    contain(|| first.wake());
+    others.into_iter().for_each(|waker| contain(|| waker.wake()));
+}
+
+#[inline(always)]
+fn discard(waker: Option<Waker>) {
+    if let Some(waker) = waker {
+        contain(|| drop(waker));
+    }
 }
 
 /// A waker's panic goes no further, where it would cost other tasks their wakes or their messages.
 fn contain(call: impl FnOnce()) {
-    drop(catch_unwind(AssertUnwindSafe(call)));
+    // The payload is leaked, since its drop is the program's code too.
+    std::mem::forget(catch_unwind(AssertUnwindSafe(call)));
 }

@@ -137,7 +137,10 @@ impl Protocol {
     ) -> Result<bool, Violation> {
         let (source, len, served) = (envelope.source, payload.len(), self.counts.served);
         let receive = found.map(|slot| self.ops.all[slot as usize].id);
-        if let Some(id) = receive.filter(|&id| self.bind(id, &envelope, len, false)) {
+        let reservation = receive.filter(|&id| self.ops[id].kind == Kind::Reserve);
+        if let Some(id) =
+            receive.filter(|&id| reservation.is_none() && self.bind(id, &envelope, len, false))
+        {
             self.ops[id].region.write_part(payload);
             self.finish_receive(id);
             self.acknowledge(source, send);
@@ -148,7 +151,12 @@ impl Protocol {
         let body = self.spares.body_for(len).ok_or("more than there is memory for")?;
         let slot = self.unexpected.push(Message::new(envelope, len, send, body));
         self.unexpected[slot].fill(payload);
-        if receive.is_some() || self.is_closing() {
+        if let Some(id) = reservation {
+            self.record_match(id, &envelope, len);
+            self.reserve(id, slot);
+            // A task is woken for it, so the poll goes on to the messages of other tasks.
+            return Ok(self.posted.is_empty());
+        } else if receive.is_some() || self.is_closing() {
             self.offer(slot);
         }
         // If something has finished since the last stop, the caller has work of its own to do.

@@ -2,7 +2,8 @@
 //!
 //! Such a receive only *reserves* the message that it matches, which keeps its place in the
 //! unexpected queue, hidden from other receives. The task takes it when it next runs. If the task
-//! gives up instead, the message shows again, ahead of all that came after it.
+//! gives up instead, the message shows again, ahead of all that came after it. A task that holds
+//! one of those later messages then matches afresh, so that it does not overtake.
 //!
 //! A payload that has yet to come moves straight into the task's buffer, and its message stays
 //! queued meanwhile. If that task gives up, the transfer goes on. Another task takes it over, and
@@ -12,12 +13,13 @@ use bytemuck::{Pod, cast_slice_mut};
 
 use super::Protocol;
 use super::message::{Body, Message};
-use super::operation::{Held, Kind, Listener, OpId, State};
+use super::operation::{Held, Kind, Landing, Listener, OpId, State};
 use crate::buffer::{adopt, set_len};
 use crate::group::Selector;
-use crate::{Error, Result, Status};
+use crate::{Error, Rank, Result, Status};
 
-/// The word of a reservation or a transfer is its message's slot, or this once that has gone.
+/// The word of a reservation or a transfer has its message's slot, and above that the count of
+/// [returns](Tasks::returns) when it matched. It is this once the message has gone.
 const NO_MESSAGE: u64 = u64::MAX;
 
 #[derive(Default)]
@@ -26,6 +28,8 @@ pub(super) struct Tasks {
     ready: Vec<OpId>,
     /// Each transfer that is followed, and the receive that follows it.
     followers: Vec<(OpId, OpId)>,
+    /// How many messages have been given back.
+    returns: u32,
 }
 
 impl Protocol {
@@ -39,12 +43,21 @@ impl Protocol {
         }
     }
 
-    #[inline]
+    /// The peer of `id` if that is a receive or a probe with no message. It may be `None`, for any.
+    pub fn awaited_by(&self, id: OpId) -> Option<Option<Rank>> {
+        self.ops.get(id).filter(|op| op.state == State::Posted).map(|op| op.peer())
+    }
+
+    /// How many operations are ready.
+    #[inline(always)]
+    pub fn ready(&self) -> usize {
+        self.tasks.ready.len()
+    }
+
+    #[inline(never)]
     pub fn take_ready(&mut self, each: impl FnMut(OpId)) {
-        if !self.tasks.ready.is_empty() {
-            self.tasks.ready.drain(..).for_each(each);
-            self.tasks.ready.shrink_to(1 << 14);
-        }
+        self.tasks.ready.drain(..).for_each(each);
+        self.tasks.ready.shrink_to(1 << 14);
     }
 
     pub(super) fn notify_task(&mut self, id: OpId) {
@@ -63,10 +76,10 @@ impl Protocol {
     }
 
     /// Hides the message that the reservation `id` has matched.
+    #[inline]
     pub(super) fn reserve(&mut self, id: OpId, slot: u32) {
-        let context = self.private_context();
-        self.unexpected.hide(slot, context);
-        self.ops[id].word = slot.into();
+        self.unexpected.hide(slot);
+        self.ops[id].word = u64::from(self.tasks.returns) << 32 | u64::from(slot);
         self.finish(id);
     }
 
@@ -83,22 +96,61 @@ impl Protocol {
 
     /// Ends a reservation, and leaves its message, if it has one, for the next receive.
     pub fn give_back(&mut self, id: OpId) {
+        if let Some(slot) = self.let_go(id) {
+            self.offer_again(slot);
+        }
+    }
+
+    /// Ends a reservation, and gives the slot of the message that now shows again.
+    fn let_go(&mut self, id: OpId) -> Option<u32> {
         let (slot, context) = (self.reserved_by(id), self.ops[id].pattern.context);
         if self.ops[id].kind == Kind::Reserve {
             self.unpost(id);
             self.ops.remove(id);
         }
-        let Some(slot) = slot else { return };
-        self.unexpected.reveal(slot, context);
+        slot.inspect(|&slot| self.unexpected.reveal(slot, context))
+    }
+
+    fn offer_again(&mut self, slot: u32) {
+        self.tasks.returns = self.tasks.returns.wrapping_add(1);
         let is_starved = matches!(self.unexpected[slot].body, Body::Announced(it) if it.starved);
         if !self.offer(slot) && is_starved {
             self.want_payload(slot);
         }
     }
 
+    /// Whether a message has been given back since `id` matched its own.
+    #[inline(always)]
+    fn may_overtake(&self, id: OpId) -> bool {
+        (self.ops[id].word >> 32) as u32 != self.tasks.returns
+    }
+
+    /// Has a reservation match afresh, if a message that was given back may come before its own,
+    /// or before the news that its sender has gone.
+    fn keep_order(&mut self, id: &mut OpId, selector: &Selector<'_>) {
+        let is_in_doubt = match self.reserved_by(*id) {
+            Some(_) => self.may_overtake(*id),
+            None => {
+                matches!(self.error_of(*id), Some(Error::PeerClosed { .. } | Error::PeerFailed(_)))
+            }
+        };
+        if is_in_doubt && self.unexpected.find(&selector.pattern).is_some() {
+            let held = self.let_go(*id);
+            *id = self.post_recv(selector, Landing::RESERVE);
+            if let Some(slot) = held.filter(|_| held != self.reserved_by(*id)) {
+                self.offer_again(slot);
+            }
+        }
+    }
+
     /// Turns a reservation into a claim. `None` while it has no message.
-    pub fn claim_reserved(&mut self, id: OpId) -> Option<Result<(Held, Status)>> {
-        self.is_ready_for_task(id).then_some(())?;
+    pub fn claim_reserved(
+        &mut self,
+        id: &mut OpId,
+        selector: &Selector<'_>,
+    ) -> Option<Result<(Held, Status)>> {
+        self.keep_order(id, selector);
+        let id = Some(*id).filter(|&id| self.is_ready_for_task(id))?;
         let held = self.reserved_by(id).map(|slot| self.set_aside(slot));
         Some(
             self.take_news(id, true)?.outcome.map(|(_, status)| (held.unwrap_or_default(), status)),
@@ -121,7 +173,7 @@ impl Protocol {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_payload<T: Pod>(&mut self, slot: u32, buffer: &mut Vec<T>) -> bool {
         let message @ &Message { envelope, len, send, .. } = &self.unexpected[slot];
         let Some(payload) = message.payload().filter(|_| set_len(buffer, len)) else {
@@ -133,13 +185,27 @@ impl Protocol {
         true
     }
 
+    /// The usual end of a reservation: receives its message, if it has one and all of that is here.
+    #[inline(always)]
+    pub fn take_whole_reserved<T: Pod>(&mut self, id: OpId, buffer: &mut Vec<T>) -> Option<Status> {
+        let op = &self.ops[id];
+        let is_plain = op.kind == Kind::Reserve && op.state == State::Done && !op.has_extra;
+        let (status, slot) = (op.status(), op.word as u32);
+        (is_plain && !self.may_overtake(id) && self.take_payload(slot, buffer)).then(|| {
+            self.ops.remove(id);
+            status
+        })
+    }
+
     /// Receives the message that `id` has reserved, and `buffer` takes its length. `None` if the
     /// task must wait, for `id`, which may now name a transfer.
     pub fn take_reserved<T: Pod + Send>(
         &mut self,
         id: &mut OpId,
+        selector: &Selector<'_>,
         buffer: &mut Vec<T>,
     ) -> Option<Result<Status>> {
+        self.keep_order(id, selector);
         while self.is_ready_for_task(*id) {
             let Some(slot) = self.reserved_by(*id) else {
                 return Some(self.take_news(*id, true)?.outcome.map(|(_, status)| status));
@@ -154,8 +220,10 @@ impl Protocol {
                 self.give_back(*id);
                 return Some(Err(Error::ItemSize { status, item: size_of::<T>() }));
             } else if let Body::Moving(transfer) = self.unexpected[slot].body {
+                let word = self.ops[*id].word;
                 self.ops.remove(std::mem::replace(id, transfer));
-                (self.ops[transfer].pattern, self.ops[transfer].shown) = (pattern, status.source);
+                let op = &mut self.ops[transfer];
+                (op.pattern, op.shown, op.word) = (pattern, status.source, word);
             } else if set_len(buffer, status.len) {
                 self.start_transfer(*id, slot, std::mem::take(buffer));
             } else {

@@ -1,6 +1,7 @@
 //! The endpoint for async programs.
 
 mod driver;
+mod group;
 mod receive;
 mod started;
 
@@ -15,7 +16,7 @@ pub(super) use receive::Messages;
 use super::Endpoint;
 use crate::buffer::Region;
 use crate::engine::{Handle, Hub, Landing, Mode, Tasks};
-use crate::{Failure, Group, Peer, Rank, Result, Source, Status, Tag, Tags};
+use crate::{Failure, Group, Peer, Rank, Result, Snapshot, Source, Status, Tag, Tags};
 
 /// An [`Endpoint`] whose calls are futures. They own their buffers, are `Send`, and work on any
 /// executor, which must also run the endpoint's [`Driver`].
@@ -24,9 +25,9 @@ use crate::{Failure, Group, Peer, Rank, Result, Source, Status, Tag, Tags};
 ///
 /// | future | starts | if it is dropped |
 /// |---|---|---|
-/// | a send, or a collective | when it is made | it goes on, and [`close`](Self::close) reports a send that failed |
+/// | a send, or a collective | when it is made | it goes on, and [`flush`](Self::flush) or [`close`](Self::close) reports a send that failed |
 /// | a receive, a claim, or a stream | when it is first polled | its message stays queued, in its place, even if it had matched |
-/// | a probe | when it is made | nothing is changed |
+/// | a probe, or a flush | when it is made | nothing is changed |
 #[derive(Clone)]
 pub struct AsyncEndpoint(Arc<Owner>);
 
@@ -95,12 +96,17 @@ impl AsyncEndpoint {
         data: Vec<T>,
         mode: Mode,
     ) -> impl Future<Output = Result<Vec<T>>> + Send + use<'_, T> {
-        let post = |handle: &mut Handle, data: &mut Vec<T>| {
-            let to = to.address(tag, handle.rank(), handle.size())?;
-            // SAFETY: a started operation keeps its vector alive and unchanged until it ends.
-            handle.post_send(&to, &unsafe { Region::of(data) }, mode)
-        };
-        self.start(size_of_val(&data[..]), data, post, |data, _| data)
+        self.start(
+            size_of_val(&data[..]),
+            data,
+            #[inline(always)]
+            |handle: &mut Handle, data: &mut Vec<T>| {
+                let to = to.address(tag, handle.rank(), handle.size())?;
+                // SAFETY: a started operation keeps its vector alive and unchanged until it ends.
+                handle.post_send(&to, &unsafe { Region::of(data) }, mode)
+            },
+            |data, _| data,
+        )
     }
 
     /// As [`Endpoint::probe`].
@@ -115,11 +121,23 @@ impl AsyncEndpoint {
 
     /// As [`Endpoint::failures`].
     pub fn failures(&self) -> Result<Vec<Failure>> {
-        self.0.hub.with(|tasks| tasks.handle().failures())
+        self.0.hub.with(|tasks| tasks.failures())
+    }
+
+    /// As [`Endpoint::snapshot`].
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.0.hub.with(|tasks| tasks.handle().with(|engine| engine.snapshot()))
+    }
+
+    /// As [`Endpoint::flush`], for the sends that were made before this call.
+    pub fn flush(&self) -> impl Future<Output = Result<()>> + Send {
+        let flush =
+            self.start_with(0, (), |tasks, ()| tasks.start_flush(&self.0.world), |(), _| ());
+        async { flush.await.and_then(|()| self.0.hub.with(Tasks::take_undelivered)) }
     }
 
     /// A blocking handle to the same endpoint, for a thread of its own. It has the calls that are
-    /// no futures, such as [`split`](Endpoint::split) and [`loan`](Endpoint::loan).
+    /// no futures, such as [`loan`](Endpoint::loan) and [`subscribe`](Endpoint::subscribe).
     pub fn share(&self) -> Result<Endpoint> {
         Ok(Endpoint::over(self.world(), self.0.hub.with(|tasks| tasks.handle().share())?))
     }
@@ -127,7 +145,8 @@ impl AsyncEndpoint {
     /// Gives up this clone. With the last it is [`Endpoint::close`], and the driver ends.
     ///
     /// Like dropping the last clone, that blocks the thread while sends are still to be delivered,
-    /// and ends collectives that have not finished.
+    /// and ends collectives that have not finished. A [`flush`](Self::flush) waits for the sends
+    /// without blocking.
     pub fn close(self) -> Result<()> {
         Arc::into_inner(self.0).map_or(Ok(()), |owner| owner.close())
     }

@@ -12,7 +12,7 @@ use futures_core::Stream;
 use super::AsyncEndpoint;
 use super::driver::{no_driver, yield_in};
 use crate::endpoint::probe::claim_in;
-use crate::engine::{Attempt, Hub, OpId, Tasks};
+use crate::engine::{Attempt, Held, Hub, Landing, OpId, Tasks};
 use crate::group::Selector;
 use crate::{Claim, Error, Result, Source, Status, Tags};
 
@@ -33,7 +33,7 @@ impl AsyncEndpoint {
         let mut receive = Receive::new(self, from.into(), tags.into());
         poll_fn(
             #[inline(always)]
-            move |cx| match receive.at_once(&mut buffer) {
+            move |cx| match ready!(receive.poll_whole(cx, &mut buffer)) {
                 Some(status) => Poll::Ready(Ok((take(&mut buffer), status))),
                 None => receive.poll_into(cx, &mut buffer).map_ok(|it| (take(&mut buffer), it)),
             },
@@ -58,12 +58,42 @@ impl AsyncEndpoint {
     ) -> impl Future<Output = Result<Claim>> + Send {
         let mut receive = Receive::new(self, from.into(), tags.into());
         poll_fn(move |cx| {
+            ready!(receive.begin(cx));
             receive.poll(cx, Tasks::claim).map(|it| claim_in(Some(it?)).ok_or(Error::Cancelled))
         })
     }
 
+    /// As [`Endpoint::try_probe`](crate::Endpoint::try_probe).
+    pub fn try_probe<'a>(
+        &self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+    ) -> Result<Option<Status>> {
+        Ok(self.look(from.into(), tags.into(), Landing::PROBE)?.map(|(_, status)| status))
+    }
+
+    /// As [`Endpoint::try_claim`](crate::Endpoint::try_claim).
+    pub fn try_claim<'a>(
+        &self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+    ) -> Result<Option<Claim>> {
+        self.look(from.into(), tags.into(), Landing::CLAIM).map(claim_in)
+    }
+
+    fn look(
+        &self,
+        from: Source<'_>,
+        tags: Tags,
+        landing: Landing,
+    ) -> Result<Option<(Held, Status)>> {
+        let from = from.select(tags, self.size())?;
+        self.0.hub.with(|tasks| tasks.look(&from, landing))
+    }
+
     /// Every message that matches, each source's in order. Those that the stream has not given yet
-    /// stay queued, so a slow reader slows its senders.
+    /// stay queued, so a slow reader slows its senders. Once a poll has found nothing, the stream is
+    /// a pending receive, and gets the next message even if that poll's own future is dropped.
     ///
     /// From one rank, it ends when that has closed, and after an error if it has failed. From any
     /// source, it gives an error for each peer that fails, and goes on. It also ends after
@@ -97,14 +127,56 @@ impl<'a> Receive<'a> {
         }
     }
 
-    /// The first step of every receive, and the only one if its message is here or about to be.
+    /// The first step of every poll, and the only one for a message that comes whole. Anything else
+    /// gives `None`, and is left to [`poll_into`](Self::poll_into).
     #[inline(always)]
-    fn at_once<T: Pod>(&mut self, buffer: &mut Vec<T>) -> Option<Status> {
-        let from = self.from.as_ref().ok().filter(|_| self.id == OpId::NONE)?;
-        self.hub.with(
+    fn poll_whole<T: Pod>(
+        &mut self,
+        cx: &Context<'_>,
+        buffer: &mut Vec<T>,
+    ) -> Poll<Option<Status>> {
+        if self.id != OpId::NONE {
+            return self.poll_reserved(cx, buffer);
+        }
+        let Ok(from) = &self.from else { return Poll::Ready(None) };
+        match self.hub.with(
             #[inline(always)]
             |tasks| tasks.recv_at_once(from, buffer),
+        ) {
+            Some(status) => Poll::Ready(Some(status)),
+            None => self.begin(cx).map(|()| None),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_reserved<T: Pod>(
+        &mut self,
+        cx: &Context<'_>,
+        buffer: &mut Vec<T>,
+    ) -> Poll<Option<Status>> {
+        self.hub.resume(
+            &mut self.key,
+            cx,
+            #[inline(always)]
+            |tasks| tasks.recv_reserved(&mut self.id, buffer),
         )
+    }
+
+    /// Posts the receive, unless it has been. Ready if [`poll`](Self::poll) may have an outcome.
+    #[inline(never)]
+    fn begin(&mut self, cx: &Context<'_>) -> Poll<()> {
+        let Self { hub, from: Ok(from), id: id @ OpId::NONE, key } = self else {
+            return Poll::Ready(());
+        };
+        let must_yield = ready!(hub.wait(
+            key,
+            cx,
+            #[inline(always)]
+            |tasks| {
+                if tasks.must_yield() { Ok(true) } else { tasks.reserve(id, from).map(|()| false) }
+            }
+        ));
+        if must_yield == Ok(true) { yield_in(cx) } else { Poll::Ready(()) }
     }
 
     #[inline(never)]
@@ -124,16 +196,7 @@ impl<'a> Receive<'a> {
     ) -> Poll<Result<R>> {
         let Self { hub, from, id, key } = self;
         let from = from.as_ref().map_err(|error| Error::clone(error))?;
-        let is_new = *id == OpId::NONE;
-        let attempt = |tasks: &mut Tasks| {
-            if is_new && tasks.must_yield() { Ok(None) } else { attempt(tasks, id, from).map(Some) }
-        };
-        let polled = if is_new { hub.wait(key, cx, attempt) } else { hub.poll(key, cx, attempt) };
-        match ready!(polled) {
-            Ok(Some(outcome)) => Poll::Ready(outcome),
-            Ok(None) => yield_in(cx),
-            Err(gone) => Poll::Ready(no_driver(gone)),
-        }
+        hub.poll(key, cx, |tasks| attempt(tasks, id, from)).map(|it| it.unwrap_or_else(no_driver))
     }
 }
 
@@ -141,7 +204,7 @@ impl Drop for Receive<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.id != OpId::NONE {
-            self.hub.resume(&mut self.key, |tasks| tasks.give_back(self.id));
+            self.hub.give_up(&mut self.key, |tasks| tasks.give_back(self.id));
         }
     }
 }
@@ -175,7 +238,7 @@ impl<T: Pod + Send, R> Stream for Messages<'_, T, R> {
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<R>>> {
         let this = self.get_mut();
         let Some(receive) = &mut this.receive else { return Poll::Ready(None) };
-        if let Some(status) = receive.at_once(&mut this.buffer) {
+        if let Some(status) = ready!(receive.poll_whole(cx, &mut this.buffer)) {
             return Poll::Ready(Some((this.read)(&mut this.buffer, status)));
         }
         let error = match ready!(receive.poll_into(cx, &mut this.buffer)) {

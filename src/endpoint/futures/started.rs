@@ -30,8 +30,25 @@ impl AsyncEndpoint {
     pub(in crate::endpoint) fn start<B: Send, R, F: FnOnce(B, Status) -> R>(
         &self,
         len: usize,
-        mut buffers: B,
+        buffers: B,
         post: impl FnOnce(&mut Handle, &mut B) -> Result<OpId>,
+        finish: F,
+    ) -> Started<'_, B, F> {
+        self.start_with(
+            len,
+            buffers,
+            #[inline(always)]
+            |tasks, buffers| post(tasks.handle(), buffers),
+            finish,
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn start_with<B: Send, R, F: FnOnce(B, Status) -> R>(
+        &self,
+        len: usize,
+        mut buffers: B,
+        post: impl FnOnce(&mut Tasks, &mut B) -> Result<OpId>,
         finish: F,
     ) -> Started<'_, B, F> {
         let hub = &*self.0.hub;
@@ -39,7 +56,7 @@ impl AsyncEndpoint {
         let must_yield = hub.with(
             #[inline(always)]
             |tasks| {
-                match post(tasks.handle(), &mut buffers) {
+                match post(tasks, &mut buffers) {
                     Ok(posted) => id = posted,
                     Err(error) => refusal = Some(Box::new(error)),
                 }
@@ -87,12 +104,19 @@ fn collect(
     hub.poll(key, cx, |tasks| tasks.collect(id)).map(|it| it.unwrap_or_else(no_driver))
 }
 
+impl<B: Send, F> Started<'_, B, F> {
+    #[inline(never)]
+    fn detach(&mut self) {
+        let buffers = Box::new(self.parts.take().map(|(buffers, _)| buffers));
+        self.hub.give_up(&mut self.key, |tasks| tasks.detach(self.id, buffers));
+    }
+}
+
 impl<B: Send, F> Drop for Started<'_, B, F> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.id != OpId::NONE {
-            let buffers = Box::new(self.parts.take().map(|(buffers, _)| buffers));
-            self.hub.resume(&mut self.key, |tasks| tasks.detach(self.id, buffers));
+            self.detach();
         }
     }
 }

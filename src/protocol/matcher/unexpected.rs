@@ -69,23 +69,31 @@ impl Unexpected {
         self.order.insert_after(&mut self.messages, previous, slot);
     }
 
-    /// Moves a message into a context of its own, and leaves it in its place in the queue.
-    pub fn hide(&mut self, slot: u32, context: Context) {
-        self[slot].envelope.context = context;
-        for ByShape { shape, index, .. } in &mut self.indexes {
+    /// Keeps a message from every search, and leaves it in its place in the queue.
+    #[inline]
+    pub fn hide(&mut self, slot: u32) {
+        self[slot].envelope.context = Context::RESERVED;
+        for ByShape { index, .. } in &mut self.indexes {
             if index.remove(slot) {
-                index.insert(slot, |slot| shape.around(&self.messages[slot as usize].envelope));
+                index.pass(slot);
             }
         }
     }
 
-    /// Undoes [`hide`](Self::hide). An index is in order, so it forgets all from that message on.
+    /// Undoes [`hide`](Self::hide). An index keeps the messages of one key in order, so if it has
+    /// others, it forgets all from this message on.
     pub fn reveal(&mut self, slot: u32, context: Context) {
         self[slot].envelope.context = context;
-        for it in &mut self.indexes {
+        for ByShape { shape, index, unindexed } in &mut self.indexes {
+            let key_of = |slot: u32| shape.around(&self.messages[slot as usize].envelope);
+            let key = key_of(slot);
+            if index.candidates(&key).all(|other| key_of(other) != key) && index.remove(slot) {
+                index.insert(slot, key_of);
+                continue;
+            }
             let mut next = slot;
-            while it.index.remove(next) {
-                (it.unindexed, next) = (slot, self.messages[next as usize].links.next);
+            while index.remove(next) {
+                (*unindexed, next) = (slot, self.messages[next as usize].links.next);
             }
         }
     }
@@ -134,8 +142,15 @@ impl Unexpected {
         });
         let (ByShape { index, unindexed, .. }, messages) = (&mut self.indexes[nth], &self.messages);
         while let Some(message) = messages.get(*unindexed as usize) {
-            index.insert(*unindexed, |slot| shape.around(&messages[slot as usize].envelope));
+            if message.envelope.context == Context::RESERVED {
+                index.pass(*unindexed);
+            } else {
+                index.insert(*unindexed, |slot| shape.around(&messages[slot as usize].envelope));
+            }
             *unindexed = message.links.next;
+        }
+        if index.is_empty() {
+            return None;
         }
         index.candidates(&pattern).find(|&slot| {
             let message = &messages[slot as usize];
@@ -152,7 +167,7 @@ impl Unexpected {
     pub fn trim(&mut self) {
         if is_oversized(self.len(), self.messages.capacity()) {
             self.messages.shrink_to_fit();
-            self.indexes.retain(|it| !it.index.is_oversized());
+            self.indexes.retain(|it| !(it.index.is_oversized() || it.index.is_empty()));
         }
     }
 

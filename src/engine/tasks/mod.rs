@@ -1,22 +1,20 @@
 //! The engine as async tasks use it: no call waits, and none keeps its thread for long.
 //!
-//! A future first tries to finish at once. Otherwise it waits for the *driver*, a task that polls
-//! the engine for all of them. The driver spins briefly, by giving its executor the thread back
-//! between polls, and then sleeps on the endpoint's descriptor.
+//! A future first tries to finish at once. Otherwise it waits for the [`driver`], a task
+//! that polls the engine for all of them.
 
-use std::mem::take;
-use std::time::{Duration, Instant};
+mod driver;
 
 use bytemuck::Pod;
+pub(crate) use driver::{Pacing, Turn};
 
-use super::backoff::{Backoff, Competition, Pause};
 use super::waking::Operations;
 use super::{Engine, Handle, Held, Landing, OpId};
 use crate::buffer::Region;
 use crate::group::Selector;
 use crate::protocol::Glance;
 use crate::transport::Transport;
-use crate::{Error, Result, Status};
+use crate::{Error, Failure, Group, Result, Status};
 
 /// Tasks yield to their executor after this many short messages.
 const BUDGET: usize = 64;
@@ -26,22 +24,20 @@ const BYTES_PER_MESSAGE: usize = 4 << 10;
 const RECEIVE_SPINS: u32 = 1024;
 /// The most receives that do not spin, after one has spun in vain.
 const MOST_SKIPS: u32 = 255;
-/// The most polls in one turn of the driver.
-const POLLS_PER_TURN: u32 = 64;
-/// How long an idle driver stays awake.
-const AWAKE: Duration = Duration::from_micros(200);
-/// How long the driver rests, unarmed, while tasks do their own polling.
-const STANDBY: Duration = Duration::from_millis(1);
 
 /// An endpoint's handle, and what keeps its tasks fair to each other.
 pub(crate) struct Tasks {
     /// Absent once closed.
     handle: Option<Handle>,
-    /// Messages since a task last yielded.
-    spent: usize,
-    /// Whether a task has started anything since the driver's last turn.
+    /// The messages that are left until a task must yield.
+    budget: usize,
+    /// Whether a task has sent or received anything since the driver's last turn.
     active: bool,
+    /// Whether one has posted a receive since then.
+    has_posted: bool,
     spinning: Spinning,
+    /// The operation of each flush, and the sends that it still waits for.
+    flushes: Vec<(OpId, Vec<OpId>)>,
 }
 
 /// A receive spins only while that pays. It does for a task that has one call in flight. With many,
@@ -75,35 +71,19 @@ impl Spinning {
 /// What an attempt on an operation gives: an outcome, or else the key to wait under.
 pub(crate) type Attempt<R> = Result<Result<R>, usize>;
 
-/// What the driver does until its next turn.
-pub(crate) enum Turn {
-    Spin,
-    /// Let other processes have the CPU.
-    Yield,
-    Sleep(Duration),
-    End,
-}
-
-/// What the driver keeps between its turns.
-#[derive(Default)]
-pub(crate) struct Pacing {
-    backoff: Backoff,
-    /// The engine's own, between a [`Turn::Yield`] and the next.
-    competition: Option<Competition>,
-    armed: bool,
-}
-
-impl Pacing {
-    pub fn give_way(&mut self) {
-        self.competition = self.competition.map(Competition::give_way);
-    }
-}
-
 impl Operations for Tasks {
     #[inline(always)]
     fn take_ready(&mut self, mut each: impl FnMut(usize)) {
         if let Some(handle) = &mut self.handle {
-            let _ = handle.lock(false, |engine| engine.protocol.take_ready(|id| each(key(id))));
+            let _ = handle.lock(
+                false,
+                #[inline(always)]
+                |engine| {
+                    if engine.protocol.ready() > 0 {
+                        engine.protocol.take_ready(|id| each(key(id)));
+                    }
+                },
+            );
         }
     }
 }
@@ -123,7 +103,8 @@ impl Tasks {
                 Ok(())
             }
         })??;
-        Ok(Self { handle: Some(handle), spent: 0, active: false, spinning: Spinning::default() })
+        let (active, has_posted, spinning, flushes) = Default::default();
+        Ok(Self { handle: Some(handle), budget: BUDGET, active, has_posted, spinning, flushes })
     }
 
     #[inline(always)]
@@ -141,13 +122,17 @@ impl Tasks {
     /// Counts a message of `len` bytes.
     #[inline(always)]
     pub fn spend(&mut self, len: usize) {
-        (self.spent, self.active) = (self.spent + 1 + len / BYTES_PER_MESSAGE, true);
+        self.budget = self.budget.saturating_sub(1 + len / BYTES_PER_MESSAGE);
+        self.active = true;
     }
 
     /// Whether the calling task must yield before it goes on.
     #[inline(always)]
     pub fn must_yield(&mut self) -> bool {
-        self.spent >= BUDGET && take(&mut self.spent) > 0
+        self.budget == 0 && {
+            self.budget = BUDGET;
+            true
+        }
     }
 
     /// Collects `id` if it has finished. A probe for any source ends with a failure that it reports.
@@ -160,7 +145,57 @@ impl Tasks {
 
     /// Lets an operation that nobody will collect run its course.
     pub fn detach(&mut self, id: OpId, buffers: Box<dyn Send>) {
-        let _ = self.handle().with(|engine| engine.protocol.detach(id, buffers));
+        let flush = self.flushes.iter().position(|it| it.0 == id);
+        let flush = flush.map(|nth| self.flushes.swap_remove(nth));
+        let _ = self.handle().with(|engine| {
+            engine.go_on_watching(id);
+            engine.protocol.detach(id, buffers);
+            if flush.is_some() {
+                engine.protocol.finish_schedule(id, Ok(()));
+            }
+        });
+    }
+
+    /// Starts an operation that the driver finishes once every send so far has completed.
+    pub fn start_flush(&mut self, world: &Group) -> Result<OpId> {
+        let flush = self.handle().with(|engine| {
+            engine.adopt_orphans();
+            let sends = engine.protocol.unfinished_sends();
+            (!sends.is_empty()).then(|| (engine.protocol.start_schedule(world), sends))
+        })?;
+        let id = flush.as_ref().map_or(OpId::NONE, |it| it.0);
+        self.flushes.extend(flush);
+        Ok(id)
+    }
+
+    /// Reports the sends that have failed with nobody waiting.
+    pub fn take_undelivered(&mut self) -> Result<()> {
+        self.handle().with(|engine| {
+            engine.adopt_orphans();
+            engine.protocol.take_undelivered()
+        })?
+    }
+
+    /// Unlike a handle's own, this runs no callback, which might call the endpoint under its lock.
+    pub fn failures(&mut self) -> Result<Vec<Failure>> {
+        self.handle().with(|engine| {
+            engine.clock.note_probe(None);
+            engine.progress();
+            engine.protocol.failures().iter().map(|it| Failure::clone(it)).collect()
+        })
+    }
+
+    /// A probe or a claim that polls only once.
+    pub fn look(
+        &mut self,
+        from: &Selector<'_>,
+        landing: Landing,
+    ) -> Result<Option<(Held, Status)>> {
+        let look = |engine: &mut Engine| {
+            let id = engine.look_for(from).then(|| engine.post_recv(from, landing))?;
+            Some(engine.protocol.take_news(id, true).expect("it has an answer").outcome)
+        };
+        self.handle().with(look)?.transpose()
     }
 
     /// Receives a message that is here, or comes within a moment, with no operation.
@@ -172,39 +207,67 @@ impl Tasks {
     ) -> Option<Status> {
         let Self { handle, spinning, .. } = self;
         let mut received = None;
-        let _ = handle.as_mut().filter(|_| self.spent < BUDGET)?.with(
+        let _ = handle.as_mut().filter(|_| self.budget > 0)?.with(
             #[inline(always)]
             |engine| received = engine.recv_at_once(from, buffer, spinning),
         );
         received.inspect(|status| self.spend(status.len))
     }
 
-    /// Goes on with a receive, whose operation is `id` if it has one yet.
+    /// Posts a receive that only reserves its message. It gives the key to wait under, unless
+    /// there is an answer already.
+    #[inline(always)]
+    pub fn reserve(&mut self, id: &mut OpId, from: &Selector<'_>) -> Result<(), usize> {
+        self.has_posted = true;
+        let must_wait = self.handle().with(
+            #[inline(always)]
+            |engine| {
+                *id = engine.post_recv(from, Landing::RESERVE);
+                !engine.protocol.is_ready_for_task(*id)
+            },
+        );
+        if matches!(must_wait, Ok(true)) { Err(key(*id)) } else { Ok(()) }
+    }
+
+    /// Ends the receive `id`, if all of its message is here.
+    #[inline(always)]
+    pub fn recv_reserved<T: Pod>(&mut self, id: &mut OpId, buffer: &mut Vec<T>) -> Option<Status> {
+        let mut received = None;
+        let _ = self.handle().with(
+            #[inline(always)]
+            |engine| {
+                received = engine.protocol.take_whole_reserved(*id, buffer);
+                engine.flush();
+            },
+        );
+        received.inspect(|status| {
+            *id = OpId::NONE;
+            self.spend(status.len);
+        })
+    }
+
+    /// Goes on with the receive `id`, whatever its message needs.
     pub fn recv<T: Pod + Send>(
         &mut self,
         id: &mut OpId,
         from: &Selector<'_>,
         buffer: &mut Vec<T>,
     ) -> Attempt<Status> {
-        let attempt = self.attempt(id, |engine, id| {
-            engine.reserve_once(id, from);
-            engine.protocol.take_reserved(id, buffer)
-        });
+        let attempt =
+            self.attempt(id, |engine, id| engine.protocol.take_reserved(id, from, buffer));
         attempt.inspect(|outcome| self.spend(outcome.as_ref().map_or(0, |status| status.len)))
     }
 
     /// As [`recv`](Self::recv), for a claim.
     pub fn claim(&mut self, id: &mut OpId, from: &Selector<'_>) -> Attempt<(Held, Status)> {
-        let attempt = self.attempt(id, |engine, id| {
-            engine.reserve_once(id, from);
-            engine.protocol.claim_reserved(*id)
-        });
+        let attempt = self.attempt(id, |engine, id| engine.protocol.claim_reserved(id, from));
         attempt.inspect(|_| self.spend(0))
     }
 
     /// Ends a receive or a claim, and leaves its message for the next.
     pub fn give_back(&mut self, id: OpId) {
         let _ = self.handle().with(|engine| {
+            engine.go_on_watching(id);
             engine.protocol.give_back(id);
             engine.flush();
         });
@@ -222,24 +285,17 @@ impl Tasks {
         *id = OpId::NONE;
         Ok(outcome)
     }
-
-    /// One turn of the driver. `is_needed` if any task has waited since the last.
-    pub fn drive(&mut self, pacing: &mut Pacing, is_needed: bool) -> Result<Turn> {
-        let Some(handle) = &mut self.handle else { return Ok(Turn::End) };
-        if take(&mut pacing.armed) {
-            handle.disarm()?;
-        }
-        let active = take(&mut self.active);
-        if let Some(turn) = handle.with(|engine| engine.take_turn(pacing, active, is_needed))? {
-            return Ok(turn);
-        }
-        let limit = handle.arm_for(false)?;
-        pacing.armed = limit.is_some();
-        Ok(limit.map_or(Turn::Spin, Turn::Sleep))
-    }
 }
 
 impl Engine {
+    /// A task that keeps giving up on a remote peer, as with short timeouts, may have nothing
+    /// pending at any tick. It must still hear of that peer's death.
+    fn go_on_watching(&mut self, id: OpId) {
+        if let Some(peer) = self.protocol.awaited_by(id) {
+            self.clock.note_probe(peer);
+        }
+    }
+
     #[inline(always)]
     fn recv_at_once<T: Pod>(
         &mut self,
@@ -277,53 +333,5 @@ impl Engine {
     #[inline(never)]
     fn take_whole<T: Pod>(&mut self, from: &Selector<'_>, buffer: &mut Vec<T>) -> Option<Status> {
         self.protocol.take_whole(from, buffer).inspect(|_| _ = self.flush())
-    }
-
-    fn reserve_once(&mut self, id: &mut OpId, from: &Selector<'_>) {
-        if *id == OpId::NONE {
-            *id = self.protocol.post_recv(from, Landing::RESERVE);
-        }
-    }
-
-    /// Polls, and says what the driver does next. `None` if it should arm the descriptor.
-    fn take_turn(&mut self, pacing: &mut Pacing, active: bool, is_needed: bool) -> Option<Turn> {
-        if let Some(competition) = pacing.competition.take() {
-            self.competition = competition;
-            self.wire.hurry();
-        }
-        let moved = self.poll_for_tasks();
-        let (now, busy) = (Instant::now(), moved | active);
-        let busy = busy | self.do_what_is_due(now);
-        let pause = pacing.backoff.after(busy, now, self.competition, Duration::ZERO);
-        match pause {
-            _ if active && !(is_needed || moved || self.protocol.has_output()) => {
-                Some(Turn::Sleep(STANDBY))
-            }
-            Pause::Spin => Some(Turn::Spin),
-            Pause::Yield if pacing.backoff.idle(now) < AWAKE => {
-                pacing.competition = Some(self.competition);
-                Some(Turn::Yield)
-            }
-            _ => None,
-        }
-    }
-
-    /// Spins until there is input, and then polls for as long as operations finish.
-    fn poll_for_tasks(&mut self) -> bool {
-        let mut moved = false;
-        for _ in 0..POLLS_PER_TURN {
-            if self.is_idle() {
-                if moved || self.is_interrupted() {
-                    break;
-                }
-                continue;
-            }
-            let finished = self.protocol.finished();
-            moved |= self.poll();
-            if self.protocol.finished() == finished {
-                break;
-            }
-        }
-        moved
     }
 }

@@ -1,0 +1,50 @@
+//! Making groups, as futures.
+
+use super::AsyncEndpoint;
+use crate::collective::{Founding, Recipe};
+use crate::engine::Handle;
+use crate::{Group, Result};
+
+impl AsyncEndpoint {
+    /// As [`Endpoint::node`](crate::Endpoint::node).
+    pub fn node(&self) -> Result<Group> {
+        self.0.hub.with(|tasks| tasks.handle().with(|engine| engine.node()))
+    }
+
+    /// As [`Endpoint::duplicate`](crate::Endpoint::duplicate).
+    pub fn duplicate(&self, group: &Group) -> impl Future<Output = Result<Group>> + Send + use<'_> {
+        self.found(group, Recipe::Duplicate)
+    }
+
+    /// As [`Endpoint::split`](crate::Endpoint::split).
+    pub fn split(
+        &self,
+        group: &Group,
+        colour: u64,
+        key: u64,
+    ) -> impl Future<Output = Result<Group>> + Send + use<'_> {
+        self.found(group, Recipe::Split { colour, key })
+    }
+
+    /// As [`Endpoint::shrink`](crate::Endpoint::shrink).
+    pub fn shrink(&self, group: &Group) -> impl Future<Output = Result<Group>> + Send + use<'_> {
+        self.found(group, Recipe::Shrink)
+    }
+
+    fn found(
+        &self,
+        parent: &Group,
+        recipe: Recipe,
+    ) -> impl Future<Output = Result<Group>> + Send + use<'_> {
+        let post = |handle: &mut Handle, founding: &mut Option<Founding>| {
+            let founding = founding.insert(Founding::new(handle, parent, recipe)?);
+            // SAFETY: a started operation keeps its buffers alive and hidden until it ends.
+            unsafe { founding.start(handle) }
+        };
+        let agreed = self.start(0, None, post, |founding, _| founding.expect("it was started"));
+        async {
+            let founding = agreed.await?;
+            self.0.hub.with(|tasks| founding.finish(tasks.handle()))
+        }
+    }
+}
