@@ -138,6 +138,18 @@ impl Region {
         copy(bytes, out);
     }
 
+    /// Lends `fill` the `len` bytes from position `at`, if the region has them and is contiguous.
+    pub(crate) fn fill<R>(
+        &self,
+        at: usize,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> R,
+    ) -> Option<R> {
+        self.contiguous(at.checked_add(len)?)?;
+        // SAFETY: only a receive's region is written to, and the range is within the region.
+        Some(fill(unsafe { slice::from_raw_parts_mut(self.base.add(at), len) }))
+    }
+
     /// Stores as much of `part` as fits, from the start.
     #[inline(always)]
     pub(crate) fn write_part(&self, part: Part<'_>) {

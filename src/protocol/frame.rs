@@ -30,6 +30,8 @@ pub(crate) enum Delivery {
     Place,
     /// A copy in [`Header::Data`] frames, after which the message is still on offer.
     Peek,
+    /// As `Stream`, but for what came with the RTS, since the receive was waiting for that.
+    Rest,
 }
 
 /// What an RTS says about the payload that its sender keeps.
@@ -39,6 +41,8 @@ pub(crate) struct Offer {
     /// The send need not wait for its receive, so the receiver should fetch the payload as soon as
     /// its budget has room.
     pub starved: bool,
+    /// The RTS may carry the start of the payload, and its sender takes [`Delivery::Rest`].
+    pub ahead: bool,
     /// Where the receiver may read the payload if the sender is away.
     pub buffer: Option<RemoteBuffer>,
 }
@@ -121,7 +125,7 @@ impl Header {
             Self::First(label) => begin(kind::FIRST, label, 0),
             Self::More => plain(kind::MORE, 0, 0),
             Self::Abort => plain(kind::ABORT, 0, 0),
-            Self::Rts { label, send, offer: Offer { contiguous, starved, buffer } } => {
+            Self::Rts { label, send, offer: Offer { contiguous, starved, ahead, buffer } } => {
                 let [kind, tag, send, len, ..] = begin(kind::RTS, label, send.0);
                 let (payload, guard) = buffer.map_or((0, 0), |it| (it.payload, it.guard));
                 [
@@ -129,7 +133,7 @@ impl Header {
                     tag,
                     send,
                     len,
-                    u64::from(contiguous) | u64::from(starved) << 1,
+                    u64::from(contiguous) | u64::from(starved) << 1 | u64::from(ahead) << 2,
                     payload,
                     guard,
                 ]
@@ -171,6 +175,15 @@ impl Header {
         (first & 0xff == kind::EAGER).then_some((label, payload))
     }
 
+    /// As [`read`](Self::read), for the `start` of a frame that lacks `missing` bytes. `None` too
+    /// if its header is not of full length.
+    pub fn read_start(start: &[u8], missing: usize) -> Option<(Self, &[u8])> {
+        let (header, payload) = start.split_first_chunk::<LONG>()?;
+        let header = Self::read(header)?.0;
+        let is_short = matches!(header, Self::Eager(_)) && start.len() + missing <= SHORT + PACKED;
+        (!is_short && !matches!(header, Self::Sync { .. })).then_some((header, payload))
+    }
+
     /// Splits a frame into header and payload, unless it is malformed.
     #[inline(always)]
     pub fn read(frame: &[u8]) -> Option<(Self, &[u8])> {
@@ -203,12 +216,14 @@ impl Header {
             kind::RTS => {
                 let buffer =
                     (seventh != 0).then_some(RemoteBuffer { payload: sixth, guard: seventh });
-                let offer = Offer { contiguous: fifth & 1 != 0, starved: fifth & 2 != 0, buffer };
-                Self::Rts { label, send, offer }
+                let [contiguous, starved, ahead] = [1, 2, 4].map(|flag| fifth & flag != 0);
+                let offer = Offer { contiguous, starved, ahead, buffer };
+                return Some((Self::Rts { label, send, offer }, payload));
             }
             kind::LOAN => Self::Loan { label, offset: third },
             kind::CTS => {
-                let deliveries = [Delivery::Stream, Delivery::Place, Delivery::Peek];
+                let deliveries =
+                    [Delivery::Stream, Delivery::Place, Delivery::Peek, Delivery::Rest];
                 let delivery = deliveries.into_iter().find(|&known| known as u64 == fifth)?;
                 Self::Cts { send, receive: id, len, delivery }
             }

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::frame::Header;
+use super::frame::{Header, Offer};
 use super::message::{Body, Message};
 use super::operation::{Kind, OpId, State};
 use super::peer::{Assembly, PeerState, Sink};
 use super::{Chore, Protocol};
 use crate::buffer::Part;
 use crate::envelope::{Envelope, Label};
-use crate::transport::{Departure, Events, Pools};
+use crate::transport::{Departure, Events, MAX_FRAME_HEADER, Pools};
 use crate::{Error, Rank, Result};
 
 /// What a peer sent that broke the protocol.
@@ -26,6 +26,31 @@ impl Events for Protocol {
     #[inline(always)]
     fn ring_frame(&mut self, from: Rank, frame: &[u8], pools: &mut Pools) -> bool {
         !self.on_frame(from, frame, Some(pools))
+    }
+
+    fn begin_frame(
+        &mut self,
+        from: Rank,
+        start: &[u8],
+        missing: usize,
+    ) -> Option<[u8; MAX_FRAME_HEADER]> {
+        let rest = self.on_frame_start(from, start, missing)?.unwrap_or_else(|violation| {
+            self.on_violation(from, violation);
+            Header::More
+        });
+        let mut header = [0; MAX_FRAME_HEADER];
+        rest.with(Part::EMPTY).write(&mut header);
+        Some(header)
+    }
+
+    fn fill_frame(
+        &mut self,
+        from: Rank,
+        header: &[u8; MAX_FRAME_HEADER],
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) {
+        self.fill_in_place(from, header, len, fill);
     }
 
     fn placed(&mut self, token: u64, outcome: Result<()>) {
@@ -95,13 +120,7 @@ impl Protocol {
             Header::More => self.on_more(from, payload)?,
             Header::Abort => self.on_abort(from)?,
             Header::Rts { label, send, offer } => {
-                let envelope = self.begin_message(from, label)?;
-                let body =
-                    if send == OpId::NONE { withdrawn_by(from) } else { Body::Announced(offer) };
-                let slot = self.arrive(Message::new(envelope, label.len, send, body));
-                if offer.starved {
-                    self.on_starved(from, label.len, slot);
-                }
+                self.on_rts(from, (label, send, offer), payload, 0)?;
             }
             Header::Loan { label, offset } => {
                 let envelope = self.begin_message(from, label)?;
@@ -147,7 +166,38 @@ impl Protocol {
         Ok(label.sent_by(from))
     }
 
-    fn on_first(&mut self, from: Rank, label: Label, payload: &[u8]) -> Result<(), Violation> {
+    /// The RTS has brought `payload`, and `missing` bytes more are on their way. Returns the receive
+    /// that wants those, or `OpId::NONE` if they are dropped.
+    pub(super) fn on_rts(
+        &mut self,
+        from: Rank,
+        (label, send, offer): (Label, OpId, Offer),
+        payload: &[u8],
+        missing: usize,
+    ) -> Result<OpId, Violation> {
+        let envelope = self.begin_message(from, label)?;
+        if payload.len() + missing > if offer.ahead { label.len } else { 0 } {
+            return Err("more bytes than its message has");
+        }
+        if offer.ahead
+            && let Some(receive) = self.take_ahead(&envelope, label.len, send)
+        {
+            return self.on_data(from, receive, payload).map(|()| receive);
+        }
+        let body = if send == OpId::NONE { withdrawn_by(from) } else { Body::Announced(offer) };
+        let slot = self.arrive(Message::new(envelope, label.len, send, body));
+        if offer.starved {
+            self.on_starved(from, label.len, slot);
+        }
+        Ok(OpId::NONE)
+    }
+
+    pub(super) fn on_first(
+        &mut self,
+        from: Rank,
+        label: Label,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
         let envelope = self.begin_message(from, label)?;
         self.hold(from, label.len)?;
         let into = match self
@@ -165,7 +215,7 @@ impl Protocol {
         self.on_more(from, payload)
     }
 
-    fn on_more(&mut self, from: Rank, payload: &[u8]) -> Result<(), Violation> {
+    pub(super) fn on_more(&mut self, from: Rank, payload: &[u8]) -> Result<(), Violation> {
         let slot = &mut self.peers[from.index()].assembly;
         let assembly = slot.as_mut().ok_or("a fragment of no message")?;
         if payload.len() > assembly.label.len - assembly.arrived {
@@ -179,7 +229,14 @@ impl Protocol {
             }
             Sink::Receive(_) => {}
         }
-        assembly.arrived += payload.len();
+        self.advance_assembly(from, payload.len());
+        Ok(())
+    }
+
+    /// Notes that `len` more bytes of the message that `First` began have been stored.
+    pub(super) fn advance_assembly(&mut self, from: Rank, len: usize) {
+        let slot = &mut self.peers[from.index()].assembly;
+        slot.iter_mut().for_each(|assembly| assembly.arrived += len);
         match slot.take_if(|it| it.arrived == it.label.len).map(|it| *it) {
             None => {}
             Some(Assembly { label, into: Sink::Buffer(buffer), .. }) => {
@@ -191,13 +248,12 @@ impl Protocol {
                 ));
             }
             Some(Assembly { label, into: Sink::Receive(id), .. }) => {
-                if is_filling(id) {
+                if self.ops.state_with(id, from) == Some(State::Filling) {
                     self.finish_receive(id);
                 }
                 self.release(from, label.len);
             }
         }
-        Ok(())
     }
 
     fn on_abort(&mut self, from: Rank) -> Result<(), Violation> {

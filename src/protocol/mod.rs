@@ -23,6 +23,7 @@ mod matcher;
 mod message;
 mod operation;
 mod outbound;
+mod partial;
 mod peer;
 mod peers;
 mod put_back;

@@ -204,7 +204,7 @@ pub(super) struct Extra {
     pub wakers: Vec<Waker>,
     /// The other side's operation, in a rendezvous.
     pub remote: OpId,
-    /// The part of a requested payload that has yet to come.
+    /// The part of a requested payload that has yet to come, or that its RTS did not carry.
     pub missing: std::ops::Range<usize>,
     pub exposure: Option<Exposure>,
     pub remote_buffer: Option<RemoteBuffer>,

@@ -121,9 +121,14 @@ impl Protocol {
         if sent == 0 && !(may_go_eagerly && peer.credit >= cost(label.len)) {
             let (exposure, buffer) = wire.expose(to, id.0, &payload).unzip();
             let starved = may_go_eagerly && mode != Mode::Synchronous || self.is_closing();
-            let offer = Offer { contiguous: payload.contiguous(0).is_some(), starved, buffer };
-            self.end_message(wire, to, Header::Rts { label, send: id, offer })?;
-            self.ops.extra_mut(id).exposure = exposure;
+            let ahead = if starved { None } else { self.len_ahead(wire, to, label.len) };
+            let (contiguous, len) = (payload.contiguous(0).is_some(), ahead.unwrap_or(0));
+            let offer = Offer { contiguous, starved, ahead: ahead.is_some(), buffer };
+            let rts = Header::Rts { label, send: id, offer }.with(payload.part(0, len));
+            self.emit(wire, to, Class::Data, rts)?;
+            self.dequeue(to, 1);
+            let extra = self.ops.extra_mut(id);
+            (extra.exposure, extra.missing) = (exposure, len..label.len);
             self.ops[id].state = State::Announced;
             return Some(());
         }

@@ -2,6 +2,9 @@
 //!
 //! The receiver sends a CTS. The payload is then placed by the transport, or streamed in `Data`
 //! frames. If the sender is away, a receiver on the same node reads it from the end backwards.
+//!
+//! Where a round trip is slow and receives have been waiting for their messages, the RTS carries the
+//! start of the payload. If no receive waits for it after all, that is dropped and sent again.
 
 use super::frame::{Delivery, Header, Offer};
 use super::inbound::Violation;
@@ -9,6 +12,7 @@ use super::operation::{Kind, Listener, OpId, State};
 use super::peer::Stream;
 use super::{Chore, Protocol};
 use crate::buffer::Part;
+use crate::envelope::Envelope;
 use crate::transport::{Class, Placement, Transport};
 use crate::{Error, Rank};
 
@@ -17,8 +21,41 @@ const LONGEST_READ: usize = 4 << 20;
 /// How many looks for absent senders a peer is given until it has once been found away. The ring
 /// is faster for a sender that has only lost its CPU for a moment.
 const FIRST_LOOKS: u32 = 32;
+/// After how many RTS in a row that a receive was waiting for the next one carries payload.
+const AHEAD_AFTER: u8 = 2;
 
 impl Protocol {
+    /// How much of a payload of `len` bytes goes with its RTS. `None` if none of such a one does.
+    pub(super) fn len_ahead(
+        &self,
+        wire: &mut impl Transport,
+        to: Rank,
+        len: usize,
+    ) -> Option<usize> {
+        let peer = &self.peers[to.index()];
+        let most = if peer.awaited_rts < AHEAD_AFTER { 0 } else { peer.link.max_payload };
+        (1..peer.link.place_from).contains(&len).then(|| wire.room_ahead(to, len.min(most)))?
+    }
+
+    /// Matches an RTS that may carry payload, if a receive is waiting that takes all `len` bytes.
+    pub(super) fn take_ahead(
+        &mut self,
+        envelope: &Envelope,
+        len: usize,
+        send: OpId,
+    ) -> Option<OpId> {
+        let op = &self.ops.all[self.posted.find(&self.ops.all, envelope)? as usize];
+        let (receive, is_cut) = (op.id, op.kind == Kind::Receive && op.region.len() < len);
+        if is_cut || !self.bind(receive, envelope, len, false) {
+            return None;
+        }
+        self.ops[receive].state = State::Fetching;
+        let extra = self.ops.extra_mut(receive);
+        (extra.remote, extra.missing) = (send, 0..len);
+        self.answer(envelope.source, Header::Cts { send, receive, len, delivery: Delivery::Rest });
+        Some(receive)
+    }
+
     /// Starts to get the payload that `send` has announced, for the receive that has matched it.
     #[inline(never)]
     pub(super) fn fetch(&mut self, receive: OpId, send: OpId, offer: Offer) {
@@ -81,7 +118,10 @@ impl Protocol {
             self.answer(from, Header::Abandon { id: receive, closing: false });
             return Ok(());
         }
+        let is_rest = delivery == Delivery::Rest;
+        let sent = if is_rest { self.ops.extra_mut(send).missing.start } else { 0 };
         let (region, peer) = (self.ops[send].region, &mut self.peers[from.index()]);
+        peer.awaited_rts = if is_rest { peer.awaited_rts.saturating_add(1) } else { 0 };
         let placeable = region.contiguous(len).is_some() && len >= peer.link.place_from;
         if !(1..=region.len()).contains(&len) || delivery == Delivery::Place && !placeable {
             return Err("a CTS for what was not announced");
@@ -93,10 +133,13 @@ impl Protocol {
         }
         if delivery == Delivery::Place {
             self.chores.push_back(Chore::Place { send, len });
+            return Ok(());
+        } else if sent < len {
+            peer.streams.push_back(Stream { send, receive, sent, len, peek });
         } else {
-            peer.streams.push_back(Stream { send, receive, sent: 0, len, peek });
-            self.add_to_backlog(from);
+            self.sent(from, send);
         }
+        self.add_to_backlog(from);
         Ok(())
     }
 
@@ -119,7 +162,7 @@ impl Protocol {
             self.emit(
                 wire,
                 to,
-                Class::Piece,
+                Class::Data,
                 Header::Data { receive }.with(payload.part(sent, len)),
             )?;
             if sent + len < total {
@@ -153,13 +196,21 @@ impl Protocol {
             return Err("more bytes than were requested");
         }
         region.write(missing.start, payload);
-        missing.start += payload.len();
+        self.advance_fetch(receive, payload.len());
+        Ok(())
+    }
+
+    /// Notes that `len` more bytes of a requested payload have been stored.
+    #[inline]
+    pub(super) fn advance_fetch(&mut self, receive: OpId, len: usize) {
+        let wanted = self.ops[receive].wanted();
+        let missing = &mut self.ops.extra_mut(receive).missing;
+        missing.start += len;
         if missing.start == wanted {
             self.finish_receive(receive);
         } else if missing.start >= missing.end {
             self.stop_fetching(receive);
         }
-        Ok(())
     }
 
     /// Finishes `id` if it is a peek whose message the budget has fetched meanwhile, so that its

@@ -1,11 +1,10 @@
 //! A peer that sends any bytes at all. It may be expelled, but it must not crash the rank, write
 //! outside a buffer, or make it hold more than the budget.
 
-use super::wire::Wire;
+use super::wire::{Wire, deliver};
 use crate::buffer::Region;
 use crate::envelope::{Context, Label, Pattern};
 use crate::protocol::{Landing, Mode, Protocol};
-use crate::transport::Events;
 use crate::{Rank, Tag, Tags};
 
 const BUDGET: u64 = 2048;
@@ -36,7 +35,7 @@ pub fn frames(mut bytes: &[u8]) -> bool {
         let frame;
         (frame, bytes) = rest.split_at(rest.len().min(len.into()));
         protocol.flush(&mut wire);
-        protocol.frame(peer, frame);
+        deliver(&mut protocol, peer, frame, bytes.len() % 200);
         assert!(protocol.snapshot(|_| None).unexpected_bytes <= BUDGET);
     }
     protocol.flush(&mut wire);

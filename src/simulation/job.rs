@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, HashMap};
 use fastrand::Rng;
 
 use super::plan::{Call, Plan, pattern};
-use super::wire::Wire;
+use super::wire::{Wire, deliver};
 use crate::buffer::Region;
 use crate::protocol::{Landing, OpId, Protocol};
 use crate::transport::{Departure, Events, Transport};
@@ -189,7 +189,7 @@ impl Job {
         let [me, other] = self.processes.get_disjoint_mut([rank.index(), peer.index()]).unwrap();
         let (protocol, mut moved) = (me.protocol.as_mut().unwrap(), false);
         for frame in (0..self.random.u32(1..8)).map_while(|_| other.wire.take_frame(rank)) {
-            protocol.frame(peer, &frame);
+            deliver(protocol, peer, &frame, usize::from(other.frames_sent as u8) * 7 % 150);
             (other.frames_sent, moved) = (other.frames_sent + 1, true);
         }
         other.wire.lanes.entry(rank).and_modify(|lane| {

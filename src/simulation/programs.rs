@@ -232,7 +232,7 @@ impl Job {
         if let Some(nth) = unmatched.take_if(arrives) {
             it.reference.arrive(nth, self.messages[nth].envelope);
         }
-        it.protocol.frame(from, &frame);
+        super::wire::deliver(&mut it.protocol, from, &frame, coming.len() * 23 % 150);
     }
 
     /// Carries out one of `rank`'s incoming placements, if its sender is ready too.

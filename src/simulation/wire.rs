@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::transport::{Awaited, Class, Events, Frame, Link, Nap, Placement, Transport};
+use crate::transport::{
+    Awaited, Class, Events, Frame, Link, MAX_FRAME_HEADER, Nap, Placement, Transport,
+};
 use crate::{Rank, Result};
 
 pub struct Wire {
@@ -54,6 +56,23 @@ impl Wire {
     }
 }
 
+/// Delivers a frame as a stream does that has read its header and `cut` bytes more, and then `cut`
+/// again. It comes whole if it is no longer than that.
+pub fn deliver(events: &mut impl Events, from: Rank, frame: &[u8], cut: usize) {
+    let (start, mut rest) = frame.split_at(frame.len().min(MAX_FRAME_HEADER + cut));
+    let header = (!rest.is_empty()).then(|| events.begin_frame(from, start, rest.len()));
+    let Some(header) = header.flatten() else { return events.frame(from, frame) };
+    events.fill_frame(from, &header, rest.len(), &mut |room| {
+        let filled =
+            rest.split_off(..cut.min(room.len())).expect("the room is as long as the rest");
+        room[..filled.len()].copy_from_slice(filled);
+        filled.len()
+    });
+    if !rest.is_empty() {
+        events.frame(from, &[&header, rest].concat());
+    }
+}
+
 impl Transport for Wire {
     fn connect(&mut self, peer: Rank) -> Result<Link> {
         self.lanes.entry(peer).or_default();
@@ -78,6 +97,10 @@ impl Transport for Wire {
 
     fn fragment(&self, _: Rank, len: usize) -> usize {
         (len / 4).max(64)
+    }
+
+    fn room_ahead(&mut self, peer: Rank, len: usize) -> Option<usize> {
+        (!self.link.instant).then(|| len.min(200 / (1 + self.lanes[&peer].frames.len())))
     }
 
     fn in_flight(&self, peer: Rank) -> u64 {

@@ -15,6 +15,10 @@ use crate::{Rank, Result, TransportKind};
 /// Polling the fabric can be a system call, so while it is idle and local peers are not, it is
 /// polled about this often.
 const IDLE_PERIOD: Duration = Duration::from_micros(25);
+/// The same while they are idle too. A program that tests between short steps then pays little.
+const LONE_PERIOD: Duration = Duration::from_micros(2);
+/// Then the clock is read only after this many polls in a row have found nothing.
+const LONE_POLLS: u32 = 64;
 /// It counts as idle this long after its last frame.
 const IDLE_AFTER: Duration = Duration::from_micros(500);
 const MAX_STRIDE: u32 = 4096;
@@ -26,11 +30,13 @@ pub(crate) struct Connections {
     pace: Pace,
 }
 
-/// Turns [`IDLE_PERIOD`] into a count of polls, which is cheaper to follow than a clock.
+/// Turns such a period into a count of polls, which is cheaper to follow than a clock.
 struct Pace {
     countdown: u32,
     stride: u32,
     used: bool,
+    /// How many polls of the fabric in a row have found nothing.
+    fruitless: u32,
     last_poll: Instant,
     last_use: Instant,
 }
@@ -38,7 +44,14 @@ struct Pace {
 impl Connections {
     pub fn new(shm: Shm, fabric: Option<Fabric>) -> Self {
         let now = Instant::now();
-        let pace = Pace { countdown: 0, stride: 1, used: false, last_poll: now, last_use: now };
+        let pace = Pace {
+            countdown: 0,
+            stride: 1,
+            used: false,
+            fruitless: 0,
+            last_poll: now,
+            last_use: now,
+        };
         Self { shm, fabric: fabric.map(Box::new), pace }
     }
 
@@ -73,8 +86,11 @@ impl Connections {
     fn poll_remote(&mut self, events: &mut impl Events) -> bool {
         let moved = self.fabric.as_mut().is_some_and(|fabric| fabric.poll(events));
         self.pace.used |= moved;
+        self.pace.fruitless = if moved { 0 } else { self.pace.fruitless.saturating_add(1) };
         if self.shm.has_hot_rings() {
-            self.pace.restart(Instant::now());
+            self.pace.restart(Instant::now(), IDLE_PERIOD);
+        } else if self.pace.fruitless > LONE_POLLS {
+            self.pace.restart(Instant::now(), LONE_PERIOD);
         }
         moved
     }
@@ -87,7 +103,7 @@ impl Pace {
         self.countdown.checked_sub(1).inspect(|&left| self.countdown = left).is_some()
     }
 
-    fn restart(&mut self, now: Instant) {
+    fn restart(&mut self, now: Instant, period: Duration) {
         if std::mem::take(&mut self.used) {
             self.last_use = now;
         }
@@ -95,7 +111,7 @@ impl Pace {
         self.stride = if now - self.last_use < IDLE_AFTER {
             1
         } else {
-            let fitting = self.stride as f32 * IDLE_PERIOD.div_duration_f32(elapsed);
+            let fitting = self.stride as f32 * period.div_duration_f32(elapsed);
             (fitting as u32).clamp(1, MAX_STRIDE.min(2 * self.stride))
         };
         self.countdown = self.stride - 1;
@@ -126,6 +142,10 @@ impl Transport for Connections {
     fn fragment(&self, peer: Rank, len: usize) -> usize {
         let remote = self.fabric.as_ref().filter(|_| !self.shm.reaches(peer));
         remote.map_or_else(|| self.shm.fragment(peer, len), |fabric| fabric.fragment(peer, len))
+    }
+
+    fn room_ahead(&mut self, peer: Rank, len: usize) -> Option<usize> {
+        self.fabric.as_mut().filter(|_| !self.shm.reaches(peer))?.room_ahead(peer, len)
     }
 
     fn in_flight(&self, peer: Rank) -> u64 {

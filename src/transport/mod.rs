@@ -21,7 +21,7 @@ pub(crate) use shm::{Exposure, RemoteBuffer};
 pub(crate) use sleep::{include_in, sleep};
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
-pub(crate) const WIRE_VERSION: u32 = 6;
+pub(crate) const WIRE_VERSION: u32 = 7;
 
 /// What every transport knows of the job.
 #[derive(Clone, Debug)]
@@ -58,9 +58,6 @@ pub(crate) struct Link {
 pub(crate) enum Class {
     /// Carries a message or part of one.
     Data,
-    /// As `Data`, with a header of full length that suits any part of its payload. So it may arrive
-    /// as several frames.
-    Piece,
     /// A short answer that the peer may be waiting for. It may use room that data leaves free.
     Control,
 }
@@ -114,6 +111,29 @@ pub(crate) trait Events {
         true
     }
 
+    /// The `start` of the next frame from `peer`, with all of its header, but for `missing` bytes.
+    /// If it is taken, those must follow as a frame with the header that this gives.
+    fn begin_frame(
+        &mut self,
+        _peer: Rank,
+        _start: &[u8],
+        _missing: usize,
+    ) -> Option<[u8; MAX_FRAME_HEADER]> {
+        None
+    }
+
+    /// The `header` of the next frame from `peer`, which has `len` bytes of payload. If those have a
+    /// place of their own, `fill` is called to store some there and say how many. Any others must
+    /// follow as a frame with the same header.
+    fn fill_frame(
+        &mut self,
+        _peer: Rank,
+        _header: &[u8; MAX_FRAME_HEADER],
+        _len: usize,
+        _fill: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) {
+    }
+
     /// The whole payload has reached the receiver's buffer, and this side's buffer is free.
     fn placed(&mut self, token: u64, outcome: Result<()>);
 
@@ -146,6 +166,12 @@ pub(crate) trait Transport {
     /// once. [`Link::max_payload`] applies as well.
     fn fragment(&self, _peer: Rank, len: usize) -> usize {
         len
+    }
+
+    /// How many of `len` bytes may go with their RTS, and hold up no message even if `peer` does
+    /// not poll. `None` if that is never worth the risk of sending it twice.
+    fn room_ahead(&mut self, _peer: Rank, _len: usize) -> Option<usize> {
+        None
     }
 
     /// How many of the latest frames to `peer` still need this rank to poll before they can

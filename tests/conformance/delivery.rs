@@ -46,6 +46,37 @@ fn messages_of_every_length_wait_for_a_late_receive(job: Job) {
     );
 }
 
+/// Over TCP, receives that wait for their messages have the next payload sent ahead of its match.
+#[apply(everywhere)]
+fn a_long_message_arrives_whole_though_its_receive_is_late_or_short_for_once(job: Job) {
+    let lens = [64 * KIB + 1, 300 * KIB, MIB + 3].into_iter();
+    let cases = || lens.clone().flat_map(|len| (0..20).map(move |nth| (nth, len))).enumerate();
+    job.pair(
+        |ep, to| {
+            for (seed, (_, len)) in cases() {
+                hear(ep, to)?;
+                let mut send = ep.start_send(to, DATA, payload(seed, len));
+                signal(ep, to)?;
+                ep.wait(&mut send)?;
+            }
+            Ok(())
+        },
+        |ep, from| {
+            for (seed, (nth, len)) in cases() {
+                let (is_late, room) = (nth % 10 == 4, if nth % 10 == 9 { len / 2 } else { len });
+                let early = (!is_late).then(|| ep.start_recv(from, DATA, vec![0u8; room]));
+                signal(ep, from)?;
+                hear(ep, from)?;
+                let mut receive = early.unwrap_or_else(|| ep.start_recv(from, DATA, vec![0; room]));
+                let outcome = ep.wait(&mut receive);
+                assert_eq!(matches!(outcome, Err(Error::Truncated { .. })), room < len);
+                assert_payload(receive.buffer().unwrap(), seed, room);
+            }
+            Ok(())
+        },
+    );
+}
+
 #[apply(everywhere)]
 fn short_and_large_messages_keep_their_order_behind_a_full_ring(job: Job) {
     const FILLERS: usize = 6000;

@@ -177,7 +177,8 @@ impl Fabric {
             self.routes.streams.say_goodbye(|peer| packets?.expected(peer));
             self.routes.streams.flush();
             let delivered = self.routes.streams.is_delivered();
-            let heard = self.read_streams(|_, _, _| Some(()));
+            let heard = self.read_streams(None);
+            self.routes.streams.cool();
             if delivered && !heard && self.detector.may_leave(now) {
                 return self.routes.streams.shut_down();
             }

@@ -11,6 +11,7 @@ mod departures;
 mod detector;
 mod handshake;
 mod packets;
+mod reading;
 mod roster;
 mod routes;
 mod start;
@@ -111,14 +112,7 @@ impl Fabric {
         due |= packets.as_mut().is_some_and(|packets| packets.resolve_kept(streams));
         self.polls_to_streams = self.polls_to_streams.saturating_sub(1);
         if self.polls_to_streams == 0 {
-            let heard = self.read_streams(|fabric, peer, record| match record {
-                Record::Packet(bytes) => fabric.take_packet(&Incoming::Streamed(bytes), events),
-                Record::Handshake(step, round) => {
-                    fabric.hear_handshake(peer, step, round);
-                    Some(())
-                }
-                record => deliver(peer, record, &mut fabric.bulk, events),
-            });
+            let heard = self.read_streams(Some(events));
             if self.routes.packets.is_some() {
                 let idle = (2 * self.stream_stride).clamp(1, POLLS_PER_STREAM_READ);
                 self.stream_stride = if heard { 0 } else { idle };
@@ -162,7 +156,11 @@ impl Fabric {
 
     /// Delivers a packet's records when their turn comes. One from outside the job is dropped.
     #[inline]
-    fn take_packet(&mut self, packet: &Incoming<'_>, events: &mut impl Events) -> Option<()> {
+    fn take_packet(
+        &mut self,
+        packet: &Incoming<'_>,
+        events: &mut (impl Events + ?Sized),
+    ) -> Option<()> {
         let packets = self.routes.packets.as_ref()?;
         let (header, _) = Header::decode(packet.bytes(&packets.mailbox))?;
         let peer = header.source;
@@ -184,44 +182,6 @@ impl Fabric {
         accepted
     }
 
-    /// Reads the streams, and has `take` deal with the records that carry the program's data.
-    /// Returns whether anything came.
-    #[inline]
-    fn read_streams(
-        &mut self,
-        mut take: impl FnMut(&mut Self, Rank, Record<'_>) -> Option<()>,
-    ) -> bool {
-        self.routes.streams.poll();
-        let mut moved = false;
-        while let Some((peer, mut input)) = self.routes.streams.read() {
-            // The start of a long payload is copied out while the rest arrives.
-            let head_of_rest = Record::divide(input.bytes_mut());
-            let mut records = Record::whole(input.bytes());
-            let (mut used, mut sound) = (records.len(), self.locate(peer));
-            while sound && !records.is_empty() {
-                match Record::take(&mut records) {
-                    Some(Record::Gossip(gossip)) => {
-                        self.detector.hear(peer, gossip, Instant::now());
-                        self.routes.streams.acknowledge(peer);
-                    }
-                    Some(Record::Goodbye(expected)) => self.hear_goodbye(peer, expected),
-                    Some(_) if self.roster.standing(peer) == Standing::Gone => {}
-                    record => sound = record.and_then(|it| take(self, peer, it)).is_some(),
-                }
-            }
-            if let Some(head) = head_of_rest {
-                used -= head.len();
-                input.bytes_mut()[used..].copy_from_slice(&head);
-            }
-            self.routes.streams.keep(peer, input, used);
-            if !sound {
-                self.give_up(peer, "it sent a malformed record");
-            }
-            moved = true;
-        }
-        moved
-    }
-
     #[cold]
     fn hear_goodbye(&mut self, peer: Rank, expected: Option<u32>) {
         let queue = self.routes.packets.as_mut().and_then(|packets| packets.get_mut(peer));
@@ -241,7 +201,7 @@ fn deliver(
     peer: Rank,
     record: Record<'_>,
     bulk: &mut Bulk,
-    events: &mut impl Events,
+    events: &mut (impl Events + ?Sized),
 ) -> Option<()> {
     match record {
         Record::Frame(frame) => events.frame(peer, frame),
@@ -275,11 +235,15 @@ impl Transport for Fabric {
 
     #[inline]
     fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
-        self.routes.write(peer, class, &Outgoing::frame(frame, class))
+        self.routes.write(peer, class, &Outgoing::frame(frame))
     }
 
     fn fragment(&self, peer: Rank, len: usize) -> usize {
         self.routes.fragment(peer, len)
+    }
+
+    fn room_ahead(&mut self, peer: Rank, len: usize) -> Option<usize> {
+        self.routes.packets.is_none().then(|| self.routes.streams.spare_window(peer, len))
     }
 
     #[inline]
@@ -324,6 +288,7 @@ impl Transport for Fabric {
     fn prepare_nap(&mut self) -> Option<Nap> {
         self.polls_to_streams = 0;
         self.routes.streams.acknowledge_reads();
+        self.routes.streams.cool();
         if self.bulk.has_outcomes() || self.routes.flush() {
             return None;
         }

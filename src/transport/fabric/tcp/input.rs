@@ -1,14 +1,22 @@
 //! The buffer that a stream is read into.
 #![forbid(unsafe_code)]
 
+use std::io::IoSliceMut;
+
+use rustix::net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg};
+
 use super::socket::Socket;
 use crate::transport::fabric::wire::packet::Record;
 
 /// The most that one read takes.
 const READ_LEN: usize = 128 << 10;
 
-/// A read stops just past a record this long, so that little has to be moved once that is used.
-const LONG_RECORD: usize = 16 << 10;
+/// The most that it takes of a record that is likely to be long, whose payload is better read
+/// straight into its receive's buffer.
+const GLIMPSE_LEN: usize = 4 << 10;
+
+/// Copying a record of this length takes longer than a second read.
+pub(crate) const LONG_RECORD: usize = 24 << 10;
 
 /// Keeps the bytes off the start of a page, where an allocator puts a large buffer. The kernel
 /// copies from the start of another, and some AMD processors do that several times slower.
@@ -27,18 +35,34 @@ impl Input {
         self.buffer.get(SKEW..SKEW + self.len).unwrap_or_default()
     }
 
-    /// Appends what has arrived on `socket`, and returns how much that was.
+    /// Fills `first` with what has arrived on `socket`, and appends what follows. Returns how many
+    /// bytes that was in all, and whether there was room for no more.
     #[inline]
-    pub fn read(&mut self, socket: &Socket) -> rustix::io::Result<usize> {
-        let long = Record::first_len(self.bytes()).filter(|&len| len > LONG_RECORD.max(self.len));
-        let end =
-            SKEW + long.map_or(usize::MAX, |len| len + Record::PREFIX).min(self.len + READ_LEN);
-        if self.buffer.len() < end {
-            self.buffer.resize(end, 0);
+    pub fn read(
+        &mut self,
+        socket: &Socket,
+        first: &mut [u8],
+        expects_long: bool,
+    ) -> rustix::io::Result<(usize, bool)> {
+        // A read stops just past a long record, so that little has to be moved once that is used.
+        let room = match Record::first_len(self.bytes()).filter(|_| first.is_empty()) {
+            Some(len) if len > self.len => (len - self.len + GLIMPSE_LEN).min(READ_LEN),
+            _ if expects_long => GLIMPSE_LEN,
+            _ => READ_LEN,
+        };
+        let start = SKEW + self.len;
+        if self.buffer.len() < start + room {
+            self.buffer.resize(start + room, 0);
         }
-        let read = rustix::io::read(socket, &mut self.buffer[SKEW + self.len..end])?;
-        self.len += read;
-        Ok(read)
+        let (rest, flags) = (&mut self.buffer[start..][..room], RecvFlags::empty());
+        let read = if first.is_empty() {
+            recv(socket, rest, flags)?.0
+        } else {
+            let mut parts = [IoSliceMut::new(first), IoSliceMut::new(rest)];
+            recvmsg(socket, &mut parts, &mut RecvAncillaryBuffer::default(), flags)?.bytes
+        };
+        self.len += read.saturating_sub(first.len());
+        Ok((read, read == first.len() + room))
     }
 
     /// Forgets the first `len` bytes.

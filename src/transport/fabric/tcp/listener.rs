@@ -8,8 +8,8 @@ use std::net::{IpAddr, SocketAddr};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
+use super::poller::{CALLERS, Poller};
 use super::socket::{Socket, is_shortage};
-use super::{CALLERS, Poller};
 use crate::Rank;
 use crate::transport::Job;
 use crate::transport::fabric::wire::address::MAX_ADDRESSES;

@@ -75,6 +75,7 @@ impl Streams {
 
     /// Advances dials and probes, and looks for streams that have stalled.
     pub fn tick(&mut self, now: Instant) {
+        self.cool();
         for index in 0..self.known.len() {
             let peer = self.known[index];
             self.advance_dial(peer);
@@ -179,7 +180,7 @@ impl Streams {
     pub fn acknowledge(&mut self, peer: Rank) {
         let stream = self.stream(peer);
         stream.unanswered = false;
-        if let Some(socket) = stream.accepted.as_ref().or(stream.dialled.as_ref()) {
+        if let Some(socket) = stream.reader() {
             let _ = sockopt::set_tcp_quickack(socket, true);
         }
     }

@@ -9,22 +9,20 @@ mod dial;
 mod input;
 mod listener;
 mod liveness;
+mod poller;
 mod socket;
 mod stream;
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use rustix::event::{Timespec, epoll};
-
 pub(super) use self::dial::{Answer, Dial, Patience};
-use self::input::Input;
+pub(super) use self::input::{Input, LONG_RECORD};
 use self::listener::Listeners;
 pub(super) use self::liveness::End;
 use self::liveness::Probe;
+use self::poller::Poller;
 pub(super) use self::socket::{Socket, has_forked};
 pub(super) use self::stream::MAX_RECORD;
 use self::stream::Stream;
@@ -41,20 +39,6 @@ const FIRST_SEND_PATIENCE: Duration = Duration::from_millis(2);
 /// How long after a read the kernel may wait for an answer to carry its acknowledgement. The rest
 /// of the peer's burst leaves only then, and the kernel by itself would wait for 40 ms.
 const ACK_DELAY: Duration = Duration::from_micros(50);
-
-/// The poller's key for listeners and anonymous callers. A connection's key is its rank.
-const CALLERS: u64 = u64::MAX;
-
-/// An epoll set. A socket leaves it when it is closed.
-struct Poller(OwnedFd);
-
-impl Poller {
-    fn watch(&self, socket: &Socket, key: u64) -> io::Result<()> {
-        let (data, flags) = (epoll::EventData::new_u64(key), epoll::EventFlags::IN);
-        let added = epoll::add(&self.0, socket, data, flags);
-        Ok(added.or_else(|_| epoll::modify(&self.0, socket, data, flags))?)
-    }
-}
 
 /// The streams to all peers.
 pub(super) struct Streams {
@@ -87,7 +71,7 @@ impl Streams {
         patience: Patience,
         host_timeout: Duration,
     ) -> io::Result<Self> {
-        let poller = Poller(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let poller = Poller::new()?;
         Ok(Self {
             job: job.clone(),
             patience,
@@ -113,11 +97,6 @@ impl Streams {
     /// Whether the listeners' backlogs cannot hold a call from every rank.
     pub fn is_cramped(&self) -> bool {
         self.listeners.cramped
-    }
-
-    /// Becomes readable when a peer has sent something, or calls.
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.0.as_fd()
     }
 
     #[inline]
@@ -164,6 +143,11 @@ impl Streams {
     /// About how many more bytes the kernel would take for `peer`.
     pub fn room(&self, peer: Rank) -> usize {
         self.get(peer).map_or(0, Stream::room)
+    }
+
+    /// How many of `len` bytes can be written to `peer` and hold up nothing, even if it is busy.
+    pub fn spare_window(&mut self, peer: Rank, len: usize) -> usize {
+        self.stream(peer).spare_window(len)
     }
 
     /// Starts to connect to `peer`, unless that has been done, and waits for at most `limit`.
@@ -296,62 +280,47 @@ impl Streams {
         }
     }
 
-    /// Finds the peers that have sent something, for [`Self::read`].
+    /// Finds the peers that have sent something, for [`Self::next_readable`].
     #[inline]
     pub fn poll(&mut self) {
         if !self.read_lately.is_empty() && Instant::now() >= self.acks_due {
             self.acknowledge_reads();
         }
-        let (mut events, at_once) = ([MaybeUninit::uninit(); 256], Timespec::default());
-        let Ok((ready, _)) = epoll::wait(&self.poller.0, &mut events, Some(&at_once)) else {
-            return;
-        };
-        // A peer that has moved to our connection has sent its first records on one of its own,
-        // which must be accepted and read before ours is.
-        let unread = |stream: &Stream| stream.received == 0 && stream.accepted.is_none();
-        let keys = || ready.iter().map(|event| event.data.u64());
-        let accept = keys().any(|key| key == CALLERS || unread(self.stream(Rank(key as u32))));
-        if accept {
-            self.accept();
-        }
-        for peer in keys().filter(|&key| key != CALLERS).map(|key| Rank(key as u32)) {
-            if !(accept && self.listeners.starved && unread(self.stream(peer))) {
-                self.readable.push(peer);
-            }
-        }
+        self.find_readable();
     }
 
-    /// The next peer that has sent something, with all its bytes that have not been used. They
+    /// The next peer that may have sent something, with all its bytes that have not been used. They
     /// must be [given back](Self::keep).
     #[inline]
-    pub fn read(&mut self) -> Option<(Rank, Input)> {
-        loop {
-            let peer = self.readable.pop()?;
-            let mut input = std::mem::take(&mut self.stream(peer).input);
-            if input.bytes().is_empty() {
-                input = std::mem::take(&mut self.spare);
-            }
-            let outcome = self.stream(peer).read(&mut input);
-            if let Ok(true) = outcome {
-                if self.read_lately.is_empty() {
-                    self.acks_due = Instant::now() + ACK_DELAY;
-                }
-                if self.read_lately.last() != Some(&peer) {
-                    self.read_lately.push(peer);
-                }
-                return Some((peer, input));
-            }
-            self.keep(peer, input, 0);
-            if let Err(hangup) = outcome {
-                self.hung_up(peer, hangup);
-            }
-        }
+    pub fn next_readable(&mut self) -> Option<(Rank, Input)> {
+        let peer = self.readable.pop()?;
+        let input = std::mem::take(&mut self.stream(peer).input);
+        Some((peer, if input.bytes().is_empty() { std::mem::take(&mut self.spare) } else { input }))
     }
 
-    /// Takes back what [`Self::read`] gave, of which the first `used` bytes are done with.
+    /// As [`Input::read`]. `None` if nothing has come.
     #[inline]
-    pub fn keep(&mut self, peer: Rank, mut input: Input, used: usize) {
-        input.consume(used);
+    pub fn read(
+        &mut self,
+        peer: Rank,
+        input: &mut Input,
+        first: &mut [u8],
+    ) -> Option<(usize, bool)> {
+        let read = self.stream(peer).read(input, first);
+        let read = read.map_err(|hangup| self.hung_up(peer, hangup)).ok()??;
+        if self.read_lately.is_empty() {
+            self.acks_due = Instant::now() + ACK_DELAY;
+        }
+        if self.read_lately.last() != Some(&peer) {
+            self.read_lately.push(peer);
+        }
+        self.warm(peer);
+        Some(read)
+    }
+
+    /// Takes back what [`Self::next_readable`] gave.
+    #[inline]
+    pub fn keep(&mut self, peer: Rank, input: Input) {
         if input.bytes().is_empty() {
             self.spare = input;
         } else if self.is_open(peer) {

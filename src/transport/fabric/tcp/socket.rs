@@ -189,6 +189,18 @@ impl Socket {
         queued(self.as_fd(), libc::TIOCOUTQ as _)
     }
 
+    /// How many bytes the peer's kernel has room for, from the first that it has not acknowledged.
+    /// Zero before Linux 5.4, which does not tell.
+    pub fn window(&self) -> usize {
+        // SAFETY: it has only integers.
+        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+        let (socket, mut len) = (self.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+        let (level, name) = (libc::IPPROTO_TCP, libc::TCP_INFO);
+        // SAFETY: the socket is open, and the kernel writes at most `len` bytes.
+        unsafe { libc::getsockopt(socket, level, name, (&raw mut info).cast(), &raw mut len) };
+        info.tcpi_snd_wnd as usize
+    }
+
     pub fn is_readable(&self) -> bool {
         self.is_ready(PollFlags::IN, Duration::ZERO)
     }

@@ -18,11 +18,12 @@ use rustix::net::{SendFlags, send, sendmsg, sockopt};
 
 use super::burst::{Burst, Pace};
 use super::dial::Dial;
-use super::input::Input;
+use super::input::{Input, LONG_RECORD};
+use super::poller::Warmth;
 use super::socket::Socket;
 use crate::buffer::Part;
 use crate::transport::Class;
-use crate::transport::fabric::wire::packet::Outgoing;
+use crate::transport::fabric::wire::packet::{Outgoing, Record};
 
 /// How many bytes may wait to go on the wire before data is refused, and before control frames are.
 pub(crate) const UNSENT_LIMIT: u64 = 256 << 10;
@@ -30,6 +31,9 @@ const CONTROL_LIMIT: u64 = 2 * UNSENT_LIMIT + MAX_RECORD as u64;
 
 /// The longest record: 1 MiB with its headers. Each write costs as much as copying 30 KiB more.
 pub(crate) const MAX_RECORD: usize = (1 << 20) + 224;
+
+/// What payloads that are sent ahead leave of the peer's window and of the socket, for messages.
+const RESERVE: usize = 64 << 10;
 
 /// Gathered records leave at the next poll, or when they reach this length.
 const GATHERED_LEN: usize = 32 << 10;
@@ -57,6 +61,9 @@ pub(super) struct Stream {
     pub input: Input,
     /// How many bytes have been read.
     pub received: u64,
+    /// Until so many have, the next record is expected to be long, as a recent one was.
+    glimpses_until: u64,
+    pub warmth: Warmth,
     /// Whether nothing has been written since the last read, which would have acknowledged it.
     pub unanswered: bool,
     /// What the kernel has not taken.
@@ -64,6 +71,8 @@ pub(super) struct Stream {
     /// How many bytes the kernel has taken, and how many of those it has put on the wire.
     written: u64,
     transmitted: u64,
+    /// Up to here in the stream, bytes were spare in the peer's window, and count against no limit.
+    spare_until: u64,
     /// Where each frame in flight ends in the stream.
     frame_ends: VecDeque<u64>,
     /// How many frames were in flight when the stream was severed.
@@ -95,6 +104,11 @@ impl Stream {
     }
 
     #[inline]
+    pub fn reader(&self) -> Option<&Socket> {
+        self.accepted.as_ref().or(self.dialled.as_ref())
+    }
+
+    #[inline]
     pub fn is_open(&self) -> bool {
         self.writer().is_some()
     }
@@ -102,6 +116,11 @@ impl Stream {
     #[inline]
     fn queued(&self) -> u64 {
         self.written + self.output.len() as u64
+    }
+
+    #[inline]
+    fn backlog(&self) -> u64 {
+        self.queued().saturating_sub(self.transmitted.max(self.spare_until))
     }
 
     #[inline]
@@ -151,9 +170,24 @@ impl Stream {
 
     /// About how many more bytes the kernel would take. It counts its own overhead in the buffer.
     pub fn room(&self) -> usize {
+        self.room_within(usize::MAX)
+    }
+
+    /// How many of `len` more bytes both kernels would take, and still have room for messages.
+    pub fn spare_window(&mut self, len: usize) -> usize {
+        // A window's far edge does not move back, so the kernel is asked only when that is near.
+        if self.spare_until < self.queued() + len as u64 {
+            let window = self.writer().map_or(0, Socket::window);
+            let spare @ 1.. = self.room_within(window).saturating_sub(RESERVE) else { return 0 };
+            self.spare_until = self.queued() + spare as u64;
+        }
+        len.min((self.spare_until - self.queued()) as usize)
+    }
+
+    fn room_within(&self, window: usize) -> usize {
         let Some(socket) = self.writer() else { return 0 };
-        let buffer = sockopt::socket_send_buffer_size(socket).unwrap_or(0);
-        (buffer / 4 * 3).saturating_sub(socket.unacknowledged() as usize + self.output.len())
+        let buffer = sockopt::socket_send_buffer_size(socket).unwrap_or(0) / 4 * 3;
+        buffer.min(window).saturating_sub(socket.unacknowledged() as usize + self.output.len())
     }
 
     /// Queues a record of the transport's own, which is never refused.
@@ -168,10 +202,10 @@ impl Stream {
     #[inline]
     pub fn write(&mut self, class: Class, record: &Outgoing<'_>) -> bool {
         let limit = if class == Class::Control { CONTROL_LIMIT } else { UNSENT_LIMIT };
-        if self.queued() - self.transmitted >= limit {
+        if self.backlog() >= limit {
             self.flush();
         }
-        if self.severed || self.queued() - self.transmitted >= limit {
+        if self.severed || self.backlog() >= limit {
             return false;
         }
         self.due = self.queued() + record.len() as u64;
@@ -253,7 +287,7 @@ impl Stream {
             && self.accepted.is_some()
             && self.dialled.as_ref().is_some_and(|socket| socket.unacknowledged() == 0)
         {
-            (self.dialled, self.nagle) = (None, false);
+            (self.dialled, self.nagle, self.spare_until) = (None, false, 0);
         }
     }
 
@@ -266,23 +300,29 @@ impl Stream {
         }
     }
 
-    /// Appends what has arrived to `input`. Returns whether anything had.
+    /// As [`Input::read`]. `None` if nothing has arrived.
     #[inline]
-    pub fn read(&mut self, input: &mut Input) -> Result<bool, Hangup> {
-        let Some(socket) = self.accepted.as_ref().or(self.dialled.as_ref()) else {
-            return Ok(false);
-        };
-        match input.read(socket) {
-            Ok(0) if !self.yields && self.dialled.is_some() && self.accepted.is_some() => {
+    pub fn read(
+        &mut self,
+        input: &mut Input,
+        first: &mut [u8],
+    ) -> Result<Option<(usize, bool)>, Hangup> {
+        let Some(socket) = self.reader() else { return Ok(None) };
+        match input.read(socket, first, self.received < self.glimpses_until) {
+            Ok((0, _)) if !self.yields && self.dialled.is_some() && self.accepted.is_some() => {
                 self.accepted = None;
-                Ok(false)
+                Ok(None)
             }
-            Ok(0) | Err(Errno::CONNRESET | Errno::PIPE) => Err(Hangup::Ended),
-            Ok(read) => {
-                (self.received, self.unanswered) = (self.received + read as u64, true);
-                Ok(true)
+            Ok((0, _)) | Err(Errno::CONNRESET | Errno::PIPE) => Err(Hangup::Ended),
+            Ok(read @ (len, _)) => {
+                (self.received, self.unanswered) = (self.received + len as u64, true);
+                let is_long = Record::first_len(input.bytes()).is_some_and(|it| it >= LONG_RECORD);
+                if is_long || !first.is_empty() {
+                    self.glimpses_until = self.received + LONG_RECORD as u64;
+                }
+                Ok(Some(read))
             }
-            Err(Errno::AGAIN | Errno::INTR) => Ok(false),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
             Err(_) => Err(Hangup::TimedOut),
         }
     }

@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{ADAPTER, introduce, on_every_provider, pattern, run, run_for, start};
+use super::{
+    ADAPTER, DEADLINE, Member, introduce, on_every_provider, pattern, run, run_for, start,
+};
 use crate::Rank;
 use crate::transport::fabric::packets::send_queue::{PACKETS_FOR_DATA, UNPACKED};
 use crate::transport::fabric::packets::sequence::{WINDOW, Window};
@@ -132,7 +134,7 @@ fn drops_strays(provider: &str) {
         urgent: false,
         trailing: false,
     };
-    let frame = Outgoing::frame(b"stray".as_slice().into(), Class::Data).to_vec();
+    let frame = Outgoing::frame(b"stray".as_slice().into()).to_vec();
     let headers = [Header { key: 1, ..honest }, Header { source: Rank(2), ..honest }];
     let mut strays = headers.map(|header| [&header.encode()[..], &frame].concat()).to_vec();
     strays.push(b"GET /".to_vec());
@@ -174,6 +176,24 @@ fn a_burst_leaves_without_another_call() {
         assert!((0..burst).all(|index| job[0].send(1, &index.to_le_bytes())));
         run(&mut job[1..], |receiver| receiver[0].log.frames.len() == burst);
     }
+}
+
+#[test]
+fn what_is_sent_ahead_to_a_busy_rank_holds_up_no_message() {
+    let mut job = start("net", 2);
+    let long = vec![1; 1 << 20];
+    // The window grows with the traffic.
+    for _ in 0..20 {
+        run(&mut job, |job| job[0].send(1, &long));
+        run(&mut job, |job| job[1].log.frames.pop().is_some());
+    }
+    let mut ahead = 0;
+    while let room @ 1.. = job[0].fabric.room_ahead(Rank(1), long.len()).unwrap() {
+        assert!(job[0].send(1, &long[..room]));
+        ahead += room;
+    }
+    assert!(ahead > 0 && job[0].send(1, b"message"));
+    run(&mut job[..1], |sender| sender[0].fabric.in_flight(Rank(1)) == 0);
 }
 
 #[test]
@@ -223,12 +243,35 @@ fn the_pool_grows_only_when_busy_peers_hold_all_of_it() {
     assert_eq!(job[0].mailbox().pool().sends, 2 * before);
 }
 
+/// Has `to` read from `from` often enough, with no tick, to poll that socket by itself.
+fn heat(job: &mut [Member], from: usize, to: usize) {
+    for _ in 0..40 {
+        assert!(job[from].send(to as u32, b"again"));
+        while job[to].log.frames.pop().is_none() {
+            job.iter_mut().for_each(|it| _ = it.fabric.poll(&mut it.log));
+        }
+    }
+}
+
+#[test]
+fn peers_that_keep_sending_hide_neither_each_other_nor_a_new_one() {
+    let mut job = start("net", 12);
+    (1..11).for_each(|from| heat(&mut job, from, 0));
+    (1..12).for_each(|from| assert!(job[from].send(0, b"last")));
+    let began = Instant::now();
+    while job[0].log.frames.len() < 11 {
+        assert!(began.elapsed() < DEADLINE, "{:?}", job[0].log.frames);
+        job.iter_mut().for_each(|it| _ = it.fabric.poll(&mut it.log));
+    }
+}
+
 #[test]
 fn a_frame_wakes_a_sleeping_rank() {
     for provider in ["net", "tcp;ofi_rxm"] {
         let mut job = start(provider, 2);
         introduce(&mut job, 0, 1);
         run_for(&mut job, Duration::from_millis(100));
+        heat(&mut job, 0, 1);
         let readable = |descriptor, seconds| {
             // SAFETY: the transport keeps it open.
             let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) };

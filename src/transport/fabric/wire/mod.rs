@@ -60,7 +60,7 @@ pub fn parse_all(bytes: &[u8]) {
         assert!(bytes.starts_with(&header.encode()));
     }
     assert!(packet::Record::whole(bytes).len() <= bytes.len());
-    packet::Record::divide(&mut bytes.to_vec());
+    packet::Record::frame_start(bytes);
     let mut body = bytes;
     while let Some(record) = packet::Record::take(&mut body) {
         let encoded = match &record {

@@ -5,7 +5,7 @@ use super::{Reader, put_short};
 use crate::Rank;
 use crate::buffer::Part;
 use crate::transport::fabric::detector::{self, Gossip, RankSet};
-use crate::transport::{Class, Frame, MAX_FRAME_HEADER, WIRE_VERSION};
+use crate::transport::{Frame, MAX_FRAME_HEADER, WIRE_VERSION};
 
 /// Who sent a packet, and where it belongs in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,9 +66,7 @@ const SENT: u8 = 7;
 const PACKET: u8 = 8;
 const GOSSIP: u8 = 9;
 const GOODBYE: u8 = 10;
-/// A frame of [`Class::Piece`].
-const PIECE: u8 = 11;
-const HANDSHAKE: u8 = 12;
+const HANDSHAKE: u8 = 11;
 
 /// A record's prefix, and a frame's longest header.
 pub(crate) const LONGEST_HEAD: usize = Record::PREFIX + MAX_FRAME_HEADER;
@@ -175,17 +173,19 @@ impl<'a> Record<'a> {
         &bytes[..bytes.len() - rest.len()]
     }
 
-    /// If `bytes` are the start of a frame that may be divided, makes a whole record of what has
-    /// come, and gives the head of a record for the rest.
+    /// If `bytes` are the start of a frame, what has come of that, and how many bytes have not.
     #[inline]
-    pub fn divide(bytes: &mut [u8]) -> Option<[u8; LONGEST_HEAD]> {
-        let (mut head, len) = (*bytes.first_chunk::<LONGEST_HEAD>()?, Self::first_len(bytes)?);
-        if head[0] != PIECE || !(LONGEST_HEAD + 1..len).contains(&bytes.len()) {
-            return None;
-        }
-        head[..Self::PREFIX].copy_from_slice(&prefix(PIECE, MAX_FRAME_HEADER + len - bytes.len()));
-        begin(PIECE, bytes);
-        Some(head)
+    pub fn frame_start(bytes: &[u8]) -> Option<(&[u8], usize)> {
+        let missing = Self::first_len(bytes)?.checked_sub(bytes.len())?;
+        (bytes[0] == FRAME && missing > 0).then(|| (&bytes[Self::PREFIX..], missing))
+    }
+
+    /// All that comes before the payload, in a frame with `len` bytes of that.
+    pub fn frame_head(header: [u8; MAX_FRAME_HEADER], len: usize) -> [u8; LONGEST_HEAD] {
+        let mut head = [0; LONGEST_HEAD];
+        head[..Self::PREFIX].copy_from_slice(&prefix(FRAME, MAX_FRAME_HEADER + len));
+        head[Self::PREFIX..].copy_from_slice(&header);
+        head
     }
 
     /// Takes the first record off `records`. `None` if that is empty or malformed.
@@ -194,11 +194,7 @@ impl<'a> Record<'a> {
         let mut reader = Reader(records);
         let prefix = reader.u32()?;
         let (kind, body) = (prefix as u8, reader.bytes(prefix as usize >> 8)?);
-        let record = if matches!(kind, FRAME | PIECE) {
-            Self::Frame(body)
-        } else {
-            Self::own(kind, Reader(body))?
-        };
+        let record = if kind == FRAME { Self::Frame(body) } else { Self::own(kind, Reader(body))? };
         *records = reader.0;
         Some(record)
     }
@@ -284,10 +280,9 @@ impl<'a> Outgoing<'a> {
     }
 
     #[inline]
-    pub fn frame(frame: Frame<'a>, class: Class) -> Self {
-        let kind = if class == Class::Piece { PIECE } else { FRAME };
+    pub fn frame(frame: Frame<'a>) -> Self {
         let header = Frame { payload: Part::EMPTY, ..frame };
-        Self::new(kind, header.len(), |out| header.write(out), frame.payload)
+        Self::new(FRAME, header.len(), |out| header.write(out), frame.payload)
     }
 
     pub fn chunk(key: u64, offset: u64, bytes: &'a [u8]) -> Self {

@@ -9,9 +9,9 @@ use super::packet::{Header, News, Note, Outgoing, Piece, Record};
 use super::parse_all;
 use crate::Rank;
 use crate::buffer::Part;
+use crate::transport::Frame;
 use crate::transport::fabric::detector::{self, Gossip, RankSet};
 use crate::transport::fabric::tests::seeded;
-use crate::transport::{Class, Frame};
 
 fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(any::<u8>(), 0..=most)
@@ -85,21 +85,22 @@ proptest! {
     }
 
     #[test]
-    fn a_piece_that_has_come_in_part_is_two_frames_with_its_header(
+    fn a_frame_that_has_come_in_part_is_two_frames_with_its_header(
         header: [u64; 7],
         payload in bytes(300),
         cut in any::<prop::sample::Index>(),
     ) {
         let frame = |payload| Frame { header, header_len: 56, payload: Part::Bytes(payload) };
-        let record = |payload| Outgoing::frame(frame(payload), Class::Piece).to_vec();
+        let record = |payload| Outgoing::frame(frame(payload)).to_vec();
         let (whole, cut) = (record(&payload), cut.index(payload.len() + 1));
-        let (mut start, rest) = (whole[..60 + cut].to_vec(), &whole[60 + cut..]);
-        let mut plain = Outgoing::frame(frame(&payload), Class::Data).to_vec();
-        prop_assert_eq!(Record::divide(&mut plain[..60 + cut]), None);
-        match Record::divide(&mut start) {
-            None => prop_assert!(cut == 0 || rest.is_empty()),
-            Some(head) => {
-                prop_assert_eq!(start, record(&payload[..cut]));
+        let (start, rest) = whole.split_at(60 + cut);
+        let packet = Outgoing::packet(&whole).to_vec();
+        prop_assert_eq!(Record::frame_start(&packet[..60 + cut]), None);
+        match Record::frame_start(start) {
+            None => prop_assert!(rest.is_empty()),
+            Some((start, missing)) => {
+                prop_assert_eq!(start, &record(&payload[..cut])[4..]);
+                let head = Record::frame_head(*start.first_chunk().unwrap(), missing);
                 prop_assert_eq!([&head, rest].concat(), record(&payload[cut..]));
             }
         }
@@ -107,7 +108,7 @@ proptest! {
 
     #[test]
     fn packets_survive_the_wire(header in header(), note in note(), body in bytes(300), key: u64) {
-        let frame = Outgoing::frame(body.as_slice().into(), Class::Data).to_vec();
+        let frame = Outgoing::frame(body.as_slice().into()).to_vec();
         let chunk = Outgoing::chunk(key, !key, &body).to_vec();
         let packet = [&header.encode()[..], &frame, &note.encode(), &chunk].concat();
 

@@ -1,0 +1,140 @@
+//! Finds the sockets that have something to read.
+//!
+//! Every socket is in an epoll set. That costs a tenth of a short message's latency, so the few
+//! peers that keep sending are *hot*: their sockets are muted in the set, and polled beside it.
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+
+use super::stream::Stream;
+use super::{Socket, Streams};
+use crate::Rank;
+
+/// The set's key for listeners and anonymous callers. A connection's key is its rank.
+pub(super) const CALLERS: u64 = u64::MAX;
+
+/// The most hot peers. Each makes every poll a little slower.
+const MAX_HOT: usize = 8;
+
+/// A peer is hot after this many reads with no sleep or tick between them.
+const HOT_AFTER: u32 = 16;
+
+const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+
+pub(super) struct Poller {
+    /// A socket leaves it when it is closed.
+    set: OwnedFd,
+    hot: Vec<Rank>,
+    /// How often the hot peers have been returned to the set.
+    coolings: u32,
+}
+
+/// How often a stream has been read since one of those times.
+#[derive(Default)]
+pub(super) struct Warmth {
+    reads: u32,
+    coolings: u32,
+}
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { set: epoll::create(epoll::CreateFlags::CLOEXEC)?, hot: Vec::new(), coolings: 0 })
+    }
+
+    pub fn watch(&self, socket: &Socket, key: u64) -> io::Result<()> {
+        let (data, flags) = (epoll::EventData::new_u64(key), epoll::EventFlags::IN);
+        let added = epoll::add(&self.set, socket, data, flags);
+        Ok(added.or_else(|_| epoll::modify(&self.set, socket, data, flags))?)
+    }
+
+    /// Changing a member of the set takes no memory, and so cannot fail.
+    fn listen_for(&self, flags: epoll::EventFlags, socket: &Socket, peer: Rank) {
+        let _ = epoll::modify(&self.set, socket, epoll::EventData::new_u64(peer.0.into()), flags);
+    }
+}
+
+impl Streams {
+    /// Becomes readable when someone calls, or a peer that is not [hot](Self::cool) has sent.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.set.as_fd()
+    }
+
+    /// Counts a read from `peer`, which may make it hot.
+    #[inline]
+    pub(super) fn warm(&mut self, peer: Rank) {
+        let (poller, Some(stream)) = (&mut self.poller, &mut self.streams[peer.index()]) else {
+            return;
+        };
+        let same = stream.warmth.coolings == poller.coolings;
+        let reads = if same { stream.warmth.reads.saturating_add(1) } else { 1 };
+        stream.warmth = Warmth { reads, coolings: poller.coolings };
+        if reads == HOT_AFTER
+            && poller.hot.len() < MAX_HOT
+            && let Some(socket) = stream.reader()
+        {
+            poller.listen_for(epoll::EventFlags::empty(), socket, peer);
+            poller.hot.push(peer);
+        }
+    }
+
+    /// Returns every hot peer to the set.
+    pub fn cool(&mut self) {
+        self.poller.coolings = self.poller.coolings.wrapping_add(1);
+        while let Some(peer) = self.poller.hot.pop() {
+            for socket in self.get(peer).iter().flat_map(|it| it.accepted.iter().chain(&it.dialled))
+            {
+                self.poller.listen_for(epoll::EventFlags::IN, socket, peer);
+            }
+        }
+    }
+
+    /// Lists the peers that have sent something as readable, and takes calls.
+    #[inline]
+    pub(super) fn find_readable(&mut self) {
+        if self.poller.hot.is_empty() || self.poll_hot() {
+            self.poll_set();
+        }
+    }
+
+    /// Returns whether the set has something too.
+    #[inline]
+    fn poll_hot(&mut self) -> bool {
+        let Poller { set, hot, .. } = &self.poller;
+        let socket = |peer: &Rank| self.streams[peer.index()].as_deref()?.reader();
+        // The set stands in for a connection that has ended.
+        let mut polled: [_; MAX_HOT + 1] = std::array::from_fn(|nth| {
+            let descriptor = hot.get(nth).and_then(socket).map_or(set.as_fd(), Socket::as_fd);
+            PollFd::from_borrowed_fd(descriptor, PollFlags::IN)
+        });
+        let Ok(1..) = rustix::event::poll(&mut polled[..=hot.len()], Some(&AT_ONCE)) else {
+            return false;
+        };
+        let ready = hot.iter().zip(&polled).filter(|(_, it)| !it.revents().is_empty());
+        self.readable.extend(ready.map(|(&peer, _)| peer));
+        !polled[hot.len()].revents().is_empty()
+    }
+
+    fn poll_set(&mut self) {
+        let mut events = [MaybeUninit::uninit(); 256];
+        let Ok((ready, _)) = epoll::wait(&self.poller.set, &mut events, Some(&AT_ONCE)) else {
+            return;
+        };
+        // A peer that has moved to our connection has sent its first records on one of its own,
+        // which must be accepted and read before ours is.
+        let unread = |stream: &Stream| stream.received == 0 && stream.accepted.is_none();
+        let keys = || ready.iter().map(|event| event.data.u64());
+        let accept = keys().any(|key| key == CALLERS || unread(self.stream(Rank(key as u32))));
+        if accept {
+            self.accept();
+        }
+        for peer in keys().filter(|&key| key != CALLERS).map(|key| Rank(key as u32)) {
+            if !(accept && self.listeners.starved && unread(self.stream(peer))) {
+                self.readable.push(peer);
+            }
+        }
+    }
+}
