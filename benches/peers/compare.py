@@ -1,17 +1,22 @@
-"""Runs nearwire and the MPIs in turn, and prints like-for-like figures. Start it with `run`."""
+"""Runs nearwire and the MPIs in turn, and prints like-for-like figures. Start it with `run`.
+
+If it is interrupted, or a program fails, it prints what it has, and exits with 1.
+"""
 
 import argparse
 import os
 import statistics
 import sys
 import tempfile
+from itertools import chain
 from pathlib import Path
 
 from plot import draw
 from programs import NEARWIRE, PLUGIN, ROOT, RUST, C, build, launchers
-from samples import Sample, Table, measure, tables
+from samples import Sample, Table, lacking, measure, placements, tables
 
 OURS = [RUST, C, PLUGIN]
+EXTRA_ROUNDS = 1
 TRANSFERS = [
     *(f"latency_{size}" for size in (8, 256, 4096, 65536, 1 << 20)),
     "rate_8",
@@ -32,9 +37,9 @@ def arguments() -> argparse.Namespace:
     add("--set", choices=["transfers", "patterns"], help="only this set of rows")
     add("--scale", type=float, metavar="X", help="multiply the patterns' sizes by X")
     add("--shared", action="store_true", help="on shared handles, and with MPI_THREAD_MULTIPLE")
-    add("--net", action="store_true", help="over loopback TCP; implies --set transfers")
+    add("--net", action="store_true", help="over loopback TCP")
     add("--peers", metavar="NAMES", help="only these peers, separated by commas")
-    add("--rounds", type=int, default=3, help="how often each program runs")
+    add("--rounds", type=int, default=2, help="how often each program runs")
     add(
         "--no-plot",
         action="store_true",
@@ -42,8 +47,6 @@ def arguments() -> argparse.Namespace:
         "--set patterns, --shared, --net and --peers do so too",
     )
     args = parser.parse_args()
-    if args.net and args.set == "patterns":
-        parser.error("--net times only the transfers")
     if args.rounds < 1 or not (args.scale is None or args.scale > 0):
         parser.error("--rounds and --scale must be above 0")
     known = [name for name in launchers(args.net) if name not in OURS]
@@ -63,7 +66,7 @@ def commands(args: argparse.Namespace, scratch: Path) -> list[tuple[str, str]]:
         # The queue rows take minutes over Open MPI's libfabric path.
         rows = ",".join(TRANSFERS + QUEUES * (not args.net) + CURVES * (not args.no_plot))
         sets.append(("mpi_bench.c", rows, f"--only {rows}"))
-    if args.set != "transfers" and not args.net:
+    if args.set != "transfers":
         sets.append(("patterns.c", "", f"--patterns --scale {args.scale or 1}"))
     os.environ["PATTERNS_SCALE"] = str(args.scale or 1)
     os.environ.pop("PATTERNS_SHARED", None)
@@ -79,14 +82,27 @@ def commands(args: argparse.Namespace, scratch: Path) -> list[tuple[str, str]]:
     return found
 
 
-def collect(programs: list[tuple[str, str]], rounds: int) -> list[Table]:
-    samples: list[Sample] = []
-    for done in range(1, 3 * rounds + 1):
-        for name, command in programs:
-            samples += measure(name, command)
-        if done >= rounds and (found := tables(samples)):
-            return found
-    sys.exit("too noisy: no placement was met by every program")
+def collect(programs: list[tuple[str, str]], rounds: int) -> tuple[list[Sample], bool]:
+    """All the samples, and whether every run succeeded. A program that fails is not run again.
+
+    In the extra rounds, only programs run that have missed the commonest placement on some row.
+    """
+    found: dict[tuple[str, str], list[Sample]] = {program: [] for program in programs}
+    failed = set()
+    try:
+        for nth in range(1, rounds + EXTRA_ROUNDS + 1):
+            commonest = next(placements(list(chain(*found.values()))), [])
+            for (name, command), samples in found.items():
+                if command in failed or nth > rounds and not lacking(samples, commonest):
+                    continue
+                print(f"round {nth} of {rounds}: {name}", file=sys.stderr)
+                new, succeeded = measure(name, command)
+                samples.extend(new)
+                if not succeeded:
+                    failed.add(command)
+    except KeyboardInterrupt:
+        return list(chain(*found.values())), False
+    return list(chain(*found.values())), not failed
 
 
 def ratios(table: Table, rows: list[str], name: str, others: list[str]) -> dict[str, float]:
@@ -95,8 +111,9 @@ def ratios(table: Table, rows: list[str], name: str, others: list[str]) -> dict[
     for row in rows:
         power = -1 if table.units[row] == "ns" else 1
         speed = {column: value**power for column, value in table.rows[row].items()}
-        if name in speed:
-            found[row] = speed[name] / max(speed[other] for other in others)
+        best = max((speed[other] for other in others if other in speed), default=None)
+        if name in speed and best:
+            found[row] = speed[name] / best
     return found
 
 
@@ -123,7 +140,8 @@ def show_summary(table: Table, sets: dict[str, list[str]], peers: list[str]) -> 
     lines = []
     for name, others in (RUST, peers), (C, peers), (PLUGIN, peers), (C, [RUST]):
         for title, rows in sets.items():
-            found = ratios(table, rows, name, others)
+            if not (found := ratios(table, rows, name, others)):
+                continue
             mean, worst = (
                 statistics.geometric_mean(found.values()),
                 min(found, key=found.__getitem__),
@@ -140,11 +158,16 @@ def is_long_collective(row: str) -> bool:
 
 
 def show(table: Table, peers: list[str]) -> None:
-    print(f"\n## A floor of {table.floor:.0f} ns")
     transfers = [row for row in TRANSFERS + QUEUES if row in table.rows]
     patterns = [row for row in table.rows if row not in transfers + CURVES]
     sets = {"transfers": transfers, "patterns": patterns}
     sets = {title: rows for title, rows in sets.items() if rows}
+    if not sets:
+        return
+    if table.floor is None:
+        print("\n## Rows that met no floor in common, and so compare only roughly")
+    else:
+        print(f"\n## A floor of {table.floor:.0f} ns")
     for rows in sets.values():
         show_rows(table, rows, peers)
     if patterns:
@@ -158,11 +181,13 @@ def show(table: Table, peers: list[str]) -> None:
 def main() -> None:
     args = arguments()
     with tempfile.TemporaryDirectory() as scratch:
-        found = collect(commands(args, Path(scratch)), args.rounds)
+        samples, is_whole = collect(commands(args, Path(scratch)), args.rounds)
+    found = tables(samples)
     for table in found:
         show(table, args.peers)
-    if not args.no_plot:
+    if found and not args.no_plot:
         draw(found[0], RUST, ROOT / "target/performance.svg")
+    sys.exit(not is_whole)
 
 
 if __name__ == "__main__":

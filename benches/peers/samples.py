@@ -9,11 +9,12 @@ import shlex
 import statistics
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 FLOOR_TOLERANCE = 1.25
-MIN_SAMPLES = 5
+MIN_SAMPLES = 3
 RUN_LIMIT_S = 120
 
 
@@ -28,12 +29,14 @@ class Sample(NamedTuple):
 class Table(NamedTuple):
     """Medians at one placement, by row and then by command."""
 
-    floor: float
+    # None if the samples are of several placements.
+    floor: float | None
     units: dict[str, str]
     rows: dict[str, dict[str, float]]
 
 
-def measure(name: str, command: str) -> list[Sample]:
+def measure(name: str, command: str) -> tuple[list[Sample], bool]:
+    """The samples that `command` has printed, and whether it succeeded."""
     done = subprocess.run(
         ["timeout", str(RUN_LIMIT_S), *shlex.split(command)],
         stdin=subprocess.DEVNULL,
@@ -42,33 +45,53 @@ def measure(name: str, command: str) -> list[Sample]:
         check=False,
     )
     lines = [line.split("\t") for line in done.stdout.splitlines() if line.count("\t") == 3]
-    if done.returncode or not lines:
-        sys.exit(f"{done.stderr[-2000:]}\n{name}: exit {done.returncode}, {len(lines)} samples")
-    return [
+    succeeded = done.returncode == 0 and bool(lines)
+    if not succeeded:
+        outcome = f"{name}: exit {done.returncode}, {len(lines)} samples"
+        print(done.stderr[-2000:], outcome, sep="\n", file=sys.stderr)
+    samples = [
         Sample(name, row, float(value), unit, float(floor)) for row, value, unit, floor in lines
     ]
+    return samples, succeeded
 
 
 def near(samples: list[Sample], floor: float) -> list[Sample]:
     return [s for s in samples if floor / FLOOR_TOLERANCE <= s.floor <= floor * FLOOR_TOLERANCE]
 
 
-def tables(samples: list[Sample]) -> list[Table]:
-    """A table for each placement with enough samples in every cell, the commonest first."""
-    cells = dict.fromkeys((s.row, s.command) for s in samples)
-    found = []
+def placements(samples: list[Sample]) -> Iterator[list[Sample]]:
+    """The samples of each placement, the commonest first."""
     while samples:
         floors = {round(s.floor) for s in samples}
-        group = max((near(samples, floor) for floor in floors), key=len)
+        group = max((near(samples, floor) for floor in floors), key=len) or samples
+        yield group
         taken = set(group)
         samples = [s for s in samples if s not in taken]
-        values: dict[tuple[str, str], list[float]] = {cell: [] for cell in cells}
-        for s in group:
-            values[s.row, s.command].append(s.value)
-        if all(len(cell) >= MIN_SAMPLES for cell in values.values()):
-            rows: dict[str, dict[str, float]] = defaultdict(dict)
-            for (row, command), cell in values.items():
-                rows[row][command] = statistics.median(cell)
-            floor = statistics.median(s.floor for s in group)
-            found.append(Table(floor, {s.row: s.unit for s in group}, rows))
-    return found
+
+
+def lacking(samples: list[Sample], group: list[Sample]) -> set[tuple[str, str]]:
+    """The rows and commands of `samples` of which `group` has too few."""
+    counts = Counter((s.row, s.command) for s in group)
+    return {(s.row, s.command) for s in samples if counts[s.row, s.command] < MIN_SAMPLES}
+
+
+def medians(samples: list[Sample], floor: float | None) -> Table:
+    values: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for s in samples:
+        values[s.row, s.command].append(s.value)
+    rows: dict[str, dict[str, float]] = defaultdict(dict)
+    for (row, command), cell in values.items():
+        rows[row][command] = statistics.median(cell)
+    return Table(floor, {s.row: s.unit for s in samples}, dict(rows))
+
+
+def tables(samples: list[Sample]) -> list[Table]:
+    """For each placement, the rows that all their commands met there. Then any other rows."""
+    found = []
+    for group in placements(samples):
+        incomplete = {row for row, _ in lacking(samples, group)}
+        if complete := [s for s in group if s.row not in incomplete]:
+            found.append(medians(complete, statistics.median(s.floor for s in complete)))
+    found.sort(key=lambda table: -len(table.rows))
+    rest = [s for s in samples if not any(s.row in table.rows for table in found)]
+    return found + [medians(rest, None)] * bool(rest)
