@@ -10,6 +10,8 @@ const CROWDED: (Duration, Duration) = (Duration::ZERO, Duration::from_micros(300
 const LONE_YIELD: Duration = Duration::from_nanos(1500);
 /// One that takes longer than this has given a whole time slice to a task that does not yield back.
 const LOST_SLICE: Duration = Duration::from_micros(700);
+/// Not so if it is within this many of the usual turns, as when the other ranks copy long messages.
+const USUAL_TURNS: u32 = 64;
 /// How long waits then sleep where they would have yielded: at first, and at most. It doubles each
 /// time, so that one passing task does not slow the ranks for long.
 const YIELDLESS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
@@ -29,6 +31,8 @@ pub(super) struct Competition {
     yieldless_until: Option<Instant>,
     /// How long the last such time was.
     yieldless: Duration,
+    /// A moving average of the yields, in which those that lasted a whole slice count as nothing.
+    usual_turn: Duration,
 }
 
 impl Competition {
@@ -43,8 +47,11 @@ impl Competition {
         self.after_yield(before, before.elapsed())
     }
 
-    fn after_yield(self, before: Instant, away: Duration) -> Self {
-        if away <= LOST_SLICE {
+    fn after_yield(mut self, before: Instant, away: Duration) -> Self {
+        let is_lost = away > LOST_SLICE.max(self.usual_turn * USUAL_TURNS);
+        let turn = if away <= LOST_SLICE { away } else { Duration::ZERO };
+        self.usual_turn = (self.usual_turn * 7 + turn) / 8;
+        if !is_lost {
             return Self { contended: away > LONE_YIELD, ..self };
         }
         let is_repeat = self.yieldless_until.is_some_and(|until| before < until + FORGIVEN);
@@ -121,5 +128,18 @@ mod tests {
         assert!(!yields_soon(beside_a_hog) && beside_a_hog.may_yield(start + slice + YIELDLESS.1));
         let later = start + slice + YIELDLESS.1 + FORGIVEN;
         assert!(beside_a_hog.after_yield(later, slice).may_yield(later + slice + YIELDLESS.0));
+    }
+
+    #[test]
+    fn a_slice_among_long_turns_is_not_lost_unless_slices_keep_going() {
+        let (start, slice) = (Instant::now(), Duration::from_millis(3));
+        let after = |it: Competition, count: u32, away: Duration| {
+            (0..count).fold(it, |it, _| it.after_yield(start, away))
+        };
+        let [short, long] =
+            [5, 300].map(|turn| after(Competition::new(true), 50, Duration::from_micros(turn)));
+        assert!(!after(short, 1, slice).may_yield(start + slice));
+        assert!(after(long, 4, slice).may_yield(start + slice));
+        assert!(!after(long, 20, slice).may_yield(start + slice));
     }
 }
