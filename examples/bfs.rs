@@ -33,7 +33,7 @@ const UNREACHED: [u32; 2] = [u32::MAX; 2];
 fn main() -> Result<()> {
     let Options { scale, searches } = Options::parse();
     let mut ep = Endpoint::from_env()?;
-    let graph = Graph::generate(&mut ep, scale)?;
+    let mut graph = Graph::generate(&mut ep, scale)?;
 
     let (mut took, mut reached) = (Duration::ZERO, 0);
     for nth in 0..searches {
@@ -57,6 +57,8 @@ struct Graph {
     rank: u32,
     ranks: u32,
     neighbours: Vec<Vec<Vertex>>,
+    /// For each rank, the vertices that it should visit, each with its parent.
+    outboxes: Vec<Vec<[Vertex; 2]>>,
 }
 
 impl Graph {
@@ -73,19 +75,20 @@ impl Graph {
         for (_, edges) in ep.sparse_exchange(&ep.world(), (0..).map(Rank).zip(&outboxes))? {
             edges.into_iter().for_each(|[u, v]| neighbours[(u / ranks) as usize].push(v));
         }
-        Ok(Self { rank, ranks, neighbours })
+        Ok(Self { rank, ranks, neighbours, outboxes })
     }
 
     /// Returns the parent and the level of each of this rank's vertices.
-    fn search(&self, ep: &mut Endpoint, root: Vertex) -> Result<Vec<[u32; 2]>> {
+    fn search(&mut self, ep: &mut Endpoint, root: Vertex) -> Result<Vec<[u32; 2]>> {
         let (world, ranks) = (ep.world(), self.ranks);
         let mut tree = vec![UNREACHED; self.neighbours.len()];
-        let (mut frontier, mut outboxes) = (Vec::new(), vec![Vec::new(); ranks as usize]);
+        let (mut frontier, outboxes) = (Vec::new(), &mut self.outboxes);
         if root % ranks == self.rank {
             tree[(root / ranks) as usize] = [root, 0];
             frontier.push(root);
         }
         for level in 1.. {
+            outboxes.iter_mut().for_each(Vec::clear);
             for u in frontier.drain(..) {
                 for &v in &self.neighbours[(u / ranks) as usize] {
                     outboxes[(v % ranks) as usize].push([v, u]);
@@ -93,7 +96,7 @@ impl Graph {
             }
             let others = (0..)
                 .map(Rank)
-                .zip(&outboxes)
+                .zip(&*outboxes)
                 .filter(|(to, visits)| to.0 != self.rank && !visits.is_empty());
             let received = ep.sparse_exchange(&world, others)?;
             for visits in
@@ -106,7 +109,6 @@ impl Graph {
                     }
                 }
             }
-            outboxes.iter_mut().for_each(Vec::clear);
 
             let mut found = [frontier.len()];
             ep.allreduce(&world, &mut found, op::sum)?;
