@@ -15,6 +15,8 @@ use crate::Rank;
 pub(crate) struct NodeMap {
     /// For the ranks of the first period.
     nodes: Vec<u32>,
+    /// Whether every rank's machine has more ranks than CPUs.
+    pub is_crowded: bool,
 }
 
 impl NodeMap {
@@ -37,7 +39,8 @@ impl NodeMap {
             *node += u32::from(starts[rank / 8] >> (rank % 8) & 1);
             Some(*node)
         });
-        (period > 0 && starts.len() == period.div_ceil(8)).then(|| Self { nodes: nodes.collect() })
+        (period > 0 && starts.len() == period.div_ceil(8))
+            .then(|| Self { nodes: nodes.collect(), is_crowded: false })
     }
 
     fn node_of(&self, rank: Rank) -> u32 {
@@ -52,6 +55,10 @@ pub(crate) struct Topology {
     pub nodes: Teams,
     /// A team for each run of consecutive members on one node. These keep the order of ranks.
     pub runs: Teams,
+    /// Whether ranks take turns on their CPUs, so that each step in a chain costs a whole turn.
+    pub is_crowded: bool,
+    /// One team of all, if they are crowded on one node.
+    pub crowd: Option<Teams>,
 }
 
 impl Topology {
@@ -70,6 +77,9 @@ impl Topology {
         let by_run = (0..).zip(nodes.chunk_by(u32::eq)).flat_map(|(nth, run)| vec![nth; run.len()]);
         Self {
             is_one_node,
+            is_crowded: map.is_crowded,
+            crowd: (map.is_crowded && is_one_node && members.len() > 2)
+                .then(|| Teams::new(vec![0; members.len()])),
             nodes: Teams::new(by_node.collect()),
             runs: Teams::new(by_run.collect()),
         }

@@ -336,6 +336,7 @@ impl Arguments {
         })
     }
 
+    #[inline(always)]
     fn reduce(
         mut self,
         endpoint: nw_endpoint,
@@ -383,6 +384,7 @@ impl Arguments {
 }
 
 /// Runs a call, or starts it. What `extra` borrows is the C caller's, who keeps it until the end.
+#[inline(always)]
 pub(super) fn make(
     handle: &mut Handle,
     group: &Group,
@@ -390,9 +392,20 @@ pub(super) fn make(
     extra: Extra<'_>,
     start: Option<&nw_start>,
 ) -> Result<nw_result> {
-    let Some(start) = start else {
-        return collective::run(handle, group, call, extra).map(|()| NW_OK);
-    };
+    match start {
+        None => collective::run(handle, group, call, extra).map(|()| NW_OK),
+        Some(start) => only_start(handle, group, call, extra, start),
+    }
+}
+
+#[inline(never)]
+fn only_start(
+    handle: &mut Handle,
+    group: &Group,
+    call: &Call<'_>,
+    extra: Extra<'_>,
+    start: &nw_start,
+) -> Result<nw_result> {
     // SAFETY: the caller has a request there, unless it is null.
     let report = Report::new(start.user, unsafe { start.request.as_mut() }, None)?;
     let blank = nw_request::new(handle, Default::default());

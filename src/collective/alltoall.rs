@@ -2,9 +2,13 @@
 
 use super::plan::{Blocks, Circle, Levels, Plan, doublings};
 use crate::engine::schedule::{Span, Step};
+use crate::topology::Teams;
 
 /// The most peers that a rank exchanges with in one round.
 const WINDOW: usize = 32;
+/// From this many bytes on, crowded ranks exchange with one peer at a time. With all at once, a
+/// ring would have left the cache before its reader's turn came.
+const LONG_BLOCK: usize = 64 << 10;
 /// Up to this many bytes, a block costs less to copy again than to send to another node.
 const SHORT_BLOCK: usize = 2 << 10;
 /// The most nodes whose leaders exchange with each other, and the most bytes that one should hold.
@@ -13,20 +17,21 @@ const LEADER_BYTES: usize = 4 << 20;
 /// Up to this many bytes, a block is worth sending a logarithmic number of times.
 const TINY_BLOCK: usize = 256;
 
-impl Plan<'_> {
+impl<'a> Plan<'a> {
     pub fn alltoall(
         &mut self,
         (input, sent): (Span, Blocks<'_>),
         (output, got): (Span, Blocks<'_>),
     ) {
-        let (size, teams) = (self.size(), self.topology.runs.leaders().len());
+        let runs = self.runs_for(self.size() * input.len);
+        let (size, teams) = (self.size(), runs.leaders().len());
         match sent {
             Blocks::Even(block @ ..=SHORT_BLOCK)
                 if teams < size
                     && teams <= FEW_NODES
                     && size / teams * input.len <= LEADER_BYTES =>
             {
-                self.alltoall_through_leaders(input, output, block)
+                self.alltoall_through_leaders(runs, input, output, block)
             }
             Blocks::Even(block @ ..=TINY_BLOCK) if size > WINDOW => {
                 self.bruck(input, output, block)
@@ -50,15 +55,17 @@ impl Plan<'_> {
         self.exchange_among((circle.me, circle.size()), |index| circle.rank(index), to, from);
     }
 
-    fn exchange_among(
+    pub fn exchange_among(
         &mut self,
         (me, size): (usize, usize),
         rank: impl Fn(usize) -> usize,
         to: impl Fn(usize) -> Span,
         from: impl Fn(usize) -> Span,
     ) {
-        for first in (1..size.max(2)).step_by(WINDOW) {
-            let distances = first..size.min(first + WINDOW);
+        let is_long = to(me).len >= LONG_BLOCK;
+        let window = if is_long && self.topology.crowd.is_some() { 1 } else { WINDOW };
+        for first in (1..size.max(2)).step_by(window) {
+            let distances = first..size.min(first + window);
             for index in distances.clone().map(|distance| (me + distance) % size) {
                 self.send(rank(index), to(index));
             }
@@ -72,8 +79,13 @@ impl Plan<'_> {
         }
     }
 
-    fn alltoall_through_leaders(&mut self, input: Span, output: Span, block: usize) {
-        let runs = &self.topology.runs;
+    fn alltoall_through_leaders(
+        &mut self,
+        runs: &'a Teams,
+        input: Span,
+        output: Span,
+        block: usize,
+    ) {
         let Levels { team, leaders } = self.levels(runs, 0);
         let Some(leaders) = leaders else {
             self.send(team.rank(team.root), input);

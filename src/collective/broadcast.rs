@@ -13,7 +13,8 @@ const SEGMENT: usize = 256 << 10;
 
 impl Plan<'_> {
     pub fn barrier(&mut self) {
-        let Levels { team, leaders } = self.levels(&self.topology.nodes, 0);
+        let teams = self.topology.crowd.as_ref().unwrap_or(&self.topology.nodes);
+        let Levels { team, leaders } = self.levels(teams, 0);
         let Some(leaders) = leaders else {
             self.send(team.rank(team.root), Span::EMPTY);
             return self.recv(team.rank(team.root), Span::EMPTY);

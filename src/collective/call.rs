@@ -127,8 +127,11 @@ impl<'a> Call<'a> {
         let has_counts = matches!(self.kind, Gatherv | Scatterv | Allgatherv | Alltoallv);
         schedule.steps.clear();
         schedule.scratch = 0;
-        schedule.key =
-            if has_counts || lengths.fault.is_some() { [0; 5] } else { self.key(context) };
+        schedule.key = if has_counts || lengths.fault.is_some() {
+            Schedule::NO_KEY
+        } else {
+            self.key(context)
+        };
         schedule.signature = self.signature(lengths.block, &got);
         schedule.on_loss = match self.kind {
             Reduce | Gather | Gatherv if me != root => OnLoss::Relay,
@@ -157,6 +160,7 @@ impl<'a> Call<'a> {
             Shrink => plan.shrink(output),
         }
         schedule.steps.pop_if(|step| matches!(step, Step::Wait));
+        schedule.is_one_round = !schedule.steps.iter().any(|step| matches!(step, Step::Wait));
         schedule.offsets = [sent, got];
         lengths.fault.map(Box::new)
     }

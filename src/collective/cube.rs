@@ -38,6 +38,16 @@ impl<'a> Cube<'a> {
         self.indices(first..first + count)
     }
 
+    /// Every join in turn, as the first indices of its two sides.
+    pub fn joins(self) -> impl Iterator<Item = (usize, usize)> {
+        let first = move |corner: usize| self.around(corner, 1).start;
+        let of_corners = doublings(self.corners).flat_map(move |distance| {
+            let lower = (0..self.corners).step_by(2 * distance);
+            lower.map(move |corner| (first(corner), first(corner + distance)))
+        });
+        (0..self.pairs).map(|pair| (2 * pair, 2 * pair + 1)).chain(of_corners)
+    }
+
     /// The rank that holds `corner`.
     pub fn holder(&self, corner: usize) -> usize {
         let first = self.around(corner, 1).start;

@@ -11,6 +11,8 @@ use crate::engine::schedule::Span;
 
 /// From this many bytes on, a block is worth a message of its own.
 const LONG_BLOCK: usize = 8 << 10;
+/// From this many on, an allgather passes blocks round a ring, so that a rank keeps to two links.
+const RING_BLOCK: usize = 64 << 10;
 /// Up to this many ranks of one node, the root serves each itself.
 const FEW_LOCAL: usize = 32;
 /// Up to this many ranks, each sends to each.
@@ -58,9 +60,9 @@ impl Plan<'_> {
     }
 
     pub fn allgather(&mut self, input: Span, output: Span, blocks: Blocks<'_>) {
-        let runs = &self.topology.runs;
-        let Levels { team, leaders } = self.levels(runs, 0);
         let output = output.part(blocks.of(0..self.size()));
+        let runs = self.runs_for(self.size() * output.len);
+        let Levels { team, leaders } = self.levels(runs, 0);
         if let Some(leaders) = leaders {
             let part = |teams: Range<usize>| output.part(blocks.of(runs.extent(teams)));
             let mut own = input;
@@ -72,7 +74,9 @@ impl Plan<'_> {
                 self.wait();
                 own = part(leaders.me..leaders.me + 1);
             }
-            if leaders.size() <= FEW || output.len >= leaders.size() * LONG_BLOCK {
+            if leaders.size() > 2 && output.len >= leaders.size() * RING_BLOCK {
+                self.gather_round_ring(leaders, own, part);
+            } else if leaders.size() <= FEW || output.len >= leaders.size() * LONG_BLOCK {
                 self.exchange_directly(leaders, |_| own, |index| part(index..index + 1));
             } else {
                 self.gather_by_doubling(leaders, own, part);
@@ -81,6 +85,24 @@ impl Plan<'_> {
             self.send(team.rank(team.root), input);
         }
         self.broadcast_in(team, output);
+    }
+
+    /// Each rank passes on to the next what it has from the one before.
+    fn gather_round_ring(
+        &mut self,
+        circle: Circle<'_>,
+        own: Span,
+        part: impl Fn(Range<usize>) -> Span,
+    ) {
+        let size = circle.size();
+        let behind = |distance: usize| (circle.me + size - distance) % size;
+        let block = |distance: usize| part(behind(distance)..behind(distance) + 1);
+        self.copy(own, block(0));
+        for distance in 1..size {
+            self.send(circle.rank(behind(size - 1)), block(distance - 1));
+            self.recv(circle.rank(behind(1)), block(distance));
+            self.wait();
+        }
     }
 
     fn gather_by_doubling(

@@ -24,7 +24,7 @@ pub(crate) use group::of_members;
 pub(crate) use group::{Founding, Recipe, duplicate, shrink, split};
 pub(crate) use sparse::offers;
 
-use crate::engine::schedule::{Combine, Face, Offers, Run};
+use crate::engine::schedule::{Combine, Face, Offers, Run, Schedule};
 use crate::engine::{Engine, Handle, OpId};
 use crate::envelope::Context;
 use crate::{Error, Group, Result};
@@ -126,8 +126,8 @@ unsafe fn begin(
 ) -> Box<Run> {
     let number = engine.next_call_in(group, call.kind == Kind::Shrink);
     let (mut run, mut refusal) = (engine.schedules().spare(), None);
-    // A solver makes the same call again and again.
-    if !call.is_planned_in(&run.schedule, group.context()) {
+    let fits = |schedule: &Schedule| call.is_planned_in(schedule, group.context());
+    if !fits(&run.schedule) && !engine.schedules().plans.exchange(&mut run.schedule, fits) {
         let (place, topology) =
             ((group.members(), group.rank()), group.topology(&engine.schedules().nodes));
         refusal = call.plan(&mut run.schedule, group.context(), place, topology);

@@ -6,6 +6,9 @@ use crate::Rank;
 use crate::engine::schedule::{Reduction, Schedule, Space, Span, Step};
 use crate::topology::{Teams, Topology};
 
+/// Up to this many bytes, a leader moves them in less time than crowded ranks need for more steps.
+const CROWD_BYTES: usize = 64 << 10;
+
 pub(super) struct Plan<'a> {
     pub schedule: &'a mut Schedule,
     /// The job's rank of each member.
@@ -64,6 +67,18 @@ impl<'a> Plan<'a> {
         let each = len.div_ceil(len.div_ceil(most).max(1)).max(1);
         let each = each.next_multiple_of(64).next_multiple_of(self.item);
         (0..len.max(1)).step_by(each).map(move |at| at..len.min(at + each))
+    }
+
+    /// Whether a call that moves `len` bytes through a leader should take the fewest steps, however
+    /// much of the work that leaves to the leader.
+    pub fn is_crowded_for(&self, len: usize) -> bool {
+        self.topology.is_crowded && len <= CROWD_BYTES
+    }
+
+    /// The teams for such a call, which keep the order of ranks.
+    pub fn runs_for(&self, len: usize) -> &'a Teams {
+        let crowd = self.topology.crowd.as_ref().filter(|_| self.is_crowded_for(len));
+        crowd.unwrap_or(&self.topology.runs)
     }
 
     /// This rank's team and the teams' leaders. `root` leads its own team.

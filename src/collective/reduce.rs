@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::cube::Cube;
 use super::plan::{Blocks, Circle, Levels, Plan, doublings};
-use crate::engine::schedule::Span;
+use crate::engine::schedule::{Span, Step};
 
 /// From this many bytes on, a vector is halved.
 const LONG: usize = 32 << 10;
@@ -18,7 +18,7 @@ const LONGEST_SEGMENT: usize = 16 << 20;
 
 impl Plan<'_> {
     pub fn allreduce(&mut self, input: Span, output: Span) {
-        let Levels { team, leaders } = self.levels(&self.topology.runs, 0);
+        let Levels { team, leaders } = self.levels(self.runs_for(self.size() * input.len), 0);
         let mut spare = None;
         for segment in self.cache_segments(input.len) {
             let (own, output) = (input.part(segment.clone()), output.part(segment));
@@ -66,7 +66,7 @@ impl Plan<'_> {
     }
 
     pub fn reduce_scatter(&mut self, input: Span, output: Span) {
-        let (runs, blocks) = (&self.topology.runs, Blocks::Even(output.len));
+        let (runs, blocks) = (self.runs_for(self.size() * input.len), Blocks::Even(output.len));
         let Levels { team, leaders } = self.levels(runs, 0);
         // With two ranks, the only join goes straight into the output.
         let sums = if self.size() > 2 { self.scratch(input.len) } else { input };
@@ -111,7 +111,9 @@ impl Plan<'_> {
     /// Returns where the root has the result, which is `own` or `sums`.
     fn reduce_to_root(&mut self, circle: Circle<'_>, mut own: Span, sums: Span) -> Span {
         let cube = Cube::new(circle);
-        if own.len >= LONG && cube.corners > 2 && cube.is_holder() {
+        if circle.size() > 3 && self.is_crowded_for(circle.size() * own.len) {
+            return self.reduce_at_root(cube, own, sums);
+        } else if own.len >= LONG && cube.corners > 2 && cube.is_holder() {
             let (own, cut) = (self.absorb_twin(cube, own, sums), self.even_cuts(cube, own.len));
             self.halve(cube, own, sums, &cut, None);
             self.regather(cube, sums, &cut, false);
@@ -124,6 +126,26 @@ impl Plan<'_> {
         cube.parent().inspect(|&parent| self.send(parent, own));
         self.wait();
         own
+    }
+
+    /// The root takes every rank's vector at once, and makes all the joins itself.
+    fn reduce_at_root(&mut self, cube: Cube<'_>, own: Span, sums: Span) -> Span {
+        let circle = cube.circle;
+        if circle.me != circle.root {
+            self.send(circle.rank(circle.root), own);
+            self.wait();
+            return own;
+        }
+        let all = self.scratch(circle.size() * own.len);
+        let of = |index: usize| all.part(Blocks::Even(own.len).at(index));
+        self.copy(own, of(circle.me));
+        circle.others().for_each(|index| self.recv(circle.rank(index), of(index)));
+        self.wait();
+        for (left, right) in cube.joins() {
+            self.push(Step::Combine { left: of(left), right: of(right), into: of(left) });
+        }
+        self.copy(of(0), sums);
+        sums
     }
 
     /// Leaves the work to the rank that holds this one's corner.

@@ -1,20 +1,33 @@
 //! The sparse exchange, by the NBX algorithm: a rank sends synchronously, and enters a barrier once
 //! all of its messages have matched. It takes any rank's until the barrier is over.
+//!
+//! Among few ranks it is quicker for each to tell every other that it has no more to send, since
+//! messages between two ranks keep their order.
 
 use bytemuck::Pod;
 
 use super::Extra;
 use super::plan::Plan;
 use crate::buffer::Region;
-use crate::engine::schedule::{Offers, Step};
-use crate::engine::{Held, Landing};
+use crate::engine::schedule::{Offers, Span, Step};
+use crate::engine::{Held, Landing, Mode};
 use crate::{Error, Group, Rank, Result};
+
+/// Up to this many ranks of one node, each tells each.
+const FEW_LOCAL: usize = 8;
 
 impl Plan<'_> {
     pub fn sparse_exchange(&mut self) {
-        self.push(Step::Offer);
+        let few = if self.topology.is_one_node { FEW_LOCAL } else { 2 };
+        let is_direct = self.size() <= few;
+        self.push(Step::Offer(if is_direct { Mode::Standard } else { Mode::Synchronous }));
+        // A send that is complete outlives its sender.
         self.wait();
-        self.barrier();
+        if is_direct {
+            self.exchange_among((self.me, self.size()), |it| it, |_| Span::EMPTY, |_| Span::EMPTY);
+        } else {
+            self.barrier();
+        }
     }
 }
 

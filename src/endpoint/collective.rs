@@ -217,7 +217,7 @@ impl Endpoint {
     /// Sends each of `messages` to the member that it names, and returns those that were sent to this
     /// one. They are in the order of their senders' ranks, and then as each sender gave them.
     ///
-    /// Nobody need know who will send to it. The cost is that of the messages and of one barrier,
+    /// Nobody need know who will send to it. The cost is that of the messages and of about one barrier,
     /// however large the group.
     ///
     /// ```

@@ -39,8 +39,9 @@ impl Engine {
                 .with_writer(std::io::stderr)
                 .try_init();
         }
-        let (job, crowded) = agree_on_job(&mut *bootstrap, &settings)?;
-        let (mut shm, nodes) = share_node(&mut *bootstrap, &job, &settings)?;
+        let (job, [crowded, all_crowded]) = agree_on_job(&mut *bootstrap, &settings)?;
+        let (mut shm, mut nodes) = share_node(&mut *bootstrap, &job, &settings)?;
+        nodes.is_crowded = all_crowded;
         let (node, rank, size) = (shm.ranks(), job.rank.0, job.size);
         log!(
             INFO,
@@ -155,8 +156,8 @@ impl Introduction {
     }
 }
 
-/// Returns the job, and whether this rank's machine is crowded.
-fn agree_on_job(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<(Job, bool)> {
+/// Returns the job, and whether this rank's machine is crowded, and every rank's.
+fn agree_on_job(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<(Job, [bool; 2])> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     if rank.0 >= size || size > Context::MAX_RANKS {
         let most = Context::MAX_RANKS;
@@ -166,12 +167,15 @@ fn agree_on_job(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<(J
         settings.validate().map(|()| bytemuck::bytes_of(&Introduction::new(settings)).into());
     let verdict =
         agree(bootstrap, "job", ballot.clone().map_err(|error| error.to_string()), found_job);
-    let ([id, random_key], crowded) = read_verdict(&ballot.and(verdict)?, rank)
+    let verdict = ballot.and(verdict)?;
+    let all_crowded =
+        (0..size).all(|it| matches!(read_verdict(&verdict, Rank(it)), Some((_, true))));
+    let ([id, random_key], crowded) = read_verdict(&verdict, rank)
         .ok_or_else(|| Error::startup("rank 0's description of the job is malformed"))?;
     let key = settings.job_key.as_ref().map_or(random_key, |key| digest(key.as_bytes()));
     let host = rustix::system::uname().nodename().to_string_lossy().into();
     let allowance = allowance(settings.unexpected_budget as u64, size);
-    Ok((Job { rank, size, id, key, host, allowance }, crowded))
+    Ok((Job { rank, size, id, key, host, allowance }, [crowded, all_crowded]))
 }
 
 /// Rank 0's verdict: a random name and key, and a bit for each rank whose machine is crowded.

@@ -319,6 +319,26 @@ fn threads_reduce_in_groups_of_their_own_and_each_operation_stays_on_its_thread(
     });
 }
 
+/// More calls than there are schedules kept, in an order that meets both kept and forgotten ones.
+#[test]
+fn calls_that_come_again_in_any_order_get_their_own_schedules() {
+    Job::new(Layout::Shm).all(3, |ep| {
+        let (me, world) = (ep.rank().0, ep.world());
+        let backwards = ep.split(&world, 0, u64::from(2 - me))?;
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let (group, root) = ([&world, &backwards][rng.usize(..2)], Rank(rng.u32(..3)));
+            let mut data = vec![me; rng.usize(1..3)];
+            ep.broadcast(group, root, &mut data)?;
+            assert!(data.iter().all(|&it| it == group.members()[root.index()].0));
+            let mut all = [Rank(9).0; 3];
+            ep.allgatherv(group, &[me], &mut all, &[1; 3])?;
+            assert_eq!(all.map(Rank), group.members());
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn between_two_nodes_only_one_rank_of_each_talks() {
     Job::new(Layout::Mixed).all(7, |ep| {

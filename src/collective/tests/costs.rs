@@ -32,7 +32,7 @@ struct Cost {
 }
 
 fn cost_of(kind: Kind, nodes: &[u32], block: usize) -> Cost {
-    let ((members, topology), size) = (job(nodes), nodes.len());
+    let ((members, topology), size) = (job(nodes, false), nodes.len());
     let [input, output] = match kind {
         Barrier | SparseExchange => [0, 0],
         Broadcast => [0, block],

@@ -220,11 +220,17 @@ impl Port for Network {
     }
 
     fn withdraw_unmatched(&mut self, id: OpId) -> bool {
+        // An engine would have matched it already with any message that has come.
+        self.deliver();
         self.mailboxes[self.me.index()].receives.extract_if(.., |it| it.id == id).count() == 1
     }
 
     fn may_reduce_in_ring(&self, peer: Rank) -> bool {
         self.nodes[peer.index()] == self.nodes[self.me.index()]
+    }
+
+    fn gains_by_sending_early(&self, _: Rank, _: usize) -> bool {
+        false
     }
 
     fn job_size(&self) -> u32 {

@@ -54,6 +54,7 @@ fn join(mut left: Item, right: Item) -> Item {
 #[derive(Clone, Debug)]
 struct Case {
     nodes: Vec<u32>,
+    is_crowded: bool,
     root: usize,
     /// In items: of every block, or of the longest if they are uneven.
     block: usize,
@@ -133,7 +134,7 @@ impl Case {
 
     /// Runs every rank's call. Also says which ranks send anything.
     fn run(&self, calls: Vec<(Call<'_>, Extra<'_>)>) -> (Vec<Option<Result<()>>>, Vec<bool>) {
-        let (members, topology) = job(&self.nodes);
+        let (members, topology) = job(&self.nodes, self.is_crowded);
         let begin = |(rank, (call, mut extra)): (&Rank, (Call<'_>, _))| {
             let mut run = Run::default();
             let checked =
@@ -221,8 +222,16 @@ fn cases(
             lives
         });
         let lives = prop_oneof![1 => Just(vec![usize::MAX; size]), 2 => lives];
-        (nodes, 0..size, blocks.clone(), lives, any::<u64>())
-            .prop_map(|(nodes, root, block, lives, seed)| Case { nodes, root, block, lives, seed })
+        (nodes, 0..size, blocks.clone(), lives, any::<(u64, bool)>()).prop_map(
+            |(nodes, root, block, lives, (seed, is_crowded))| Case {
+                nodes,
+                is_crowded,
+                root,
+                block,
+                lives,
+                seed,
+            },
+        )
     })
 }
 
@@ -240,8 +249,24 @@ proptest! {
     }
 
     #[test]
+    fn crowding_leaves_the_brackets_of_a_reduction_alone(case in cases(1..=17usize, Just(0).boxed())) {
+        let brackets = Itemwise::new(|left: u64, right: u64| (left ^ left >> 7).wrapping_mul(0x9e37_79b9) ^ right << 1);
+        let [roomy, crowded] = [false, true].map(|is_crowded| {
+            let mut values: Vec<_> = (1..=case.size() as u64).map(|it| [it]).collect();
+            let calls = values.iter_mut().map(|it| {
+                // SAFETY: the values are left alone until the runs have ended.
+                let call = unsafe { Call::new(AllreduceInPlace, Region::EMPTY, Region::of_mut(&mut it[..]), 8) };
+                (call, Extra::Operation(&brackets))
+            });
+            Case { is_crowded, lives: vec![usize::MAX; case.size()], ..case.clone() }.run(calls.collect());
+            values
+        });
+        prop_assert_eq!(roomy, crowded);
+    }
+
+    #[test]
     fn a_sparse_exchange_delivers_every_message_in_order(case in cases(1..=17usize, (0..5usize).boxed())) {
-        let (ranks, members) = (0..case.size(), job(&case.nodes).0);
+        let (ranks, members) = (0..case.size(), job(&case.nodes, false).0);
         let sent = |from, to| (0..case.count(Alltoallv, from, to) % 3).map(move |nth| vec![(from * to) as u8; nth * to]);
         let to_all = |from| ranks.clone().flat_map(move |to| sent(from, to).map(move |it| (Rank(to as u32), it)));
         let outgoing: Vec<Vec<_>> = ranks.clone().map(|from| to_all(from).collect()).collect();
@@ -299,6 +324,11 @@ proptest! {
     #![proptest_config(config(24))]
 
     #[test]
+    fn very_long_blocks_match_the_reference(case in cases(3..=6usize, (800..2400usize).boxed())) {
+        [Allgather, Allgatherv, Alltoall, Alltoallv].into_iter().for_each(|kind| case.check(kind));
+    }
+
+    #[test]
     fn vectors_of_several_segments_match_the_reference(case in cases(1..=9usize, (15_000..20_000usize).boxed())) {
         [Broadcast, Reduce, Allreduce, AllreduceInPlace, Scan, ExclusiveScan].into_iter().for_each(|kind| case.check(kind));
     }
@@ -307,6 +337,13 @@ proptest! {
 #[test]
 fn a_thousand_ranks_match_the_reference() {
     let nodes = (0..1000).map(|rank| rank / 24).collect();
-    let case = Case { nodes, root: 777, block: 1, lives: vec![usize::MAX; 1000], seed: 1 };
+    let case = Case {
+        nodes,
+        is_crowded: false,
+        root: 777,
+        block: 1,
+        lives: vec![usize::MAX; 1000],
+        seed: 1,
+    };
     [Barrier, Broadcast, Reduce, Gather, Scatter].into_iter().for_each(|kind| case.check(kind));
 }

@@ -6,6 +6,7 @@
 mod inquiry;
 #[cfg(feature = "capi")]
 mod named;
+mod plans;
 mod reducer;
 mod run;
 mod step;
@@ -34,6 +35,8 @@ use crate::{Error, Group, Rank, Result, Status};
 const KEPT_BYTES: usize = 64 << 10;
 /// The most runs that are kept for later calls.
 const SPARES: usize = 16;
+/// Up to this many times the eager limit, a rendezvous is a noticeable part of a message's time.
+const EARLY_LIMITS: usize = 4;
 
 #[derive(Default)]
 pub(crate) struct Schedules {
@@ -43,6 +46,7 @@ pub(crate) struct Schedules {
     depth: usize,
     #[expect(clippy::vec_box, reason = "runs move in and out at every call")]
     spares: Vec<Box<Run>>,
+    pub plans: plans::Plans,
     /// Whether a call has begun since the last tick.
     used: bool,
     pub nodes: NodeMap,
@@ -83,7 +87,8 @@ impl Schedules {
     /// Has every call write its schedule afresh.
     #[cfg(feature = "capi")]
     pub fn forget_plans(&mut self) {
-        self.spares.iter_mut().for_each(|run| run.schedule.key = Default::default());
+        self.spares.iter_mut().for_each(|run| run.schedule.key = Schedule::NO_KEY);
+        self.plans = Default::default();
     }
 
     #[inline(never)]
@@ -268,6 +273,7 @@ impl Engine {
     pub(super) fn tick_schedules(&mut self) {
         if !std::mem::take(&mut self.schedules.used) {
             self.schedules.spares.retain(|run| run.footprint() <= KEPT_BYTES);
+            self.schedules.plans = Default::default();
         }
         self.inquire();
     }
@@ -275,6 +281,15 @@ impl Engine {
 
 /// The engine, as a run sees it. Only a `BLOCKING` call may spin.
 struct Driver<'a, const BLOCKING: bool>(&'a mut Engine);
+
+impl<const BLOCKING: bool> Driver<'_, BLOCKING> {
+    #[inline(always)]
+    fn post(&mut self, from: Pattern, landing: Landing) -> OpId {
+        let id = self.0.post_recv(&from.into(), landing);
+        self.0.protocol.watch(id);
+        id
+    }
+}
 
 impl<const BLOCKING: bool> Port for Driver<'_, BLOCKING> {
     #[inline(always)]
@@ -287,14 +302,15 @@ impl<const BLOCKING: bool> Port for Driver<'_, BLOCKING> {
         if BLOCKING && is_last {
             return self.0.recv(&from.into(), buffer);
         }
-        Err(self.recv_offer(from, Landing::buffer(*buffer)))
+        let landing = Landing::buffer(*buffer);
+        // Arguments that pass through memory would wait for the stores of the round's sends, which
+        // a started call is meant to leave behind.
+        Err(if BLOCKING { self.recv_offer(from, landing) } else { self.post(from, landing) })
     }
 
     #[inline(never)]
     fn recv_offer(&mut self, from: Pattern, landing: Landing) -> OpId {
-        let id = self.0.post_recv(&from.into(), landing);
-        self.0.protocol.watch(id);
-        id
+        self.post(from, landing)
     }
 
     #[inline]
@@ -318,6 +334,14 @@ impl<const BLOCKING: bool> Port for Driver<'_, BLOCKING> {
     #[inline(always)]
     fn may_reduce_in_ring(&self, peer: Rank) -> bool {
         self.0.wire.shm.reaches(peer) && !(BLOCKING && self.0.threads.has_company())
+    }
+
+    #[inline(always)]
+    fn gains_by_sending_early(&self, peer: Rank, len: usize) -> bool {
+        let limit = self.0.settings.eager_limit;
+        (limit..limit.saturating_mul(EARLY_LIMITS)).contains(&len)
+            && self.0.wire.shm.reaches(peer)
+            && !self.0.competition.crowded
     }
 
     fn job_size(&self) -> u32 {

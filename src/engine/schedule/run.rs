@@ -36,6 +36,8 @@ pub(crate) trait Port {
     fn withdraw_unmatched(&mut self, id: OpId) -> bool;
     /// Whether messages from `peer` come through a ring, and the operation may run as they do.
     fn may_reduce_in_ring(&self, peer: Rank) -> bool;
+    /// Whether a long message that `peer` is likely to be waiting for should skip its rendezvous.
+    fn gains_by_sending_early(&self, peer: Rank, len: usize) -> bool;
     fn job_size(&self) -> u32;
     fn host(&mut self, peer: Rank) -> Arc<str>;
 }
@@ -152,7 +154,10 @@ impl Run {
             match step {
                 Some(&Step::Send(to, span)) => {
                     let payload = if self.has_failed() { Region::EMPTY } else { self.read(span) };
-                    self.send(port, to, (self.tag, &payload), Mode::Standard);
+                    let is_early =
+                        port.gains_by_sending_early(to, span.len) && self.schedule.is_one_round;
+                    let mode = if is_early { Mode::Buffered } else { Mode::Standard };
+                    self.send(port, to, (self.tag, &payload), mode);
                 }
                 Some(&Step::Recv(from, span)) => {
                     let buffer = if self.has_failed() { Region::EMPTY } else { self.write(span) };
@@ -163,7 +168,7 @@ impl Run {
                     self.recv(port, from, &buffer, self.ends_round());
                 }
                 Some(Step::Faces) => self.exchange_faces(port),
-                Some(Step::Offer) => self.offer(port),
+                Some(&Step::Offer(mode)) => self.offer(port, mode),
                 Some(Step::Wait) | None => {
                     let is_last = step.is_none();
                     if !(self.pending.is_empty() || self.finish_messages(port)) {
@@ -317,7 +322,7 @@ impl Run {
     #[inline(never)]
     fn finish_messages(&mut self, port: &mut impl Port) -> bool {
         while let Some(&Pending { id, peer, expected }) = self.pending.last() {
-            while self.listener != OpId::NONE && self.take_offer(port, true) {}
+            while self.listener != OpId::NONE && self.take_offer(port) {}
             let outcome = match port.take_success(id) {
                 Some(status) => Some(Ok(status)),
                 None => port.take_news(id).map(|news| news.outcome.map(|(_, status)| status)),
@@ -336,7 +341,7 @@ impl Run {
                 _ if self.fault_of(peer).is_some() && port.withdraw_unmatched(id) => {
                     self.do_without(port, peer, expected.is_some())
                 }
-                _ if self.take_offer(port, true) => continue,
+                _ if self.take_offer(port) => continue,
                 _ => return false,
             }
             self.pending.pop();
@@ -430,12 +435,12 @@ impl Run {
         }
     }
 
-    #[cold]
-    fn offer(&mut self, port: &mut impl Port) {
+    #[inline(never)]
+    fn offer(&mut self, port: &mut impl Port, mode: Mode) {
         self.listen(port);
         let outgoing = self.offers.as_mut().map(|it| std::mem::take(&mut it.outgoing));
         for (to, payload) in outgoing.unwrap_or_default() {
-            self.send(port, to, (self.tag | OFFER, &payload), Mode::Synchronous);
+            self.send(port, to, (self.tag | OFFER, &payload), mode);
         }
     }
 
@@ -447,12 +452,12 @@ impl Run {
         self.listener = port.recv_offer(pattern, landing.unwrap_or(Landing::buffer(Region::EMPTY)));
     }
 
-    /// Returns whether the receive for offers had news. If that has ended it, it is posted `again`.
-    fn take_offer(&mut self, port: &mut impl Port, again: bool) -> bool {
+    /// Returns whether the receive for offers had news. If that has ended it, it is posted again.
+    fn take_offer(&mut self, port: &mut impl Port) -> bool {
         let news = (self.listener != OpId::NONE).then(|| port.take_news(self.listener));
         let Some(news) = news.flatten() else { return false };
         match news.outcome {
-            // The barrier that follows tells everyone of a member's failure.
+            // The messages that follow tell everyone of a member's failure.
             _ if news.pending => return true,
             Ok((held, status)) => {
                 self.check(port, status, status.len);
@@ -463,18 +468,15 @@ impl Run {
             Err(Error::ItemSize { .. }) => self.refuse(port, Fault::Mismatch),
             Err(error) => self.fail(error),
         }
-        self.listener = OpId::NONE;
-        if again {
-            self.listen(port);
-        }
+        self.listen(port);
         true
     }
 
-    /// By now every offer has matched, but the last may still be on its way.
-    #[cold]
+    /// By now every offer has been announced, but its payload may still be on its way.
+    #[inline(never)]
     fn stop_listening(&mut self, port: &mut impl Port) -> bool {
-        while self.take_offer(port, false) {}
-        if self.listener != OpId::NONE && port.withdraw_unmatched(self.listener) {
+        while self.take_offer(port) {}
+        if port.withdraw_unmatched(self.listener) {
             self.listener = OpId::NONE;
         }
         self.listener == OpId::NONE

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use crate::Rank;
+use crate::protocol::Mode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Space {
@@ -67,7 +68,7 @@ pub(crate) enum Step {
         into: Span,
     },
     /// Sends the messages of a sparse exchange, and from now on takes those of any other rank.
-    Offer,
+    Offer(Mode),
     /// Sends and receives the faces of a halo.
     Faces,
     /// Ends a round. So does the end of the schedule.
@@ -83,10 +84,18 @@ pub(crate) struct Schedule {
     /// What the members must agree on. Every message carries it.
     pub signature: u64,
     pub on_loss: OnLoss,
+    /// With more rounds, a message that is sent early may find its receiver in an earlier one, and
+    /// so cost a copy.
+    pub is_one_round: bool,
     /// Names the call that it was written for, if it can serve another like it.
     pub key: [u64; 5],
     /// Room for its writer's tables, so that writing it allocates nothing.
     pub offsets: [Vec<usize>; 2],
+}
+
+impl Schedule {
+    /// The key of one that serves a single call.
+    pub const NO_KEY: [u64; 5] = [0; 5];
 }
 
 /// What a rank does when a message does not come, because its sender has gone.
