@@ -1,7 +1,4 @@
-import faulthandler
-
 import pytest
-from jobs import DEADLINE
 
 import nearwire
 
@@ -9,7 +6,5 @@ import nearwire
 @pytest.fixture
 def ep():
     """A job of one rank, in this process."""
-    faulthandler.dump_traceback_later(DEADLINE, exit=True)
     with nearwire.Endpoint() as endpoint:
         yield endpoint
-    faulthandler.cancel_dump_traceback_later()

@@ -67,6 +67,7 @@ def test_a_strided_transfer_allocates_no_array(ep):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert target.sum() == 500_000 and peak < 10_000
+    assert not target[:, ::2].any()
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_bad_ranks_tags_and_overlaps_are_value_errors(ep):
 
 
 def test_wildcards_masks_and_claims_choose_their_messages(ep):
-    for tag in 0x101, 0x202, (1 << 64) - 1:
+    for tag in 0x101, (1 << 64) - 1, 0x202:
         ep.send(0, tag, b"x")
     assert ep.try_probe(0, 7) is None and ep.try_claim(0, 7) is None
     claim = ep.claim(nearwire.ANY_SOURCE, nearwire.ANY_TAG)

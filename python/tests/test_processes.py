@@ -102,6 +102,7 @@ def test_the_command_checks_and_starts_itself_to_measure():
     assert run(COMMAND, "run", "-n", "2", "--", COMMAND, "check").stdout.startswith("ok: 2 ranks")
     done = run(COMMAND, "bench", "--only", "latency_8", "--tsv")
     assert done.returncode == 0, done.stderr
+    assert run(COMMAND, "run", "-n", "1", "--", "sh", "-c", "exit 7").returncode == 7
     assert run(COMMAND, "frobnicate").returncode == 2
 
 

@@ -60,9 +60,10 @@ def test_ctrl_c_interrupts_every_kind_of_wait(ep):
     if ep.rank == 1:
         _held = ep.recv_view(0, 9)
         ep.recv(0, 1, bytearray())
+        assert ep.recv_view(0, 3).all()
         return ep.send_pickled(0, 0, "after")
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    request = ep.start_recv_pickled(1, 0)
+    request, long = ep.start_recv_pickled(1, 0), np.ones(1 << 20)
     ep.send_loan(1, 9, ep.loan(100_000))
     for wait in [
         lambda: ep.recv(1, 0, bytearray(100)),
@@ -71,12 +72,13 @@ def test_ctrl_c_interrupts_every_kind_of_wait(ep):
         lambda: nearwire.wait_any([request]),
         request.wait,
         lambda: nearwire.wait_all([request]),
-        lambda: ep.send(1, 2, np.ones(1 << 20)),
+        lambda: ep.send(1, 2, long),
         lambda: ep.send_recv(1, 2, b"", 1, 0, bytearray(100)),
         lambda: ep.recv_view(1, 0),
         ep.recv_pickled,
         ep.claim,
         ep.probe,
+        lambda: (ep.start_send(1, 3, long), ep.flush()),
         ep.barrier,
     ]:
         with pytest.raises(KeyboardInterrupt), once_waiting(press_ctrl_c):
@@ -150,6 +152,19 @@ def test_ctrl_c_in_the_middle_of_a_transfer_loses_nothing(ep):
                 receive()
         pause.end()
         assert np.array_equal(ep.recv_view(1, 0), data) and not into.any()
+
+
+@job(2)
+def test_an_exchange_whose_send_is_interrupted_gives_back_what_it_has_received(ep):
+    if ep.rank == 1:
+        ep.send(0, 0, b"x")
+        return ep.recv(0, 1, bytearray())
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    status, long = ep.probe(1, 0), np.ones(1 << 20)
+    with pytest.raises(KeyboardInterrupt), once_waiting(press_ctrl_c):
+        ep.send_recv(1, 0, long, 1, 0, bytearray(1))
+    assert ep.try_probe(1, 0) == status
+    ep.send(1, 1, b"")
 
 
 def test_a_wait_is_a_deadlock_only_once_no_other_thread_is_left(ep):
