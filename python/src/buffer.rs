@@ -55,7 +55,8 @@ impl Buffer {
         // out, it is for the program to leave them alone.
         let memory = unsafe {
             let item = PyDataType_ELSIZE(object.py(), fields.descr) as usize;
-            Memory::contiguous(fields.data.cast(), array.len() * item, item)
+            let count = if let [count] = *array.shape() { count } else { array.len() };
+            Memory::contiguous(fields.data.cast(), count * item, item)
         };
         Ok(Self { memory, owner: Owner::Array(array.clone().unbind()) })
     }
