@@ -150,7 +150,17 @@ pub const PROFILES: [Profile; 11] = [
     Profile { name: "tcp;ofi_rxm", kind: Kind::Tcp, tagged_since: (1, 18), ..RXM },
     // It crashes as `verbs;ofi_rxm` does.
     Profile { name: "net;ofi_rxm", kind: Kind::Emulation, close_is_fragile: true, ..RXM },
-    Profile { name: "sockets", kind: Kind::Emulation, wakeup: Wakeup::Never, ..TCP },
+    // It reads nothing until a header is whole, so it hangs if TCP's window closes inside one. It
+    // must never have enough under way to close that window.
+    Profile {
+        name: "sockets",
+        kind: Kind::Emulation,
+        packet_len: 8 << 10,
+        most_packets: 3,
+        shortest_tagged: usize::MAX,
+        wakeup: Wakeup::Never,
+        ..TCP
+    },
 ];
 
 impl Profile {

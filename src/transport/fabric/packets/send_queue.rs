@@ -46,6 +46,10 @@ impl Traits {
         let profile = offer.profile();
         Self { profile, max_inject: profile.completes_early.then(|| offer.max_inject()) }
     }
+
+    fn first_share(&self) -> usize {
+        PACKETS_FOR_DATA.min(self.profile.most_packets)
+    }
 }
 
 /// A packet that the provider does not have yet.
@@ -120,7 +124,7 @@ impl SendQueue {
             connection: Connection::new(traits.profile.connect_blocks),
             held: 0,
             kept: 0,
-            share: PACKETS_FOR_DATA,
+            share: traits.first_share(),
             limited: false,
             streaming: false,
             inbox: Inbox::new(),
@@ -227,7 +231,7 @@ impl SendQueue {
     pub fn tick(&mut self) -> bool {
         self.notes.shrink_to(16);
         if !std::mem::take(&mut self.limited) {
-            self.share = PACKETS_FOR_DATA.max(self.share / 2);
+            self.share = self.traits.first_share().max(self.share / 2);
         }
         self.connection.tick();
         let remind = self.window.tick() && self.posted.is_empty();

@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use nearwire_fabric::Profile;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{
     ADAPTER, DEADLINE, Member, introduce, on_every_provider, pattern, run, run_for, start,
 };
 use crate::Rank;
-use crate::transport::fabric::packets::send_queue::{PACKETS_FOR_DATA, UNPACKED};
+use crate::transport::fabric::packets::send_queue::UNPACKED;
 use crate::transport::fabric::packets::sequence::{WINDOW, Window};
 use crate::transport::fabric::tcp::UNSENT_LIMIT;
 use crate::transport::fabric::wire::packet::{Header, Outgoing, Record};
@@ -27,7 +28,7 @@ fn frames_of_every_size_arrive_in_order_both_ways(provider: &str) {
     let link = job[0].fabric.connect(Rank(1)).unwrap();
     assert_eq!(link.allowance, 1001);
     let longest = link.max_payload + MAX_FRAME_HEADER;
-    let lens = [0, 1, 8, longest, 40, longest.min(65_536) / 3, 3, 16_000, 300];
+    let lens = [0, 1, 8, longest, 40, longest.min(65_536) / 3, 3, 8000, 300];
     let frame = |index: usize| pattern(index as u64, lens[index % lens.len()]);
     // More than the window, which also crosses the wrap of the sequence numbers.
     const COUNT: usize = 900;
@@ -51,16 +52,16 @@ fn a_busy_peer_takes_a_bounded_share_and_loses_nothing(provider: &str) {
     introduce(&mut job, 0, 2);
     let (mut sent, mut refusals) = (0, 0);
     run(&mut job[..2], |awake| {
-        let taken = awake[0].send(2, &pattern(sent, 16_000));
+        let taken = awake[0].send(2, &pattern(sent, 8000));
         (sent, refusals) = if taken { (sent + 1, 0) } else { (sent, refusals + 1) };
         refusals > 200
     });
-    assert!(sent * 16_000 < u64::from(WINDOW) * 5 / 4, "{sent} frames are more than the window");
+    assert!(sent * 8000 < u64::from(WINDOW) * 5 / 4, "{sent} frames are more than the window");
     introduce(&mut job[..2], 0, 1);
 
     run(&mut job, |job| job[2].log.frames.len() as u64 >= sent);
     let frames = job[2].log.frames.iter().map(|(_, frame)| frame.clone());
-    assert!(frames.eq((0..sent).map(|index| pattern(index, 16_000))));
+    assert!(frames.eq((0..sent).map(|index| pattern(index, 8000))));
 }
 
 fn frames_that_have_left_need_no_more_polling_even_behind_a_flood(provider: &str) {
@@ -83,7 +84,7 @@ fn flood_and_stop_polling(provider: &str, len: usize) {
 fn what_has_left_arrives_though_its_sender_dies_with_input_unread(provider: &str) {
     let mut job = start(provider, 2);
     introduce(&mut job, 0, 1);
-    let sent = (0..40).take_while(|&nth| job[1].send(0, &pattern(nth, 16_000))).count() as u64;
+    let sent = (0..40).take_while(|&nth| job[1].send(0, &pattern(nth, 8000))).count() as u64;
     run_for(&mut job[1..], Duration::from_millis(100));
     let left = sent - job[1].fabric.in_flight(Rank(0));
     assert!(job[0].send(1, b"unread"));
@@ -217,7 +218,8 @@ fn the_end_of_a_burst_waits_for_no_delayed_acknowledgement() {
 fn control_frames_have_room_that_data_cannot_use() {
     let mut job = start("sockets", 2);
     let full = vec![0; job[0].fabric.routes.max_record() - Record::PREFIX];
-    assert_eq!((0..99).take_while(|_| job[0].send(1, &full)).count(), PACKETS_FOR_DATA);
+    let taken = (0..99).take_while(|_| job[0].send(1, &full)).count();
+    assert_eq!(taken, Profile::of("sockets").most_packets);
     assert!(job[0].fabric.send(Rank(1), Class::Control, [1; 8].as_slice().into()));
 
     let mut job = start("net", 2);
@@ -228,14 +230,14 @@ fn control_frames_have_room_that_data_cannot_use() {
 
 #[test]
 fn the_pool_grows_only_when_busy_peers_hold_all_of_it() {
-    let mut job = start("sockets", 14);
+    let mut job = start("sockets", 26);
     let before = job[0].mailbox().pool().sends;
     introduce(&mut job, 0, 1);
     run_for(&mut job[..2], Duration::from_millis(100));
     assert_eq!(job[0].mailbox().pool().sends, before);
 
-    for busy in 2..14 {
-        while job[0].send(busy, &[0; 16_000]) {}
+    for busy in 2..26 {
+        while job[0].send(busy, &[0; 8000]) {}
     }
     assert!(!job[0].send(1, b"starved"));
     run(&mut job[..2], |awake| awake[0].send(1, b"served"));

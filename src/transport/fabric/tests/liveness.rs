@@ -34,13 +34,13 @@ fn close_last(job: &mut Vec<Member>) {
 
 fn what_a_rank_sent_before_it_closed_arrives(provider: &str) {
     let mut job = start(provider, 2);
-    assert!((0..50).all(|index| job[1].send(0, &[index; 1000])));
+    assert!((0..12).all(|index| job[1].send(0, &[index; 100])));
     run_for(&mut job[1..], Duration::from_millis(100));
     // Only an adapter's packets wait for the receiver to acknowledge them.
     assert_eq!(job[1].fabric.settled(), job[1].fabric.routes.packets.is_none());
     close_last(&mut job);
     assert_eq!(departure(&mut job), (Rank(1), Departure::Closed));
-    assert_eq!(job[0].log.frames.len(), 50);
+    assert_eq!(job[0].log.frames.len(), 12);
 }
 
 fn ranks_that_close_together_all_settle(provider: &str) {
