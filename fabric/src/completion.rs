@@ -76,11 +76,6 @@ impl Operations {
         Some(token)
     }
 
-    /// Whether the provider has none.
-    pub fn is_empty(&self) -> bool {
-        self.free.len() == self.all.len()
-    }
-
     /// The tokens of the unfinished operations.
     pub fn tokens(&self) -> Vec<u64> {
         // SAFETY: as in `find`.

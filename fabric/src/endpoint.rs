@@ -21,6 +21,9 @@ use crate::queue::{Queue, Readiness};
 /// The longest [name](Endpoint::name) of an endpoint, in bytes.
 pub const MAX_NAME_LEN: usize = 255;
 
+/// The token of every [discard](Endpoint::discard_tagged).
+pub const DISCARDED: u64 = u64::MAX;
+
 /// The most polls that a closing endpoint spends on messages that keep coming.
 const LAST_POLLS: usize = 256;
 
@@ -44,7 +47,7 @@ pub struct Transfer {
     pub buffer: NonNull<[u8]>,
     /// Matched exactly. It must fit in [`Offer::tag_bits`].
     pub tag: u64,
-    /// Comes back in the [`Completion`].
+    /// Comes back in the [`Completion`]. Not [`DISCARDED`].
     pub token: u64,
 }
 
@@ -152,6 +155,18 @@ impl Endpoint {
         }
     }
 
+    /// Starts a tagged receive with no room, which completes the send and drops its message. It
+    /// completes with the token [`DISCARDED`]. Returns false if the provider cannot take it yet.
+    pub fn discard_tagged(&mut self, tag: u64) -> Result<bool> {
+        let (none, from) = (ptr::null_mut(), sys::FI_ADDR_UNSPEC);
+        // SAFETY: there is no buffer.
+        unsafe {
+            self.start("fi_trecv", DISCARDED, None, |ep, context| {
+                call!(ep, tagged.recv(ep, none, 0, none, from, tag, 0, context))
+            })
+        }
+    }
+
     /// Asks the provider to give up an operation. Only a completion says that it has.
     pub fn cancel(&mut self, token: u64) {
         if let Some(context) = self.operations.find(token) {
@@ -229,8 +244,10 @@ impl Endpoint {
         self.addresses[address.0 as usize]
     }
 
+    /// Has the provider copy and send at most [`Offer::max_inject`] bytes. No completion follows.
+    /// Returns false if the provider cannot take them yet.
     #[inline]
-    pub(crate) fn inject(&self, bytes: &[u8], to: Address) -> Result<bool> {
+    pub fn inject(&self, bytes: &[u8], to: Address) -> Result<bool> {
         let (ep, to) = (self.endpoint.raw(), self.resolve(to));
         // SAFETY: the endpoint is open, and the provider is done with the bytes when it returns.
         let returned = unsafe { call!(ep, msg.inject(ep, bytes.as_ptr().cast(), bytes.len(), to)) };
@@ -282,7 +299,7 @@ fn name_of(endpoint: &Object<fid_ep>) -> Result<Vec<u8>> {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         while !self.endpoint.raw().is_null() {
-            let idle = self.operations.is_empty();
+            let idle = self.operations.tokens().iter().all(|&token| token == DISCARDED);
             if !(idle && self.is_fragile()) && self.close() {
                 return;
             } else if idle {

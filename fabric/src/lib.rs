@@ -44,7 +44,7 @@ mod profile;
 mod queue;
 
 pub use completion::Completion;
-pub use endpoint::{Address, Endpoint, MAX_NAME_LEN, Options, Transfer};
+pub use endpoint::{Address, DISCARDED, Endpoint, MAX_NAME_LEN, Options, Transfer};
 pub use error::{Error, Result};
 pub use mailbox::{Mailbox, Packet, Pool, Sent};
 pub use offer::{Offer, discover, version};

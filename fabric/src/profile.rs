@@ -58,6 +58,13 @@ pub struct Profile {
     /// How many endpoints a process should open. With one, none can be closed to take a caller's
     /// buffer back, so none should be given such a buffer.
     pub endpoints: u32,
+    /// It keeps a long message that has no receive yet without its payload, holds up no other for it,
+    /// and comes to no harm if the sender has gone by the time that it is matched.
+    pub holds_unexpected: bool,
+    /// Closing an endpoint that is in use takes seconds.
+    pub closes_slowly: bool,
+    /// Within a host, a receiver reads the sender's memory itself, even after that endpoint has closed.
+    pub reads_neighbours: bool,
     /// The shortest tagged message that it may be trusted with.
     pub shortest_tagged: usize,
     /// Before this version of libfabric, it may be trusted with none.
@@ -88,6 +95,9 @@ const ADAPTER: Profile = Profile {
     most_packets: 256,
     completes_early: false,
     endpoints: 2,
+    holds_unexpected: false,
+    closes_slowly: false,
+    reads_neighbours: false,
     shortest_tagged: 1,
     tagged_since: (0, 0),
     connect_blocks: false,
@@ -101,13 +111,14 @@ const ADAPTER: Profile = Profile {
     close_is_fragile: false,
 };
 
-/// On Omni-Path each endpoint takes a hardware context. On any device it takes tens of megabytes,
-/// and closing it waits for seconds for a peer that is busy or dead.
+/// Each endpoint takes tens of megabytes, and closing one waits for its peers to close theirs.
 const PSM: Profile = Profile {
     packet_len: 64_000,
     most_packets: 32,
     completes_early: true,
-    endpoints: 1,
+    holds_unexpected: true,
+    closes_slowly: true,
+    reads_neighbours: true,
     connect_blocks: true,
     wakeup: Wakeup::Never,
     job_key: JobKey::AuthKey,
@@ -116,14 +127,16 @@ const PSM: Profile = Profile {
 };
 
 /// rxm allocates its queues whole. When a connection ends, it does not clean up after a message
-/// that it has cut into segments and half received, as it does up to 128 KiB.
+/// that it has cut into segments and half received, as it does up to 128 KiB. A longer one that
+/// is unexpected keeps a pointer to the connection, which a later receive follows.
 const RXM: Profile = Profile { shortest_tagged: (128 << 10) + 1, queue_len: Some(256), ..ADAPTER };
 
 const TCP: Profile = Profile { kind: Kind::Tcp, queue_len: Some(256), ..ADAPTER };
 
 /// The providers that may be chosen unasked, best first.
 pub const PROFILES: [Profile; 11] = [
-    Profile { name: "cxi", offers_each_device: true, ..ADAPTER },
+    Profile { name: "cxi", holds_unexpected: true, offers_each_device: true, ..ADAPTER },
+    // On Omni-Path each endpoint takes a hardware context, and a full node has none to spare.
     Profile {
         name: "opx",
         completes_early: true,
@@ -132,9 +145,10 @@ pub const PROFILES: [Profile; 11] = [
         job_key: JobKey::OpxUuid,
         ..ADAPTER
     },
-    Profile { name: "psm2", ..PSM },
+    Profile { name: "psm2", endpoints: 1, ..PSM },
     Profile {
         name: "efa",
+        holds_unexpected: true,
         offers_each_device: true,
         caches_registrations: true,
         wants_remote_only: true,

@@ -37,7 +37,7 @@ enum { MAX_MESSAGE = 1000000, SCRIBBLE = 0xa5, HOLD_FOR_READS = 8, REFUSED_CLOSE
 static const int MR_MODES = FI_MR_LOCAL | FI_MR_ENDPOINT;
 static const uint64_t TAG_MASK = (1ull << 48) - 1;
 static const char CARRIER[] = "net;ofi_rxm";
-static atomic_ulong tagged, overtaken, refused;
+static atomic_ulong tagged, overtaken, refused, discarded;
 
 static const struct adapter {
     const char *name, *device_format;
@@ -175,6 +175,9 @@ static ssize_t tagged_send(struct fid_ep *ep, const void *buffer, size_t len, vo
 static ssize_t tagged_receive(struct fid_ep *ep, void *buffer, size_t len, void *region,
                               fi_addr_t from, uint64_t tag, uint64_t ignore, void *context) {
     admit(ep, buffer, len, region, FI_RECV, tag | ignore, context);
+    /* The carrier never completes a long message whose receive has no room. */
+    static char scratch;
+    if (!len) buffer = &scratch, len = 1, discarded++;
     state_of(&ep->fid)->was_tagged = true;
     return ORIGINAL(ep->tagged)->recv(ep, buffer, len, NULL, from, tag, ignore, context);
 }
@@ -393,6 +396,7 @@ __attribute__((destructor)) static void write_log(void) {
     const char *path = getenv("STRICT_LIBFABRIC_LOG");
     FILE *log = path ? fopen(path, "a") : NULL;
     if (!log) return;
-    fprintf(log, "tagged %lu\novertaken %lu\nrefused %lu\n", tagged, overtaken, refused);
+    fprintf(log, "tagged %lu\novertaken %lu\nrefused %lu\ndiscarded %lu\n", tagged, overtaken,
+            refused, discarded);
     fclose(log);
 }

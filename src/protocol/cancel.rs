@@ -13,7 +13,7 @@ impl Protocol {
         let Some(op) = self.ops.get(id) else { return false };
         match (op.state, op.peer()) {
             (State::Posted, _) => {}
-            (State::Queued(position), Some(to)) => {
+            (State::Queued(position), Some(to)) if !self.is_ahead(id) => {
                 let peer = &mut self.peers[to.index()];
                 match &mut peer.queue[position.wrapping_sub(peer.dequeued) as usize] {
                     queued if queued.sent == 0 => queued.op = OpId::NONE,
@@ -47,11 +47,12 @@ impl Protocol {
         use State::{Announced, Looped, Posted, Queued, Unacknowledged};
         let waiting =
             |state| matches!(state, Posted | Queued(_) | Unacknowledged | Looped(_) | Announced);
-        self.ops.get(id).is_some_and(|op| !waiting(op.state))
+        self.ops.get(id).is_some_and(|op| !waiting(op.state)) || self.has_held_answer(id)
     }
 
     /// Finishes `id` now, whatever its peer does. The other side, then or later, gets an error.
     pub fn withdraw(&mut self, wire: &mut impl Transport, id: OpId) {
+        self.recall_ahead(wire, id);
         if !self.is_finished(id) {
             self.tell_peer_of_withdrawal(id);
             self.take_back(wire, id, Error::Cancelled);

@@ -49,6 +49,7 @@ impl Protocol {
         self.settle(rank);
 
         for id in self.ops.select(|op| op.peer() == Some(rank)) {
+            self.ahead.remove(&id);
             // The end of one may end another that follows it.
             if !(self.is_finished(id) || self.peek_at_copy(id)) {
                 self.fail(id, error.clone());
@@ -67,8 +68,10 @@ impl Protocol {
 
     /// Treats a peer that the transport still has as failed.
     pub(super) fn expel(&mut self, wire: &mut impl Transport, rank: Rank, cause: &str) {
-        for id in self.ops.select(|op| op.peer() == Some(rank) && op.state == State::Placed) {
-            wire.recall(id.0);
+        for id in self.ops.select(|op| op.peer() == Some(rank)) {
+            if self.ops[id].state == State::Placed || self.is_ahead(id) {
+                wire.recall(id.0);
+            }
         }
         wire.disown(rank);
         self.on_departure(rank, wire.host(rank), Departure::Failed(cause.into()));

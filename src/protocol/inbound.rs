@@ -55,6 +55,9 @@ impl Events for Protocol {
 
     fn placed(&mut self, token: u64, outcome: Result<()>) {
         let id = OpId(token);
+        if self.is_ahead(id) {
+            return self.on_returned(id, outcome.is_ok());
+        }
         match (self.ops.get(id).filter(|op| op.state == State::Placed), outcome) {
             (None, _) => {}
             (Some(op), Ok(())) if op.kind == Kind::Send => self.finish(id),
@@ -108,9 +111,22 @@ impl Protocol {
         if self.peers[from.index()].is_ignored() {
             return Ok(false);
         }
-        let served = self.counts.served;
         let (header, payload) = Header::read(frame).ok_or("a malformed frame")?;
+        self.on_header(from, header, payload, pools)
+    }
+
+    #[inline(always)]
+    pub(super) fn on_header(
+        &mut self,
+        from: Rank,
+        header: Header,
+        payload: &[u8],
+        pools: Option<&mut Pools>,
+    ) -> Result<bool, Violation> {
+        let served = self.counts.served;
         match header {
+            Header::Cts { .. } | Header::Ack { .. } | Header::Abandon { .. }
+                if self.hold_answer(from, &header) => {}
             Header::Eager(_) => return Err("a message inside another"),
             Header::Sync { label, send } => {
                 let envelope = self.begin_message(from, label)?;
@@ -286,7 +302,7 @@ impl Protocol {
     }
 
     #[cold]
-    fn on_violation(&mut self, from: Rank, violation: Violation) -> bool {
+    pub(super) fn on_violation(&mut self, from: Rank, violation: Violation) -> bool {
         let peer = &mut self.peers[from.index()];
         (peer.state, peer.inject_below) = (PeerState::Expelled, 0);
         self.chores.push_back(Chore::Expel(from, format!("it sent {violation}")));

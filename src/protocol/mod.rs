@@ -9,6 +9,7 @@
 //! so messages match in the order sent.
 #![forbid(unsafe_code)]
 
+mod ahead;
 mod cancel;
 mod close;
 mod closed;
@@ -75,6 +76,8 @@ pub(crate) struct Protocol {
     subscriptions: HashMap<OpId, subscription::Subscription>,
     /// The receives that could read their payloads themselves, and for how many looks each has waited.
     readable: Vec<(OpId, u32)>,
+    /// The sends whose payloads have gone [`ahead`], each with the answer that it has had.
+    ahead: HashMap<OpId, Option<Header>>,
     detector: deadlock::Detector,
     /// Whether any peer has closed or failed.
     any_departure: bool,
@@ -136,6 +139,7 @@ impl Protocol {
             finished_at_stop: 0,
             subscriptions: HashMap::new(),
             readable: Vec::new(),
+            ahead: HashMap::new(),
             detector: Default::default(),
             any_departure: false,
             failures: Vec::new(),

@@ -71,9 +71,13 @@ impl Protocol {
 
     fn flush_peer(&mut self, wire: &mut impl Transport, to: Rank) -> bool {
         let before = (self.peers[to.index()].frames_sent, self.counts.finished);
-        while let Some(header) = self.peers[to.index()].control.front()
-            && self.emit(wire, to, Class::Control, header.with(Part::EMPTY)).is_some()
-        {
+        while let Some(&header) = self.peers[to.index()].control.front() {
+            if let Some(send) = header.declined_send() {
+                wire.decline(to, send.0);
+            }
+            if self.emit(wire, to, Class::Control, header.with(Part::EMPTY)).is_none() {
+                break;
+            }
             self.peers[to.index()].control.pop_front();
         }
         let _ = (0..QUEUE_FRAMES).try_for_each(|_| self.advance_queue(wire, to));
@@ -121,6 +125,9 @@ impl Protocol {
         if sent == 0 && !(may_go_eagerly && peer.credit >= cost(label.len)) {
             let (exposure, buffer) = wire.expose(to, id.0, &payload).unzip();
             let starved = may_go_eagerly && mode != Mode::Synchronous || self.is_closing();
+            if !(may_go_eagerly || starved) && label.len >= peer.link.place_from {
+                self.send_ahead(wire, to, id);
+            }
             let ahead = if starved { None } else { self.len_ahead(wire, to, label.len) };
             let (contiguous, len) = (payload.contiguous(0).is_some(), ahead.unwrap_or(0));
             let offer = Offer { contiguous, starved, ahead: ahead.is_some(), buffer };

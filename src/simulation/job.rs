@@ -204,6 +204,10 @@ impl Job {
                 moved = true;
             }
         }
+        for token in me.wire.take_unwanted(rank, peer, &mut other.wire) {
+            protocol.placed(token, Err(crate::Error::Withdrawn { rank: peer }));
+            moved = true;
+        }
         if let Some(how) = other.departure.clone().filter(|_| !moved) {
             me.wire.placements.retain(|it| it.peer != peer);
             me.wire.lanes.entry(peer).and_modify(|lane| lane.frames.clear());

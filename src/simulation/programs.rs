@@ -237,6 +237,12 @@ impl Job {
 
     /// Carries out one of `rank`'s incoming placements, if its sender is ready too.
     fn place(&mut self, rank: Rank, nth: usize) {
+        let peer = Rank(nth as u32 % SIZE);
+        if let Ok([me, other]) = self.processes.get_disjoint_mut([rank.index(), peer.index()]) {
+            for token in me.wire.take_unwanted(rank, peer, &mut other.wire) {
+                me.protocol.placed(token, Err(Error::Withdrawn { rank: peer }));
+            }
+        }
         let placements = &self.processes[rank.index()].wire.placements;
         let Some(&target) = placements.iter().filter(|it| it.incoming).cycle().nth(nth) else {
             return;
@@ -252,7 +258,7 @@ impl Job {
     fn settle(&mut self) {
         let is_busy = |it: &Process| {
             it.protocol.has_output()
-                || !it.wire.placements.is_empty()
+                || it.wire.is_placing()
                 || it.wire.lanes.values().any(|lane| !lane.frames.is_empty())
         };
         for _ in 0..10_000 {

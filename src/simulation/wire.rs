@@ -16,6 +16,9 @@ pub struct Wire {
     /// One for each rank that has been connected to.
     pub lanes: BTreeMap<Rank, Lane>,
     pub placements: Vec<Placement>,
+    /// The tokens of those that were sent ahead, and the payloads of peers that have been declined.
+    ahead: Vec<u64>,
+    declined: Vec<(Rank, u64)>,
 }
 
 #[derive(Default)]
@@ -35,7 +38,14 @@ impl Wire {
             shares_memory: false,
             place_from,
         };
-        Self { link, room, lanes: BTreeMap::new(), placements: Vec::new() }
+        Self {
+            link,
+            room,
+            lanes: BTreeMap::new(),
+            placements: Vec::new(),
+            ahead: Vec::new(),
+            declined: Vec::new(),
+        }
     }
 
     /// Takes the oldest frame that is on its way to `peer`.
@@ -48,11 +58,43 @@ impl Wire {
     #[cfg(test)]
     pub fn fill(&mut self, peer: Rank, target: &Placement) -> Option<u64> {
         let nth = self.placements.iter().position(|it| !it.incoming && it.key == target.key)?;
+        if self.ahead.contains(&target.key)
+            && self.placements[nth].buffer.len() != target.buffer.len()
+        {
+            return None;
+        }
         let source = self.placements.remove(nth);
+        self.ahead.retain(|&token| token != source.token);
         assert_eq!((source.peer, source.buffer.len()), (peer, target.buffer.len()));
         // SAFETY: both buffers are lent to the transports until they are reported, which is later.
         unsafe { source.buffer.cast::<u8>().copy_to(target.buffer.cast(), source.buffer.len()) };
         Some(source.token)
+    }
+
+    /// Whether any transfer is under way. One that is ahead is not, until it is matched.
+    #[cfg(test)]
+    pub fn is_placing(&self) -> bool {
+        self.placements.len() > self.ahead.len() || !self.declined.is_empty()
+    }
+
+    /// Takes back what this rank, `me`, has sent ahead to `peer` in vain. Returns the tokens.
+    #[cfg(test)]
+    pub fn take_unwanted(&mut self, me: Rank, peer: Rank, theirs: &mut Self) -> Vec<u64> {
+        let is_unwanted = |sent: &&Placement| {
+            let is_shorter = |it: &Placement| {
+                (it.peer, it.key, it.incoming) == (me, sent.key, true)
+                    && it.buffer.len() < sent.buffer.len()
+            };
+            sent.peer == peer
+                && self.ahead.contains(&sent.token)
+                && (theirs.declined.contains(&(me, sent.key))
+                    || theirs.placements.iter().any(is_shorter))
+        };
+        let tokens: Vec<_> =
+            self.placements.iter().filter(is_unwanted).map(|it| it.token).collect();
+        theirs.declined.retain(|&(from, _)| from != me);
+        tokens.iter().for_each(|&token| self.recall(token));
+        tokens
     }
 }
 
@@ -111,7 +153,20 @@ impl Transport for Wire {
         self.placements.push(placement);
     }
 
+    /// Takes about half of the payloads.
+    unsafe fn send_ahead(&mut self, placement: Placement) -> bool {
+        let takes = placement.buffer.len().count_ones().is_multiple_of(2);
+        self.placements.extend(takes.then_some(placement));
+        self.ahead.extend(takes.then_some(placement.token));
+        takes
+    }
+
+    fn decline(&mut self, peer: Rank, key: u64) {
+        self.declined.extend((!self.link.instant).then_some((peer, key)));
+    }
+
     fn recall(&mut self, token: u64) {
+        self.ahead.retain(|&ahead| ahead != token);
         self.placements.retain(|placement| placement.token != token);
     }
 

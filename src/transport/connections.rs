@@ -158,6 +158,18 @@ impl Transport for Connections {
         unsafe { self.remote().place(placement) }
     }
 
+    unsafe fn send_ahead(&mut self, placement: Placement) -> bool {
+        // SAFETY: as in `place`.
+        unsafe { self.remote().send_ahead(placement) }
+    }
+
+    #[inline]
+    fn decline(&mut self, peer: Rank, key: u64) {
+        if !self.shm.reaches(peer) {
+            self.remote().decline(peer, key);
+        }
+    }
+
     fn recall(&mut self, token: u64) {
         self.remote().recall(token);
     }

@@ -89,6 +89,16 @@ impl Placement {
         // finishes only on `placed`, on `departed` or after `recall`.
         unsafe { wire.place(Self { peer, key, token, buffer, incoming }) }
     }
+
+    /// Lends all of a send's payload to `wire` before its match, if `wire` takes it. The send must
+    /// then not finish until `wire` has reported or recalled it.
+    pub fn send_ahead(wire: &mut impl Transport, peer: Rank, key: u64, region: &Region) -> bool {
+        region.contiguous(region.len()).is_some_and(|buffer| {
+            // SAFETY: the memory stays borrowed until its send finishes, and one that is ahead
+            // finishes only after `placed`, on `departed` or after `recall`.
+            unsafe { wire.send_ahead(Self { peer, key, token: key, buffer, incoming: false }) }
+        })
+    }
 }
 
 /// Why a peer will never be heard from again.
@@ -134,7 +144,7 @@ pub(crate) trait Events {
     ) {
     }
 
-    /// The whole payload has reached the receiver's buffer, and this side's buffer is free.
+    /// This side's buffer is free. Without an error, the whole payload has reached the receiver's.
     fn placed(&mut self, token: u64, outcome: Result<()>);
 
     /// Comes once, after the last frame from `peer` that can still be delivered, and after every
@@ -185,6 +195,19 @@ pub(crate) trait Transport {
     /// The buffer must stay valid, and otherwise unused if incoming, until the transfer is
     /// reported or recalled, its peer has departed, or the transport is dropped.
     unsafe fn place(&mut self, placement: Placement);
+
+    /// Starts the sender's side of a transfer before the frame that announces it, if the transport
+    /// can. It is [reported](Events::placed) after the receiver has placed or declined it. An error
+    /// then means only that the payload has yet to be sent in the way that the receiver asks.
+    ///
+    /// # Safety
+    /// As for [`place`](Self::place), if it returns true.
+    unsafe fn send_ahead(&mut self, _placement: Placement) -> bool {
+        false
+    }
+
+    /// Drops the payload `key`, if `peer` has sent it ahead.
+    fn decline(&mut self, _peer: Rank, _key: u64) {}
 
     /// Takes a placed buffer back, within a bounded time whatever the peer does. Nothing more is
     /// reported for `token`.

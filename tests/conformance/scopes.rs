@@ -11,12 +11,12 @@ const LONG: usize = 64 * MIB;
 
 /// The two ways in which a scope's body gives up.
 #[derive(Clone, Copy)]
-enum Exit {
+pub enum Exit {
     Error,
     Panic,
 }
 
-fn leave_early<'a>(
+pub fn leave_early<'a>(
     ep: &mut Endpoint,
     exit: Exit,
     body: impl FnOnce(&mut Scope<'_, 'a>) -> Result<()>,

@@ -8,6 +8,7 @@
 #[allow(unused, reason = "each suite uses a part")]
 mod harness;
 
+mod ahead;
 mod allocation;
 mod broken_collectives;
 mod budget;

@@ -72,6 +72,34 @@ fn a_peer_that_dies_with_messages_unread_on_both_sides_harms_no_other() {
     });
 }
 
+/// After some rounds, payloads go ahead of their match on the adapters that allow it.
+#[test]
+fn a_peer_that_dies_with_long_messages_unmatched_on_both_sides_harms_no_other() {
+    const LEN: usize = 300 * KIB;
+    Job::new(Layout::Fabric).run(3, &[1], |mut ep| {
+        let (me, victim) = (ep.rank(), Victim::all(&mut ep)?.remove(1));
+        for round in 0..10 {
+            others(&ep).for_each(|to| post(&mut ep, to, OTHER, payload(round, LEN)));
+            others(&ep).try_for_each(|from| expect(&mut ep, from, OTHER, round, LEN))?;
+            ep.flush()?;
+            thread::sleep(MOMENT);
+        }
+        let mut sends: Vec<_> =
+            others(&ep).map(|to| (to, ep.start_send(to, DATA, payload(0, LEN)))).collect();
+        ep.barrier(&ep.world())?;
+        if me == Rank(1) {
+            ["0", "2"].into_iter().try_for_each(|rank| cue::poll_until(&mut ep, rank))?;
+            die();
+        }
+        cue::give(&me.to_string());
+        victim.await_end();
+        assert_lost(ep.recv_vec::<u8>(Rank(1), DATA), Rank(1));
+        expect(&mut ep, Rank(2 - me.0), DATA, 0, LEN)?;
+        sends.iter_mut().for_each(|(to, send)| assert_eq!(ep.wait(send).is_ok(), *to != Rank(1)));
+        Ok(())
+    });
+}
+
 fn first_send_to_a_busy_rank(job: Job) {
     job.all(3, |ep| {
         if ep.rank() == Rank(0) {

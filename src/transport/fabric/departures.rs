@@ -165,6 +165,7 @@ impl Fabric {
 
     /// Says goodbye, and stays until the peers' kernels have that and the detector's last news.
     pub(super) fn say_goodbye(&mut self) {
+        self.bulk.discard_all();
         self.bulk.stop_using_provider();
         self.detector.close(Instant::now());
         for &peer in self.routes.packets.iter().flat_map(|packets| &packets.known) {

@@ -4,6 +4,10 @@
 //! So packets go on the stream at first, and the sender *asks* there. A peer that reads the question
 //! says that it is *ready*, and stays in its poll until the sender is *done*: connected, or tired of
 //! waiting. A sender that was not answered asks again after a tick, if it has sent more.
+//!
+//! The endpoint for payloads connects in the same way, and payloads are copied until it has. A rank
+//! that is connecting one endpoint does not poll the other. So that two ranks cannot wait for each
+//! other, none connects for payloads while it is ready for packets.
 #![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
@@ -28,16 +32,18 @@ const SPARE_DESCRIPTORS: usize = 8;
 pub(super) struct Handshakes {
     /// Tells an answer to the latest questions from one that comes too late.
     round: u32,
-    /// Each with the time of the question, or of the answer.
-    asked: Vec<(Rank, Instant)>,
-    answered: Vec<(Rank, Instant)>,
+    /// Each with the question, and the time of that or of the answer.
+    asked: Vec<(Rank, Step, Instant)>,
+    answered: Vec<(Rank, Step, Instant)>,
 }
 
 impl Fabric {
     #[inline]
     pub(super) fn has_handshakes_due(&self) -> bool {
         self.routes.packets.as_ref().is_some_and(|packets| {
-            !(packets.unconnected.is_empty() && self.handshakes.answered.is_empty())
+            !(packets.unconnected.is_empty()
+                && self.bulk.port.unconnected.is_empty()
+                && self.handshakes.answered.is_empty())
         })
     }
 
@@ -45,22 +51,31 @@ impl Fabric {
     #[cold]
     pub(super) fn shake_hands(&mut self, events: &mut impl Events) {
         let Some(packets) = &mut self.routes.packets else { return };
-        let (mut asked, began) = (std::mem::take(&mut packets.unconnected), Instant::now());
+        let (wanted, question) = match packets.unconnected.is_empty() {
+            false => (&mut packets.unconnected, Step::Ask),
+            true => (&mut self.bulk.port.unconnected, Step::AskForPayloads),
+        };
+        let (mut asked, began) = (std::mem::take(wanted), Instant::now());
         asked.retain(|&peer| self.may_connect(peer));
         self.handshakes.round = self.handshakes.round.wrapping_add(1);
-        asked.iter().for_each(|&peer| self.say(peer, Step::Ask, self.handshakes.round));
-        self.handshakes.asked = asked.into_iter().map(|peer| (peer, began)).collect();
+        asked.iter().for_each(|&peer| self.say(peer, question, self.handshakes.round));
+        self.handshakes.asked = asked.into_iter().map(|peer| (peer, question, began)).collect();
         while !(self.handshakes.asked.is_empty() && self.handshakes.answered.is_empty()) {
             self.polls_to_streams = 0;
-            if !self.poll_once(events) {
+            let pass = Instant::now();
+            if !(self.bulk.collect() | self.poll_once(events)) {
                 std::thread::yield_now();
             }
+            // A rank that was held up has not kept its promise yet, and an asker may be connecting.
+            if pass.elapsed() > ANSWERER_PATIENCE / 2 {
+                self.handshakes.answered.iter_mut().for_each(|(.., since)| *since = Instant::now());
+            }
             if began.elapsed() > ASKER_PATIENCE {
-                for (peer, _) in std::mem::take(&mut self.handshakes.asked) {
+                for (peer, ..) in std::mem::take(&mut self.handshakes.asked) {
                     self.say(peer, Step::Done, 0);
                 }
             }
-            self.handshakes.answered.retain(|&(peer, since)| {
+            self.handshakes.answered.retain(|&(peer, _, since)| {
                 since.elapsed() < ANSWERER_PATIENCE && self.routes.streams.is_open(peer)
             });
         }
@@ -69,22 +84,26 @@ impl Fabric {
     #[cold]
     pub(super) fn hear_handshake(&mut self, peer: Rank, step: Step, round: u32) {
         let may_connect = self.may_connect(peer);
+        let may_answer = may_connect && (step == Step::Ask || self.bulk.is_using_provider());
         let Handshakes { round: latest, asked, answered } = &mut self.handshakes;
         match (step, &mut self.routes.packets) {
-            (Step::Ask, _) if may_connect => {
-                answered.push((peer, Instant::now()));
+            (Step::Ask | Step::AskForPayloads, _) if may_answer => {
+                answered.push((peer, step, Instant::now()));
                 self.say(peer, Step::Ready, round);
             }
             (Step::Ready, Some(packets)) if round == *latest => {
-                let question = asked.extract_if(.., |&mut (each, _)| each == peer).next();
-                if may_connect && question.is_some_and(|it| it.1.elapsed() < ANSWERER_PATIENCE / 2)
-                {
-                    packets.connect(&mut self.routes.streams, peer);
+                let question = asked.extract_if(.., |&mut (each, ..)| each == peer).next();
+                match question.filter(|it| may_connect && it.2.elapsed() < ANSWERER_PATIENCE / 2) {
+                    Some((_, Step::Ask, _)) => packets.connect(&mut self.routes.streams, peer),
+                    Some(_) if answered.iter().all(|it| it.1 != Step::Ask) => {
+                        self.bulk.port.connect(peer);
+                    }
+                    _ => {}
                 }
                 self.say(peer, Step::Done, 0);
             }
-            (Step::Ask | Step::Ready, _) => {}
-            (Step::Done, _) => answered.retain(|&(each, _)| each != peer),
+            (Step::Done, _) => answered.retain(|&(each, ..)| each != peer),
+            _ => {}
         }
     }
 

@@ -95,6 +95,9 @@ impl Fabric {
         if let Some(packets) = self.routes.packets.as_mut().filter(|it| it.get(peer).is_none()) {
             packets.open(peer, &address.name, &self.job)?;
         }
+        if self.bulk.port.profile.reads_neighbours && address.host == self.job.host {
+            self.bulk.neighbours.insert(peer);
+        }
         let allowance = address.allowance;
         // A queue that is made after its peer has left would never empty.
         if self.roster.standing(peer) != Standing::Present {
@@ -257,7 +260,23 @@ impl Transport for Fabric {
         self.bulk.post_notes(&mut self.routes);
     }
 
+    unsafe fn send_ahead(&mut self, placement: Placement) -> bool {
+        // SAFETY: the conditions are the same.
+        let taken = unsafe { self.bulk.send_ahead(placement) };
+        self.bulk.post_notes(&mut self.routes);
+        taken
+    }
+
+    fn decline(&mut self, peer: Rank, key: u64) {
+        self.bulk.decline(peer, key);
+        self.bulk.post_notes(&mut self.routes);
+    }
+
     fn recall(&mut self, token: u64) {
+        // A receiver that polls can free a buffer which was sent ahead, if it hears in time.
+        self.bulk.retract(token);
+        self.bulk.post_notes(&mut self.routes);
+        self.routes.flush();
         self.bulk.withdraw(token);
         self.bulk.post_notes(&mut self.routes);
         self.routes.flush();

@@ -2,22 +2,25 @@
 //!
 //! The receiver posts a receive with a fresh tag and says `Ready`; only then does the sender send,
 //! so the provider never sees an unexpected or a truncated message. A payload over the provider's
-//! limit goes piece by piece. The receiver ends with `Done`.
+//! limit goes piece by piece. The receiver ends with `Done`. Some providers allow a payload to be
+//! sent [`ahead`] of all that.
 //!
 //! A buffer that the provider will not give back is freed by closing the [`Port`]. The transfers
 //! that this interrupts, and any that the provider refuses, fall back to a copy: they go as
 //! records, from their first byte. Nothing interrupts a copy, so every transfer ends.
 //!
-//! The provider has a transfer's buffer exactly while its stage is `Posted` or `Cancelling`.
+//! The provider has the buffer of a [`Transfer`] exactly while its stage is `Posted` or `Cancelling`.
 
+mod ahead;
 mod cancel;
 mod port;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Instant;
 
-use nearwire_fabric::{Completion, Endpoint, Offer};
+use nearwire_fabric::{Completion, DISCARDED, Endpoint, Offer};
 
+use self::ahead::Ahead;
 use self::port::{Port, part};
 use super::routes::Routes;
 use super::wire::packet::{News, Note, Outgoing, Piece, Record};
@@ -29,8 +32,8 @@ use crate::{Error, Rank, Result};
 const POSTED_FOR_PEER: usize = 8;
 const POSTED_FOR_FAST_PEER: usize = 64;
 
-/// The most operations in the provider's hands. Later ones are copied, so that peers which
-/// do not poll cannot hold up the others.
+/// With this many buffers in the provider's hands, more payloads are copied, so that peers which do
+/// not poll cannot hold up the others. One that has been sent ahead is still received.
 const POSTED: usize = 192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,12 +55,20 @@ impl Stage {
 struct Transfer {
     placement: Placement,
     stage: Stage,
+    /// The tag of the payload that it receives, if that was sent ahead.
+    ahead: Option<u64>,
     /// How many bytes have been moved.
     offset: usize,
     /// When the receiver said `Done`, if the provider still had the sender's buffer.
     done_since: Option<Instant>,
     /// How many ticks ago this side learnt that the latest piece had left the sender.
     ticks_since_sent: Option<u32>,
+}
+
+impl Transfer {
+    fn is_whole(&self) -> bool {
+        self.offset == self.placement.buffer.len()
+    }
 }
 
 /// The incoming transfers from one peer, by token.
@@ -70,7 +81,10 @@ struct Queue {
 }
 
 pub(super) struct Bulk {
-    port: Port,
+    pub port: Port,
+    ahead: Ahead,
+    /// The peers whose memory the provider reads, and may read after a send has been withdrawn.
+    pub neighbours: HashSet<Rank>,
     /// By token.
     transfers: HashMap<u64, Transfer>,
     /// Tokens by peer, key and whether the transfer is incoming.
@@ -81,6 +95,8 @@ pub(super) struct Bulk {
     /// Outgoing transfers that may be able to move.
     runnable: VecDeque<u64>,
     posted: usize,
+    /// A send that was ahead has failed. The next tick closes the port, which tells its receiver.
+    broken: bool,
     completions: Vec<Completion>,
     /// Outcomes to report.
     ended: Vec<(u64, Result<()>)>,
@@ -95,12 +111,15 @@ impl Bulk {
     pub fn new(offer: Offer, job: &Job) -> Self {
         Self {
             port: Port::new(offer, job),
+            ahead: Ahead::default(),
+            neighbours: HashSet::new(),
             transfers: HashMap::new(),
             tokens: HashMap::new(),
             queues: HashMap::new(),
             requests: HashMap::new(),
             runnable: VecDeque::new(),
             posted: 0,
+            broken: false,
             completions: Vec::new(),
             ended: Vec::new(),
             notes: Vec::new(),
@@ -109,10 +128,13 @@ impl Bulk {
 
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.transfers.is_empty() && self.ended.is_empty()
+        self.transfers.is_empty()
+            && self.ended.is_empty()
+            && self.ahead.is_idle()
+            && self.port.discards == 0
     }
 
-    /// Why payloads are copied, if the provider has refused an endpoint for them.
+    /// Why payloads are copied, if the provider's endpoint for them has been given up.
     pub fn failure(&self) -> Option<String> {
         self.port.failure.clone()
     }
@@ -139,7 +161,7 @@ impl Bulk {
     }
 
     pub fn has_outcomes(&self) -> bool {
-        !self.ended.is_empty()
+        !(self.ended.is_empty() && self.ahead.returned.is_empty())
     }
 
     pub fn endpoint(&mut self) -> Option<&mut Endpoint> {
@@ -153,6 +175,7 @@ impl Bulk {
         let transfer = Transfer {
             placement,
             stage: Stage::Waiting,
+            ahead: None,
             offset: 0,
             done_since: None,
             ticks_since_sent: None,
@@ -178,15 +201,16 @@ impl Bulk {
     }
 
     fn receive_piece(&mut self, token: u64) {
-        let Some(transfer) = self.transfers.get_mut(&token) else { return };
-        let Placement { peer, key, buffer, .. } = transfer.placement;
-        if transfer.stage != Stage::Waiting {
+        let is_waiting = self.transfers.get(&token).is_some_and(|it| it.stage == Stage::Waiting);
+        if !is_waiting || self.receive_ahead(token) {
             return;
         }
+        let Some(transfer) = self.transfers.get_mut(&token) else { return };
+        let Placement { peer, key, buffer, .. } = transfer.placement;
         if buffer.len() >= self.port.shortest && self.posted < POSTED
             // SAFETY: a placed buffer is ours until its transfer ends, which one that is posted
             // never does.
-            && let Ok(Some(piece)) = unsafe { self.port.receive(token, buffer, transfer.offset) }
+            && let Some(piece) = unsafe { self.port.receive(token, buffer, transfer.offset, peer) }
         {
             transfer.stage = Stage::Posted(piece.len as usize);
             self.posted += 1;
@@ -205,9 +229,8 @@ impl Bulk {
         };
         if let Some(piece) = request
             && self.posted < POSTED
-            && self.port.can_send(piece, buffer.len())
             // SAFETY: as in `receive_piece`.
-            && let Ok(posted) = unsafe { self.port.send(token, buffer, peer, piece) }
+            && let Some(posted) = unsafe { self.port.send(token, buffer, peer, piece) }
         {
             if posted {
                 transfer.stage = Stage::Posted(piece.len as usize);
@@ -267,7 +290,7 @@ impl Bulk {
         // SAFETY: a placed buffer is ours until its transfer ends, and the provider has let go.
         unsafe { part(buffer, transfer.offset, bytes.len()).as_mut() }.copy_from_slice(bytes);
         transfer.offset += bytes.len();
-        if transfer.offset == buffer.len() {
+        if transfer.is_whole() {
             self.end(token, Some(Ok(())));
         }
         Some(())
@@ -275,12 +298,20 @@ impl Bulk {
 
     /// Acts on a note from `peer`. A request may come before its transfer is placed.
     pub fn note(&mut self, peer: Rank, Note { key, news }: Note) {
-        let token =
-            self.tokens.get(&(peer, key, matches!(news, News::Withdrawn | News::Sent))).copied();
+        let incoming = matches!(news, News::Withdrawn | News::Intact | News::Sent);
+        let token = self.tokens.get(&(peer, key, incoming)).copied();
         if matches!(news, News::Done | News::Declined) {
             self.requests.remove(&(peer, key));
         }
+        if matches!(news, News::Ready(_) | News::Copy | News::Done | News::Declined) {
+            self.ahead.judge(peer, key, news == News::Done);
+        }
+        if news == News::Withdrawn {
+            self.discard(peer, key);
+        }
         match (news, token) {
+            (News::Ahead { len, tag, port }, _) => self.expect((peer, key), len, tag, port),
+            (News::PortClosed, _) => self.hear_of_closed_port(peer),
             (News::Ready(piece), _) => {
                 self.requests.insert((peer, key), Some(piece));
                 self.runnable.extend(token);
@@ -300,10 +331,18 @@ impl Bulk {
                 self.take_back(token);
                 self.end(token, Some(Err(Error::Withdrawn { rank: peer })));
             }
+            (News::Read, _) if token.is_some() || self.ahead.token_of(peer, key).is_some() => {
+                self.notes.push((peer, Note { key, news: News::Intact }));
+            }
+            (News::Intact, Some(token)) => {
+                if self.transfers.get(&token).is_some_and(Transfer::is_whole) {
+                    self.end(token, Some(Ok(())));
+                }
+            }
             (News::Sent, Some(token)) => {
                 self.transfers.entry(token).and_modify(|each| each.ticks_since_sent = Some(0));
             }
-            (_, None) => {}
+            (News::Read, _) | (_, None) => {}
         }
     }
 
@@ -328,7 +367,7 @@ impl Bulk {
     }
 
     /// Polls the provider once. Returns whether anything completed.
-    fn collect(&mut self) -> bool {
+    pub fn collect(&mut self) -> bool {
         let Some(endpoint) = self.port.endpoint() else { return false };
         let mut completions = std::mem::take(&mut self.completions);
         let healthy = endpoint.poll(|completion| completions.push(completion)).is_ok();
@@ -342,18 +381,31 @@ impl Bulk {
     }
 
     fn completed(&mut self, Completion { token, outcome }: Completion) {
+        if token == DISCARDED {
+            return self.port.discards = self.port.discards.saturating_sub(1);
+        }
+        if self.ahead.let_go(token) {
+            self.posted -= 1;
+            return self.broken |= outcome.is_err();
+        }
         let Some(transfer) = self.transfers.get_mut(&token) else { return };
         self.posted -= 1;
         let Stage::Posted(len) = std::mem::replace(&mut transfer.stage, Stage::Waiting) else {
-            return;
+            // A receive that was cancelled before its match leaves the sender waiting.
+            return transfer
+                .ahead
+                .filter(|_| outcome.is_err())
+                .map_or((), |tag| self.port.discard(tag));
         };
-        let Placement { incoming, buffer, .. } = transfer.placement;
+        let Placement { peer, key, incoming, .. } = transfer.placement;
         if !outcome.is_ok_and(|received| !incoming || received == len) {
             return self.fall_back(token);
         }
         transfer.offset += len;
         transfer.ticks_since_sent = (!incoming).then_some(0);
-        if transfer.done_since.is_some() || (incoming && transfer.offset == buffer.len()) {
+        if incoming && transfer.is_whole() && self.neighbours.contains(&peer) {
+            self.notes.push((peer, Note { key, news: News::Read }));
+        } else if transfer.done_since.is_some() || incoming && transfer.is_whole() {
             self.end(token, Some(Ok(())));
         } else if incoming {
             self.receive_piece(token);
@@ -389,6 +441,7 @@ impl Bulk {
     }
 
     fn report(&mut self, events: &mut impl Events) {
-        self.ended.drain(..).for_each(|(token, outcome)| events.placed(token, outcome));
+        let outcomes = self.ended.drain(..).chain(self.ahead.returned.drain(..));
+        outcomes.for_each(|(token, outcome)| events.placed(token, outcome));
     }
 }

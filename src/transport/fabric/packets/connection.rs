@@ -1,4 +1,4 @@
-//! Whether the provider may be given a packet for one peer, or the stream should carry it.
+//! Whether the provider may be given a message for one peer, or that must go another way.
 #![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ const CONNECT_PATIENCE: Duration = Duration::from_millis(5);
 const ACK_PATIENCE: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Connection {
+pub(crate) enum Connection {
     /// The provider is given nothing before a handshake. Since the last tick, a packet may have gone
     /// on the stream instead, and the peer may have been asked.
     Barred { wanted: bool, asked: bool },

@@ -5,7 +5,7 @@
 //! a packet, which leaves when it is full or at the next poll.
 #![forbid(unsafe_code)]
 
-mod connection;
+pub(super) mod connection;
 pub(super) mod send_queue;
 pub(super) mod sequence;
 
@@ -174,8 +174,12 @@ impl Packets {
             return false;
         };
         let queue = &mut contact.queue;
-        queue.pack_notes(mailbox);
-        let Some(room) = queue.append(mailbox, class, record.len(), record.is_frame.into()) else {
+        let frames = record.is_frame.into();
+        // A frame may rely on the notes before it.
+        let Some(room) = queue
+            .pack_notes(mailbox)
+            .and_then(|()| queue.append(mailbox, class, record.len(), frames))
+        else {
             return false;
         };
         record.write(room);

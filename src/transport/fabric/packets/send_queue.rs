@@ -156,7 +156,8 @@ impl SendQueue {
     /// Whether so many packets are unfinished that the next should wait for more records.
     #[inline]
     pub fn is_backed_up(&self) -> bool {
-        self.posted.len() >= UNPACKED
+        // Some of those posted may have arrived, and only wait to be freed.
+        self.posted.len() >= UNPACKED && self.in_flight >= UNPACKED as u64
     }
 
     /// Whether the newest packet is worth sending without waiting for more records.
@@ -210,15 +211,13 @@ impl SendQueue {
         self.notes.push_back(note.encode());
     }
 
-    /// Moves queued notes into packets, as far as there is room.
+    /// Moves queued notes into packets. `None` if there is no room for them all.
     #[inline]
-    pub fn pack_notes(&mut self, mailbox: &mut Mailbox) {
-        while let Some(note) = self.notes.pop_front() {
-            let Some(room) = self.append(mailbox, Class::Control, note.len(), 0) else {
-                return self.notes.push_front(note);
-            };
-            room.copy_from_slice(&note);
+    pub fn pack_notes(&mut self, mailbox: &mut Mailbox) -> Option<()> {
+        while let Some(len) = self.notes.front().map(Vec::len) {
+            self.append(mailbox, Class::Control, len, 0)?.copy_from_slice(&self.notes.pop_front()?);
         }
+        Some(())
     }
 
     /// Has the next flush acknowledge what has arrived.

@@ -67,6 +67,10 @@ const PACKET: u8 = 8;
 const GOSSIP: u8 = 9;
 const GOODBYE: u8 = 10;
 const HANDSHAKE: u8 = 11;
+const AHEAD: u8 = 12;
+const PORT_CLOSED: u8 = 13;
+const READ: u8 = 14;
+const INTACT: u8 = 15;
 
 /// A record's prefix, and a frame's longest header.
 pub(crate) const LONGEST_HEAD: usize = Record::PREFIX + MAX_FRAME_HEADER;
@@ -92,7 +96,10 @@ pub(crate) enum Record<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
+    /// May the endpoint for packets connect?
     Ask,
+    /// May the one for payloads?
+    AskForPayloads,
     Ready,
     Done,
 }
@@ -104,21 +111,29 @@ pub(crate) struct Note {
     pub news: News,
 }
 
-/// All but the last two come from the receiver, whose final word is `Done` or `Declined`.
+/// The first five come from the receiver, whose final word is `Done` or `Declined`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum News {
     /// A tagged receive is posted.
     Ready(Piece),
     /// Send the whole payload in chunks instead.
     Copy,
+    /// The provider has read the payload from the sender's memory. Was it still there?
+    Read,
     /// The whole payload has arrived.
     Done,
     /// The receiver has taken its buffer back.
     Declined,
     /// The sender has taken its buffer back.
     Withdrawn,
+    /// The answer to `Read`, unless it is `Withdrawn`.
+    Intact,
     /// The piece left the sender a while ago.
     Sent,
+    /// The whole payload is posted with this tag, to the receiver's port of this generation.
+    Ahead { len: u64, tag: u64, port: u32 },
+    /// From either side, of no payload in particular: nothing more will pass through its port.
+    PortClosed,
 }
 
 /// The part of a payload that one tagged receive waits for.
@@ -127,7 +142,8 @@ pub(crate) struct Piece {
     pub offset: u64,
     pub len: u64,
     pub tag: u64,
-    /// The name of the receiver's bulk endpoint.
+    /// The generation and the name of the receiver's port.
+    pub port: u32,
     pub name: Vec<u8>,
 }
 
@@ -205,7 +221,8 @@ impl<'a> Record<'a> {
             GOSSIP => return read_gossip(body).map(Self::Gossip),
             GOODBYE => return Some(Self::Goodbye(body.u32())),
             HANDSHAKE => {
-                let step = *[Step::Ask, Step::Ready, Step::Done].get(body.u32()? as usize)?;
+                let step = *[Step::Ask, Step::AskForPayloads, Step::Ready, Step::Done]
+                    .get(body.u32()? as usize)?;
                 return Some(Self::Handshake(step, body.u32()?));
             }
             _ => {}
@@ -215,10 +232,19 @@ impl<'a> Record<'a> {
             CHUNK => return Some(Self::Chunk { key, offset: body.u64()?, bytes: body.0 }),
             READY => {
                 let (offset, len, tag) = (body.u64()?, body.u64()?, body.u64()?);
-                News::Ready(Piece { offset, len, tag, name: body.short()?.to_vec() })
+                News::Ready(Piece {
+                    offset,
+                    len,
+                    tag,
+                    port: body.u32()?,
+                    name: body.short()?.to_vec(),
+                })
             }
-
+            AHEAD => News::Ahead { len: body.u64()?, tag: body.u64()?, port: body.u32()? },
+            PORT_CLOSED => News::PortClosed,
             COPY => News::Copy,
+            READ => News::Read,
+            INTACT => News::Intact,
             DONE => News::Done,
             DECLINED => News::Declined,
             WITHDRAWN => News::Withdrawn,
@@ -241,15 +267,25 @@ fn read_gossip(mut body: Reader<'_>) -> Option<Gossip> {
 impl Note {
     /// The whole record.
     pub fn encode(&self) -> Vec<u8> {
-        let mut record = vec![0; Record::PREFIX];
+        let mut record = Vec::with_capacity(64);
+        record.extend([0; Record::PREFIX]);
         record.extend(self.key.to_le_bytes());
         let kind = match &self.news {
-            News::Ready(Piece { offset, len, tag, name }) => {
+            News::Ready(Piece { offset, len, tag, port, name }) => {
                 record.extend([offset, len, tag].iter().flat_map(|number| number.to_le_bytes()));
+                record.extend(port.to_le_bytes());
                 put_short(&mut record, name);
                 READY
             }
+            News::Ahead { len, tag, port } => {
+                record.extend([len, tag].iter().flat_map(|number| number.to_le_bytes()));
+                record.extend(port.to_le_bytes());
+                AHEAD
+            }
+            News::PortClosed => PORT_CLOSED,
             News::Copy => COPY,
+            News::Read => READ,
+            News::Intact => INTACT,
             News::Done => DONE,
             News::Declined => DECLINED,
             News::Withdrawn => WITHDRAWN,

@@ -29,10 +29,23 @@ fn endpoint_address() -> impl Strategy<Value = EndpointAddress> {
 }
 
 fn note() -> impl Strategy<Value = Note> {
-    let ready = (any::<[u64; 3]>(), bytes(255))
-        .prop_map(|([offset, len, tag], name)| News::Ready(Piece { offset, len, tag, name }));
-    let plain = vec![News::Copy, News::Done, News::Declined, News::Withdrawn, News::Sent];
-    (any::<u64>(), prop_oneof![ready, prop::sample::select(plain)])
+    let ready =
+        (any::<([u64; 3], u32)>(), bytes(255)).prop_map(|(([offset, len, tag], port), name)| {
+            News::Ready(Piece { offset, len, tag, port, name })
+        });
+    let ahead =
+        any::<(u64, u64, u32)>().prop_map(|(len, tag, port)| News::Ahead { len, tag, port });
+    let plain = vec![
+        News::Copy,
+        News::Done,
+        News::Declined,
+        News::Withdrawn,
+        News::Sent,
+        News::Read,
+        News::Intact,
+        News::PortClosed,
+    ];
+    (any::<u64>(), prop_oneof![ready, ahead, prop::sample::select(plain)])
         .prop_map(|(key, news)| Note { key, news })
 }
 
