@@ -306,6 +306,23 @@ enum Extent {
     Each(*const usize),
 }
 
+impl Extent {
+    /// The region of a C caller's buffer of so many `blocks`, and their lengths if those differ.
+    #[inline(always)]
+    fn of<'a>(self, buffer: *const c_void, blocks: usize) -> Result<(Region, &'a [usize])> {
+        let (len, lens) = match self {
+            Self::Block(len) => (len.saturating_mul(blocks), &[][..]),
+            Self::Each(lens) => {
+                // SAFETY: the caller has a length there for each block.
+                let lens = unsafe { &*array(lens, blocks, "lens")? };
+                (lens.iter().copied().fold(0, usize::saturating_add), lens)
+            }
+        };
+        // SAFETY: the caller leaves the bytes alone until the collective has ended.
+        Ok((unsafe { region(buffer, len) }?, lens))
+    }
+}
+
 /// What a C caller has passed. It vouches for the pointers, until the collective has ended.
 #[derive(Clone, Copy)]
 struct Arguments {
@@ -345,32 +362,21 @@ impl Arguments {
         start: Option<&nw_start>,
     ) -> nw_result {
         group.enter_collective(endpoint, |handle, group| {
-            let operation = operation(reduction)?;
-            let extents = [Extent::Block(count.saturating_mul(operation.item())); 2];
+            let (operation, item) = operation(reduction)?;
+            let extents = [Extent::Block(count.saturating_mul(item)); 2];
             if self.kind == Kind::Allreduce && self.buffers[0] == self.buffers[1] {
                 self.kind = Kind::AllreduceInPlace;
             }
-            let call = self.call(group, extents, operation.item())?;
-            make(handle, group, &call, Extra::OwnedOperation(operation), start)
+            let call = self.call(group, extents, item)?;
+            make(handle, group, &call, operation, start)
         })
     }
 
     #[inline(always)]
     fn call<'a>(self, group: &Group, extents: [Extent; 2], item: usize) -> Result<Call<'a>> {
         let blocks = self.kind.blocks(group.members().len(), group.rank().0 == self.root);
-        let side = |nth: usize| -> Result<(Region, &'a [usize])> {
-            let (len, lens) = match extents[nth] {
-                Extent::Block(len) => (len.saturating_mul(blocks[nth]), &[][..]),
-                Extent::Each(lens) => {
-                    // SAFETY: the caller has a length there for each block.
-                    let lens = unsafe { &*array(lens, blocks[nth], "lens")? };
-                    (lens.iter().copied().fold(0, usize::saturating_add), lens)
-                }
-            };
-            // SAFETY: the caller leaves the bytes alone until the collective has ended.
-            Ok((unsafe { region(self.buffers[nth], len) }?, lens))
-        };
-        let ((input, sent), (output, got)) = (side(0)?, side(1)?);
+        let (input, sent) = extents[0].of(self.buffers[0], blocks[0])?;
+        let (output, got) = extents[1].of(self.buffers[1], blocks[1])?;
         let [from, into] =
             [input, output].map(|it| it.start().addr()..it.start().addr() + it.len());
         if from.start.max(into.start) < from.end.min(into.end) {
@@ -409,7 +415,7 @@ fn only_start(
     // SAFETY: the caller has a request there, unless it is null.
     let report = Report::new(start.user, unsafe { start.request.as_mut() }, None)?;
     let blank = nw_request::new(handle, Default::default());
-    // SAFETY: C's operations are owned, and its memory stays until the collective has ended.
+    // SAFETY: any thread may use C's operations, and its memory stays until the collective has ended.
     unsafe {
         collective::start(handle, group, call, extra, |engine, id| {
             report.attach(engine, blank.naming(id))

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 
 use super::result::required;
+use crate::collective::Extra;
 use crate::engine::schedule::{Combine, Itemwise, Operands};
 use crate::op::{self, Number};
 use crate::{Error, Result};
@@ -55,13 +56,26 @@ pub struct nw_reduction {
     pub argument: *mut c_void,
 }
 
-type Operation = Box<dyn Combine + Send>;
+type BuiltIn = &'static dyn Combine;
+
+/// The operation, which any thread may use, and the size of its items.
+#[inline(always)]
+pub(super) fn operation(reduction: Option<&nw_reduction>) -> Result<(Extra<'static>, usize)> {
+    let it = required(reduction, "reduction")?;
+    match (it.combine, built_in(it)) {
+        (None, Some(found)) => Ok((Extra::Operation(found), found.item())),
+        (Some(_), _) if it.item > 0 => {
+            Ok((Extra::OwnedOperation(Box::new(Callback(*it))), it.item))
+        }
+        _ => Err(Error::invalid(
+            "a reduction needs a type and an operation on that, or a function and its item's size",
+        )),
+    }
+}
 
 #[inline]
-pub(super) fn operation(reduction: Option<&nw_reduction>) -> Result<Operation> {
-    let &it = required(reduction, "reduction")?;
-    let found = match it.r#type {
-        _ if it.combine.is_some() => (it.item > 0).then(|| Box::new(Callback(it)) as Operation),
+fn built_in(it: &nw_reduction) -> Option<BuiltIn> {
+    match it.r#type {
         NW_INT8 => arithmetic::<i8>(it.op).or_else(|| bitwise::<u8>(it.op)),
         NW_INT16 => arithmetic::<i16>(it.op).or_else(|| bitwise::<u16>(it.op)),
         NW_INT32 => arithmetic::<i32>(it.op).or_else(|| bitwise::<u32>(it.op)),
@@ -73,25 +87,20 @@ pub(super) fn operation(reduction: Option<&nw_reduction>) -> Result<Operation> {
         NW_FLOAT => arithmetic::<f32>(it.op),
         NW_DOUBLE => arithmetic::<f64>(it.op),
         _ => None,
-    };
-    found.ok_or_else(|| {
-        Error::invalid(
-            "a reduction needs a type and an operation on that, or a function and its item's size",
-        )
-    })
+    }
 }
 
-fn arithmetic<T: Number>(op: u32) -> Option<Operation> {
+fn arithmetic<T: Number>(op: u32) -> Option<BuiltIn> {
     Some(match op {
-        NW_SUM => Box::new(Itemwise::new(op::sum::<T>)),
-        NW_PRODUCT => Box::new(Itemwise::new(op::product::<T>)),
-        NW_MIN => Box::new(Itemwise::new(op::min::<T>)),
-        NW_MAX => Box::new(Itemwise::new(op::max::<T>)),
+        NW_SUM => &const { Itemwise::new(op::sum::<T>) },
+        NW_PRODUCT => &const { Itemwise::new(op::product::<T>) },
+        NW_MIN => &const { Itemwise::new(op::min::<T>) },
+        NW_MAX => &const { Itemwise::new(op::max::<T>) },
         _ => return None,
     })
 }
 
-fn bitwise<T>(op: u32) -> Option<Operation>
+fn bitwise<T>(op: u32) -> Option<BuiltIn>
 where
     T: Number
         + std::ops::BitAnd<Output = T>
@@ -99,9 +108,9 @@ where
         + std::ops::BitXor<Output = T>,
 {
     Some(match op {
-        NW_AND => Box::new(Itemwise::new(op::and::<T>)),
-        NW_OR => Box::new(Itemwise::new(op::or::<T>)),
-        NW_XOR => Box::new(Itemwise::new(op::xor::<T>)),
+        NW_AND => &const { Itemwise::new(op::and::<T>) },
+        NW_OR => &const { Itemwise::new(op::or::<T>) },
+        NW_XOR => &const { Itemwise::new(op::xor::<T>) },
         _ => return None,
     })
 }

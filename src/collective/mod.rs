@@ -37,7 +37,7 @@ pub(crate) type Refusal = Option<Box<Error>>;
 pub(crate) enum Extra<'a> {
     #[default]
     Nothing,
-    /// An operation that only the calling thread uses.
+    /// An operation that only the calling thread uses, unless the caller of [`start`] vouches for more.
     Operation(&'a dyn Combine),
     /// An operation that any thread may use, as a call that is only started needs it.
     OwnedOperation(Box<dyn Combine + Send + 'a>),

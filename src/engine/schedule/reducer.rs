@@ -41,7 +41,7 @@ pub(crate) struct Itemwise<T, F>(F, PhantomData<fn(T) -> T>);
 struct Unaligned<T>(T);
 
 impl<T: Pod, F: Fn(T, T) -> T> Itemwise<T, F> {
-    pub fn new(operation: F) -> Self {
+    pub const fn new(operation: F) -> Self {
         Self(operation, PhantomData)
     }
 
