@@ -96,7 +96,7 @@ impl<'a> Call<'a> {
         (self.input, self.output)
     }
 
-    /// All that the schedule depends on, unless the call has counts.
+    /// All that the schedule depends on, besides the counts.
     #[inline(always)]
     fn key(&self, context: Context) -> [u64; 5] {
         let call = self.kind as u64 | u64::from(self.root.0) << 8;
@@ -107,6 +107,16 @@ impl<'a> Call<'a> {
     pub(super) fn is_planned_in(&self, schedule: &Schedule, context: Context) -> bool {
         // Word by word, since wider loads would wait for the stores that have just made the call.
         schedule.key.iter().zip(self.key(context)).all(|(&old, new)| old == new)
+            && (0..2).all(|side| {
+                let offsets = &schedule.offsets[side];
+                offsets.is_empty() || self.has_offsets(side, offsets)
+            })
+    }
+
+    #[inline(never)]
+    fn has_offsets(&self, side: usize, offsets: &[usize]) -> bool {
+        let lens = self.counts[side].iter().map(|count| count.saturating_mul(self.unit));
+        lens.eq(offsets.windows(2).map(|pair| pair[1] - pair[0]))
     }
 
     /// Writes the schedule of rank `me`. If the arguments do not fit together, it is one in which the
@@ -121,17 +131,14 @@ impl<'a> Call<'a> {
     ) -> Refusal {
         use Kind::*;
         let (size, me, root) = (members.len(), me.index(), self.root.index());
+        schedule.offsets.iter_mut().for_each(Vec::clear);
         let [mut sent, mut got] = std::mem::take(&mut schedule.offsets);
         let lengths = self.lengths(size, me, [&mut sent, &mut got]);
         let (input, output) = lengths.spans();
         let has_counts = matches!(self.kind, Gatherv | Scatterv | Allgatherv | Alltoallv);
         schedule.steps.clear();
         schedule.scratch = 0;
-        schedule.key = if has_counts || lengths.fault.is_some() {
-            Schedule::NO_KEY
-        } else {
-            self.key(context)
-        };
+        schedule.key = if lengths.fault.is_some() { Schedule::NO_KEY } else { self.key(context) };
         schedule.signature = self.signature(lengths.block, &got);
         schedule.on_loss = match self.kind {
             Reduce | Gather | Gatherv if me != root => OnLoss::Relay,
@@ -258,7 +265,6 @@ impl<'a> Call<'a> {
                 "the {name} has {given} counts for {size} ranks"
             )));
         }
-        into.clear();
         into.push(0);
         for (rank, count) in counts.iter().enumerate() {
             into.push(into[rank].saturating_add(count.saturating_mul(self.unit)));

@@ -331,9 +331,12 @@ fn calls_that_come_again_in_any_order_get_their_own_schedules() {
             let mut data = vec![me; rng.usize(1..3)];
             ep.broadcast(group, root, &mut data)?;
             assert!(data.iter().all(|&it| it == group.members()[root.index()].0));
-            let mut all = [Rank(9).0; 3];
-            ep.allgatherv(group, &[me], &mut all, &[1; 3])?;
-            assert_eq!(all.map(Rank), group.members());
+            let (mut counts, mut all) = ([1; 3], [0; 4]);
+            counts[root.index()] = 2;
+            ep.allgatherv(group, &[me; 2][..counts[group.rank().index()]], &mut all, &counts)?;
+            let blocks =
+                group.members().iter().zip(counts).flat_map(|(it, count)| vec![it.0; count]);
+            assert!(blocks.eq(all));
         }
         Ok(())
     });

@@ -89,7 +89,7 @@ pub(crate) struct Schedule {
     pub is_one_round: bool,
     /// Names the call that it was written for, if it can serve another like it.
     pub key: [u64; 5],
-    /// Room for its writer's tables, so that writing it allocates nothing.
+    /// Where the ranks' blocks start in the input and in the output, if its call has counts for that.
     pub offsets: [Vec<usize>; 2],
 }
 
