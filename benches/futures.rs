@@ -47,7 +47,7 @@ fn main() -> Result<()> {
     runtime.block_on(async {
         let mut ends = Ends { blocking: first, futures: second.into_tokio()? };
         let shared = sockets.pop().expect("there are two to spare");
-        let mut rows = [const { Vec::new() }; 5];
+        let mut rows = [const { Vec::new() }; 6];
         for _ in 0..SAMPLES {
             let (ep, me) = (ends.futures.clone(), ends.blocking.rank());
             let trips = 2 * TRIPS;
@@ -55,11 +55,13 @@ fn main() -> Result<()> {
             let started = Instant::now();
             blocking_ping_pong(&mut ends.blocking)?;
             rows[0].push(started.elapsed().as_nanos() as f64 / trips as f64);
-            rows[1].push(ends.time(trips, ping_pong(ep.clone())).await?);
-            rows[2].push(ends.time(TASKS * CALLS, over_nearwire(ep)).await?);
+            rows[1].push(ends.time(trips, in_task(ping_pong(ep.clone()))).await?);
+            rows[2].push(ends.time(trips, ping_pong(ep.clone())).await?);
+            rows[3].push(ends.time(TASKS * CALLS, in_task(over_nearwire(ep))).await?);
             let own = sockets.iter().map(stream).collect::<Result<_>>()?;
-            rows[3].push(ends.time(TASKS * CALLS, over_own_sockets(me, own)).await?);
-            rows[4].push(ends.time(TASKS * CALLS, over_one_socket(me, stream(&shared)?)).await?);
+            rows[4].push(ends.time(TASKS * CALLS, in_task(over_own_sockets(me, own))).await?);
+            let one = over_one_socket(me, stream(&shared)?);
+            rows[5].push(ends.time(TASKS * CALLS, in_task(one)).await?);
         }
         if ends.blocking.rank() == CLIENT {
             report(rows);
@@ -68,33 +70,31 @@ fn main() -> Result<()> {
     })
 }
 
-fn report(rows: [Vec<f64>; 5]) {
-    let [blocking, futures, calls, own, one] = rows.map(|mut samples| {
+fn report(rows: [Vec<f64>; 6]) {
+    let [blocking, task, main, calls, own, one] = rows.map(|mut samples| {
         samples.sort_by(f64::total_cmp);
         samples[SAMPLES / 2]
     });
     println!("ping-pong, blocking       {blocking:7.0} ns");
-    println!(
-        "ping-pong, async          {futures:7.0} ns   {:.2} times the time",
-        futures / blocking
-    );
+    println!("ping-pong, in a task      {task:7.0} ns   {:.2} times the time", task / blocking);
+    println!("ping-pong, in main        {main:7.0} ns   {:.2} times the time", main / blocking);
     println!("call, nearwire            {calls:7.0} ns");
     println!("call, a socket per task   {own:7.0} ns   {:.2} times the time", own / calls);
     println!("call, one batched socket  {one:7.0} ns   {:.2} times the time", one / calls);
 }
 
 impl Ends {
-    /// Runs `work` as a task, and gives its nanoseconds for each of `count` messages or calls.
-    async fn time(
-        &mut self,
-        count: u64,
-        work: impl Future<Output = Result<()>> + Send + 'static,
-    ) -> Result<f64> {
+    /// Runs `work`, and gives its nanoseconds for each of `count` messages or calls.
+    async fn time(&mut self, count: u64, work: impl Future<Output = Result<()>>) -> Result<f64> {
         self.blocking.barrier(&self.blocking.world())?;
         let started = Instant::now();
-        tokio::spawn(work).await??;
+        work.await?;
         Ok(started.elapsed().as_nanos() as f64 / count as f64)
     }
+}
+
+async fn in_task(work: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
+    tokio::spawn(work).await?
 }
 
 fn blocking_ping_pong(ep: &mut Endpoint) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
+use std::mem::replace;
 use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::Arc;
@@ -34,7 +35,23 @@ impl Driver {
     ///
     /// `sleep` gives a future that ends once the [`descriptor`](Self::descriptor) is readable, or
     /// the given time has passed. It may end early, or be dropped.
-    pub async fn run<F: Future>(self, mut sleep: impl FnMut(Duration) -> F) -> Result<()> {
+    pub async fn run<F: Future>(self, sleep: impl FnMut(Duration) -> F) -> Result<()> {
+        let yield_now =
+            || {
+                let mut has_yielded = false;
+                poll_fn(move |cx| {
+                    if replace(&mut has_yielded, true) { Poll::Ready(()) } else { yield_in(cx) }
+                })
+            };
+        self.run_with(sleep, yield_now).await
+    }
+
+    /// `yield_now` gives the executor its thread back between two turns.
+    async fn run_with<F: Future, Y: Future>(
+        self,
+        mut sleep: impl FnMut(Duration) -> F,
+        yield_now: impl Fn() -> Y,
+    ) -> Result<()> {
         let mut pacing = Pacing::default();
         loop {
             let turn = self.hub.drive(|tasks, is_needed| tasks.drive(&mut pacing, is_needed));
@@ -55,11 +72,9 @@ impl Driver {
                     .await;
                 }
             }
-            poll_fn(|cx| match std::mem::replace(&mut has_yielded, true) {
-                true => Poll::Ready(()),
-                false => yield_in(cx),
-            })
-            .await;
+            if !has_yielded {
+                yield_now().await;
+            }
         }
     }
 }
@@ -107,7 +122,9 @@ impl crate::Endpoint {
             .map_err(|error| Error::system(format!("tokio refuses the descriptor: {error}")))?;
         runtime.spawn(async move {
             let readable = async || descriptor.readable().await.map(|mut it| it.clear_ready());
-            driver.run(|limit| tokio::time::timeout(limit, readable())).await
+            // A task that only wakes itself runs 61 times before `block_on`'s own future runs once.
+            let yield_now = tokio::task::yield_now;
+            driver.run_with(|limit| tokio::time::timeout(limit, readable()), yield_now).await
         });
         Ok(ep)
     }
