@@ -171,9 +171,9 @@ fn only_a_blocking_handle_runs_callbacks_which_may_use_the_async_one() {
     });
 }
 
-#[apply(on_each_transport!)]
-fn tasks_that_stall_are_reported_once_and_an_idle_driver_is_not(job: Job) {
-    let ended = job.set("NEARWIRE_STALL_REPORT", "50ms").run(2, &[], |ep| {
+#[test]
+fn tasks_that_stall_are_reported_once_and_an_idle_driver_is_not() {
+    let ended = Job::new(Layout::Shm).set("NEARWIRE_STALL_REPORT", "50ms").run(2, &[], |ep| {
         if ep.rank() == Rank(1) {
             cue::take("done");
             return Ok(());

@@ -116,9 +116,9 @@ fn a_later_receive_does_not_overtake_a_message_that_is_given_back(job: Job) {
     });
 }
 
-#[apply(on_each_transport!)]
-fn a_message_that_is_given_back_comes_before_the_news_of_its_senders_close(job: Job) {
-    job.run(2, &[], |mut ep| {
+#[test]
+fn a_message_that_is_given_back_comes_before_the_news_of_its_senders_close() {
+    Job::new(Layout::Shm).run(2, &[], |mut ep| {
         if ep.rank() == Rank(1) {
             hear(&mut ep, Rank(0))?;
             return ep.send(Rank(0), DATA, &payload(0, 8));

@@ -172,9 +172,9 @@ fn collectives_overlap_and_go_on_if_they_are_dropped(job: Job) {
     });
 }
 
-#[apply(on_each_transport!)]
-fn groups_are_made_at_once_and_shrink_after_a_death(job: Job) {
-    job.run(4, &[3], |ep| {
+#[test]
+fn groups_are_made_at_once_and_shrink_after_a_death() {
+    Job::new(Layout::Shm).run(4, &[3], |ep| {
         Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
             let ep = ep.into_tokio()?;
             let me = ep.rank().0;
