@@ -118,6 +118,7 @@ impl Socket {
     fn new(ip: IpAddr) -> io::Result<Self> {
         let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         Self::adopt(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
+            .inspect(Self::avoid_pacing)
     }
 
     /// Listens on a free port of `ip`, with the longest backlog that the kernel allows.
@@ -156,12 +157,16 @@ impl Socket {
     }
 
     /// Has segments leave as soon as the windows allow. BBR would space them out with a timer, and
-    /// a send completes only when its last has left.
-    pub fn send_at_once(&self) -> io::Result<()> {
+    /// a send completes only when its last has left. That timer stays on in a connection that BBR
+    /// has once had, so this comes first, and an accepted connection inherits it.
+    fn avoid_pacing(&self) {
         if sockopt::tcp_congestion(self).is_ok_and(|name| name.starts_with("bbr")) {
             let _ = sockopt::set_tcp_congestion(self, "cubic")
                 .or_else(|_| sockopt::set_tcp_congestion(self, "reno"));
         }
+    }
+
+    pub fn send_at_once(&self) -> io::Result<()> {
         Ok(sockopt::set_tcp_nodelay(self, true)?)
     }
 
@@ -233,5 +238,20 @@ impl Drop for Socket {
         let (mut listed, descriptor) = (listed(), self.as_fd().as_raw_fd());
         listed.retain(|&each| each != descriptor);
         self.0 = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neither_end_of_a_connection_begins_with_bbr() {
+        let (listener, address) = Socket::listen([127, 0, 0, 1].into()).unwrap();
+        let caller = Socket::connect(address).unwrap();
+        assert!(listener.is_ready(PollFlags::IN, Duration::from_secs(30)));
+        for socket in [caller, listener.accept().unwrap()] {
+            assert!(!sockopt::tcp_congestion(&socket).unwrap().starts_with("bbr"));
+        }
     }
 }
