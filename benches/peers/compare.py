@@ -95,7 +95,8 @@ def collect(programs: list[tuple[str, str]], rounds: int) -> tuple[list[Sample],
             for (name, command), samples in found.items():
                 if command in failed or nth > rounds and not lacking(samples, commonest):
                     continue
-                print(f"round {nth} of {rounds}: {name}", file=sys.stderr)
+                which = f"round {nth} of {rounds}" if nth <= rounds else "extra round"
+                print(f"{which}: {name}", file=sys.stderr)
                 new, succeeded = measure(name, command)
                 samples.extend(new)
                 if not succeeded:

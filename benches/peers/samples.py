@@ -38,7 +38,7 @@ class Table(NamedTuple):
 def measure(name: str, command: str) -> tuple[list[Sample], bool]:
     """The samples that `command` has printed, and whether it succeeded."""
     done = subprocess.run(
-        ["timeout", str(RUN_LIMIT_S), *shlex.split(command)],
+        ["timeout", "--foreground", str(RUN_LIMIT_S), *shlex.split(command)],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
