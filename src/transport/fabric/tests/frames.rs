@@ -249,10 +249,18 @@ fn the_pool_grows_only_when_busy_peers_hold_all_of_it() {
 fn heat(job: &mut [Member], from: usize, to: usize) {
     for _ in 0..40 {
         assert!(job[from].send(to as u32, b"again"));
-        while job[to].log.frames.pop().is_none() {
-            job.iter_mut().for_each(|it| _ = it.fabric.poll(&mut it.log));
-        }
+        poll_for_frames(job, to, 1);
     }
+}
+
+/// Polls, with no tick, until `rank` has had `count` frames, and forgets them.
+fn poll_for_frames(job: &mut [Member], rank: usize, count: usize) {
+    let began = Instant::now();
+    while job[rank].log.frames.len() < count {
+        assert!(began.elapsed() < DEADLINE, "only {:?} came", job[rank].log.frames);
+        job.iter_mut().for_each(|it| _ = it.fabric.poll(&mut it.log));
+    }
+    job[rank].log.frames.clear();
 }
 
 #[test]
@@ -260,11 +268,7 @@ fn peers_that_keep_sending_hide_neither_each_other_nor_a_new_one() {
     let mut job = start("net", 12);
     (1..11).for_each(|from| heat(&mut job, from, 0));
     (1..12).for_each(|from| assert!(job[from].send(0, b"last")));
-    let began = Instant::now();
-    while job[0].log.frames.len() < 11 {
-        assert!(began.elapsed() < DEADLINE, "{:?}", job[0].log.frames);
-        job.iter_mut().for_each(|it| _ = it.fabric.poll(&mut it.log));
-    }
+    poll_for_frames(&mut job, 0, 11);
 }
 
 #[test]
