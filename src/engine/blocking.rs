@@ -81,8 +81,8 @@ impl Handle {
         let id = self.post_recv(from, buffer)?;
         let guard = Abandon { handle: self, id };
         if let Err(error) = guard.handle.send(to, payload, Mode::Standard) {
-            // Only a wait hook cancels a blocking send.
-            if matches!(error, Error::Cancelled) {
+            // The error may be the hook's, which ends the whole call.
+            if guard.handle.wait_hook.is_some() {
                 return guard.interrupt(error);
             }
             *unsent = Some(error);
@@ -180,7 +180,9 @@ impl Handle {
             return news.outcome.map(Some);
         }
         let guard = Abandon { handle: self, id };
-        guard.handle.wait_any([id].into_iter(), wait)?;
+        if let Err(error) = guard.handle.wait_any([id].into_iter(), wait) {
+            return guard.interrupt(error);
+        }
         // Under one lock, or another thread could match the operation in between.
         let news = guard.handle.with(|engine| {
             let news = engine.protocol.take_news(id, true);
@@ -293,7 +295,7 @@ struct Abandon<'a> {
 }
 
 impl Abandon<'_> {
-    /// Ends a receive with `error`, and leaves its message for the next one if that is possible.
+    /// Ends the operation with `error`. A receive leaves its message for the next one, if that is possible.
     #[cold]
     fn interrupt<T>(self, error: Error) -> Result<T> {
         if self.handle.with(|engine| engine.put_back(self.id))? {

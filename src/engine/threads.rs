@@ -21,7 +21,7 @@ use super::{Engine, OpId};
 use crate::{Error, Result};
 
 /// How long the poller leaves the polling to other threads before it checks on them.
-const STANDBY: Duration = Duration::from_micros(200);
+pub(super) const STANDBY: Duration = Duration::from_micros(200);
 /// How long any other thread parks at a time.
 const LONGEST_PARK: Duration = Duration::from_secs(1);
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::backoff::{Backoff, Competition, Pause};
 use super::clock::{PATIENCE, TICK};
-use super::threads::Waiter;
+use super::threads::{STANDBY, Waiter};
 use super::{Engine, Handle, Hooks, OpId, SPINS};
 use crate::transport::{Nap, Transport, sleep};
 use crate::{Error, Result};
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 const SHORT_SLEEP: Duration = Duration::from_millis(2);
 /// How long a thread polls for itself before it leaves that to the poller. It outlasts the poller's
 /// standby, or two ranks that once parked could go on answering each other that slowly.
-const OWN_POLLING: Duration = Duration::from_micros(600);
+const OWN_POLLING: Duration = STANDBY.saturating_mul(3);
 /// The polls between two looks at such a thing, and between two sleeps.
 const SHORT_SPIN: u32 = 4;
 /// A hook's work wakes nobody either. With hooks, a sleep lasts this part of the wait so far.

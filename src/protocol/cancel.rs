@@ -50,7 +50,8 @@ impl Protocol {
         self.ops.get(id).is_some_and(|op| !waiting(op.state)) || self.has_held_answer(id)
     }
 
-    /// Finishes `id` now, whatever its peer does. The other side, then or later, gets an error.
+    /// Finishes `id` now, whatever its peer does. The other side, then or later, gets an error,
+    /// unless it has the whole payload by then.
     pub fn withdraw(&mut self, wire: &mut impl Transport, id: OpId) {
         self.recall_ahead(wire, id);
         if !self.is_finished(id) {

@@ -5,7 +5,7 @@
 //! what is announced to it, so that ranks which close with sends to each other all end.
 
 use super::Protocol;
-use super::frame::Header;
+use super::frame::{Delivery, Header};
 use super::operation::{Kind, OpId, State};
 use crate::log::log;
 use crate::transport::Transport;
@@ -71,7 +71,9 @@ impl Protocol {
             peer.queue.clear();
             peer.streams.clear();
             peer.in_flight.clear();
-            peer.control.retain(|header| matches!(header, Header::Ack { .. }));
+            peer.control.retain(|header| {
+                matches!(header, Header::Ack { .. } | Header::Cts { delivery: Delivery::Rest, .. })
+            });
         }
     }
 

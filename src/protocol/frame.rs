@@ -42,7 +42,7 @@ pub(crate) struct Offer {
     /// its budget has room.
     pub starved: bool,
     /// The RTS may carry the start of the payload, and its sender takes [`Delivery::Rest`].
-    pub ahead: bool,
+    pub carries: bool,
     /// Where the receiver may read the payload if the sender is away.
     pub buffer: Option<RemoteBuffer>,
 }
@@ -125,7 +125,7 @@ impl Header {
             Self::First(label) => begin(kind::FIRST, label, 0),
             Self::More => plain(kind::MORE, 0, 0),
             Self::Abort => plain(kind::ABORT, 0, 0),
-            Self::Rts { label, send, offer: Offer { contiguous, starved, ahead, buffer } } => {
+            Self::Rts { label, send, offer: Offer { contiguous, starved, carries, buffer } } => {
                 let [kind, tag, send, len, ..] = begin(kind::RTS, label, send.0);
                 let (payload, guard) = buffer.map_or((0, 0), |it| (it.payload, it.guard));
                 [
@@ -133,7 +133,7 @@ impl Header {
                     tag,
                     send,
                     len,
-                    u64::from(contiguous) | u64::from(starved) << 1 | u64::from(ahead) << 2,
+                    u64::from(contiguous) | u64::from(starved) << 1 | u64::from(carries) << 2,
                     payload,
                     guard,
                 ]
@@ -216,8 +216,8 @@ impl Header {
             kind::RTS => {
                 let buffer =
                     (seventh != 0).then_some(RemoteBuffer { payload: sixth, guard: seventh });
-                let [contiguous, starved, ahead] = [1, 2, 4].map(|flag| fifth & flag != 0);
-                let offer = Offer { contiguous, starved, ahead, buffer };
+                let [contiguous, starved, carries] = [1, 2, 4].map(|flag| fifth & flag != 0);
+                let offer = Offer { contiguous, starved, carries, buffer };
                 return Some((Self::Rts { label, send, offer }, payload));
             }
             kind::LOAN => Self::Loan { label, offset: third },

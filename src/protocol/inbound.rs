@@ -192,11 +192,11 @@ impl Protocol {
         missing: usize,
     ) -> Result<OpId, Violation> {
         let envelope = self.begin_message(from, label)?;
-        if payload.len() + missing > if offer.ahead { label.len } else { 0 } {
+        if payload.len() + missing > if offer.carries { label.len } else { 0 } {
             return Err("more bytes than its message has");
         }
-        if offer.ahead
-            && let Some(receive) = self.take_ahead(&envelope, label.len, send)
+        if offer.carries
+            && let Some(receive) = self.take_carried(&envelope, label.len, send)
         {
             return self.on_data(from, receive, payload).map(|()| receive);
         }

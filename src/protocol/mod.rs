@@ -165,6 +165,7 @@ impl Protocol {
         self.posted.trim();
         self.unexpected.trim();
         self.forget_finished_sends();
+        self.trim_ready();
         trim(&mut self.sends);
         peers::trim(&mut self.peers);
         trim(&mut self.chores);

@@ -206,6 +206,10 @@ pub(super) struct Extra {
     pub remote: OpId,
     /// The part of a requested payload that has yet to come, or that its RTS did not carry.
     pub missing: std::ops::Range<usize>,
+    /// How many frames had been sent to the peer, with a send's RTS.
+    pub rts_frame: u64,
+    /// The receive that first matched the message, if this one follows another.
+    pub first_receive: Option<OpId>,
     pub exposure: Option<Exposure>,
     pub remote_buffer: Option<RemoteBuffer>,
     /// Its slot keeps the table from shrinking, and so is not handed to the next operation.
@@ -340,6 +344,11 @@ impl Operations {
     /// The names of the unfinished operations that are `chosen`.
     pub fn select(&self, chosen: impl Fn(&Operation) -> bool) -> Vec<OpId> {
         self.unfinished().filter(|op| chosen(op)).map(|op| op.id).collect()
+    }
+
+    /// The receive that first matched the message which `id` has.
+    pub fn first_receive(&self, id: OpId) -> OpId {
+        self.extra(id).and_then(|extra| extra.first_receive).unwrap_or(id)
     }
 
     /// Drops the vacant slots at the end, and has new operations take the lowest slots.

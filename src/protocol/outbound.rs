@@ -128,14 +128,15 @@ impl Protocol {
             if !(may_go_eagerly || starved) && label.len >= peer.link.place_from {
                 self.send_ahead(wire, to, id);
             }
-            let ahead = if starved { None } else { self.len_ahead(wire, to, label.len) };
-            let (contiguous, len) = (payload.contiguous(0).is_some(), ahead.unwrap_or(0));
-            let offer = Offer { contiguous, starved, ahead: ahead.is_some(), buffer };
+            let carried = if starved { None } else { self.len_carried(wire, to, label.len) };
+            let (contiguous, len) = (payload.contiguous(0).is_some(), carried.unwrap_or(0));
+            let offer = Offer { contiguous, starved, carries: carried.is_some(), buffer };
             let rts = Header::Rts { label, send: id, offer }.with(payload.part(0, len));
             self.emit(wire, to, Class::Data, rts)?;
             self.dequeue(to, 1);
             let extra = self.ops.extra_mut(id);
             (extra.exposure, extra.missing) = (exposure, len..label.len);
+            extra.rts_frame = self.peers[to.index()].frames_sent;
             self.ops[id].state = State::Announced;
             return Some(());
         }
@@ -206,13 +207,20 @@ impl Protocol {
     /// The transport has a send's last frame. The sender may not poll again for an hour, so the
     /// send is complete only once that frame needs nothing more of it.
     pub(super) fn sent(&mut self, to: Rank, id: OpId) {
+        self.sent_by(to, id, self.peers[to.index()].frames_sent);
+    }
+
+    /// The same, for a send whose `last_frame` may have had others behind it since.
+    #[inline(always)]
+    pub(super) fn sent_by(&mut self, to: Rank, id: OpId, last_frame: u64) {
         let peer = &mut self.peers[to.index()];
         if peer.link.instant {
-            self.finish(id);
-        } else {
-            self.ops[id].state = State::InFlight;
-            peer.in_flight.push_back((peer.frames_sent, id));
+            return self.finish(id);
         }
+        self.ops[id].state = State::InFlight;
+        let age = |frame| peer.frames_sent.wrapping_sub(frame);
+        let older = peer.in_flight.iter().rposition(|&(frame, _)| age(frame) >= age(last_frame));
+        peer.in_flight.insert(older.map_or(0, |index| index + 1), (last_frame, id));
     }
 
     fn finish_transmitted(&mut self, wire: &impl Transport, to: Rank) {

@@ -1,8 +1,8 @@
 //! Undoing a receive that has matched already, for a caller that is interrupted or gives up.
 //!
-//! The message returns to the front of the unexpected queue, so it overtakes only messages that its
-//! receive had passed over. The operation becomes a transfer into memory of its own, like one whose
-//! task has [given up](super::reservation), and the next receive follows it.
+//! The message returns to the front of the unexpected queue. Several that are put back keep the order
+//! of the receives that first matched them. The operation becomes a transfer into memory of its own,
+//! like one whose task has [given up](super::reservation), and the next receive follows it.
 
 use super::Protocol;
 use super::message::{Body, Message};
@@ -24,6 +24,7 @@ impl Protocol {
         if has_failed || !self.exists(id) {
             return false;
         }
+        let first = self.ops.first_receive(id);
         let slot = match self.ops[id].kind {
             Kind::Claim => self.unclaim(id),
             Kind::Receive => self.move_off_buffer(id).map(|()| self.requeue(id)),
@@ -31,10 +32,9 @@ impl Protocol {
             _ => None,
         };
         let Some(slot) = slot else { return false };
-        // Receives that were started earlier have matched earlier messages.
-        let is_older = |it: &Message| matches!(it.body, Body::Moving(other) if other.0 < id.0);
+        let is_older = |it: &Message| matches!(it.body, Body::Moving(other) if self.ops.first_receive(other).0 < first.0);
         self.unexpected.move_to_front(slot, is_older);
-        self.offer(slot);
+        self.offer_again(slot);
         true
     }
 

@@ -22,23 +22,23 @@ const LONGEST_READ: usize = 4 << 20;
 /// is faster for a sender that has only lost its CPU for a moment.
 const FIRST_LOOKS: u32 = 32;
 /// After how many RTS in a row that a receive was waiting for the next one carries payload.
-const AHEAD_AFTER: u8 = 2;
+const CARRY_AFTER: u8 = 2;
 
 impl Protocol {
     /// How much of a payload of `len` bytes goes with its RTS. `None` if none of such a one does.
-    pub(super) fn len_ahead(
+    pub(super) fn len_carried(
         &self,
         wire: &mut impl Transport,
         to: Rank,
         len: usize,
     ) -> Option<usize> {
         let peer = &self.peers[to.index()];
-        let most = if peer.awaited_rts < AHEAD_AFTER { 0 } else { peer.link.max_payload };
-        (1..peer.link.place_from).contains(&len).then(|| wire.room_ahead(to, len.min(most)))?
+        let most = if peer.awaited_rts < CARRY_AFTER { 0 } else { peer.link.max_payload };
+        (1..peer.link.place_from).contains(&len).then(|| wire.room_to_carry(to, len.min(most)))?
     }
 
     /// Matches an RTS that may carry payload, if a receive is waiting that takes all `len` bytes.
-    pub(super) fn take_ahead(
+    pub(super) fn take_carried(
         &mut self,
         envelope: &Envelope,
         len: usize,
@@ -137,7 +137,8 @@ impl Protocol {
         } else if sent < len {
             peer.streams.push_back(Stream { send, receive, sent, len, peek });
         } else {
-            self.sent(from, send);
+            let rts_frame = self.ops.extra_mut(send).rts_frame;
+            self.sent_by(from, send, rts_frame);
         }
         self.add_to_backlog(from);
         Ok(())

@@ -60,6 +60,11 @@ impl Protocol {
         self.tasks.ready.shrink_to(1 << 14);
     }
 
+    /// Forgets the ready transfers that have been collected. With no driver, nothing else would.
+    pub(super) fn trim_ready(&mut self) {
+        self.tasks.ready.retain(|&id| self.ops.get(id).is_some());
+    }
+
     pub(super) fn notify_task(&mut self, id: OpId) {
         self.tasks.ready.push(id);
         if self.ops[id].kind == Kind::Receive {
@@ -111,7 +116,7 @@ impl Protocol {
         slot.inspect(|&slot| self.unexpected.reveal(slot, context))
     }
 
-    fn offer_again(&mut self, slot: u32) {
+    pub(super) fn offer_again(&mut self, slot: u32) {
         self.tasks.returns = self.tasks.returns.wrapping_add(1);
         let is_starved = matches!(self.unexpected[slot].body, Body::Announced(it) if it.starved);
         if !self.offer(slot) && is_starved {
@@ -270,6 +275,7 @@ impl Protocol {
     /// Gives the matched receive `id` the outcome of `transfer`, now or once that has ended.
     #[cold]
     pub(super) fn follow(&mut self, id: OpId, transfer: OpId) {
+        self.ops.extra_mut(id).first_receive = Some(self.ops.first_receive(transfer));
         if !self.is_finished(transfer) {
             self.ops[id].state = State::Filling;
             self.tasks.followers.push((transfer, id));

@@ -141,7 +141,7 @@ impl Transport for Wire {
         (len / 4).max(64)
     }
 
-    fn room_ahead(&mut self, peer: Rank, len: usize) -> Option<usize> {
+    fn room_to_carry(&mut self, peer: Rank, len: usize) -> Option<usize> {
         (!self.link.instant).then(|| len.min(200 / (1 + self.lanes[&peer].frames.len())))
     }
 

@@ -144,8 +144,8 @@ impl Transport for Connections {
         remote.map_or_else(|| self.shm.fragment(peer, len), |fabric| fabric.fragment(peer, len))
     }
 
-    fn room_ahead(&mut self, peer: Rank, len: usize) -> Option<usize> {
-        self.fabric.as_mut().filter(|_| !self.shm.reaches(peer))?.room_ahead(peer, len)
+    fn room_to_carry(&mut self, peer: Rank, len: usize) -> Option<usize> {
+        self.fabric.as_mut().filter(|_| !self.shm.reaches(peer))?.room_to_carry(peer, len)
     }
 
     fn in_flight(&self, peer: Rank) -> u64 {

@@ -180,7 +180,7 @@ pub(crate) trait Transport {
 
     /// How many of `len` bytes may go with their RTS, and hold up no message even if `peer` does
     /// not poll. `None` if that is never worth the risk of sending it twice.
-    fn room_ahead(&mut self, _peer: Rank, _len: usize) -> Option<usize> {
+    fn room_to_carry(&mut self, _peer: Rank, _len: usize) -> Option<usize> {
         None
     }
 

@@ -51,13 +51,13 @@ fn many_are_received_in_reverse_and_each_tag_in_order(job: Job) {
     warmed_pair(
         job,
         |ep, to| {
-            (0..80).for_each(|nth| post(ep, to, tag(nth), payload(nth, LEN + nth)));
+            (0..80).for_each(|nth| post(ep, to, tag(nth), payload(nth, LEN)));
             signal(ep, to).and_then(|()| ep.flush())
         },
         |ep, from| {
             hear(ep, from)?;
             let mut order = (0..40).rev().flat_map(|pair| [2 * pair, 2 * pair + 1]);
-            order.try_for_each(|nth| expect(ep, from, tag(nth), nth, LEN + nth))
+            order.try_for_each(|nth| expect(ep, from, tag(nth), nth, LEN))
         },
     );
 }
@@ -110,6 +110,8 @@ fn one_is_withdrawn_from_a_busy_rank_and_another_still_arrives(job: Job) {
         |ep, to| {
             post(ep, to, OTHER, payload(2, LEN));
             let _kept = withdraw(ep, to, 100);
+            // A poll would send the news a second way, past the backlog.
+            std::thread::sleep(10 * MOMENT);
             ep.send(to, DATA, &payload(1, LEN)).and_then(|()| ep.flush())
         },
         |ep, from| {

@@ -126,3 +126,44 @@ fn forgotten_requests_keep_their_buffers_and_finish(job: Job) {
         },
     );
 }
+
+#[apply(everywhere)]
+fn messages_that_are_put_back_keep_their_order(job: Job) {
+    job.pair(
+        |ep, to| (0..3).try_for_each(|nth| ep.send(to, DATA, &payload(nth, 8))),
+        |ep, from| {
+            let matched = |ep: &mut Endpoint| {
+                let receive = ep.start_recv(from, DATA, vec![0u8; 8]);
+                ep.wait_any(std::slice::from_ref(&receive), None).map(|_| receive)
+            };
+            let (mut first, mut second) = (matched(ep)?, matched(ep)?);
+            assert!(ep.put_back(&mut first)?);
+            let mut again = matched(ep)?;
+            assert!(ep.put_back(&mut second)? && ep.put_back(&mut again)?);
+            (0..3).try_for_each(|nth| expect(ep, from, DATA, nth, 8))
+        },
+    );
+}
+
+#[apply(on_each_transport)]
+fn any_error_of_a_wait_hook_leaves_an_exchange_s_message_queued(job: Job) {
+    job.pair(
+        |ep, to| {
+            ep.send(to, DATA, &payload(0, 8))?;
+            cue::poll_until(ep, "interrupted")?;
+            assert_fails!(ep.recv_vec::<u8>(to, OTHER), Error::Withdrawn { .. });
+            Ok(())
+        },
+        |ep, from| {
+            ep.probe(from, DATA)?;
+            let mut hooked = ep.share()?;
+            hooked.set_wait_hook(|_| Err(Error::Invalid("the program's own".into())));
+            let outcome =
+                hooked.send_recv(from, OTHER, &payload(1, MIB), from, DATA, &mut [0u8; 8]);
+            assert_fails!(outcome, Error::Invalid(_));
+            cue::give("interrupted");
+            assert!(ep.try_probe(from, DATA)?.is_some());
+            expect(ep, from, DATA, 0, 8)
+        },
+    );
+}

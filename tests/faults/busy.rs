@@ -122,3 +122,36 @@ fn a_send_that_was_withdrawn_is_not_read_while_its_sender_computes() {
         },
     );
 }
+
+/// After the first few, the payload goes with its announcement.
+#[test]
+fn a_long_send_that_has_been_received_completes_though_later_ones_wait_for_the_receiver() {
+    const LEN: usize = 70 * KIB;
+    Job::new(Layout::Fabric).pair(
+        |ep, to| {
+            for _ in 0..20 {
+                hear(ep, to)?;
+                ep.send(to, DATA, &payload(0, LEN))?;
+            }
+            hear(ep, to)?;
+            let mut send = ep.start_send(to, DATA, payload(0, LEN));
+            (0..200).for_each(|nth| post(ep, to, OTHER, payload(nth, 50 * KIB)));
+            cue::give("all are started");
+            ep.wait(&mut send)?;
+            cue::give("it is complete");
+            ep.flush()
+        },
+        |ep, from| {
+            for nth in 0..=20 {
+                let mut receive = ep.start_recv(from, DATA, vec![0u8; LEN]);
+                signal(ep, from)?;
+                if nth == 20 {
+                    cue::take("all are started");
+                }
+                ep.wait(&mut receive)?;
+            }
+            cue::take("it is complete");
+            (0..200).try_for_each(|nth| expect(ep, from, OTHER, nth, 50 * KIB))
+        },
+    );
+}

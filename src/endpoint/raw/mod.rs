@@ -72,7 +72,7 @@ impl Endpoint {
     /// Cancels a receive that no wait has seen finish, even one that has matched, and says whether
     /// that was possible. Its message goes back to the front of the queue, and its buffer may hold
     /// some of it. This is not possible for one that fails or is truncated, nor while a network
-    /// adapter is filling its buffer.
+    /// adapter is filling its buffer. A synchronous send that it has matched still completes.
     ///
     /// ```
     /// # use nearwire::{Endpoint, Error, Rank, Tag};

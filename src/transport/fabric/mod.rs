@@ -245,7 +245,7 @@ impl Transport for Fabric {
         self.routes.fragment(peer, len)
     }
 
-    fn room_ahead(&mut self, peer: Rank, len: usize) -> Option<usize> {
+    fn room_to_carry(&mut self, peer: Rank, len: usize) -> Option<usize> {
         self.routes.packets.is_none().then(|| self.routes.streams.spare_window(peer, len))
     }
 

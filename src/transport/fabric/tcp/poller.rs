@@ -33,7 +33,7 @@ pub(super) struct Poller {
     coolings: u32,
 }
 
-/// How often a stream has been read since one of those times.
+/// How often a stream has been read since the poller's count of `coolings` was this.
 #[derive(Default)]
 pub(super) struct Warmth {
     reads: u32,

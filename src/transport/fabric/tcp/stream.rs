@@ -32,7 +32,7 @@ const CONTROL_LIMIT: u64 = 2 * UNSENT_LIMIT + MAX_RECORD as u64;
 /// The longest record: 1 MiB with its headers. Each write costs as much as copying 30 KiB more.
 pub(crate) const MAX_RECORD: usize = (1 << 20) + 224;
 
-/// What payloads that are sent ahead leave of the peer's window and of the socket, for messages.
+/// What the payloads that announcements carry leave of the peer's window and of the socket, for messages.
 const RESERVE: usize = 64 << 10;
 
 /// Gathered records leave at the next poll, or when they reach this length.
@@ -61,7 +61,7 @@ pub(super) struct Stream {
     pub input: Input,
     /// How many bytes have been read.
     pub received: u64,
-    /// Until so many have, the next record is expected to be long, as a recent one was.
+    /// Until `received` reaches this, the next record is expected to be long, as a recent one was.
     glimpses_until: u64,
     pub warmth: Warmth,
     /// Whether nothing has been written since the last read, which would have acknowledged it.

@@ -180,7 +180,7 @@ fn a_burst_leaves_without_another_call() {
 }
 
 #[test]
-fn what_is_sent_ahead_to_a_busy_rank_holds_up_no_message() {
+fn what_announcements_carry_to_a_busy_rank_holds_up_no_message() {
     let mut job = start("net", 2);
     let long = vec![1; 1 << 20];
     // The window grows with the traffic.
@@ -188,12 +188,12 @@ fn what_is_sent_ahead_to_a_busy_rank_holds_up_no_message() {
         run(&mut job, |job| job[0].send(1, &long));
         run(&mut job, |job| job[1].log.frames.pop().is_some());
     }
-    let mut ahead = 0;
-    while let room @ 1.. = job[0].fabric.room_ahead(Rank(1), long.len()).unwrap() {
+    let mut carried = 0;
+    while let room @ 1.. = job[0].fabric.room_to_carry(Rank(1), long.len()).unwrap() {
         assert!(job[0].send(1, &long[..room]));
-        ahead += room;
+        carried += room;
     }
-    assert!(ahead > 0 && job[0].send(1, b"message"));
+    assert!(carried > 0 && job[0].send(1, b"message"));
     run(&mut job[..1], |sender| sender[0].fabric.in_flight(Rank(1)) == 0);
 }
 
