@@ -31,9 +31,10 @@ enum {
 INLINE nw_group group_of(mca_coll_base_module_t *module, ompi_communicator_t *comm) {
     coll_t *coll = (coll_t *)module;
     if (OPAL_UNLIKELY(!coll->has_group)) {
-        nw_result result = make_group(comm, &coll->group);
-        if (result != NW_OK) return mpi_error(result), (nw_group){0};
+        // A later try would number its calls from zero, and pair them with the peers' earlier ones.
         coll->has_group = true;
+        nw_result result = make_group(comm, &coll->group);
+        if (result != NW_OK) mpi_error(result), coll->group = (nw_group){0};
     }
     return coll->group;
 }
@@ -197,6 +198,8 @@ INLINE uint32_t operation_of(MPI_Op op) {
 // same operation and type, so all get the same answer.
 INLINE bool find_reduction(MPI_Op op, ompi_datatype_t *type, nw_reduction *found) {
     *found = (nw_reduction){.type = number_of(&type->super), .op = operation_of(op)};
+    // Open MPI describes this signed type as unsigned.
+    if (type == MPI_OFFSET) found->type = sizeof(MPI_Offset) == 8 ? NW_INT64 : NW_INT32;
     return found->type && found->op;
 }
 

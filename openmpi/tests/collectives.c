@@ -177,6 +177,9 @@ static void every_type_and_operation(void) {
     float complex turn = I;
     struct { double value; int rank; } best = {rank % 3, rank};
     OK(MPI_Allreduce(MPI_IN_PLACE, &turn, 1, MPI_COMPLEX, MPI_PROD, WORLD));
+    MPI_Offset offset = rank == 0 ? -1 : rank;
+    OK(MPI_Allreduce(MPI_IN_PLACE, &offset, 1, MPI_OFFSET, MPI_MAX, WORLD));
+    CHECK(offset == 3);
     OK(MPI_Allreduce(MPI_IN_PLACE, &best, 1, MPI_DOUBLE_INT, MPI_MAXLOC, WORLD));
     CHECK(turn == 1 && best.value == 2 && best.rank == 2);
 }

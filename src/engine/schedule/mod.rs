@@ -31,8 +31,10 @@ use crate::log::contain;
 use crate::topology::NodeMap;
 use crate::{Error, Group, Rank, Result, Status};
 
-/// A run that keeps more memory than this is freed once a tick has passed without a collective.
+/// A run that keeps more memory than this is freed once a tick has passed without a collective,
+/// and otherwise once in this many ticks, since the collectives that go on may all be short.
 const KEPT_BYTES: usize = 64 << 10;
+const KEPT_TICKS: u64 = 100;
 /// The most runs that are kept for later calls.
 const SPARES: usize = 16;
 /// Up to this many times the eager limit, a rendezvous is a noticeable part of a message's time.
@@ -271,7 +273,8 @@ impl Engine {
     }
 
     pub(super) fn tick_schedules(&mut self) {
-        if !std::mem::take(&mut self.schedules.used) {
+        if !std::mem::take(&mut self.schedules.used) || self.clock.ticks.is_multiple_of(KEPT_TICKS)
+        {
             self.schedules.spares.retain(|run| run.footprint() <= KEPT_BYTES);
             self.schedules.plans = Default::default();
         }
