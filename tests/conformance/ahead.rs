@@ -116,6 +116,9 @@ fn one_is_withdrawn_from_a_busy_rank_and_another_still_arrives(job: Job) {
         },
         |ep, from| {
             ep.probe(from, DATA)?;
+            // Meanwhile the provider hears of the payload too.
+            let mut never = ep.start_recv_vec::<u8>(ep.rank(), OTHER);
+            assert_eq!(ep.wait_timeout(&mut never, 10 * MOMENT)?, None);
             cue::give("it has arrived");
             cue::take("it is withdrawn");
             assert_fails!(ep.recv_vec::<u8>(from, DATA), Error::Withdrawn { .. });

@@ -95,8 +95,9 @@ fn a_peer_that_dies_with_long_messages_unmatched_on_both_sides_harms_no_other() 
         victim.await_end();
         assert_lost(ep.recv_vec::<u8>(Rank(1), DATA), Rank(1));
         expect(&mut ep, Rank(2 - me.0), DATA, 0, LEN)?;
-        sends.iter_mut().for_each(|(to, send)| assert_eq!(ep.wait(send).is_ok(), *to != Rank(1)));
-        Ok(())
+        sends.sort_by_key(|(to, _)| *to == Rank(1));
+        assert_lost(ep.wait(&mut sends[1].1), Rank(1));
+        ep.wait(&mut sends[0].1).map(drop)
     });
 }
 
