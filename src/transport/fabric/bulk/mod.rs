@@ -382,20 +382,22 @@ impl Bulk {
 
     fn completed(&mut self, Completion { token, outcome }: Completion) {
         if token == DISCARDED {
-            return self.port.discards = self.port.discards.saturating_sub(1);
+            self.port.discards = self.port.discards.saturating_sub(1);
+            return;
         }
         if self.ahead.let_go(token) {
             self.posted -= 1;
-            return self.broken |= outcome.is_err();
+            self.broken |= outcome.is_err();
+            return;
         }
         let Some(transfer) = self.transfers.get_mut(&token) else { return };
         self.posted -= 1;
         let Stage::Posted(len) = std::mem::replace(&mut transfer.stage, Stage::Waiting) else {
             // A receive that was cancelled before its match leaves the sender waiting.
-            return transfer
-                .ahead
-                .filter(|_| outcome.is_err())
-                .map_or((), |tag| self.port.discard(tag));
+            if let (Some(tag), Err(_)) = (transfer.ahead, outcome) {
+                self.port.discard(tag);
+            }
+            return;
         };
         let Placement { peer, key, incoming, .. } = transfer.placement;
         if !outcome.is_ok_and(|received| !incoming || received == len) {
