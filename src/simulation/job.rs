@@ -174,7 +174,10 @@ impl Job {
         };
         let moved = protocol.flush(wire);
         let busy = wire.lanes.iter().filter(|(_, lane)| !lane.frames.is_empty()).map(|it| *it.0);
-        let placed = wire.placements.iter().filter(|it| !it.incoming).map(|it| it.peer);
+        // One that is ahead may wait for long, and its frames wake the peer.
+        let placed =
+            wire.placements.iter().filter(|it| !(it.incoming || wire.ahead.contains(&it.token)));
+        let placed = placed.map(|it| it.peer);
         let peers: Vec<_> = busy.chain(placed).collect();
         contacts.extend(&peers);
         for peer in peers {

@@ -17,7 +17,7 @@ pub struct Wire {
     pub lanes: BTreeMap<Rank, Lane>,
     pub placements: Vec<Placement>,
     /// The tokens of those that were sent ahead, and the payloads of peers that have been declined.
-    ahead: Vec<u64>,
+    pub ahead: Vec<u64>,
     declined: Vec<(Rank, u64)>,
 }
 
