@@ -200,13 +200,14 @@ fn a_callback_that_blocks_holds_up_no_other_thread() {
                     .recv_timeout(Duration::from_secs(10))
                     .expect("the other thread's receive has ended");
             })?;
-            let mut other = ep.share()?;
+            // Either thread may be the one that runs the handler.
+            let (mut other, also_done) = (ep.share()?, done.clone());
             let second = thread::spawn(move || {
                 sleep(3 * MOMENT);
                 thread::spawn(|| (sleep(3 * MOMENT), cue::give("both wait")));
-                other.recv_vec::<u8>(from, OTHER).map(|_| done.send(()))
+                other.recv_vec::<u8>(from, OTHER).map(|_| also_done.send(()))
             });
-            hear(ep, from)?;
+            hear(ep, from).map(|()| done.send(()))?.unwrap();
             second.join().unwrap()?.unwrap();
             ep.cancel_receives(from, DATA).map(drop)
         },
