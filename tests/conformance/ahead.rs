@@ -37,7 +37,9 @@ fn withdraw(ep: &mut Endpoint, to: Rank, short_ones: usize) -> Vec<u8> {
     let mut data = payload(0, LEN);
     leave_early(ep, Exit::Panic, |s| {
         s.send(to, DATA, &data)?;
-        cue::take("it has arrived");
+        while !cue::is_given("it has arrived") {
+            s.progress()?;
+        }
         (0..short_ones).try_for_each(|_| s.send(to, SIGNAL, b"").map(drop))
     });
     data.fill(0);

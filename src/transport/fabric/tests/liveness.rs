@@ -60,15 +60,21 @@ fn a_death_is_reported_once_with_host_addresses_and_provider(provider: &str) {
     run_for(&mut job, Duration::from_millis(100));
     job.truncate(2);
     assert!(job[0].send(3, b"anybody there?"));
-    let (Rank(3), Departure::Failed(cause)) = departure(&mut job) else { panic!("not failed") };
-    assert!(cause.contains("from 127.0.0.1 to 127.0.0.1:") && cause.contains(provider), "{cause}");
-
-    // Rank 2 died before first contact.
+    // Rank 2 died before first contact, and may be reported first.
+    run(&mut job, |job| job[0].log.departed.iter().any(|gone| gone.0 == Rank(3)));
     job[0].awaited.anyone = true;
     run(&mut job, |job| job[0].log.departed.len() > 1);
     introduce(&mut job, 0, 1);
     run_for(&mut job, Duration::from_millis(100));
-    assert!(matches!(job[0].log.departed[1..], [(Rank(2), _, Departure::Failed(_))]));
+
+    job[0].log.departed.sort_by_key(|gone| gone.0);
+    let [(Rank(2), _, Departure::Failed(_)), (Rank(3), host, Departure::Failed(cause))] =
+        &job[0].log.departed[..]
+    else {
+        panic!("{:?}", job[0].log.departed)
+    };
+    assert_eq!(&**host, "host3");
+    assert!(cause.contains("from 127.0.0.1 to 127.0.0.1:") && cause.contains(provider), "{cause}");
 }
 
 fn a_busy_peer_outlasts_every_timeout(provider: &str) {
