@@ -63,8 +63,8 @@ pub struct Profile {
     pub holds_unexpected: bool,
     /// Closing an endpoint that is in use takes seconds.
     pub closes_slowly: bool,
-    /// Within a host, a receiver reads the sender's memory itself, even after that endpoint has closed.
-    pub reads_neighbours: bool,
+    /// The variable that lists its devices, if one of them is shared memory.
+    pub(crate) devices_variable: Option<&'static str>,
     /// The shortest tagged message that it may be trusted with.
     pub shortest_tagged: usize,
     /// Before this version of libfabric, it may be trusted with none.
@@ -97,7 +97,7 @@ const ADAPTER: Profile = Profile {
     endpoints: 2,
     holds_unexpected: false,
     closes_slowly: false,
-    reads_neighbours: false,
+    devices_variable: None,
     shortest_tagged: 1,
     tagged_since: (0, 0),
     connect_blocks: false,
@@ -118,7 +118,7 @@ const PSM: Profile = Profile {
     completes_early: true,
     holds_unexpected: true,
     closes_slowly: true,
-    reads_neighbours: true,
+    devices_variable: Some("PSM3_DEVICES"),
     connect_blocks: true,
     wakeup: Wakeup::Never,
     job_key: JobKey::AuthKey,
@@ -190,6 +190,12 @@ impl Profile {
         known.or_else(|| provider.split(';').find_map(by_layer)).unwrap_or(ADAPTER)
     }
 
+    /// Whether a long message to a rank of the same host would go through its own shared memory.
+    /// There a sender can wait inside the provider until its receiver polls, even one that has died.
+    pub fn blocks_within_host(&self, variable: impl Fn(&str) -> Option<String>) -> bool {
+        self.devices_variable.is_some_and(|name| variable(name).is_none_or(|it| it.contains("shm")))
+    }
+
     /// What to set before the provider is used, given the environment and libfabric's version.
     pub fn missing_setting(
         &self,
@@ -210,6 +216,15 @@ impl Profile {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn psm3_blocks_within_a_host_unless_its_shared_memory_is_off() {
+        let blocks = |provider, devices: Option<&str>| {
+            Profile::of(provider).blocks_within_host(|_| devices.map(String::from))
+        };
+        assert!(blocks("psm3", None) && blocks("psm3", Some("self,shm")));
+        assert!(!blocks("psm3", Some("self,nic")) && !blocks("cxi", None));
+    }
 
     #[test]
     fn opx_needs_a_key_that_it_will_really_use() {

@@ -93,7 +93,10 @@ fn a_peer_that_dies_with_long_messages_unmatched_on_both_sides_harms_no_other() 
         }
         cue::give(&me.to_string());
         victim.await_end();
-        assert_lost(ep.recv_vec::<u8>(Rank(1), DATA), Rank(1));
+        // Some providers have taken all of the payload already.
+        if let lost @ Err(_) = expect(&mut ep, Rank(1), DATA, 0, LEN) {
+            assert_lost(lost, Rank(1));
+        }
         expect(&mut ep, Rank(2 - me.0), DATA, 0, LEN)?;
         sends.sort_by_key(|(to, _)| *to == Rank(1));
         assert_lost(ep.wait(&mut sends[1].1), Rank(1));

@@ -95,9 +95,6 @@ impl Fabric {
         if let Some(packets) = self.routes.packets.as_mut().filter(|it| it.get(peer).is_none()) {
             packets.open(peer, &address.name, &self.job)?;
         }
-        if self.bulk.port.profile.reads_neighbours && address.host == self.job.host {
-            self.bulk.neighbours.insert(peer);
-        }
         let allowance = address.allowance;
         // A queue that is made after its peer has left would never empty.
         if self.roster.standing(peer) != Standing::Present {
@@ -221,12 +218,14 @@ impl Transport for Fabric {
             let (host, cause) = (self.host(peer), self.explain(peer, &reason));
             Error::PeerFailed(Failure { rank: peer, host, cause }.into())
         })?;
+        let blocks = self.roster.known_host(peer) == self.job.host
+            && self.bulk.port.profile.blocks_within_host(|name| std::env::var(name).ok());
         Ok(Link {
             allowance,
             max_payload: self.routes.max_record() - LONGEST_HEAD,
             instant: false,
             shares_memory: false,
-            place_from: self.place_from,
+            place_from: if blocks { usize::MAX } else { self.place_from },
         })
     }
 

@@ -70,16 +70,11 @@ impl Ahead {
 
     /// Takes a receiver's note of the payload `key` as its verdict, unless it has given one.
     pub fn judge(&mut self, peer: Rank, key: u64, delivered: bool) {
-        if let Some(token) = self.token_of(peer, key)
-            && let Some(sent) = self.sent.get_mut(&token)
-        {
+        let judged = self.sent.iter_mut().find(|(_, sent)| (sent.peer, sent.key) == (peer, key));
+        if let Some((&token, sent)) = judged {
             sent.verdict.get_or_insert((delivered, Instant::now()));
             self.settle(token);
         }
-    }
-
-    pub fn token_of(&self, peer: Rank, key: u64) -> Option<u64> {
-        self.sent.iter().find(|(_, sent)| (sent.peer, sent.key) == (peer, key)).map(|it| *it.0)
     }
 
     fn settle(&mut self, token: u64) {

@@ -15,7 +15,7 @@ mod ahead;
 mod cancel;
 mod port;
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use nearwire_fabric::{Completion, DISCARDED, Endpoint, Offer};
@@ -83,8 +83,6 @@ struct Queue {
 pub(super) struct Bulk {
     pub port: Port,
     ahead: Ahead,
-    /// The peers whose memory the provider reads, and may read after a send has been withdrawn.
-    pub neighbours: HashSet<Rank>,
     /// By token.
     transfers: HashMap<u64, Transfer>,
     /// Tokens by peer, key and whether the transfer is incoming.
@@ -112,7 +110,6 @@ impl Bulk {
         Self {
             port: Port::new(offer, job),
             ahead: Ahead::default(),
-            neighbours: HashSet::new(),
             transfers: HashMap::new(),
             tokens: HashMap::new(),
             queues: HashMap::new(),
@@ -298,7 +295,7 @@ impl Bulk {
 
     /// Acts on a note from `peer`. A request may come before its transfer is placed.
     pub fn note(&mut self, peer: Rank, Note { key, news }: Note) {
-        let incoming = matches!(news, News::Withdrawn | News::Intact | News::Sent);
+        let incoming = matches!(news, News::Withdrawn | News::Sent);
         let token = self.tokens.get(&(peer, key, incoming)).copied();
         if matches!(news, News::Done | News::Declined) {
             self.requests.remove(&(peer, key));
@@ -331,18 +328,10 @@ impl Bulk {
                 self.take_back(token);
                 self.end(token, Some(Err(Error::Withdrawn { rank: peer })));
             }
-            (News::Read, _) if token.is_some() || self.ahead.token_of(peer, key).is_some() => {
-                self.notes.push((peer, Note { key, news: News::Intact }));
-            }
-            (News::Intact, Some(token)) => {
-                if self.transfers.get(&token).is_some_and(Transfer::is_whole) {
-                    self.end(token, Some(Ok(())));
-                }
-            }
             (News::Sent, Some(token)) => {
                 self.transfers.entry(token).and_modify(|each| each.ticks_since_sent = Some(0));
             }
-            (News::Read, _) | (_, None) => {}
+            (_, None) => {}
         }
     }
 
@@ -399,15 +388,13 @@ impl Bulk {
             }
             return;
         };
-        let Placement { peer, key, incoming, .. } = transfer.placement;
+        let incoming = transfer.placement.incoming;
         if !outcome.is_ok_and(|received| !incoming || received == len) {
             return self.fall_back(token);
         }
         transfer.offset += len;
         transfer.ticks_since_sent = (!incoming).then_some(0);
-        if incoming && transfer.is_whole() && self.neighbours.contains(&peer) {
-            self.notes.push((peer, Note { key, news: News::Read }));
-        } else if transfer.done_since.is_some() || incoming && transfer.is_whole() {
+        if transfer.done_since.is_some() || incoming && transfer.is_whole() {
             self.end(token, Some(Ok(())));
         } else if incoming {
             self.receive_piece(token);

@@ -69,8 +69,6 @@ const GOODBYE: u8 = 10;
 const HANDSHAKE: u8 = 11;
 const AHEAD: u8 = 12;
 const PORT_CLOSED: u8 = 13;
-const READ: u8 = 14;
-const INTACT: u8 = 15;
 
 /// A record's prefix, and a frame's longest header.
 pub(crate) const LONGEST_HEAD: usize = Record::PREFIX + MAX_FRAME_HEADER;
@@ -111,23 +109,19 @@ pub(crate) struct Note {
     pub news: News,
 }
 
-/// The first five come from the receiver, whose final word is `Done` or `Declined`.
+/// The first four come from the receiver, whose final word is `Done` or `Declined`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum News {
     /// A tagged receive is posted.
     Ready(Piece),
     /// Send the whole payload in chunks instead.
     Copy,
-    /// The provider has read the payload from the sender's memory. Was it still there?
-    Read,
     /// The whole payload has arrived.
     Done,
     /// The receiver has taken its buffer back.
     Declined,
     /// The sender has taken its buffer back.
     Withdrawn,
-    /// The answer to `Read`, unless it is `Withdrawn`.
-    Intact,
     /// The piece left the sender a while ago.
     Sent,
     /// The whole payload is posted with this tag, to the receiver's port of this generation.
@@ -243,8 +237,6 @@ impl<'a> Record<'a> {
             AHEAD => News::Ahead { len: body.u64()?, tag: body.u64()?, port: body.u32()? },
             PORT_CLOSED => News::PortClosed,
             COPY => News::Copy,
-            READ => News::Read,
-            INTACT => News::Intact,
             DONE => News::Done,
             DECLINED => News::Declined,
             WITHDRAWN => News::Withdrawn,
@@ -284,8 +276,6 @@ impl Note {
             }
             News::PortClosed => PORT_CLOSED,
             News::Copy => COPY,
-            News::Read => READ,
-            News::Intact => INTACT,
             News::Done => DONE,
             News::Declined => DECLINED,
             News::Withdrawn => WITHDRAWN,

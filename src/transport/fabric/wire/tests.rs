@@ -35,16 +35,8 @@ fn note() -> impl Strategy<Value = Note> {
         });
     let ahead =
         any::<(u64, u64, u32)>().prop_map(|(len, tag, port)| News::Ahead { len, tag, port });
-    let plain = vec![
-        News::Copy,
-        News::Done,
-        News::Declined,
-        News::Withdrawn,
-        News::Sent,
-        News::Read,
-        News::Intact,
-        News::PortClosed,
-    ];
+    let plain =
+        vec![News::Copy, News::Done, News::Declined, News::Withdrawn, News::Sent, News::PortClosed];
     (any::<u64>(), prop_oneof![ready, ahead, prop::sample::select(plain)])
         .prop_map(|(key, news)| Note { key, news })
 }
