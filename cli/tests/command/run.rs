@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
+use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -50,7 +51,8 @@ fn ranks_get_cpus_of_their_own_only_if_there_are_enough() {
         sets.dedup();
         sets.len()
     };
-    let cpus: usize = output(&mut Command::new("nproc")).trim().parse().unwrap();
+    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
+    let cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).count();
     assert_eq!(distinct(format!("-n {cpus}")), cpus);
     assert_eq!(distinct(format!("-n {}", cpus + 1)), 1);
     assert_eq!(distinct(format!("-n {cpus} --pin none")), 1);
