@@ -138,7 +138,7 @@ impl Engine {
     #[inline(never)]
     fn recv(&mut self, selector: &Selector<'_>, buffer: &Region) -> Result<Status, OpId> {
         let peer = self.ring_for(selector.pattern.source);
-        if self.signals.has_orphans() || self.has_callbacks_due() {
+        if self.has_callbacks_due() {
             return self.post_and_spin(selector, buffer);
         } else if self.protocol.has_answer_for(selector) {
             let status = self.take_unexpected(selector, buffer);
@@ -219,7 +219,7 @@ impl Engine {
         let peer = self.ring_for(peer);
         let (served, mut moved) = (self.protocol.served(), false);
         loop {
-            if self.clock.count_poll() || self.signals.has_orphans() {
+            if self.clock.count_poll() {
                 moved |= self.look_at_clock() | self.poll();
             } else if self.wire.poll_peer(peer, &mut self.protocol) {
                 moved = true;
@@ -240,8 +240,11 @@ impl Engine {
     }
 
     /// The rank whose ring a wait for `peer` looks at first. It may have none.
+    ///
+    /// Every call that reads one ring starts here, so that no dropped receive takes a frame from it.
     #[inline(always)]
-    fn ring_for(&self, peer: Option<Rank>) -> Rank {
+    fn ring_for(&mut self, peer: Option<Rank>) -> Rank {
+        self.adopt_orphans();
         peer.unwrap_or_else(|| self.wire.shm.only_hot_ring())
     }
 

@@ -105,3 +105,26 @@ fn a_peek_sees_a_message_that_the_budget_is_fetching() {
         },
     );
 }
+
+/// The messages are there when the probe is made, and no other call has been since the drop.
+#[apply(on_each_transport)]
+fn a_probe_after_a_dropped_receive_finds_the_first_message(job: Job) {
+    job.pair(
+        |ep, to| {
+            hear(ep, to)?;
+            signal(ep, to)?;
+            cue::poll_until(ep, "the receive is dropped")?;
+            (0..2).try_for_each(|nth| ep.send(to, DATA, &payload(nth, 8)))?;
+            cue::give("both are sent");
+            Ok(())
+        },
+        |ep, from| {
+            signal(ep, from).and_then(|()| hear(ep, from))?;
+            drop(ep.start_recv(from, DATA, vec![0u8; 8]));
+            cue::give("the receive is dropped");
+            cue::take("both are sent");
+            ep.probe(from, DATA)?;
+            (0..2).try_for_each(|nth| expect(ep, from, DATA, nth, 8))
+        },
+    );
+}
