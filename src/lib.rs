@@ -1,6 +1,7 @@
 //! Tagged messages between the processes of a parallel job: the layer under MPI, as a library.
 //!
-//! Ranks on one node talk through lock-free rings in shared memory, and others through libfabric.
+//! Ranks on one node talk through lock-free rings in shared memory, and others through libfabric
+//! or plain TCP.
 //! One engine drives both, on the caller's thread. Start a program with `nearwire run -n 4 --`,
 //! `mpirun` or `srun`; by itself it is a job of one rank.
 //!
@@ -66,7 +67,7 @@ pub use error::{Error, FailedSend, Failure, Result};
 pub use group::{Claim, Group, Peer, Source};
 pub use protocol::{Activity, Pending, Snapshot, Traffic, Waiting};
 pub use settings::{Origin, Setting, Settings, TransportKind};
-pub use transport::fabric::{Device, ProviderInfo, providers};
+pub use transport::{Device, ProviderInfo, providers};
 
 /// What the targets in `fuzz/` call. Each takes any bytes, and panics only on a fault of ours.
 #[cfg(fuzzing)]
@@ -74,7 +75,7 @@ pub mod fuzz {
     pub use crate::bootstrap::fuzz as bootstrap;
     pub use crate::simulation::hostile::frames;
     pub use crate::simulation::startup::records as startup;
-    pub use crate::transport::fabric::parse_all as fabric;
+    pub use crate::transport::parse_all as fabric;
 }
 
 #[cfg(doctest)]

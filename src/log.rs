@@ -19,3 +19,8 @@ macro_rules! log {
 }
 
 pub(crate) use log;
+
+/// Unlike `eprint!`, this does not panic if stderr is closed.
+pub(crate) fn print(text: &str) {
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
+}

@@ -61,7 +61,8 @@ pub fn run(options: &Options) -> Result<()> {
         say(result)?;
     } else if rank == Rank(0) {
         if let Some(provider) = provider {
-            say(format_args!("provider: {provider}"))?;
+            let aside = if provider == "none" { " (plain TCP)" } else { "" };
+            say(format_args!("provider: {provider}{aside}"))?;
         }
         for ([host, device, reason], ranks) in devices {
             let ranks: Vec<_> = ranks.iter().map(u32::to_string).collect();

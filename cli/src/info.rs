@@ -11,7 +11,7 @@ use crate::say;
 
 /// Show this host's transports, providers and devices, and every setting
 ///
-/// For a transport that is unavailable, it says why and what to install.
+/// For a part that is unavailable, it says why and what to install.
 #[derive(clap::Args)]
 pub struct Options {
     /// Print one JSON object
@@ -24,7 +24,7 @@ struct Findings {
     host: String,
     launcher: nearwire::Result<Launcher>,
     shm: Result<()>,
-    fabric: Result<Vec<ProviderInfo>>,
+    libfabric: Result<Vec<ProviderInfo>>,
     settings: Vec<Setting>,
 }
 
@@ -36,7 +36,7 @@ pub fn run(options: &Options) -> Result<()> {
         host: rustix::system::uname().nodename().to_string_lossy().into(),
         launcher: Launcher::detect(&settings),
         shm: try_shared_memory().context("it needs memfd_create and a mounted /proc"),
-        fabric: find_providers(),
+        libfabric: find_providers(),
         settings: settings.list(),
     };
     Ok(if options.json { say(findings.json()) } else { say(findings.lines().join("\n")) }?)
@@ -65,14 +65,16 @@ impl Findings {
         let state = |why: Option<String>| {
             why.map_or("available".into(), |why| format!("unavailable: {why}"))
         };
+        let fabric = reason(&self.libfabric)
+            .map_or("available".into(), |why| format!("available, by plain TCP only: {why}"));
         let mut lines = vec![
             format!("nearwire {VERSION} on {}", self.host),
             format!("launcher: {launcher}"),
             "\nTransports".into(),
             format!("  shm     {}", state(reason(&self.shm))),
-            format!("  fabric  {}", state(reason(&self.fabric))),
+            format!("  fabric  {fabric}"),
         ];
-        if let Ok(providers @ [first, ..]) = self.fabric.as_deref() {
+        if let Ok(providers @ [first, ..]) = self.libfabric.as_deref() {
             let (major, minor) = first.libfabric;
             lines.push(format!("\nProviders of libfabric {major}.{minor}, best first"));
             lines.extend(providers.iter().map(
@@ -94,7 +96,7 @@ impl Findings {
 
     fn json(&self) -> Value {
         let state = |why: Option<String>| json!({ "available": why.is_none(), "reason": why });
-        let providers = self.fabric.iter().flatten().map(|provider| {
+        let providers = self.libfabric.iter().flatten().map(|provider| {
             let (major, minor) = provider.libfabric;
             json!({
                 "name": provider.name, "device": provider.device, "address": provider.address,
@@ -112,7 +114,8 @@ impl Findings {
             "host": self.host,
             "launcher": self.launcher.as_ref().ok().map(Launcher::to_string),
             "launcher_error": reason(&self.launcher),
-            "transports": { "shm": state(reason(&self.shm)), "fabric": state(reason(&self.fabric)) },
+            "transports": { "shm": state(reason(&self.shm)), "fabric": state(None) },
+            "libfabric": state(reason(&self.libfabric)),
             "providers": providers.collect::<Value>(),
             "settings": settings.collect::<Value>(),
         })

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use nearwire_libfabric_sys::{self as sys, fi_cq_msg_entry, fid_cq};
+use nearwire_libfabric_sys::{self as sys, fi_cq_tagged_entry, fid_cq};
 
 use crate::domain::Region;
 use crate::error::{Error, Result, check};
@@ -23,6 +23,8 @@ pub struct Completion {
     pub token: u64,
     /// For a receive, how many bytes arrived.
     pub outcome: Result<usize>,
+    /// For a receive, the tag of its message.
+    pub tag: u64,
 }
 
 #[derive(Default)]
@@ -76,17 +78,17 @@ impl Operations {
         Some(token)
     }
 
-    /// The tokens of the unfinished operations.
-    pub fn tokens(&self) -> Vec<u64> {
-        // SAFETY: as in `find`.
-        self.all.iter().filter_map(|each| unsafe { (*each.as_ptr()).token }).collect()
+    /// Whether the provider has no operation.
+    pub fn is_idle(&self) -> bool {
+        self.free.len() == self.all.len()
     }
 
-    /// The context of the unfinished operation that has `token`.
-    pub fn find(&self, token: u64) -> Option<*mut c_void> {
+    /// The contexts of the unfinished operations whose tokens are `chosen`.
+    pub fn find(&self, chosen: impl Fn(u64) -> bool) -> Vec<*mut c_void> {
         // SAFETY: the contexts are allocated, and the provider touches only their scratch space.
-        let found = self.all.iter().find(|each| unsafe { (*each.as_ptr()).token } == Some(token));
-        found.map(|context| context.as_ptr().cast())
+        let token = |context: &NonNull<Context>| unsafe { (*context.as_ptr()).token };
+        let found = self.all.iter().filter(|context| token(context).is_some_and(&chosen));
+        found.map(|context| context.as_ptr().cast()).collect()
     }
 
     /// Ends the registrations of unfinished operations, for an endpoint that is closing.
@@ -107,7 +109,7 @@ impl Operations {
         queue: &Object<fid_cq>,
         mut each: impl FnMut(Completion),
     ) -> Result<()> {
-        let mut entries = [MaybeUninit::<fi_cq_msg_entry>::uninit(); BATCH];
+        let mut entries = [MaybeUninit::<fi_cq_tagged_entry>::uninit(); BATCH];
         let (queue, room) = (queue.raw(), entries.as_mut_ptr().cast());
         // SAFETY: the queue is open, and has entries of this format.
         let read = unsafe { call!(queue, ops.read(queue, room, BATCH)) };
@@ -128,7 +130,7 @@ impl Operations {
                 (entry, self.end(entry.op_context))
             };
             if let Some(token) = token {
-                each(Completion { token, outcome: Ok(entry.len) });
+                each(Completion { token, outcome: Ok(entry.len), tag: entry.tag });
             }
         }
         Ok(())
@@ -144,14 +146,14 @@ impl Operations {
         }
         check("fi_cq_readerr", read)?;
         let sent = entry.flags & u64::from(sys::FI_SEND) != 0;
-        let call = if sent { "fi_send" } else { "fi_recv" };
+        let call = if sent { "fi_tsend" } else { "fi_trecv" };
         let outcome = Err(Error::Call { call, code: entry.err.abs() });
         // Some providers report failures of their own operations, with contexts that are not ours.
         if !self.all.iter().any(|context| context.as_ptr().cast() == entry.op_context) {
             return Ok(None);
         }
         // SAFETY: the context is ours, and its operation has ended.
-        Ok(unsafe { self.end(entry.op_context) }.map(|token| Completion { token, outcome }))
+        Ok(unsafe { self.end(entry.op_context) }.map(|token| Completion { token, outcome, tag: 0 }))
     }
 }
 

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
 use nearwire_libfabric_sys::{
-    self as sys, fid_av, fid_cq, fid_domain, fid_ep, fid_fabric, fid_mr, fid_wait,
+    self as sys, fid_av, fid_cq, fid_domain, fid_ep, fid_eq, fid_fabric, fid_mr, fid_wait,
 };
 
 use crate::error::Result;
@@ -59,14 +59,28 @@ impl Domain {
     }
 
     pub unsafe fn address_vector(&self, count: usize) -> Result<Object<fid_av>> {
-        // Into a map, psm connects as it inserts.
-        let mut attributes =
-            sys::fi_av_attr { type_: sys::FI_AV_TABLE, count, ..Default::default() };
+        // Where there is a choice it is a table, because psm connects as it inserts into a map.
+        let type_ = match self.offer.domain_attributes().av_type {
+            sys::FI_AV_UNSPEC => sys::FI_AV_TABLE,
+            offered => offered,
+        };
+        let mut attributes = sys::fi_av_attr { type_, count, ..Default::default() };
         let domain = self.domain.raw();
         // SAFETY: the domain is open, and outlives the result.
         unsafe {
             Object::open("fi_av_open", |out| {
                 call!(domain, ops.av_open(domain, &mut attributes, out, ptr::null_mut()))
+            })
+        }
+    }
+
+    pub unsafe fn event_queue(&self) -> Result<Object<fid_eq>> {
+        let mut attributes = sys::fi_eq_attr { wait_obj: sys::FI_WAIT_NONE, ..Default::default() };
+        let fabric = self.fabric.raw();
+        // SAFETY: the fabric is open, and outlives the result.
+        unsafe {
+            Object::open("fi_eq_open", |out| {
+                call!(fabric, ops.eq_open(fabric, &mut attributes, out, ptr::null_mut()))
             })
         }
     }
@@ -89,7 +103,7 @@ impl Domain {
         wait_set: Option<&Object<fid_wait>>,
     ) -> Result<Object<fid_cq>> {
         let (format, wait_set) =
-            (sys::FI_CQ_FORMAT_MSG, wait_set.map_or(ptr::null_mut(), Object::raw));
+            (sys::FI_CQ_FORMAT_TAGGED, wait_set.map_or(ptr::null_mut(), Object::raw));
         let mut attributes =
             sys::fi_cq_attr { size, format, wait_obj, wait_set, ..Default::default() };
         let domain = self.domain.raw();

@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
-use nearwire_libfabric_sys::{self as sys, fi_addr_t, fid_av, fid_ep};
+use nearwire_libfabric_sys::{self as sys, fi_addr_t, fid_av, fid_ep, fid_eq};
 
 use crate::completion::{Completion, Operations};
 use crate::domain::{Domain, Region};
@@ -20,9 +20,6 @@ use crate::queue::{Queue, Readiness};
 
 /// The longest [name](Endpoint::name) of an endpoint, in bytes.
 pub const MAX_NAME_LEN: usize = 255;
-
-/// The token of every [discard](Endpoint::discard_tagged).
-pub const DISCARDED: u64 = u64::MAX;
 
 /// The most polls that a closing endpoint spends on messages that keep coming.
 const LAST_POLLS: usize = 256;
@@ -45,9 +42,9 @@ pub struct Address(u32);
 pub struct Transfer {
     /// At most [`Offer::max_message`] bytes.
     pub buffer: NonNull<[u8]>,
-    /// Matched exactly. It must fit in [`Offer::tag_bits`].
+    /// Matched exactly. It must fit in [`Offer::tag_mask`].
     pub tag: u64,
-    /// Comes back in the [`Completion`]. Not [`DISCARDED`].
+    /// Comes back in the [`Completion`].
     pub token: u64,
 }
 
@@ -58,6 +55,7 @@ pub struct Endpoint {
     operations: Operations,
     regions: Vec<Region>,
     queue: Queue,
+    events: Option<Object<fid_eq>>,
     vector: Object<fid_av>,
     domain: Domain,
     addresses: Vec<fi_addr_t>,
@@ -77,7 +75,10 @@ impl Endpoint {
         unsafe {
             let vector = domain.address_vector(options.peers)?;
             let queue = Queue::open(&domain)?;
+            let events = offer.profile().needs_event_queue.then(|| domain.event_queue());
+            let events = events.transpose()?;
             let endpoint = domain.endpoint()?;
+            events.iter().try_for_each(|events| endpoint.bind("fi_ep_bind", events, 0))?;
             endpoint.bind("fi_ep_bind", &vector, 0)?;
             endpoint.bind("fi_ep_bind", &queue.object, (sys::FI_SEND | sys::FI_RECV).into())?;
             endpoint.control("fi_enable", sys::FI_ENABLE, ptr::null_mut())?;
@@ -87,6 +88,7 @@ impl Endpoint {
                 operations: Operations::default(),
                 regions: Vec::new(),
                 queue,
+                events,
                 vector,
                 domain,
                 addresses: Vec::new(),
@@ -155,24 +157,21 @@ impl Endpoint {
         }
     }
 
-    /// Starts a tagged receive with no room, which completes the send and drops its message. It
-    /// completes with the token [`DISCARDED`]. Returns false if the provider cannot take it yet.
-    pub fn discard_tagged(&mut self, tag: u64) -> Result<bool> {
-        let (none, from) = (ptr::null_mut(), sys::FI_ADDR_UNSPEC);
-        // SAFETY: there is no buffer.
-        unsafe {
-            self.start("fi_trecv", DISCARDED, None, |ep, context| {
-                call!(ep, tagged.recv(ep, none, 0, none, from, tag, 0, context))
-            })
-        }
-    }
-
-    /// Asks the provider to give up an operation. Only a completion says that it has.
-    pub fn cancel(&mut self, token: u64) {
-        if let Some(context) = self.operations.find(token) {
+    /// Asks the provider to give up the operations whose tokens are `chosen`. Only a completion says
+    /// that it has.
+    pub fn cancel(&mut self, chosen: impl Fn(u64) -> bool) {
+        for context in self.operations.find(chosen) {
             // SAFETY: the endpoint is open, and the context is that of one of its operations.
             unsafe { call!(self.endpoint.raw(), ops.cancel(self.endpoint.fid(), context)) };
         }
+    }
+
+    /// The next failure that belongs to no operation, such as that of a handshake with a dead host.
+    pub fn next_error(&mut self) -> Option<Error> {
+        let (events, mut entry) = (self.events.as_ref()?.raw(), sys::fi_eq_err_entry::default());
+        // SAFETY: the queue is open, and the entry is that of the version asked for.
+        let read = unsafe { call!(events, ops.readerr(events, &mut entry, 0)) };
+        (read > 0).then_some(Error::Call { call: "fi_eq_readerr", code: entry.err.abs() })
     }
 
     /// Lets the provider make progress, and passes on a bounded number of completions.
@@ -221,6 +220,7 @@ impl Endpoint {
     pub(crate) fn leak(&mut self) {
         self.endpoint.leak();
         self.queue.leak();
+        self.events.iter_mut().for_each(Object::leak);
         self.vector.leak();
         self.domain.leak();
         mem::forget((mem::take(&mut self.operations), mem::take(&mut self.regions)));
@@ -247,11 +247,12 @@ impl Endpoint {
     /// Has the provider copy and send at most [`Offer::max_inject`] bytes. No completion follows.
     /// Returns false if the provider cannot take them yet.
     #[inline]
-    pub fn inject(&self, bytes: &[u8], to: Address) -> Result<bool> {
+    pub fn inject(&self, bytes: &[u8], to: Address, tag: u64) -> Result<bool> {
         let (ep, to) = (self.endpoint.raw(), self.resolve(to));
         // SAFETY: the endpoint is open, and the provider is done with the bytes when it returns.
-        let returned = unsafe { call!(ep, msg.inject(ep, bytes.as_ptr().cast(), bytes.len(), to)) };
-        was_taken("fi_inject", returned as i32)
+        let returned =
+            unsafe { call!(ep, tagged.inject(ep, bytes.as_ptr().cast(), bytes.len(), to, tag)) };
+        was_taken("fi_tinject", returned as i32)
     }
 
     /// Has `post` start an operation on the endpoint, with a fresh context.
@@ -299,13 +300,13 @@ fn name_of(endpoint: &Object<fid_ep>) -> Result<Vec<u8>> {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         while !self.endpoint.raw().is_null() {
-            let idle = self.operations.tokens().iter().all(|&token| token == DISCARDED);
+            let idle = self.operations.is_idle();
             if !(idle && self.is_fragile()) && self.close() {
                 return;
             } else if idle {
                 self.leak();
             } else {
-                self.operations.tokens().into_iter().for_each(|token| self.cancel(token));
+                self.cancel(|_| true);
                 std::thread::sleep(Duration::from_millis(1));
             }
         }

@@ -1,11 +1,11 @@
-//! Packets of a fixed greatest length, sent from and received into one registered pool.
+//! Tagged packets of a fixed greatest length, sent from and received into one registered pool.
 //!
-//! Each buffer is in one place at a time: free, with the caller as a [`Packet`], or with the
-//! provider. The caller can reach only the bytes of its own packets.
+//! Each buffer is in one place at a time: with the provider, or in one of the mailbox's lists. The
+//! caller sees one only while it has the mailbox borrowed.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
-use std::os::fd::BorrowedFd;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use memmap2::{MmapMut, MmapRaw};
@@ -22,6 +22,9 @@ use crate::queue::Readiness;
 /// another, behind a provider's header, and some AMD processors do that several times slower.
 const SKEW: usize = 128;
 
+/// How many buffers there are to send from at first. They double whenever all are in use.
+const FIRST_SENDS: usize = 16;
+
 /// The size of a mailbox's pool.
 #[derive(Clone, Copy, Debug)]
 pub struct Pool {
@@ -29,36 +32,13 @@ pub struct Pool {
     pub packet_len: usize,
     /// How many buffers wait for packets from all peers.
     pub receives: usize,
-    /// How many buffers there are to send from.
-    pub sends: usize,
-}
-
-/// The right to use one buffer of a [`Mailbox`].
-#[derive(Debug)]
-#[must_use = "the buffer is lost to the pool unless it is sent or released"]
-pub struct Packet(u32);
-
-/// A send that has ended.
-#[derive(Debug)]
-pub struct Sent {
-    /// Its buffer, unchanged, to be [released](Mailbox::release).
-    pub packet: Packet,
-    /// What the send was started with.
-    pub token: u64,
-    /// Success means that the packet has reached the peer's endpoint, and needs nothing more of
-    /// this process or its host: libfabric's `FI_TRANSMIT_COMPLETE`. But see
-    /// [`Profile::completes_early`](crate::Profile::completes_early).
-    pub outcome: Result<()>,
 }
 
 struct Buffer {
     start: NonNull<u8>,
     descriptor: *mut c_void,
-    for_receiving: bool,
-    /// Whether a [`Packet`] stands for it.
-    lent: bool,
-    /// The caller's, while the buffer is being sent.
-    token: u64,
+    /// The caller's token, if this is a buffer to send from.
+    token: Option<u64>,
 }
 
 /// An [`Endpoint`] that owns the memory of its operations, and so is safe.
@@ -66,12 +46,17 @@ pub struct Mailbox {
     // Closes before the memory is unmapped.
     endpoint: Endpoint,
     memory: Vec<MmapRaw>,
-    pool: Pool,
+    packet_len: usize,
+    tag_mask: u64,
+    /// Shorter packets are injected.
+    inject_below: usize,
+    holds_sends: bool,
     buffers: Vec<Buffer>,
+    sends: usize,
     /// The last to be freed is the first to be taken, while it is still in the cache.
     free: Vec<u32>,
     unposted: Vec<u32>,
-    sent: VecDeque<Completion>,
+    sent: VecDeque<(u64, Result<()>)>,
     received: VecDeque<Completion>,
 }
 
@@ -79,44 +64,48 @@ pub struct Mailbox {
 unsafe impl Send for Mailbox {}
 
 impl Mailbox {
-    /// Opens an endpoint, ready to receive.
+    /// Opens an endpoint, ready to receive packets of any tag.
     pub fn open(offer: &Offer, options: Options, pool: Pool) -> Result<Self> {
+        let holds_sends = offer.profile().holds_sends;
         let mut mailbox = Self {
-            endpoint: Endpoint::open(&offer.completing_on_arrival(), options)?,
+            endpoint: Endpoint::open(offer, options)?,
             memory: Vec::new(),
-            pool: Pool { receives: 0, sends: 0, ..pool },
+            packet_len: pool.packet_len,
+            tag_mask: offer.tag_mask(),
+            inject_below: if holds_sends { 0 } else { offer.max_inject().saturating_add(1) },
+            holds_sends,
             buffers: Vec::new(),
+            sends: 0,
             free: Vec::new(),
             unposted: Vec::new(),
             sent: VecDeque::with_capacity(BATCH),
-            received: VecDeque::with_capacity(BATCH),
+            received: VecDeque::with_capacity(pool.receives),
         };
         mailbox.add_receives(pool.receives)?;
-        mailbox.add_sends(pool.sends)?;
+        mailbox.add_sends(FIRST_SENDS)?;
         mailbox.post_receives()?;
         Ok(mailbox)
     }
 
     /// Adds buffers to receive into.
-    pub fn add_receives(&mut self, receives: usize) -> Result<()> {
-        let added = self.map(receives, true)?;
-        self.pool.receives += receives;
+    pub fn add_receives(&mut self, count: usize) -> Result<()> {
+        let added = self.map(count, None)?;
         self.unposted.extend(added);
         Ok(())
     }
 
-    /// Adds buffers to send from.
-    pub fn add_sends(&mut self, sends: usize) -> Result<()> {
-        let added = self.map(sends, false)?;
-        self.pool.sends += sends;
-        self.free.reserve(self.pool.sends);
+    fn add_sends(&mut self, count: usize) -> Result<()> {
+        let added = self.map(count, Some(0))?;
+        self.sends += count;
+        self.free.reserve(self.sends);
         self.free.extend(added.rev());
         Ok(())
     }
 
-    fn map(&mut self, count: usize, for_receiving: bool) -> Result<std::ops::Range<u32>> {
+    fn map(&mut self, count: usize, token: Option<u64>) -> Result<Range<u32>> {
         let refused = Error::Call { call: "mmap", code: libc::ENOMEM };
-        let stride = self.pool.packet_len.checked_next_multiple_of(2 * SKEW).ok_or(refused)?;
+        // An odd number of skews apart, the starts of the buffers fall into different cache sets.
+        let stride = (self.packet_len.div_ceil(SKEW) | 1).checked_mul(SKEW).ok_or(refused)?;
         let len = stride.checked_mul(count).and_then(|len| len.checked_add(SKEW)).ok_or(refused)?;
         let first = self.buffers.len() as u32;
         let end = u32::try_from(count).ok().and_then(|n| n.checked_add(first)).ok_or(refused)?;
@@ -129,25 +118,14 @@ impl Mailbox {
         self.buffers.extend((0..count).map(|index| {
             // SAFETY: the mapping has room for the skew and `count` strides.
             let start = unsafe { base.add(SKEW + index * stride) };
-            Buffer { start, descriptor, for_receiving, lent: false, token: 0 }
+            Buffer { start, descriptor, token }
         }));
         Ok(first..end)
     }
 
-    /// The pool's present size.
-    pub fn pool(&self) -> Pool {
-        self.pool
-    }
-
-    /// How many more packets can be [taken](Self::take).
-    #[inline]
-    pub fn available(&self) -> usize {
-        self.free.len()
-    }
-
-    /// See [`Endpoint::name`].
-    pub fn name(&self) -> &[u8] {
-        self.endpoint.name()
+    /// The endpoint, for its name and its descriptor.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
     }
 
     /// See [`Endpoint::insert`].
@@ -155,117 +133,91 @@ impl Mailbox {
         self.endpoint.insert(name)
     }
 
-    /// See [`Endpoint::descriptor`].
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.endpoint.descriptor()
+    /// See [`Endpoint::next_error`].
+    pub fn next_error(&mut self) -> Option<Error> {
+        self.endpoint.next_error()
     }
 
     /// See [`Endpoint::arm`].
     pub fn arm(&mut self) -> Readiness {
-        if !(self.sent.is_empty() && self.received.is_empty()) {
+        if !(self.sent.is_empty() && self.received.is_empty() && self.post_receives().is_ok()) {
             return Readiness::Busy;
         }
         self.endpoint.arm()
     }
 
-    /// A buffer to fill and send, if one is free.
-    #[inline]
-    pub fn take(&mut self) -> Option<Packet> {
-        let index = self.free.pop()?;
-        self.buffers[index as usize].lent = true;
-        Some(Packet(index))
+    /// Whether the provider has yet to complete a send.
+    pub fn is_sending(&self) -> bool {
+        self.free.len() < self.sends
     }
 
-    #[inline]
-    fn lent(&self, packet: &Packet) -> &Buffer {
-        let buffer = &self.buffers[packet.0 as usize];
-        assert!(buffer.lent, "the packet is another mailbox's");
-        buffer
-    }
-
-    /// The whole of a packet's buffer.
-    #[inline]
-    pub fn bytes(&self, packet: &Packet) -> &[u8] {
-        // SAFETY: the provider does not have a lent buffer, and `self` is borrowed.
-        unsafe {
-            std::slice::from_raw_parts(self.lent(packet).start.as_ptr(), self.pool.packet_len)
-        }
-    }
-
-    /// The whole of a packet's buffer, to write to.
-    #[inline]
-    pub fn bytes_mut(&mut self, packet: &Packet) -> &mut [u8] {
-        let start = self.lent(packet).start.as_ptr();
-        // SAFETY: the provider does not have a lent buffer, and `self` is borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(start, self.pool.packet_len) }
-    }
-
-    /// Starts to send a packet's first `len` bytes. Gives the packet back if the provider cannot
-    /// take it yet, as happens until a new peer polls. On an error the packet is released.
+    /// Sends the `len` bytes that `write` fills in. Returns false if the provider cannot take them
+    /// yet, as happens until a new peer polls.
+    ///
+    /// [`Self::next_sent`] gives `token` back if the send fails. If the provider
+    /// [holds sends](crate::Profile::holds_sends), it also does once the packet has left.
     #[inline]
     pub fn send(
         &mut self,
-        packet: Packet,
-        len: usize,
         to: Address,
+        tag: u64,
         token: u64,
-    ) -> Result<Option<Packet>> {
-        assert!(len <= self.pool.packet_len && !self.is_for_receiving(packet.0));
-        let Buffer { start, descriptor, .. } = *self.lent(&packet);
-        let (start, to) = (start.as_ptr().cast(), self.endpoint.resolve(to));
-        // SAFETY: the bytes are registered, and nobody can reach them once they are not lent.
-        let started = unsafe {
-            self.endpoint.start("fi_send", packet.0.into(), None, |ep, context| {
-                call!(ep, msg.send(ep, start, len, descriptor, to, context))
-            })
-        };
-        match started {
-            Ok(true) => {
-                let buffer = &mut self.buffers[packet.0 as usize];
-                (buffer.lent, buffer.token) = (false, token);
-                Ok(None)
-            }
-            Ok(false) => Ok(Some(packet)),
-            Err(error) => {
-                self.release(packet);
-                Err(error)
-            }
+        len: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> Result<bool> {
+        assert!(len <= self.packet_len);
+        if self.free.is_empty() {
+            self.find_buffer()?;
         }
+        let Some(&index) = self.free.last() else { return Ok(false) };
+        let Buffer { start, descriptor, .. } = self.buffers[index as usize];
+        // SAFETY: the provider does not have a free buffer, which has room for any packet.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), len) };
+        write(bytes);
+        if len < self.inject_below {
+            return self.endpoint.inject(bytes, to, tag);
+        }
+        let (start, to) = (start.as_ptr().cast(), self.endpoint.resolve(to));
+        // SAFETY: the bytes are registered, and nothing reaches them until the send has completed.
+        let is_taken = unsafe {
+            self.endpoint.start("fi_tsend", index.into(), None, |ep, context| {
+                call!(ep, tagged.send(ep, start, len, descriptor, to, tag, context))
+            })
+        }?;
+        if is_taken {
+            self.free.pop();
+            self.buffers[index as usize].token = Some(token);
+        }
+        if self.holds_sends {
+            self.collect()?;
+        }
+        Ok(is_taken)
     }
 
-    /// Has the provider copy and send a packet's first `len` bytes, at most [`Offer::max_inject`].
-    /// No completion follows. Returns false if the provider cannot take them yet.
-    #[inline]
-    pub fn inject(&mut self, packet: &Packet, len: usize, to: Address) -> Result<bool> {
-        self.endpoint.inject(&self.bytes(packet)[..len], to)
-    }
-
-    /// Gives a buffer back: one that was received into, or one that will not be sent after all.
-    #[inline]
-    pub fn release(&mut self, packet: Packet) {
-        self.lent(&packet);
-        self.buffers[packet.0 as usize].lent = false;
-        let receives = self.is_for_receiving(packet.0);
-        if receives { &mut self.unposted } else { &mut self.free }.push(packet.0);
-    }
-
-    #[inline]
-    fn is_for_receiving(&self, index: u32) -> bool {
-        self.buffers[index as usize].for_receiving
+    /// If memory is refused, sends wait for the buffers that there are.
+    #[inline(never)]
+    fn find_buffer(&mut self) -> Result<()> {
+        // Receives come in the same queue, but only as many as have been posted.
+        while self.free.is_empty() && self.collect()? {}
+        if self.free.is_empty() {
+            let _ = self.add_sends(self.sends);
+        }
+        Ok(())
     }
 
     #[inline]
     fn post_receives(&mut self) -> Result<()> {
         while let Some(&index) = self.unposted.last() {
             let Buffer { start, descriptor, .. } = self.buffers[index as usize];
-            let (start, len) = (start.as_ptr().cast(), self.pool.packet_len);
-            // SAFETY: the buffer is registered, and is not lent until the receive completes.
-            let started = unsafe {
-                self.endpoint.start("fi_recv", index.into(), None, |ep, context| {
-                    call!(ep, msg.recv(ep, start, len, descriptor, sys::FI_ADDR_UNSPEC, context))
+            let (start, len) = (start.as_ptr().cast(), self.packet_len);
+            let (anyone, any_tag) = (sys::FI_ADDR_UNSPEC, self.tag_mask);
+            // SAFETY: the buffer is registered, and nothing reaches it until the receive completes.
+            let is_taken = unsafe {
+                self.endpoint.start("fi_trecv", index.into(), None, |ep, context| {
+                    call!(ep, tagged.recv(ep, start, len, descriptor, anyone, 0, any_tag, context))
                 })
             };
-            if !started? {
+            if !is_taken? {
                 break;
             }
             self.unposted.pop();
@@ -273,39 +225,55 @@ impl Mailbox {
         Ok(())
     }
 
-    /// Lets the provider make progress, and gathers a bounded number of completions.
+    /// Lets the provider make progress, and gathers a bounded number of completions. Returns whether
+    /// there were any.
+    ///
+    /// The packets that have been read are posted again only here, and so after any answer has left.
     #[inline]
-    pub fn progress(&mut self) -> Result<()> {
+    pub fn progress(&mut self) -> Result<bool> {
         self.post_receives()?;
+        self.collect()
+    }
+
+    #[inline]
+    fn collect(&mut self) -> Result<bool> {
+        let mut moved = false;
         self.endpoint.poll(|each| {
-            let received = self.buffers[each.token as usize].for_receiving;
-            if received { &mut self.received } else { &mut self.sent }.push_back(each);
-        })
+            moved = true;
+            let Some(token) = self.buffers[each.token as usize].token else {
+                return self.received.push_back(each);
+            };
+            self.free.push(each.token as u32);
+            if self.holds_sends || each.outcome.is_err() {
+                self.sent.push_back((token, each.outcome.map(drop)));
+            }
+        })?;
+        Ok(moved)
     }
 
-    /// The next send that [`Self::progress`] found to have ended.
+    /// The token and the outcome of the next send that has something to report.
     #[inline]
-    pub fn next_sent(&mut self) -> Option<Sent> {
-        let Completion { token: index, outcome } = self.sent.pop_front()?;
-        let buffer = &mut self.buffers[index as usize];
-        buffer.lent = true;
-        Some(Sent { packet: Packet(index as u32), token: buffer.token, outcome: outcome.map(drop) })
+    pub fn next_sent(&mut self) -> Option<(u64, Result<()>)> {
+        self.sent.pop_front()
     }
 
-    /// The next packet that [`Self::progress`] found, and its length. [Release](Self::release) it
-    /// to receive another.
+    /// Whether a receive has ended that [`Self::next_received`] has not taken.
     #[inline]
-    pub fn next_received(&mut self) -> Option<(Packet, usize)> {
+    pub fn has_received(&self) -> bool {
+        !self.received.is_empty()
+    }
+
+    /// The tag and the bytes of the next packet that has been found.
+    #[inline]
+    pub fn next_received(&mut self) -> Option<(u64, &[u8])> {
         loop {
-            let Completion { token, outcome } = self.received.pop_front()?;
-            let index = token as u32;
-            match outcome {
-                Ok(len) if len <= self.pool.packet_len => {
-                    self.buffers[index as usize].lent = true;
-                    return Some((Packet(index), len));
-                }
-                // Its sender died halfway, or is a stranger with longer packets.
-                _ => self.unposted.push(index),
+            let Completion { token, outcome, tag } = self.received.pop_front()?;
+            self.unposted.push(token as u32);
+            // Otherwise its sender died halfway, or is a stranger with longer packets.
+            if let Some(len) = outcome.ok().filter(|&len| len <= self.packet_len) {
+                let start = self.buffers[token as usize].start.as_ptr();
+                // SAFETY: the buffer is not posted again while the mailbox is borrowed.
+                return Some((tag, unsafe { std::slice::from_raw_parts(start, len) }));
             }
         }
     }

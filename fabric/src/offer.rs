@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use nearwire_libfabric_sys::{self as sys, Library, fi_info};
 
 use crate::error::{Error, Result, check};
-use crate::profile::{JobKey, PROFILES, Profile};
+use crate::profile::{JobKey, Kind, PROFILES, Profile};
 
 /// The requirements that this crate can meet, should a provider have them.
 const MODES: u64 = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_ASYNC_IOV | sys::FI_RX_CQ_DATA;
@@ -23,7 +23,7 @@ pub fn version() -> Result<(u32, u32)> {
     Ok((version >> 16, version & 0xffff))
 }
 
-/// Every way to open an endpoint with plain and tagged messages. `FI_PROVIDER` and libfabric's
+/// Every way to open an endpoint with ordered tagged messages. `FI_PROVIDER` and libfabric's
 /// other variables narrow the list.
 pub fn discover() -> Result<Vec<Offer>> {
     let mut offers = query(&Profile::of(""))?;
@@ -49,7 +49,7 @@ fn query(profile: &Profile) -> Result<Vec<Offer>> {
     // `fi_freeinfo` frees the name, so `strdup` makes it.
     unsafe {
         let hints = &mut *hints.raw();
-        hints.caps = u64::from(sys::FI_MSG | sys::FI_TAGGED);
+        hints.caps = sys::FI_TAGGED.into();
         if profile.wants_remote_only {
             hints.caps |= sys::FI_REMOTE_COMM;
         }
@@ -58,6 +58,8 @@ fn query(profile: &Profile) -> Result<Vec<Offer>> {
         }
         hints.mode = MODES;
         (*hints.ep_attr).type_ = sys::FI_EP_RDM;
+        (*hints.tx_attr).msg_order = sys::FI_ORDER_SAS.into();
+        (*hints.rx_attr).msg_order = sys::FI_ORDER_SAS.into();
         let domain = &mut *hints.domain_attr;
         let withheld = if profile.caches_registrations { sys::FI_MR_LOCAL } else { 0 };
         domain.mr_mode = (REGISTRATION_MODES & !withheld) as i32;
@@ -154,17 +156,18 @@ impl Offer {
         self.endpoint_attributes().max_msg_size
     }
 
-    /// The longest message that `fi_inject` takes, in bytes.
+    /// The longest message that `fi_tinject` takes, in bytes.
     pub fn max_inject(&self) -> usize {
         // SAFETY: every description has these attributes.
         unsafe { (*self.info().tx_attr).inject_size }
     }
 
-    /// How many of a tag's low bits the provider matches.
-    pub fn tag_bits(&self) -> u32 {
+    /// The low bits of a tag that the provider matches.
+    pub fn tag_mask(&self) -> u64 {
+        // Some providers keep the top bit for themselves without saying so.
         match self.endpoint_attributes().mem_tag_format {
-            0 => u64::BITS,
-            format => u64::BITS - format.leading_zeros(),
+            0 => u64::MAX >> 1,
+            format => u64::MAX >> format.leading_zeros().max(1),
         }
     }
 
@@ -177,8 +180,8 @@ impl Offer {
         self.domain_attributes().mr_mode as u32 & mode != 0
     }
 
-    /// A copy to open an endpoint with: it has the profile's queues, and the job's identifier for
-    /// the providers that keep jobs apart by it.
+    /// A copy to open an endpoint with: it has the profile's queues and completions, and the job's
+    /// identifier for the providers that keep jobs apart by it.
     pub(crate) fn tailored(&self, job: u128) -> Self {
         let (copy, profile) = (self.clone(), self.profile());
         let depth = profile.queue_len.unwrap_or(usize::MAX);
@@ -187,6 +190,11 @@ impl Offer {
             let info = &mut *copy.raw();
             (*info.tx_attr).size = (*info.tx_attr).size.min(depth);
             (*info.rx_attr).size = (*info.rx_attr).size.min(depth);
+            // An adapter's acknowledgement needs no poll by the receiver. A TCP provider's does.
+            let is_acknowledged = profile.holds_sends && profile.kind == Kind::Adapter;
+            let level =
+                if is_acknowledged { sys::FI_TRANSMIT_COMPLETE } else { sys::FI_INJECT_COMPLETE };
+            (*info.tx_attr).op_flags = level.into();
             if profile.job_key == JobKey::AuthKey {
                 let (domain, endpoint) = (&mut *info.domain_attr, &mut *info.ep_attr);
                 for (key, size) in [
@@ -199,14 +207,6 @@ impl Offer {
                 }
             }
         }
-        copy
-    }
-
-    /// A copy whose sends complete only when they have reached the peer's endpoint.
-    pub(crate) fn completing_on_arrival(&self) -> Self {
-        let copy = self.clone();
-        // SAFETY: nothing shares the copy, and every description has these attributes.
-        unsafe { (*(*copy.raw()).tx_attr).op_flags |= u64::from(sys::FI_TRANSMIT_COMPLETE) };
         copy
     }
 

@@ -8,10 +8,8 @@
 pub enum Kind {
     /// An RDMA or tag-matching adapter.
     Adapter,
-    /// The kernel's TCP. It reports a send as complete while that can still be lost with its sender.
+    /// The kernel's TCP. It is used only if it is named.
     Tcp,
-    /// The kernel's sockets, used as an adapter is, so that this can be run without one.
-    Emulation,
     /// Memory that does not leave the host.
     OneHost,
     /// rxd, which stops retransmitting to a peer that has long been busy.
@@ -50,31 +48,34 @@ pub struct Profile {
     pub kind: Kind,
     /// Its eager limit: a longer packet would be cut into segments, or wait for a rendezvous.
     pub packet_len: usize,
-    /// How many full packets it may have for one peer. With more, a send may wait for that peer.
-    pub most_packets: usize,
-    /// It accepts `FI_TRANSMIT_COMPLETE`, but completes a send once it has copied it. The copy is
-    /// lost if the process ends.
-    pub completes_early: bool,
+    /// How many buffers wait for packets from all peers. A few stay in the cache, but the provider has
+    /// to keep a packet that finds none.
+    pub receives: usize,
+    /// How many packets it takes for a peer that does not poll. With more, it may block, or keep them
+    /// until it is next polled.
+    pub window_packets: usize,
+    /// The same in bytes. Over TCP, the size of a socket's buffer is a limit too.
+    pub window_bytes: usize,
+    /// Even within that window it may keep a send that it has taken until it is next polled. So only
+    /// a completion shows that a packet has left, and none can be injected.
+    pub holds_sends: bool,
     /// How many endpoints a process should open. With one, none can be closed to take a caller's
     /// buffer back, so none should be given such a buffer.
     pub endpoints: u32,
-    /// It keeps a long message that has no receive yet without its payload, holds up no other for it,
-    /// and comes to no harm if the sender has gone by the time that it is matched.
-    pub holds_unexpected: bool,
     /// Closing an endpoint that is in use takes seconds.
     pub closes_slowly: bool,
-    /// The variable that lists its devices, if one of them is shared memory.
-    pub(crate) devices_variable: Option<&'static str>,
-    /// The shortest tagged message that it may be trusted with.
-    pub shortest_tagged: usize,
-    /// Before this version of libfabric, it may be trusted with none.
-    pub tagged_since: (u32, u32),
+    /// The shortest payload that is given to it in a caller's own buffer.
+    pub shortest_placed: usize,
+    /// Before this version of libfabric, it may be trusted with no such payload.
+    pub placed_since: (u32, u32),
     /// The first send to a peer waits for that peer to poll, and aborts the process after a while.
     pub connect_blocks: bool,
     /// It has an offer for each device, and leaves the choice to the caller.
     pub offers_each_device: bool,
     /// It also runs on plain sockets, where a TCP provider is better.
     pub needs_rdma_device: bool,
+    /// It aborts the process on some errors, unless it has an event queue to report them in.
+    pub(crate) needs_event_queue: bool,
     pub(crate) wakeup: Wakeup,
     pub(crate) job_key: JobKey,
     /// The length to cut its queues to. Otherwise they have its own, or the site's.
@@ -92,17 +93,18 @@ const ADAPTER: Profile = Profile {
     name: "",
     kind: Kind::Adapter,
     packet_len: 16 << 10,
-    most_packets: 256,
-    completes_early: false,
+    receives: 32,
+    window_packets: 256,
+    window_bytes: 4 << 20,
+    holds_sends: true,
     endpoints: 2,
-    holds_unexpected: false,
     closes_slowly: false,
-    devices_variable: None,
-    shortest_tagged: 1,
-    tagged_since: (0, 0),
+    shortest_placed: 16 << 10,
+    placed_since: (0, 0),
     connect_blocks: false,
     offers_each_device: false,
     needs_rdma_device: false,
+    needs_event_queue: false,
     wakeup: Wakeup::Descriptor,
     job_key: JobKey::None,
     queue_len: None,
@@ -111,14 +113,16 @@ const ADAPTER: Profile = Profile {
     close_is_fragile: false,
 };
 
-/// Each endpoint takes tens of megabytes, and closing one waits for its peers to close theirs.
+/// Each endpoint takes tens of megabytes, and closing one waits for its peers to close theirs. Its
+/// own thread sends what it has had to keep. Its shared-memory device blocks a sender once 256
+/// buffers of 8 KiB are unread.
 const PSM: Profile = Profile {
-    packet_len: 64_000,
-    most_packets: 32,
-    completes_early: true,
-    holds_unexpected: true,
+    packet_len: 8064,
+    receives: 16,
+    window_packets: 216,
+    holds_sends: false,
     closes_slowly: true,
-    devices_variable: Some("PSM3_DEVICES"),
+    shortest_placed: 64_001,
     connect_blocks: true,
     wakeup: Wakeup::Never,
     job_key: JobKey::AuthKey,
@@ -126,20 +130,41 @@ const PSM: Profile = Profile {
     ..ADAPTER
 };
 
-/// rxm allocates its queues whole. When a connection ends, it does not clean up after a message
-/// that it has cut into segments and half received, as it does up to 128 KiB. A longer one that
-/// is unexpected keeps a pointer to the connection, which a later receive follows.
-const RXM: Profile = Profile { shortest_tagged: (128 << 10) + 1, queue_len: Some(256), ..ADAPTER };
+/// rxm allocates its queues whole, has 128 buffers for each connection, and takes 17 MiB more once it has
+/// to keep a packet. When a connection ends, it does not clean up after a message that it has cut into
+/// segments and half received, as it does up to 128 KiB.
+const RXM: Profile = Profile {
+    receives: 128,
+    window_packets: 128,
+    holds_sends: false,
+    shortest_placed: (128 << 10) + 1,
+    queue_len: Some(256),
+    ..ADAPTER
+};
 
-const TCP: Profile = Profile { kind: Kind::Tcp, queue_len: Some(256), ..ADAPTER };
+/// It completes a send that a full socket has refused, and keeps its last 9,000 bytes.
+const TCP: Profile = Profile {
+    kind: Kind::Tcp,
+    packet_len: (512 << 10) + 64,
+    receives: 8,
+    window_packets: 1024,
+    holds_sends: false,
+    shortest_placed: 64 << 10,
+    queue_len: Some(256),
+    ..ADAPTER
+};
 
-/// The providers that may be chosen unasked, best first.
+/// It crashes as it closes, as it does over verbs.
+const RXM_OVER_TCP: Profile = Profile { kind: Kind::Tcp, close_is_fragile: true, ..RXM };
+
+/// The known providers. The adapters among them may be chosen unasked, best first.
 pub const PROFILES: [Profile; 11] = [
-    Profile { name: "cxi", holds_unexpected: true, offers_each_device: true, ..ADAPTER },
-    // On Omni-Path each endpoint takes a hardware context, and a full node has none to spare.
+    Profile { name: "cxi", closes_slowly: true, offers_each_device: true, ..ADAPTER },
+    // On Omni-Path each endpoint takes a hardware context, and a full node has none to spare. It
+    // refuses a short send that it cannot put on the wire at once.
     Profile {
         name: "opx",
-        completes_early: true,
+        holds_sends: false,
         endpoints: 1,
         wakeup: Wakeup::Never,
         job_key: JobKey::OpxUuid,
@@ -148,8 +173,8 @@ pub const PROFILES: [Profile; 11] = [
     Profile { name: "psm2", endpoints: 1, ..PSM },
     Profile {
         name: "efa",
-        holds_unexpected: true,
         offers_each_device: true,
+        needs_event_queue: true,
         caches_registrations: true,
         wants_remote_only: true,
         ..ADAPTER
@@ -161,17 +186,17 @@ pub const PROFILES: [Profile; 11] = [
     Profile { name: "net", wakeup: Wakeup::WaitSet, ..TCP },
     Profile { name: "tcp", ..TCP },
     // It crashed if a connection ended during a long send.
-    Profile { name: "tcp;ofi_rxm", kind: Kind::Tcp, tagged_since: (1, 18), ..RXM },
-    // It crashes as `verbs;ofi_rxm` does.
-    Profile { name: "net;ofi_rxm", kind: Kind::Emulation, close_is_fragile: true, ..RXM },
+    Profile { name: "tcp;ofi_rxm", placed_since: (1, 18), ..RXM_OVER_TCP },
+    Profile { name: "net;ofi_rxm", ..RXM_OVER_TCP },
     // It reads nothing until a header is whole, so it hangs if TCP's window closes inside one. It
     // must never have enough under way to close that window.
     Profile {
         name: "sockets",
-        kind: Kind::Emulation,
         packet_len: 8 << 10,
-        most_packets: 3,
-        shortest_tagged: usize::MAX,
+        receives: 64,
+        window_bytes: 24 << 10,
+        holds_sends: true,
+        endpoints: 1,
         wakeup: Wakeup::Never,
         ..TCP
     },
@@ -188,12 +213,6 @@ impl Profile {
         };
         let known = PROFILES.into_iter().find(|profile| profile.name == provider);
         known.or_else(|| provider.split(';').find_map(by_layer)).unwrap_or(ADAPTER)
-    }
-
-    /// Whether a long message to a rank of the same host would go through its own shared memory.
-    /// There a sender can wait inside the provider until its receiver polls, even one that has died.
-    pub fn blocks_within_host(&self, variable: impl Fn(&str) -> Option<String>) -> bool {
-        self.devices_variable.is_some_and(|name| variable(name).is_none_or(|it| it.contains("shm")))
     }
 
     /// What to set before the provider is used, given the environment and libfabric's version.
@@ -216,15 +235,6 @@ impl Profile {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn psm3_blocks_within_a_host_unless_its_shared_memory_is_off() {
-        let blocks = |provider, devices: Option<&str>| {
-            Profile::of(provider).blocks_within_host(|_| devices.map(String::from))
-        };
-        assert!(blocks("psm3", None) && blocks("psm3", Some("self,shm")));
-        assert!(!blocks("psm3", Some("self,nic")) && !blocks("cxi", None));
-    }
 
     #[test]
     fn opx_needs_a_key_that_it_will_really_use() {

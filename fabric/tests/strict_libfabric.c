@@ -7,8 +7,9 @@
  *   FI_MR_ENDPOINT   that registration is bound to the endpoint and enabled, and the endpoint
  *                    does not close while it has any
  *   48 tag bits, and messages of at most MAX_MESSAGE bytes
+ *   no truncation    a receive has room for its whole message
  *   no ordering      completions overtake each other
- *   a refused close  an endpoint that has had tagged operations closes only when asked again
+ *   a refused close  an endpoint that has had payloads closes only when asked again
  *
  * STRICT_LIBFABRIC_AS names one of ADAPTERS. It then offers only that provider, with its devices and
  * its own requirements, over net;ofi_rxm. That imitates what the provider's source demands of a
@@ -37,7 +38,7 @@ enum { MAX_MESSAGE = 1000000, SCRIBBLE = 0xa5, HOLD_FOR_READS = 8, REFUSED_CLOSE
 static const int MR_MODES = FI_MR_LOCAL | FI_MR_ENDPOINT;
 static const uint64_t TAG_MASK = (1ull << 48) - 1;
 static const char CARRIER[] = "net;ofi_rxm";
-static atomic_ulong tagged, overtaken, refused, discarded;
+static atomic_ulong tagged, overtaken, refused;
 
 static const struct adapter {
     const char *name, *device_format;
@@ -45,13 +46,24 @@ static const struct adapter {
     /* How many endpoints a process gets, if that is limited. */
     int contexts;
     bool has_descriptor;
+    /* It allocates its queues whole, so a caller may cut them. */
+    bool allocates_queues;
+    /* It does not say where on the PCI bus its devices are. */
+    bool hides_bus;
+    /* It aborts on some errors unless it has an event queue. Here it does so at once. */
+    bool needs_event_queue;
+    /* The only kind of address vector that it has, if it is particular. */
+    enum fi_av_type av_type;
     /* It takes slow paths unless the caller asks for version 1.18, for FI_REMOTE_COMM, and not for
      * FI_MR_LOCAL. Here they abort. */
     bool has_slow_paths;
 } ADAPTERS[] = {
-    {"cxi", "cxi%d", 4, FI_MR_PROV_KEY | FI_MR_ALLOCATED | FI_MR_ENDPOINT, 0, true, false},
-    {"efa", "efa_%d-rdm", 2, FI_MR_PROV_KEY | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR, 0, false, true},
-    {"opx", "hfi1_%d", 1, 0, 1, false, false},
+    {"cxi", "cxi%d", 4, FI_MR_PROV_KEY | FI_MR_ALLOCATED | FI_MR_ENDPOINT, .has_descriptor = true},
+    {"efa", "efa_%d-rdm", 2, FI_MR_PROV_KEY | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR,
+     .needs_event_queue = true, .has_slow_paths = true},
+    {"opx", "hfi1_%d", 1, .contexts = 1, .av_type = FI_AV_MAP},
+    {"verbs;ofi_rxm", "mlx5_%d", 4, FI_MR_PROV_KEY | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR,
+     .has_descriptor = true, .allocates_queues = true, .hides_bus = true},
 };
 
 /* The adapter to imitate, if any. */
@@ -98,7 +110,7 @@ struct region {
 
 struct endpoint {
     int regions, refusals;
-    bool was_tagged;
+    bool has_mailbox, has_payloads, has_event_queue;
 };
 
 static struct endpoint *state_of(struct fid *endpoint) { return EXTRA(endpoint->ops); }
@@ -146,53 +158,49 @@ static void admit(struct fid_ep *ep, const char *buffer, size_t len, struct regi
         require(region->access & access, "registered for the other direction");
         require(region->enabled && region->endpoint == &ep->fid, "not enabled on this endpoint");
     }
+    require(!imitated() || !imitated()->needs_event_queue || state_of(&ep->fid)->has_event_queue,
+            "no event queue is bound");
     require(len <= MAX_MESSAGE, "a message is too long");
     require(!(tag & ~TAG_MASK), "a tag has more than 48 bits");
     require(context != NULL, "an operation has no context");
     memset(context, SCRIBBLE, sizeof(struct fi_context2));
 }
 
-static ssize_t plain_send(struct fid_ep *ep, const void *buffer, size_t len, void *region,
-                          fi_addr_t to, void *context) {
-    admit(ep, buffer, len, region, FI_SEND, 0, context);
-    return ORIGINAL(ep->msg)->send(ep, buffer, len, NULL, to, context);
-}
-
-static ssize_t plain_receive(struct fid_ep *ep, void *buffer, size_t len, void *region,
-                             fi_addr_t from, void *context) {
-    admit(ep, buffer, len, region, FI_RECV, 0, context);
-    return ORIGINAL(ep->msg)->recv(ep, buffer, len, NULL, from, context);
-}
-
 static ssize_t tagged_send(struct fid_ep *ep, const void *buffer, size_t len, void *region,
                            fi_addr_t to, uint64_t tag, void *context) {
     admit(ep, buffer, len, region, FI_SEND, tag, context);
     tagged++;
-    state_of(&ep->fid)->was_tagged = true;
+    state_of(&ep->fid)->has_payloads = !state_of(&ep->fid)->has_mailbox;
     return ORIGINAL(ep->tagged)->send(ep, buffer, len, NULL, to, tag, context);
+}
+
+static ssize_t tagged_inject(struct fid_ep *ep, const void *buffer, size_t len, fi_addr_t to,
+                             uint64_t tag) {
+    require(!(tag & ~TAG_MASK), "a tag has more than 48 bits");
+    tagged++;
+    return ORIGINAL(ep->tagged)->inject(ep, buffer, len, to, tag);
 }
 
 static ssize_t tagged_receive(struct fid_ep *ep, void *buffer, size_t len, void *region,
                               fi_addr_t from, uint64_t tag, uint64_t ignore, void *context) {
     admit(ep, buffer, len, region, FI_RECV, tag | ignore, context);
-    /* The carrier never completes a long message whose receive has no room. */
-    static char scratch;
-    if (!len) buffer = &scratch, len = 1, discarded++;
-    state_of(&ep->fid)->was_tagged = true;
+    /* A payload's receive matches one tag, and a packet's matches any. */
+    state_of(&ep->fid)->has_mailbox |= ignore != 0;
+    state_of(&ep->fid)->has_payloads |= ignore == 0;
     return ORIGINAL(ep->tagged)->recv(ep, buffer, len, NULL, from, tag, ignore, context);
 }
 
 /* Completions */
 
 struct held {
-    struct fi_cq_msg_entry entry;
+    struct fi_cq_tagged_entry entry;
     int reads_left;
 };
 
 /* Holds one completion back for a few reads, and gives it out behind any that follow. */
 static ssize_t queue_read(struct fid_cq *queue, void *room, size_t count) {
     struct held *held = EXTRA(queue->ops);
-    struct fi_cq_msg_entry *entries = room;
+    struct fi_cq_tagged_entry *entries = room;
     /* The provider itself asks in this way whether the queue is empty. */
     if (!count) return held->reads_left ? 0 : ORIGINAL(queue->ops)->read(queue, room, 0);
     ssize_t read = ORIGINAL(queue->ops)->read(queue, entries, count - 1);
@@ -214,6 +222,14 @@ static ssize_t queue_read(struct fid_cq *queue, void *room, size_t count) {
     return read ? read : -FI_EAGAIN;
 }
 
+/* efa does not tell the sender of a long message that its receive had no room. */
+static ssize_t queue_read_error(struct fid_cq *queue, struct fi_cq_err_entry *entry,
+                                uint64_t flags) {
+    ssize_t read = ORIGINAL(queue->ops)->readerr(queue, entry, flags);
+    require(read <= 0 || entry->err != FI_ETRUNC, "a message is truncated");
+    return read;
+}
+
 /* Opening and closing */
 
 /* Whether this thread's latest attempt to close an endpoint was refused. */
@@ -226,24 +242,37 @@ static int queue_close(struct fid *fid) {
 
 static int queue_open(struct fid_domain *domain, struct fi_cq_attr *attributes,
                       struct fid_cq **queue, void *context) {
-    require(attributes->format == FI_CQ_FORMAT_MSG, "an unexpected format of completions");
-    if (imitated()) {
+    require(attributes->format == FI_CQ_FORMAT_TAGGED, "an unexpected format of completions");
+    if (imitated() && !imitated()->allocates_queues) {
         require(!attributes->size, "the completion queue does not have the provider's size");
         if (!imitated()->has_descriptor && attributes->wait_obj != FI_WAIT_NONE) return -FI_ENOSYS;
     }
     int status = ORIGINAL(domain->ops)->cq_open(domain, attributes, queue, context);
     if (status) return status;
     PATCH((*queue)->ops, sizeof(struct held))->read = queue_read;
+    (*queue)->ops->readerr = queue_read_error;
     PATCH((*queue)->fid.ops, 0)->close = queue_close;
     return 0;
 }
 
+static int vector_open(struct fid_domain *domain, struct fi_av_attr *attributes,
+                       struct fid_av **vector, void *context) {
+    enum fi_av_type only = imitated() ? imitated()->av_type : FI_AV_UNSPEC;
+    if (only && attributes->type != only) return -FI_EINVAL;
+    return ORIGINAL(domain->ops)->av_open(domain, attributes, vector, context);
+}
+
+static int endpoint_bind(struct fid *fid, struct fid *object, uint64_t flags) {
+    state_of(fid)->has_event_queue |= object->fclass == FI_CLASS_EQ;
+    return ORIGINAL(fid->ops)->bind(fid, object, flags);
+}
+
 static int endpoint_close(struct fid *fid) {
     struct endpoint *state = state_of(fid);
-    is_refused = state->regions || (state->was_tagged && state->refusals++ < REFUSED_CLOSES);
+    is_refused = state->regions || (state->has_payloads && state->refusals++ < REFUSED_CLOSES);
     refused += is_refused;
     /* The carrier crashes if a packet arrives as it closes, which the adapter would not. */
-    if (imitated() && !state->was_tagged) return -FI_EBUSY;
+    if (imitated() && state->has_mailbox) return -FI_EBUSY;
     return is_refused ? -FI_EBUSY : ORIGINAL(fid->ops)->close(fid);
 }
 
@@ -265,6 +294,8 @@ static struct fi_info *lenient(const struct fi_info *info) {
         copy->domain_attr->mr_mode = 0;
         /* Unlike an adapter, the carrier allocates its queues whole. */
         copy->tx_attr->size = copy->rx_attr->size = 256;
+        /* An adapter acknowledges a packet by itself. The carrier would wait for its peer's poll. */
+        copy->tx_attr->op_flags = FI_INJECT_COMPLETE;
         copy->fabric_attr->api_version = REAL(fi_version)();
     }
     return copy;
@@ -276,16 +307,18 @@ static int endpoint_open(struct fid_domain *domain, struct fi_info *info, struct
     if (info->ep_attr->type != FI_EP_RDM)
         return ORIGINAL(domain->ops)->endpoint(domain, info, ep, context);
     static atomic_int opened;
-    if (imitated()) {
+    if (imitated() && !imitated()->allocates_queues) {
         require(!imitated()->contexts || opened++ < imitated()->contexts, "no context is free");
         require(info->tx_attr->size >= 1024 && info->rx_attr->size >= 1024, "the queues are cut");
     }
     int status = ORIGINAL(domain->ops)->endpoint(domain, lenient(info), ep, context);
     if (status) return status;
     PATCH((*ep)->fid.ops, sizeof(struct endpoint))->close = endpoint_close;
-    PATCH((*ep)->msg, 0)->send = plain_send;
-    (*ep)->msg->recv = plain_receive;
+    (*ep)->fid.ops->bind = endpoint_bind;
+    /* Only tagged calls may be made. */
+    (*ep)->msg = NULL;
     PATCH((*ep)->tagged, 0)->send = tagged_send;
+    (*ep)->tagged->inject = tagged_inject;
     (*ep)->tagged->recv = tagged_receive;
     return 0;
 }
@@ -301,6 +334,7 @@ static int domain_open(struct fid_fabric *fabric, struct fi_info *info, struct f
     if (status) return status;
     PATCH((*domain)->ops, 0)->endpoint = endpoint_open;
     (*domain)->ops->cq_open = queue_open;
+    (*domain)->ops->av_open = vector_open;
     PATCH((*domain)->mr, 0)->reg = region_open;
     return 0;
 }
@@ -329,6 +363,7 @@ static struct fi_info *devices(const struct adapter *adapter, const struct fi_in
         info->fabric_attr->api_version = version;
         info->addr_format = FI_FORMAT_UNSPEC;
         info->domain_attr->mr_mode = adapter->mr_mode;
+        info->domain_attr->av_type = adapter->av_type;
         if (adapter->has_slow_paths) {
             info->domain_attr->mr_mode |= hints->domain_attr->mr_mode & FI_MR_LOCAL;
             info->caps = hints->caps & FI_REMOTE_COMM ? info->caps & ~FI_LOCAL_COMM
@@ -336,7 +371,7 @@ static struct fi_info *devices(const struct adapter *adapter, const struct fi_in
         }
         buses[nth] = (struct fi_bus_attr){FI_BUS_PCI, {.pci = {.bus_id = 0x10 + nth}}};
         nics[nth] = (struct fid_nic){.fid = {FI_CLASS_NIC, NULL, &ops}, .bus_attr = &buses[nth]};
-        info->nic = &nics[nth];
+        info->nic = adapter->hides_bus ? NULL : &nics[nth];
         info->next = list;
         list = info;
     }
@@ -362,6 +397,8 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     const char *named = hints->fabric_attr->prov_name;
     int mr_mode = adapter ? adapter->mr_mode : MR_MODES;
     if (adapter && named && strcmp(named, adapter->name)) return -FI_ENODATA;
+    enum fi_av_type av_type = hints->domain_attr->av_type;
+    if (adapter && adapter->av_type && av_type && av_type != adapter->av_type) return -FI_ENODATA;
     if (!(hints->mode & FI_CONTEXT2) || ~hints->domain_attr->mr_mode & mr_mode) return -FI_ENODATA;
 
     struct fi_info *asked = lenient(hints);
@@ -396,7 +433,6 @@ __attribute__((destructor)) static void write_log(void) {
     const char *path = getenv("STRICT_LIBFABRIC_LOG");
     FILE *log = path ? fopen(path, "a") : NULL;
     if (!log) return;
-    fprintf(log, "tagged %lu\novertaken %lu\nrefused %lu\ndiscarded %lu\n", tagged, overtaken,
-            refused, discarded);
+    fprintf(log, "tagged %lu\novertaken %lu\nrefused %lu\n", tagged, overtaken, refused);
     fclose(log);
 }

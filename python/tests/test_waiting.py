@@ -150,6 +150,8 @@ def test_ctrl_c_in_the_middle_of_a_transfer_loses_nothing(ep):
         for _ in range(2):
             with pytest.raises(KeyboardInterrupt), once_waiting(press_ctrl_c):
                 receive()
+        # It may have the message's head by now, but nothing may be written from here on.
+        into[:] = 0
         pause.end()
         assert np.array_equal(ep.recv_view(1, 0), data) and not into.any()
 

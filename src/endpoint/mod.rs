@@ -170,7 +170,7 @@ impl Endpoint {
         self.handle.with(|engine| engine.route(peer))
     }
 
-    /// The libfabric provider in use, if the job needs one.
+    /// The libfabric provider in use, or `"none"` for plain TCP, if the job uses the fabric.
     pub fn provider(&mut self) -> Result<Option<String>> {
         self.handle.with(|engine| engine.provider())
     }

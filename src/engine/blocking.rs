@@ -14,6 +14,7 @@ use crate::{Error, Result, Status};
 impl Handle {
     #[inline(always)]
     pub fn send(&mut self, to: &Address, payload: &Region, mode: Mode) -> Result<()> {
+        let mode = if mode == Mode::Standard { Mode::Blocking } else { mode };
         match self.post_send(to, payload, mode)? {
             OpId::NONE => Ok(()),
             id => self.complete_send(id),
@@ -266,14 +267,14 @@ impl Handle {
         let lent = guard.0.wait_until(
             Wait::new("for room in its loan pool", (!wait).then_some(Duration::ZERO)),
             |engine| engine.lend(needed).transpose(),
-            |engine| !engine.wire.shm.pools.has_borrowers(),
+            |engine| !engine.wire.has_borrowers(),
         );
         drop(guard);
         match lent {
             Ok(Some(block)) => block,
             Ok(None) | Err(Error::Deadlock(_)) => Err(Error::PoolExhausted {
                 needed,
-                pool: self.with(|engine| engine.wire.shm.pools.size())?,
+                pool: self.with(|engine| engine.wire.pools().size())?,
             }),
             Err(error) => Err(error),
         }

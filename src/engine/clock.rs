@@ -214,7 +214,7 @@ impl Engine {
         }
 
         let mut awaited = Awaited::default();
-        if self.wire.fabric.is_some() {
+        if self.wire.network().is_some() {
             for source in self.protocol.awaited().chain(probed).filter(|&it| it != Some(self.rank))
             {
                 awaited.anyone |= source.is_none();

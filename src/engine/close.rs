@@ -1,8 +1,7 @@
 //! Waiting for sends to complete, and leaving the job.
 
-use super::inspect::print;
 use super::{Engine, Handle, OpId, Wait};
-use crate::log::log;
+use crate::log::{log, print};
 use crate::transport::Transport;
 use crate::{Error, Result};
 
@@ -67,7 +66,7 @@ impl Handle {
             log!(INFO, rank = rank.0, "left the job");
             protocol.take_undelivered()?;
             let mut lost = protocol.failures()[known_failures..].iter();
-            let lost = lost.find(|it| !wire.shm.reaches(it.rank) && protocol.has_sent_to(it.rank));
+            let lost = lost.find(|it| !wire.is_local(it.rank) && protocol.has_sent_to(it.rank));
             lost.map_or(Ok(()), |failure| Err(Error::PeerFailed(failure.clone())))
         })?
     }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use super::{Engine, Handle, OpId};
-use crate::transport::{Transport, include_in};
+use crate::transport::include_in;
 use crate::{Error, Result};
 
 #[derive(Default)]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Engine, Handle, Hooks};
 use crate::envelope::Context;
+use crate::log::print;
 use crate::transport::Transport;
 use crate::{Error, Failure, Group, Rank, Result, Snapshot, TransportKind};
 
@@ -22,15 +23,15 @@ impl Engine {
     }
 
     pub fn provider(&self) -> Option<String> {
-        self.wire.fabric.as_ref().map(|fabric| fabric.provider().to_owned())
+        self.wire.network().map(|network| network.provider.clone())
     }
 
     pub fn device(&self) -> Option<crate::Device> {
-        self.wire.fabric.as_ref().map(|fabric| fabric.device().clone())
+        self.wire.network().map(|network| network.device.clone())
     }
 
     pub fn notices(&self) -> Vec<String> {
-        self.wire.fabric.as_ref().map(|fabric| fabric.notices()).unwrap_or_default()
+        self.wire.network().map(|network| network.notices()).unwrap_or_default()
     }
 
     /// Whether no other member of `group` is left.
@@ -63,9 +64,4 @@ impl Handle {
         self.progress()?;
         self.with(|engine| engine.protocol.failures().iter().map(|it| Failure::clone(it)).collect())
     }
-}
-
-/// Unlike `eprint!`, this does not panic if stderr is closed.
-pub(super) fn print(text: &str) {
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
 }

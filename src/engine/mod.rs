@@ -85,15 +85,14 @@ impl Engine {
     /// The first step of every send: completes a short one here and now, or else does nothing.
     #[inline(always)]
     pub fn inject(&mut self, to: &Address, payload: &Region) -> bool {
-        // Only shared memory has instant links.
-        self.protocol.inject(&mut self.wire.shm, to, payload)
+        self.protocol.inject(&mut self.wire, to, payload)
     }
 
     /// As [`post_send`](Self::post_send), for a block that the operation keeps or hands over.
     fn post_loan(&mut self, to: &Address, block: Block) -> OpId {
         // SAFETY: the block's bytes do not move with it, and it lasts as long as the operation.
         let payload = &unsafe { Region::of(block.bytes()) };
-        if self.wire.shm.pools.is_own(&block) {
+        if self.wire.pools().is_own(&block) {
             return self.start_send(*to, *payload, Mode::Buffered, Some(block));
         }
         let id = self.post_send(to, payload, Mode::Buffered);
@@ -166,7 +165,7 @@ impl Engine {
     /// Whether a call may go on polling `peer`'s ring alone. Work elsewhere needs the call posted.
     #[inline(always)]
     fn may_stay_on(&mut self, peer: Rank) -> bool {
-        !self.is_interrupted() && (self.is_idle() || self.wire.shm.has_input(peer))
+        !self.is_interrupted() && (self.is_idle() || self.wire.has_input(peer))
     }
 
     #[inline(always)]
@@ -245,7 +244,7 @@ impl Engine {
     #[inline(always)]
     fn ring_for(&mut self, peer: Option<Rank>) -> Rank {
         self.adopt_orphans();
-        peer.unwrap_or_else(|| self.wire.shm.only_hot_ring())
+        peer.unwrap_or_else(|| self.wire.likely_sender())
     }
 
     /// Whether something else needs this CPU or the lock, so that a wait should not spin.
@@ -367,12 +366,12 @@ impl Engine {
     /// A block of `len` bytes from this rank's loan pool, if there is room now.
     #[inline]
     pub fn lend(&mut self, len: usize) -> Result<Option<Block>> {
-        self.wire.shm.pools.lend(len)
+        self.wire.pools().lend(len)
     }
 
     /// `None` if `block` is from another pool, or has a pin already.
     pub fn pin(&mut self, block: &Block) -> Option<Pin> {
-        self.wire.shm.pools.pin(block)
+        self.wire.pools().pin(block)
     }
 
     /// Whether a wait for `id` would return at once. If not, `waker` is woken when it would.

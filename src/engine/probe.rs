@@ -22,7 +22,7 @@ impl Engine {
                 break;
             }
             self.protocol.want_one_message();
-            if self.wire.shm.drain(peer, &mut self.protocol) {
+            if self.wire.drain(peer, &mut self.protocol) {
                 self.flush();
             } else if !self.may_stay_on(peer) {
                 break;

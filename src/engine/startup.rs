@@ -16,10 +16,9 @@ use crate::envelope::Context;
 use crate::log::log;
 use crate::protocol::{OpId, Protocol, allowance};
 use crate::topology::NodeMap;
-use crate::transport::fabric::Fabric;
 use crate::transport::shm::meeting::{Meeting, Member};
 use crate::transport::shm::{Node, Shm};
-use crate::transport::{Connections, Job, WIRE_VERSION};
+use crate::transport::{Connections, Job, Network, WIRE_VERSION};
 use crate::{Error, Rank, Result, Settings, TransportKind};
 
 const CPU_WORDS: usize = CpuSet::MAX_CPU / 64;
@@ -55,14 +54,15 @@ impl Engine {
 
         let one_node = node.len() == job.size as usize;
         let fabric_first = settings.transports.first() == Some(&TransportKind::Fabric);
-        let (mut fabric, bootstrap) = if job.size == 1 || one_node && !fabric_first {
+        let (fabric, bootstrap) = if job.size == 1 || one_node && !fabric_first {
             (None, Some(bootstrap))
         } else if !settings.transports.contains(&TransportKind::Fabric) {
             return Err(Error::startup(
                 "the job spans several nodes, but NEARWIRE_TRANSPORTS does not allow the fabric",
             ));
         } else {
-            match Fabric::start(bootstrap, &job, &node, &settings) {
+            let left_out = if fabric_first { &[][..] } else { &node };
+            match Network::start(bootstrap, &job, (&node, left_out), &settings) {
                 Ok(fabric) => (Some(fabric), None),
                 Err(error) if one_node => {
                     log!(WARN, rank, "using shared memory, since the fabric failed: {error}");
@@ -71,12 +71,10 @@ impl Engine {
                 Err(error) => return Err(error),
             }
         };
-        match &mut fabric {
-            Some(_) if fabric_first => shm.stand_down(),
-            Some(fabric) => node.iter().for_each(|&local| fabric.leave_out(local)),
-            None => {}
+        if fabric.is_some() && fabric_first {
+            shm.stand_down();
         }
-        let provider = fabric.as_ref().map(Fabric::provider);
+        let provider = fabric.as_ref().map(|network| network.provider.as_str());
         let shared_memory = provider.is_none() || !fabric_first;
         log!(INFO, rank, shared_memory, provider, "chose the transports");
 

@@ -7,7 +7,7 @@ use super::backoff::{Backoff, Competition, Pause};
 use super::clock::{PATIENCE, TICK};
 use super::threads::{STANDBY, Waiter};
 use super::{Engine, Handle, Hooks, OpId, SPINS};
-use crate::transport::{Nap, Transport, sleep};
+use crate::transport::{Nap, sleep};
 use crate::{Error, Result};
 
 /// The longest sleep while waiting for something that is no operation, and so wakes nobody.

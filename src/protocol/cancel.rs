@@ -1,11 +1,11 @@
 //! Ending an operation early: cancelling one that nothing has seen, or withdrawing any other.
 
 use super::Protocol;
-use super::frame::Header;
+use super::frame::{Header, Withdrawal};
 use super::operation::{Kind, OpId, State};
 use crate::Error;
 use crate::envelope::Pattern;
-use crate::transport::Transport;
+use crate::transport::Wire;
 
 impl Protocol {
     /// Cancels an operation as if it had never been started, if that is still possible.
@@ -13,7 +13,7 @@ impl Protocol {
         let Some(op) = self.ops.get(id) else { return false };
         match (op.state, op.peer()) {
             (State::Posted, _) => {}
-            (State::Queued(position), Some(to)) if !self.is_ahead(id) => {
+            (State::Queued(position), Some(to)) => {
                 let peer = &mut self.peers[to.index()];
                 match &mut peer.queue[position.wrapping_sub(peer.dequeued) as usize] {
                     queued if queued.sent == 0 => queued.op = OpId::NONE,
@@ -47,34 +47,32 @@ impl Protocol {
         use State::{Announced, Looped, Posted, Queued, Unacknowledged};
         let waiting =
             |state| matches!(state, Posted | Queued(_) | Unacknowledged | Looped(_) | Announced);
-        self.ops.get(id).is_some_and(|op| !waiting(op.state)) || self.has_held_answer(id)
+        self.ops.get(id).is_some_and(|op| !waiting(op.state))
     }
 
     /// Finishes `id` now, whatever its peer does. The other side, then or later, gets an error,
     /// unless it has the whole payload by then.
-    pub fn withdraw(&mut self, wire: &mut impl Transport, id: OpId) {
-        self.recall_ahead(wire, id);
+    pub fn withdraw(&mut self, wire: &mut impl Wire, id: OpId) {
         if !self.is_finished(id) {
             self.tell_peer_of_withdrawal(id);
-            self.take_back(wire, id, Error::Cancelled);
+            self.take_back(wire, id, true);
+            self.fail(id, Error::Cancelled);
         }
     }
 
-    /// Fails an unfinished operation, whose buffer the transport may have.
-    pub(super) fn take_back(&mut self, wire: &mut impl Transport, id: OpId, error: Error) {
-        if self.ops[id].state == State::Placed {
-            wire.recall(id.0);
-        }
-        self.fail(id, error);
-    }
-
-    /// A send that has had no CTS needs no word: the send queue, or the CTS, finds it gone.
-    pub(super) fn tell_peer_of_withdrawal(&mut self, id: OpId) {
-        let (op, remote) = (&self.ops[id], self.ops.extra(id).map_or(OpId::NONE, |it| it.remote));
+    /// A send that has had no CTS needs no word, unless the receiver holds some of its payload: the
+    /// send queue, or the CTS, finds it gone.
+    fn tell_peer_of_withdrawal(&mut self, id: OpId) {
+        let (op, extra) = (&self.ops[id], self.ops.extra(id));
+        let (remote, head) = extra.map_or((OpId::NONE, 0), |it| (it.remote, it.missing.start));
         let header = match op.state {
             State::Unacknowledged => Header::Retract { label: op.label(), send: id },
-            State::Serving | State::Fetching | State::Placed if op.kind != Kind::Peek => {
-                Header::Abandon { id: remote, closing: self.is_closing() }
+            State::Announced if head > 0 => Header::Retract { label: op.label(), send: id },
+            State::Serving | State::Served | State::Fetching | State::Placed
+                if op.kind != Kind::Peek =>
+            {
+                let why = if self.is_closing() { Withdrawal::Closing } else { Withdrawal::Midway };
+                Header::Abandon { id: remote, why }
             }
             _ => return,
         };
@@ -83,21 +81,24 @@ impl Protocol {
         }
     }
 
-    pub(super) fn on_abandoned(&mut self, wire: &mut impl Transport, id: OpId, closing: bool) {
-        use State::{Announced, Fetching, Filling, Placed, Serving, Unacknowledged};
+    pub(super) fn on_abandoned(&mut self, wire: &mut impl Wire, id: OpId, why: Withdrawal) {
+        use State::{Announced, Fetching, Filling, Placed, Served, Serving, Unacknowledged};
         let in_transfer = |state| {
-            matches!(state, Unacknowledged | Announced | Serving | Filling | Fetching | Placed)
+            matches!(
+                state,
+                Unacknowledged | Announced | Serving | Served | Filling | Fetching | Placed
+            )
         };
         if let Some(rank) =
             self.ops.get(id).filter(|op| in_transfer(op.state)).and_then(|op| op.peer())
             && !self.peek_at_copy(id)
         {
-            let error = if closing {
-                Error::PeerClosed { rank, host: wire.host(rank) }
-            } else {
-                Error::Withdrawn { rank }
+            self.take_back(wire, id, why != Withdrawal::Early);
+            let error = match why {
+                Withdrawal::Closing => Error::PeerClosed { rank, host: wire.host(rank) },
+                _ => Error::Withdrawn { rank },
             };
-            self.take_back(wire, id, error);
+            self.fail(id, error);
         }
     }
 }

@@ -5,10 +5,10 @@
 //! what is announced to it, so that ranks which close with sends to each other all end.
 
 use super::Protocol;
-use super::frame::{Delivery, Header};
+use super::frame::{Header, Withdrawal};
 use super::operation::{Kind, OpId, State};
 use crate::log::log;
-use crate::transport::Transport;
+use crate::transport::Wire;
 use crate::{Error, FailedSend, Rank, Result};
 
 /// The most sends that an [`Error::Undelivered`] lists.
@@ -37,7 +37,7 @@ impl Protocol {
     }
 
     /// Gives up every receive, and returns the sends that are still to be delivered.
-    pub fn begin_close(&mut self, wire: &mut impl Transport) -> Vec<OpId> {
+    pub fn begin_close(&mut self, wire: &mut impl Wire) -> Vec<OpId> {
         for id in self.ops.select(|op| op.state == State::Unacknowledged) {
             self.finish(id);
         }
@@ -61,7 +61,7 @@ impl Protocol {
     }
 
     /// Withdraws everything, and keeps only the output that a peer's send is waiting for.
-    pub fn leave(&mut self, wire: &mut impl Transport) {
+    pub fn leave(&mut self, wire: &mut impl Wire) {
         self.phase = Phase::Leaving;
         for id in self.ops.select(|_| true) {
             self.withdraw(wire, id);
@@ -71,8 +71,9 @@ impl Protocol {
             peer.queue.clear();
             peer.streams.clear();
             peer.in_flight.clear();
-            peer.control.retain(|header| {
-                matches!(header, Header::Ack { .. } | Header::Cts { delivery: Delivery::Rest, .. })
+            peer.control.retain(|header| match *header {
+                Header::Cts { start, end, .. } => start == end,
+                _ => matches!(header, Header::Ack { .. }),
             });
         }
     }
@@ -81,7 +82,7 @@ impl Protocol {
     pub(super) fn decline(&mut self, slot: u32) {
         let (from, send) = (self.unexpected[slot].envelope.source, self.unexpected[slot].send);
         if send != OpId::NONE && from != self.me && self.phase == Phase::Lingering {
-            self.answer(from, Header::Abandon { id: send, closing: true });
+            self.answer(from, Header::Abandon { id: send, why: Withdrawal::Closing });
         }
         self.unexpected.remove(slot);
     }

@@ -8,7 +8,7 @@
 use std::collections::HashSet;
 
 use super::Protocol;
-use super::frame::Header;
+use super::frame::{Header, Withdrawal};
 use super::operation::OpId;
 use crate::Error;
 use crate::envelope::Context;
@@ -72,7 +72,7 @@ impl Protocol {
         let (from, send) = (self.unexpected[slot].envelope.source, self.unexpected[slot].send);
         self.discard(slot);
         if from != self.me && send != OpId::NONE {
-            self.answer(from, Header::Abandon { id: send, closing: false });
+            self.answer(from, Header::Abandon { id: send, why: Withdrawal::Early });
         } else if !self.is_finished(send) {
             self.fail(send, Error::Withdrawn { rank: from });
         }

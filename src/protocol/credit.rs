@@ -163,7 +163,7 @@ impl Protocol {
 
     /// Has the payload of an announced message fetched, now or when the budget has room.
     pub(super) fn want_payload(&mut self, slot: u32) {
-        let &Message { envelope, send, body: Body::Announced(_), .. } = &self.unexpected[slot]
+        let &Message { envelope, send, body: Body::Announced(..), .. } = &self.unexpected[slot]
         else {
             return;
         };
@@ -247,7 +247,11 @@ impl Protocol {
                 if payload.len() == len && is_announced(self.unexpected.get(slot), from, send) =>
             {
                 let message = &mut self.unexpected[slot];
-                (message.body, message.send) = (Body::Copied(payload), OpId::NONE);
+                let announced = std::mem::replace(&mut message.body, Body::Copied(payload));
+                message.send = OpId::NONE;
+                if let Body::Announced(_, Some(head)) = announced {
+                    self.free_head(from, *head);
+                }
                 if from != self.me {
                     self.acknowledge(from, send);
                 } else if !self.is_finished(send) {
@@ -326,6 +330,6 @@ impl Protocol {
 /// Whether `message` is the one that `send` announced, and its payload is still with `from`.
 fn is_announced(message: Option<&Message>, from: Rank, send: OpId) -> bool {
     message.is_some_and(|it| {
-        it.send == send && it.envelope.source == from && matches!(it.body, Body::Announced(_))
+        it.send == send && it.envelope.source == from && matches!(it.body, Body::Announced(..))
     })
 }

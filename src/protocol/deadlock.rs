@@ -20,7 +20,7 @@ use super::inbound::Violation;
 use super::operation::OpId;
 use crate::Rank;
 use crate::buffer::Part;
-use crate::transport::{Class, Transport};
+use crate::transport::{Class, Wire};
 
 /// The most ranks that a token lists, which fit in any link's frame. Past this it visits them all.
 const MAX_LISTED: usize = 1000;
@@ -96,7 +96,7 @@ impl Protocol {
     /// comes from one of `probed`, where `None` is any rank. `tick` counts the engine's ticks.
     pub fn on_stall(
         &mut self,
-        wire: &mut impl Transport,
+        wire: &mut impl Wire,
         ops: &[OpId],
         probed: &[Option<Rank>],
         tick: u64,
@@ -182,7 +182,7 @@ impl Protocol {
     /// Sends a token to the next rank of its route. `None` if the transport has no room for it.
     fn pass_on(
         &mut self,
-        wire: &mut impl Transport,
+        wire: &mut impl Wire,
         token: &Token,
         awaited: Option<&[Rank]>,
     ) -> Option<()> {

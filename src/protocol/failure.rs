@@ -8,7 +8,7 @@ use super::operation::{OpId, Operation, State};
 use super::peer::{Peer, PeerState};
 use crate::envelope::Context;
 use crate::log::log;
-use crate::transport::{Departure, Transport};
+use crate::transport::{Departure, Wire};
 use crate::{Error, Failure, Group, Rank};
 
 impl Protocol {
@@ -49,7 +49,6 @@ impl Protocol {
         self.settle(rank);
 
         for id in self.ops.select(|op| op.peer() == Some(rank)) {
-            self.ahead.remove(&id);
             // The end of one may end another that follows it.
             if !(self.is_finished(id) || self.peek_at_copy(id)) {
                 self.fail(id, error.clone());
@@ -67,11 +66,9 @@ impl Protocol {
     }
 
     /// Treats a peer that the transport still has as failed.
-    pub(super) fn expel(&mut self, wire: &mut impl Transport, rank: Rank, cause: &str) {
+    pub(super) fn expel(&mut self, wire: &mut impl Wire, rank: Rank, cause: &str) {
         for id in self.ops.select(|op| op.peer() == Some(rank)) {
-            if self.ops[id].state == State::Placed || self.is_ahead(id) {
-                wire.recall(id.0);
-            }
+            self.take_back(wire, id, true);
         }
         wire.disown(rank);
         self.on_departure(rank, wire.host(rank), Departure::Failed(cause.into()));

@@ -12,7 +12,7 @@ use crate::transport::{Frame, MAX_FRAME_HEADER, RemoteBuffer};
 
 /// The header of an [`Header::Eager`] frame whose payload has up to [`PACKED`] bytes.
 const SHORT: usize = 16;
-/// The same for a [`Header::Sync`] frame.
+/// The same for a [`Header::Sync`] frame, and that of its [`Header::Ack`].
 const SHORT_SYNC: usize = 24;
 /// Every other header. With a ring's own word, the payload then starts on a cache line.
 const LONG: usize = MAX_FRAME_HEADER;
@@ -26,12 +26,21 @@ const MAX_LEN: u64 = isize::MAX as u64;
 pub(crate) enum Delivery {
     /// In [`Header::Data`] frames.
     Stream,
-    /// Placed by the transport.
-    Place,
+    /// Placed by the transport, in the receive that it has posted under this tag.
+    Place(u64),
     /// A copy in [`Header::Data`] frames, after which the message is still on offer.
     Peek,
-    /// As `Stream`, but for what came with the RTS, since the receive was waiting for that.
-    Rest,
+}
+
+/// Why one side of a transfer has ended it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Withdrawal {
+    /// It ended before any of the payload was asked for.
+    Early,
+    /// Some of the payload may be on its way.
+    Midway,
+    /// The same, because its rank is closing.
+    Closing,
 }
 
 /// What an RTS says about the payload that its sender keeps.
@@ -41,8 +50,6 @@ pub(crate) struct Offer {
     /// The send need not wait for its receive, so the receiver should fetch the payload as soon as
     /// its budget has room.
     pub starved: bool,
-    /// The RTS may carry the start of the payload, and its sender takes [`Delivery::Rest`].
-    pub carries: bool,
     /// Where the receiver may read the payload if the sender is away.
     pub buffer: Option<RemoteBuffer>,
 }
@@ -59,20 +66,21 @@ pub(crate) enum Header {
     More,
     /// The message that `First` began is withdrawn.
     Abort,
-    /// A message whose payload stays with the sender. `OpId::NONE` marks one already withdrawn.
+    /// A message whose payload stays with the sender, but for the *head* that this frame carries.
+    /// `OpId::NONE` marks one already withdrawn.
     Rts { label: Label, send: OpId, offer: Offer },
     /// A message whose payload is in the sender's loan pool.
     Loan { label: Label, offset: u64 },
-    /// Asks for the first `len` bytes of an announced message.
-    Cts { send: OpId, receive: OpId, len: usize, delivery: Delivery },
+    /// Asks for bytes `start..end` of an announced message. They are none if its head has them all.
+    Cts { send: OpId, receive: OpId, start: usize, end: usize, delivery: Delivery },
     /// The next bytes that a CTS has asked for.
     Data { receive: OpId },
     /// The receiver needs nothing more of `send`, which is complete.
     Ack { send: OpId },
-    /// The sender has withdrawn a message that `Sync` carried.
+    /// The sender has withdrawn a message that `Sync` carried, or one that has a head.
     Retract { label: Label, send: OpId },
-    /// The other side has withdrawn from the transfer with `id`, perhaps because it is closing.
-    Abandon { id: OpId, closing: bool },
+    /// The other side has withdrawn from the transfer with `id`.
+    Abandon { id: OpId, why: Withdrawal },
     /// More credit for the rank that gets this.
     Credit(u64),
     /// Asks a sender to give back the credit that it has beyond its first allowance.
@@ -125,27 +133,25 @@ impl Header {
             Self::First(label) => begin(kind::FIRST, label, 0),
             Self::More => plain(kind::MORE, 0, 0),
             Self::Abort => plain(kind::ABORT, 0, 0),
-            Self::Rts { label, send, offer: Offer { contiguous, starved, carries, buffer } } => {
+            Self::Rts { label, send, offer: Offer { contiguous, starved, buffer } } => {
                 let [kind, tag, send, len, ..] = begin(kind::RTS, label, send.0);
                 let (payload, guard) = buffer.map_or((0, 0), |it| (it.payload, it.guard));
-                [
-                    kind,
-                    tag,
-                    send,
-                    len,
-                    u64::from(contiguous) | u64::from(starved) << 1 | u64::from(carries) << 2,
-                    payload,
-                    guard,
-                ]
+                let flags = u64::from(contiguous) | u64::from(starved) << 1;
+                [kind, tag, send, len, flags, payload, guard]
             }
             Self::Loan { label, offset } => begin(kind::LOAN, label, offset),
-            Self::Cts { send, receive, len, delivery } => {
-                [kind::CTS, receive.0, send.0, len as u64, delivery as u64, 0, 0]
+            Self::Cts { send, receive, start, end, delivery } => {
+                let (way, tag) = match delivery {
+                    Delivery::Stream => (0, 0),
+                    Delivery::Place(tag) => (1, tag),
+                    Delivery::Peek => (2, 0),
+                };
+                [kind::CTS, receive.0, send.0, end as u64, way, start as u64, tag]
             }
             Self::Data { receive } => plain(kind::DATA, receive.0, 0),
             Self::Ack { send } => plain(kind::ACK, send.0, 0),
             Self::Retract { label, send } => begin(kind::RETRACT, label, send.0),
-            Self::Abandon { id, closing } => plain(kind::ABANDON, id.0, closing.into()),
+            Self::Abandon { id, why } => plain(kind::ABANDON, id.0, why as u64),
             Self::Credit(bytes) => plain(kind::CREDIT, bytes, 0),
             Self::Reclaim => plain(kind::RECLAIM, 0, 0),
             Self::Return(bytes) => plain(kind::RETURN, bytes, 0),
@@ -161,6 +167,7 @@ impl Header {
         let header_len = match self {
             Self::Eager(_) if payload.len() <= PACKED => SHORT,
             Self::Sync { .. } if payload.len() <= PACKED => SHORT_SYNC,
+            Self::Ack { .. } => SHORT_SYNC,
             _ => LONG,
         };
         Frame { header, header_len, payload }
@@ -197,6 +204,8 @@ impl Header {
             let payload =
                 &frame[if frame.len() <= SHORT_SYNC + PACKED { SHORT_SYNC } else { LONG }..];
             return Some((Self::Sync { label: label(payload.len()), send }, payload));
+        } else if first & 0xff == kind::ACK {
+            return Some((Self::Ack { send: OpId(second) }, &[]));
         }
         let (header, payload) = frame.split_first_chunk::<LONG>()?;
         let [.., len, fifth, sixth, seventh] = words::<7>(header);
@@ -216,20 +225,27 @@ impl Header {
             kind::RTS => {
                 let buffer =
                     (seventh != 0).then_some(RemoteBuffer { payload: sixth, guard: seventh });
-                let [contiguous, starved, carries] = [1, 2, 4].map(|flag| fifth & flag != 0);
-                let offer = Offer { contiguous, starved, carries, buffer };
+                let [contiguous, starved] = [1, 2].map(|flag| fifth & flag != 0);
+                let offer = Offer { contiguous, starved, buffer };
                 return Some((Self::Rts { label, send, offer }, payload));
             }
             kind::LOAN => Self::Loan { label, offset: third },
             kind::CTS => {
-                let deliveries =
-                    [Delivery::Stream, Delivery::Place, Delivery::Peek, Delivery::Rest];
-                let delivery = deliveries.into_iter().find(|&known| known as u64 == fifth)?;
-                Self::Cts { send, receive: id, len, delivery }
+                let ways = [Delivery::Stream, Delivery::Place(seventh), Delivery::Peek];
+                let start = (sixth <= len as u64).then_some(sixth as usize)?;
+                Self::Cts {
+                    send,
+                    receive: id,
+                    start,
+                    end: len,
+                    delivery: *ways.get(fifth as usize)?,
+                }
             }
-            kind::ACK => Self::Ack { send: id },
             kind::RETRACT => Self::Retract { label, send },
-            kind::ABANDON => Self::Abandon { id, closing: third != 0 },
+            kind::ABANDON => {
+                let reasons = [Withdrawal::Early, Withdrawal::Midway, Withdrawal::Closing];
+                Self::Abandon { id, why: *reasons.get(third as usize)? }
+            }
             kind::CREDIT => Self::Credit(second),
             kind::RECLAIM => Self::Reclaim,
             kind::RETURN => Self::Return(second),

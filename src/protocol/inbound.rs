@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::frame::{Header, Offer};
+use super::frame::{Header, Withdrawal};
 use super::message::{Body, Message};
-use super::operation::{Kind, OpId, State};
+use super::operation::{OpId, State};
 use super::peer::{Assembly, PeerState, Sink};
 use super::{Chore, Protocol};
 use crate::buffer::Part;
@@ -16,16 +16,12 @@ use crate::{Error, Rank, Result};
 pub(super) type Violation = &'static str;
 
 impl Events for Protocol {
-    fn frame(&mut self, from: Rank, frame: &[u8]) {
-        _ = self.on_frame(from, frame, None);
-    }
-
-    /// Frames are best left in the ring until they are wanted: that saves a copy, and keeps their
+    /// Frames are best left in the transport until they are wanted: that saves a copy, and keeps their
     /// sender from running away. So a poll stops once a caller that waits has been served. If
     /// anything else has finished, it stops where it runs out of receives to fill.
     #[inline(always)]
-    fn ring_frame(&mut self, from: Rank, frame: &[u8], pools: &mut Pools) -> bool {
-        !self.on_frame(from, frame, Some(pools))
+    fn frame(&mut self, from: Rank, frame: &[u8], pools: Option<&mut Pools>) -> bool {
+        !self.on_frame(from, frame, pools)
     }
 
     fn begin_frame(
@@ -53,20 +49,8 @@ impl Events for Protocol {
         self.fill_in_place(from, header, len, fill);
     }
 
-    fn placed(&mut self, token: u64, outcome: Result<()>) {
-        let id = OpId(token);
-        if self.is_ahead(id) {
-            return self.on_returned(id, outcome.is_ok());
-        }
-        match (self.ops.get(id).filter(|op| op.state == State::Placed), outcome) {
-            (None, _) => {}
-            (Some(op), Ok(())) if op.kind == Kind::Send => self.finish(id),
-            (Some(_), Ok(())) => self.finish_receive(id),
-            (Some(_), Err(error)) => {
-                self.tell_peer_of_withdrawal(id);
-                self.fail(id, error);
-            }
-        }
+    fn placed(&mut self, token: u64, is_whole: bool) {
+        self.on_placed(OpId(token), is_whole);
     }
 
     fn departed(&mut self, peer: Rank, host: Arc<str>, how: Departure) {
@@ -125,8 +109,11 @@ impl Protocol {
     ) -> Result<bool, Violation> {
         let served = self.counts.served;
         match header {
-            Header::Cts { .. } | Header::Ack { .. } | Header::Abandon { .. }
-                if self.hold_answer(from, &header) => {}
+            Header::Cts { send, .. } | Header::Ack { send }
+                if self.ops.state_with(send, from) == Some(State::Placed) =>
+            {
+                self.chores.push_back(Chore::Answered(send, header));
+            }
             Header::Eager(_) => return Err("a message inside another"),
             Header::Sync { label, send } => {
                 let envelope = self.begin_message(from, label)?;
@@ -136,7 +123,7 @@ impl Protocol {
             Header::More => self.on_more(from, payload)?,
             Header::Abort => self.on_abort(from)?,
             Header::Rts { label, send, offer } => {
-                self.on_rts(from, (label, send, offer), payload, 0)?;
+                self.on_rts(from, (label, send, offer), payload)?
             }
             Header::Loan { label, offset } => {
                 let envelope = self.begin_message(from, label)?;
@@ -144,21 +131,21 @@ impl Protocol {
                 let body = block.map_or_else(|error| Body::Lost(error.into()), Body::Lent);
                 self.arrive(Message::new(envelope, label.len, OpId::NONE, body));
             }
-            Header::Cts { send, receive, len, delivery } => {
-                self.on_cts(from, (send, receive), len, delivery)?
+            Header::Cts { send, receive, start, end, delivery } => {
+                self.on_cts(from, (send, receive), start..end, delivery)?
             }
             Header::Data { receive } => self.on_data(from, receive, payload)?,
             Header::Ack { send } => {
+                use State::{Announced, Served, Serving, Unacknowledged};
                 let state = self.ops.state_with(send, from);
-                if matches!(state, Some(State::Unacknowledged | State::Announced | State::Serving))
-                {
+                if matches!(state, Some(Unacknowledged | Announced | Serving | Served)) {
                     self.finish(send);
                 }
             }
             Header::Retract { label, send } => self.on_retract(label.sent_by(from), send),
-            Header::Abandon { id, closing } => {
+            Header::Abandon { id, why } => {
                 if self.ops.state_with(id, from).is_some() {
-                    self.chores.push_back(Chore::Abandoned { id, closing });
+                    self.chores.push_back(Chore::Abandoned(id, why));
                 }
             }
             Header::Credit(bytes) => self.on_credit(from, bytes),
@@ -173,39 +160,17 @@ impl Protocol {
     }
 
     #[inline(always)]
-    fn begin_message(&mut self, from: Rank, label: Label) -> Result<Envelope, Violation> {
+    pub(super) fn begin_message(
+        &mut self,
+        from: Rank,
+        label: Label,
+    ) -> Result<Envelope, Violation> {
         let peer = &mut self.peers[from.index()];
         if peer.assembly.is_some() {
             return Err("a message inside another");
         }
         peer.messages_received += 1;
         Ok(label.sent_by(from))
-    }
-
-    /// The RTS has brought `payload`, and `missing` bytes more are on their way. Returns the receive
-    /// that wants those, or `OpId::NONE` if they are dropped.
-    pub(super) fn on_rts(
-        &mut self,
-        from: Rank,
-        (label, send, offer): (Label, OpId, Offer),
-        payload: &[u8],
-        missing: usize,
-    ) -> Result<OpId, Violation> {
-        let envelope = self.begin_message(from, label)?;
-        if payload.len() + missing > if offer.carries { label.len } else { 0 } {
-            return Err("more bytes than its message has");
-        }
-        if offer.carries
-            && let Some(receive) = self.take_carried(&envelope, label.len, send)
-        {
-            return self.on_data(from, receive, payload).map(|()| receive);
-        }
-        let body = if send == OpId::NONE { withdrawn_by(from) } else { Body::Announced(offer) };
-        let slot = self.arrive(Message::new(envelope, label.len, send, body));
-        if offer.starved {
-            self.on_starved(from, label.len, slot);
-        }
-        Ok(OpId::NONE)
     }
 
     pub(super) fn on_first(
@@ -277,7 +242,7 @@ impl Protocol {
         let Assembly { label, into, .. } = *assembly.ok_or("the end of no message")?;
         self.release(from, label.len);
         match into {
-            Sink::Receive(id) => self.chores.push_back(Chore::Abandoned { id, closing: false }),
+            Sink::Receive(id) => self.chores.push_back(Chore::Abandoned(id, Withdrawal::Midway)),
             Sink::Buffer(_) => {
                 self.arrive(Message::new(
                     label.sent_by(from),
@@ -310,6 +275,6 @@ impl Protocol {
     }
 }
 
-fn withdrawn_by(rank: Rank) -> Body {
+pub(super) fn withdrawn_by(rank: Rank) -> Body {
     Body::Lost(Error::Withdrawn { rank }.into())
 }

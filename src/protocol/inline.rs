@@ -64,17 +64,17 @@ impl Protocol {
         selector: &Selector<'_>,
         buffer: &Region,
         (from, frame): (Rank, &[u8]),
-        pools: &mut Pools,
+        pools: Option<&mut Pools>,
     ) -> OpId {
         let id = self.post_recv(selector, Landing::buffer(*buffer));
-        self.ring_frame(from, frame, pools);
+        self.frame(from, frame, pools);
         id
     }
 }
 
 impl Events for InlineReceive<'_> {
     #[inline(always)]
-    fn ring_frame(&mut self, from: Rank, frame: &[u8], pools: &mut Pools) -> bool {
+    fn frame(&mut self, from: Rank, frame: &[u8], pools: Option<&mut Pools>) -> bool {
         self.outcome = match self.take(from, frame) {
             Some(status) => Ok(status),
             None => {
@@ -84,12 +84,8 @@ impl Events for InlineReceive<'_> {
         false
     }
 
-    fn frame(&mut self, _: Rank, _: &[u8]) {
-        unreachable!("only a ring is polled for it")
-    }
-
-    fn placed(&mut self, _: u64, _: Result<()>) {
-        unreachable!("only a ring is polled for it")
+    fn placed(&mut self, token: u64, is_whole: bool) {
+        self.protocol.placed(token, is_whole);
     }
 
     #[inline(always)]
@@ -117,20 +113,16 @@ impl<'a> Glance<'a> {
 
 impl Events for Glance<'_> {
     #[inline(always)]
-    fn ring_frame(&mut self, from: Rank, frame: &[u8], pools: &mut Pools) -> bool {
+    fn frame(&mut self, from: Rank, frame: &[u8], pools: Option<&mut Pools>) -> bool {
         match self.0.take(from, frame) {
             Some(status) => self.0.outcome = Ok(status),
-            None => _ = self.0.protocol.ring_frame(from, frame, pools),
+            None => _ = self.0.protocol.frame(from, frame, pools),
         }
         false
     }
 
-    fn frame(&mut self, from: Rank, frame: &[u8]) {
-        self.0.frame(from, frame);
-    }
-
-    fn placed(&mut self, token: u64, outcome: Result<()>) {
-        self.0.placed(token, outcome);
+    fn placed(&mut self, token: u64, is_whole: bool) {
+        self.0.placed(token, is_whole);
     }
 
     fn departed(&mut self, peer: Rank, host: Arc<str>, how: Departure) {

@@ -45,12 +45,16 @@ pub(crate) enum Body {
     Inline([u64; INLINE / 8]),
     Copied(Vec<u8>),
     Lent(Block),
-    Announced(Offer),
+    /// With the sender, but for the head that its RTS may have carried, which takes budget.
+    Announced(Offer, Option<Box<Head>>),
     /// In the buffer of this transfer, which a task has started, or on its way there.
     Moving(OpId),
     /// It will never come, and the receive that matches it gets this.
     Lost(Box<Error>),
 }
+
+/// The first bytes of an announced payload.
+pub(crate) struct Head(pub Vec<u8>);
 
 impl Message {
     #[inline(always)]
@@ -78,7 +82,7 @@ impl Message {
         match &self.body {
             Body::Inline(words) => Some(&bytes_of(words)[..self.len]),
             Body::Copied(bytes) => Some(bytes),
-            Body::Lent(_) | Body::Announced(_) | Body::Moving(_) | Body::Lost(_) => None,
+            Body::Lent(_) | Body::Announced(..) | Body::Moving(_) | Body::Lost(_) => None,
         }
     }
 }

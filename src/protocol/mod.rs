@@ -9,7 +9,6 @@
 //! so messages match in the order sent.
 #![forbid(unsafe_code)]
 
-mod ahead;
 mod cancel;
 mod close;
 mod closed;
@@ -27,6 +26,7 @@ mod outbound;
 mod partial;
 mod peer;
 mod peers;
+mod placement;
 mod put_back;
 mod receive;
 mod rendezvous;
@@ -37,6 +37,7 @@ mod send;
 mod subscription;
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use completion::Completion;
@@ -76,8 +77,6 @@ pub(crate) struct Protocol {
     subscriptions: HashMap<OpId, subscription::Subscription>,
     /// The receives that could read their payloads themselves, and for how many looks each has waited.
     readable: Vec<(OpId, u32)>,
-    /// The sends whose payloads have gone [`ahead`], each with the answer that it has had.
-    ahead: HashMap<OpId, Option<Header>>,
     detector: deadlock::Detector,
     /// Whether any peer has closed or failed.
     any_departure: bool,
@@ -98,16 +97,16 @@ pub(crate) struct Protocol {
 enum Chore {
     /// Send a CTS for the message that this receive has matched.
     Request(OpId, frame::Offer),
-    /// Place the first `len` bytes of a send.
+    /// Give the transport this part of a send's payload, for the receive that has `tag`.
     Place {
         send: OpId,
-        len: usize,
+        part: Range<usize>,
+        tag: u64,
     },
-    /// The other side has withdrawn from this operation's transfer, perhaps because it is closing.
-    Abandoned {
-        id: OpId,
-        closing: bool,
-    },
+    /// Take the buffer of a send back from the transport, and then act on the receiver's answer.
+    Answered(OpId, Header),
+    /// The other side has withdrawn from this operation's transfer.
+    Abandoned(OpId, frame::Withdrawal),
     /// This receive, which was fetching a payload into the budget, has finished.
     Fetched(OpId),
     Expel(Rank, String),
@@ -139,7 +138,6 @@ impl Protocol {
             finished_at_stop: 0,
             subscriptions: HashMap::new(),
             readable: Vec::new(),
-            ahead: HashMap::new(),
             detector: Default::default(),
             any_departure: false,
             failures: Vec::new(),

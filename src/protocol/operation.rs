@@ -45,8 +45,10 @@ pub(crate) enum State {
     Looped(u32),
     /// A send that waits for its CTS.
     Announced,
-    /// A send whose payload is going out in frames, or is about to be placed.
+    /// A send whose payload is going out in frames.
     Serving,
+    /// A send whose payload has been placed, and that waits to hear whether it has arrived.
+    Served,
     /// A send whose frames the transport has yet to transmit.
     InFlight,
     /// A receive that nothing has matched.
@@ -204,7 +206,7 @@ pub(super) struct Extra {
     pub wakers: Vec<Waker>,
     /// The other side's operation, in a rendezvous.
     pub remote: OpId,
-    /// The part of a requested payload that has yet to come, or that its RTS did not carry.
+    /// The part of a requested payload that has yet to come. For a send, all that follows its head.
     pub missing: std::ops::Range<usize>,
     /// How many frames had been sent to the peer, with a send's RTS.
     pub rts_frame: u64,

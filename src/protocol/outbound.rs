@@ -8,7 +8,7 @@ use super::send::Mode;
 use super::{Chore, Protocol};
 use crate::Rank;
 use crate::buffer::Part;
-use crate::transport::{Class, Frame, Transport};
+use crate::transport::{Class, Frame, Wire};
 
 /// The most frames from one peer's send queue, and from its streams, in one flush.
 const QUEUE_FRAMES: usize = 128;
@@ -17,7 +17,7 @@ const STREAM_FRAMES: usize = 16;
 impl Protocol {
     /// Sends what there is room for. Returns whether anything moved.
     #[inline(always)]
-    pub fn flush(&mut self, wire: &mut impl Transport) -> bool {
+    pub fn flush(&mut self, wire: &mut impl Wire) -> bool {
         self.has_output() && self.flush_output(wire)
     }
 
@@ -27,14 +27,15 @@ impl Protocol {
     }
 
     #[inline(never)]
-    fn flush_output(&mut self, wire: &mut impl Transport) -> bool {
+    fn flush_output(&mut self, wire: &mut impl Wire) -> bool {
         let mut moved = !self.chores.is_empty();
         if moved {
             while let Some(chore) = self.chores.pop_front() {
                 match chore {
                     Chore::Request(receive, offer) => self.request(wire, receive, offer),
-                    Chore::Place { send, len } => self.place(wire, send, len),
-                    Chore::Abandoned { id, closing } => self.on_abandoned(wire, id, closing),
+                    Chore::Place { send, part, tag } => self.place_send(wire, send, part, tag),
+                    Chore::Answered(send, answer) => self.on_answer_to_placed(wire, send, answer),
+                    Chore::Abandoned(id, why) => self.on_abandoned(wire, id, why),
                     Chore::Fetched(receive) => self.on_fetched(receive),
                     Chore::Expel(rank, cause) => self.expel(wire, rank, &cause),
                     Chore::Remind => {}
@@ -60,7 +61,7 @@ impl Protocol {
 
     /// A peer that cannot be answered would wait for ever, so it counts as failed.
     #[inline]
-    pub(super) fn connect_or_expel(&mut self, wire: &mut impl Transport, to: Rank) -> bool {
+    pub(super) fn connect_or_expel(&mut self, wire: &mut impl Wire, to: Rank) -> bool {
         if matches!(self.peers[to.index()].state, PeerState::Unconnected)
             && let Err(error) = self.connect(wire, to)
         {
@@ -69,12 +70,9 @@ impl Protocol {
         matches!(self.peers[to.index()].state, PeerState::Up)
     }
 
-    fn flush_peer(&mut self, wire: &mut impl Transport, to: Rank) -> bool {
+    fn flush_peer(&mut self, wire: &mut impl Wire, to: Rank) -> bool {
         let before = (self.peers[to.index()].frames_sent, self.counts.finished);
         while let Some(&header) = self.peers[to.index()].control.front() {
-            if let Some(send) = header.declined_send() {
-                wire.decline(to, send.0);
-            }
             if self.emit(wire, to, Class::Control, header.with(Part::EMPTY)).is_none() {
                 break;
             }
@@ -94,7 +92,7 @@ impl Protocol {
 
     /// Sends the next frame of the oldest message. `None` if there is none, or no room.
     #[inline]
-    fn advance_queue(&mut self, wire: &mut impl Transport, to: Rank) -> Option<()> {
+    fn advance_queue(&mut self, wire: &mut impl Wire, to: Rank) -> Option<()> {
         let peer = &self.peers[to.index()];
         let &Queued { op: id, label, mode, sent } = peer.queue.front()?;
         if id == OpId::NONE {
@@ -118,24 +116,23 @@ impl Protocol {
 
         let (payload, one_frame) = (self.ops[id].region, label.len <= peer.link.max_payload);
         let may_go_eagerly = match mode {
-            Mode::Standard => label.len < self.eager_below,
+            Mode::Standard | Mode::Blocking => label.len < self.eager_below,
             Mode::Buffered => self.eager_below > 0,
             Mode::Synchronous => label.len < self.eager_below && one_frame && !self.is_closing(),
         };
         if sent == 0 && !(may_go_eagerly && peer.credit >= cost(label.len)) {
             let (exposure, buffer) = wire.expose(to, id.0, &payload).unzip();
             let starved = may_go_eagerly && mode != Mode::Synchronous || self.is_closing();
-            if !(may_go_eagerly || starved) && label.len >= peer.link.place_from {
-                self.send_ahead(wire, to, id);
-            }
-            let carried = if starved { None } else { self.len_carried(wire, to, label.len) };
-            let (contiguous, len) = (payload.contiguous(0).is_some(), carried.unwrap_or(0));
-            let offer = Offer { contiguous, starved, carries: carried.is_some(), buffer };
-            let rts = Header::Rts { label, send: id, offer }.with(payload.part(0, len));
+            let head = if starved { 0 } else { self.head_len(wire, to, label.len) };
+            let offer = Offer { contiguous: payload.contiguous(0).is_some(), starved, buffer };
+            let rts = Header::Rts { label, send: id, offer }.with(payload.part(0, head));
             self.emit(wire, to, Class::Data, rts)?;
+            if head > 0 {
+                self.peers[to.index()].credit -= cost(head);
+            }
             self.dequeue(to, 1);
             let extra = self.ops.extra_mut(id);
-            (extra.exposure, extra.missing) = (exposure, len..label.len);
+            (extra.exposure, extra.missing) = (exposure, head..label.len);
             extra.rts_frame = self.peers[to.index()].frames_sent;
             self.ops[id].state = State::Announced;
             return Some(());
@@ -148,7 +145,7 @@ impl Protocol {
             0 => Header::First(label),
             _ => Header::More,
         };
-        self.emit(wire, to, Class::Data, header.with(payload.part(sent, len)))?;
+        self.emit(wire, to, mode.class(), header.with(payload.part(sent, len)))?;
         let peer = &mut self.peers[to.index()];
         if sent == 0 {
             peer.credit -= cost(label.len);
@@ -167,7 +164,7 @@ impl Protocol {
     }
 
     /// Sends the oldest message's last frame, which has no payload.
-    fn end_message(&mut self, wire: &mut impl Transport, to: Rank, header: Header) -> Option<()> {
+    fn end_message(&mut self, wire: &mut impl Wire, to: Rank, header: Header) -> Option<()> {
         self.emit(wire, to, Class::Data, header.with(Part::EMPTY))?;
         self.dequeue(to, 1);
         Some(())
@@ -181,13 +178,7 @@ impl Protocol {
     }
 
     /// The length of the next fragment of a payload of `len` bytes, of which some have been `sent`.
-    pub(super) fn fragment(
-        &self,
-        wire: &impl Transport,
-        to: Rank,
-        len: usize,
-        sent: usize,
-    ) -> usize {
+    pub(super) fn fragment(&self, wire: &impl Wire, to: Rank, len: usize, sent: usize) -> usize {
         wire.fragment(to, len).min(self.peers[to.index()].link.max_payload).min(len - sent)
     }
 
@@ -195,7 +186,7 @@ impl Protocol {
     #[inline(never)]
     pub(super) fn emit(
         &mut self,
-        wire: &mut impl Transport,
+        wire: &mut impl Wire,
         to: Rank,
         class: Class,
         frame: Frame<'_>,
@@ -223,7 +214,7 @@ impl Protocol {
         peer.in_flight.insert(older.map_or(0, |index| index + 1), (last_frame, id));
     }
 
-    fn finish_transmitted(&mut self, wire: &impl Transport, to: Rank) {
+    fn finish_transmitted(&mut self, wire: &impl Wire, to: Rank) {
         let (untransmitted, frames_sent) = (wire.in_flight(to), self.peers[to.index()].frames_sent);
         while let Some(&(last_frame, id)) = self.peers[to.index()].in_flight.front()
             && frames_sent.wrapping_sub(last_frame) >= untransmitted

@@ -29,8 +29,9 @@ impl Protocol {
             Header::First(label) => self.on_first(from, label, payload).map(more),
             Header::More => self.on_more(from, payload).map(more),
             Header::Data { receive } => self.on_data(from, receive, payload).map(|()| header),
+            // A head that no receive waits for is kept in the budget, once it is whole.
             Header::Rts { label, send, offer } => self
-                .on_rts(from, (label, send, offer), payload, missing)
+                .match_head(from, (label, send, offer), payload, payload.len() + missing)?
                 .map(|receive| Header::Data { receive }),
             _ => return None,
         })

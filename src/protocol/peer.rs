@@ -82,8 +82,6 @@ pub(super) struct Peer {
     pub was_away: bool,
     /// Whether one has been read since its last `Data` frame, so that it is probably away still.
     pub is_away: bool,
-    /// How many of the latest RTS in a row have found their receives waiting.
-    pub awaited_rts: u8,
     /// Messages in the order sent. A new one never passes them.
     pub queue: VecDeque<Queued>,
     /// How many messages have left the queue, and so the position of its first.

@@ -3,7 +3,7 @@
 use super::Protocol;
 use super::frame::Header;
 use super::inbound::Violation;
-use super::message::{Body, Message};
+use super::message::{Body, Head, Message};
 use super::operation::{Held, Kind, Landing, OpId, State};
 use crate::buffer::{Part, Region};
 use crate::envelope::{Context, Envelope, Pattern};
@@ -297,7 +297,15 @@ impl Protocol {
     pub(super) fn copy_out(&mut self, id: OpId, slot: u32) {
         let message = &self.unexpected[slot];
         match &message.body {
-            &Body::Announced(offer) => self.fetch(id, message.send, offer),
+            Body::Announced(offer, head) => {
+                // A peek leaves its message on offer, and so asks for all that it wants.
+                let head = head.as_ref().filter(|_| self.ops[id].kind != Kind::Peek);
+                let head = head.map_or(&[][..], |head| &head.0);
+                if !head.is_empty() {
+                    self.ops[id].region.write(0, head);
+                }
+                self.fetch(id, (message.send, *offer), head.len());
+            }
             Body::Lent(block) => {
                 let region = self.ops[id].region;
                 match block.read(region.len(), |at, bytes| region.write(at, bytes)) {
@@ -326,12 +334,19 @@ impl Protocol {
         match body {
             Body::Inline(_) => {}
             Body::Copied(bytes) => self.spares.give_back(bytes),
+            Body::Announced(_, Some(head)) => return self.free_head(from, *head),
             // It may have been first in line for the budget.
-            Body::Announced(_) if self.budget.is_scarce() => return self.settle(from),
+            Body::Announced(..) if self.budget.is_scarce() => return self.settle(from),
             Body::Moving(transfer) => return self.forget_transfer(transfer),
             _ => return,
         }
         self.release(from, len);
+    }
+
+    #[cold]
+    pub(super) fn free_head(&mut self, from: Rank, Head(bytes): Head) {
+        self.release(from, bytes.len());
+        self.spares.give_back(bytes);
     }
 
     #[inline(always)]

@@ -1,19 +1,23 @@
 //! Moving an announced payload, once a receive wants it.
 //!
-//! The receiver sends a CTS. The payload is then placed by the transport, or streamed in `Data`
-//! frames. If the sender is away, a receiver on the same node reads it from the end backwards.
+//! The receiver sends a CTS. The payload is then [placed](super::placement) by the transport, or
+//! streamed in `Data` frames. If the sender is away, a receiver on the same node reads it from the
+//! end backwards.
 //!
-//! Where a round trip is slow and receives have been waiting for their messages, the RTS carries the
-//! start of the payload. If no receive waits for it after all, that is dropped and sent again.
+//! Where a round trip is slow, the RTS carries the *head* of the payload, which keeps the link busy
+//! until the CTS comes. A head takes credit as an eager message does, so the receiver can keep it.
 
-use super::frame::{Delivery, Header, Offer};
-use super::inbound::Violation;
+use std::ops::Range;
+
+use super::frame::{Delivery, Header, Offer, Withdrawal};
+use super::inbound::{Violation, withdrawn_by};
+use super::message::{Body, Head, Message, cost};
 use super::operation::{Kind, Listener, OpId, State};
 use super::peer::Stream;
 use super::{Chore, Protocol};
 use crate::buffer::Part;
-use crate::envelope::Envelope;
-use crate::transport::{Class, Placement, Transport};
+use crate::envelope::Label;
+use crate::transport::{Class, Wire};
 use crate::{Error, Rank};
 
 /// The most bytes that one call reads from senders that are away.
@@ -21,44 +25,82 @@ const LONGEST_READ: usize = 4 << 20;
 /// How many looks for absent senders a peer is given until it has once been found away. The ring
 /// is faster for a sender that has only lost its CPU for a moment.
 const FIRST_LOOKS: u32 = 32;
-/// After how many RTS in a row that a receive was waiting for the next one carries payload.
-const CARRY_AFTER: u8 = 2;
 
 impl Protocol {
-    /// How much of a payload of `len` bytes goes with its RTS. `None` if none of such a one does.
-    pub(super) fn len_carried(
-        &self,
-        wire: &mut impl Transport,
-        to: Rank,
-        len: usize,
-    ) -> Option<usize> {
+    /// How much of a payload of `len` bytes goes with its RTS. Heads leave half of the first
+    /// allowance to eager messages.
+    pub(super) fn head_len(&self, wire: &mut impl Wire, to: Rank, len: usize) -> usize {
         let peer = &self.peers[to.index()];
-        let most = if peer.awaited_rts < CARRY_AFTER { 0 } else { peer.link.max_payload };
-        (1..peer.link.place_from).contains(&len).then(|| wire.room_to_carry(to, len.min(most)))?
+        let spare = peer.credit.saturating_sub(peer.link.allowance / 2);
+        let most = len.min(peer.link.max_payload).min(spare as usize / 2);
+        if self.eager_below > 0 && cost(most) <= spare { wire.head_room(to, most) } else { 0 }
     }
 
-    /// Matches an RTS that may carry payload, if a receive is waiting that takes all `len` bytes.
-    pub(super) fn take_carried(
+    pub(super) fn on_rts(
         &mut self,
-        envelope: &Envelope,
-        len: usize,
-        send: OpId,
-    ) -> Option<OpId> {
-        let op = &self.ops.all[self.posted.find(&self.ops.all, envelope)? as usize];
-        let (receive, is_cut) = (op.id, op.kind == Kind::Receive && op.region.len() < len);
-        if is_cut || !self.bind(receive, envelope, len, false) {
+        from: Rank,
+        rts @ (label, send, offer): (Label, OpId, Offer),
+        head: &[u8],
+    ) -> Result<(), Violation> {
+        let mut kept = None;
+        if !head.is_empty() {
+            if let Some(matched) = self.match_head(from, rts, head, head.len()) {
+                return matched.map(drop);
+            }
+            self.hold(from, head.len())?;
+            let mut bytes = self.spares.take(head.len()).ok_or("more than there is memory for")?;
+            bytes.extend_from_slice(head);
+            kept = Some(Box::new(Head(bytes)));
+        }
+        let envelope = self.begin_message(from, label)?;
+        let body =
+            if send == OpId::NONE { withdrawn_by(from) } else { Body::Announced(offer, kept) };
+        let slot = self.arrive(Message::new(envelope, label.len, send, body));
+        if offer.starved {
+            self.on_starved(from, label.len, slot);
+        }
+        Ok(())
+    }
+
+    /// Takes an RTS with a head of `head_len` bytes, of which the `start` has come, if a receive
+    /// waits that has room for the whole message. Returns that receive.
+    pub(super) fn match_head(
+        &mut self,
+        from: Rank,
+        (label, send, offer): (Label, OpId, Offer),
+        start: &[u8],
+        head_len: usize,
+    ) -> Option<Result<OpId, Violation>> {
+        if head_len > label.len || send == OpId::NONE || self.peers[from.index()].assembly.is_some()
+        {
+            return Some(Err("the head of no message"));
+        }
+        let envelope = label.sent_by(from);
+        let op = &self.ops.all[self.posted.find(&self.ops.all, &envelope)? as usize];
+        let (receive, is_cut) = (op.id, op.kind == Kind::Receive && op.region.len() < label.len);
+        if is_cut || !self.bind(receive, &envelope, label.len, false) {
             return None;
         }
+        self.peers[from.index()].messages_received += 1;
+        self.owe(from, head_len);
+        if start.len() == head_len {
+            self.ops[receive].region.write(0, start);
+            self.fetch(receive, (send, offer), head_len);
+            return Some(Ok(receive));
+        }
+        // The rest of the head comes as if it had been asked for, and the CTS need not wait for it.
         self.ops[receive].state = State::Fetching;
         let extra = self.ops.extra_mut(receive);
-        (extra.remote, extra.missing) = (send, 0..len);
-        self.answer(envelope.source, Header::Cts { send, receive, len, delivery: Delivery::Rest });
-        Some(receive)
+        (extra.remote, extra.missing) = (send, 0..label.len);
+        let delivery = Delivery::Stream;
+        self.answer(from, Header::Cts { send, receive, start: head_len, end: label.len, delivery });
+        Some(self.on_data(from, receive, start).map(|()| receive))
     }
 
-    /// Starts to get the payload that `send` has announced, for the receive that has matched it.
+    /// Starts to get the payload that `send` has announced, for the receive that has matched it and
+    /// has its first `head_len` bytes.
     #[inline(never)]
-    pub(super) fn fetch(&mut self, receive: OpId, send: OpId, offer: Offer) {
+    pub(super) fn fetch(&mut self, receive: OpId, (send, offer): (OpId, Offer), head_len: usize) {
         let op = &mut self.ops[receive];
         let from = op.peer().expect("a matched receive has a peer");
         let (buffer, wanted, peek) = (op.region, op.wanted(), op.kind == Kind::Peek);
@@ -66,9 +108,9 @@ impl Protocol {
             self.fail(receive, error.clone());
         } else if from != self.me {
             op.state = State::Fetching;
-            let remote = offer.buffer.filter(|_| !buffer.is_consumed());
             let extra = self.ops.extra_mut(receive);
-            (extra.remote, extra.missing, extra.remote_buffer) = (send, 0..wanted, remote);
+            (extra.remote, extra.missing) = (send, head_len.min(wanted)..wanted);
+            extra.remote_buffer = offer.buffer.filter(|_| !buffer.is_consumed());
             self.chores.push_back(Chore::Request(receive, offer));
         } else if matches!(self.ops.state_with(send, from), Some(State::Looped(_))) {
             buffer.write_part(self.ops[send].region.part(0, wanted));
@@ -81,81 +123,70 @@ impl Protocol {
         }
     }
 
-    pub(super) fn request(&mut self, wire: &mut impl Transport, receive: OpId, offer: Offer) {
+    /// Sends the CTS for all that `receive` lacks.
+    pub(super) fn request(&mut self, wire: &mut impl Wire, receive: OpId, offer: Offer) {
         let from =
             self.ops.get(receive).filter(|op| op.state == State::Fetching).and_then(|op| op.peer());
         let Some(from) = from.filter(|&from| self.connect_or_expel(wire, from)) else { return };
-        let send = self.ops.extra_mut(receive).remote;
-        let op = &mut self.ops[receive];
-        let len = op.wanted();
-        if len == 0 {
+        let extra = self.ops.extra_mut(receive);
+        let (send, Range { start, end }) = (extra.remote, extra.missing.clone());
+        if start == end {
             return self.stop_fetching(receive);
         }
-        let placeable = offer.contiguous && op.region.contiguous(len).is_some();
-        let delivery = if op.kind == Kind::Peek {
+        let delivery = if self.ops[receive].kind == Kind::Peek {
             Delivery::Peek
-        } else if placeable && len >= self.peers[from.index()].link.place_from {
-            op.state = State::Placed;
-            Placement::start(wire, (from, send.0, receive.0), (&op.region, len), true);
-            Delivery::Place
         } else {
-            Delivery::Stream
+            let tag = offer.contiguous.then(|| self.place_receive(wire, receive, start..end));
+            tag.flatten().map_or(Delivery::Stream, Delivery::Place)
         };
         if offer.buffer.is_some() {
             self.readable.push((receive, 0));
         }
-        self.answer(from, Header::Cts { send, receive, len, delivery });
+        self.answer(from, Header::Cts { send, receive, start, end, delivery });
     }
 
+    /// A send that has been served gets a second CTS if its placement has failed.
     pub(super) fn on_cts(
         &mut self,
         from: Rank,
         (send, receive): (OpId, OpId),
-        len: usize,
+        part: Range<usize>,
         delivery: Delivery,
     ) -> Result<(), Violation> {
-        if self.ops.state_with(send, from) != Some(State::Announced) {
-            self.answer(from, Header::Abandon { id: receive, closing: false });
+        let state = self.ops.state_with(send, from);
+        if !matches!(state, Some(State::Announced | State::Served)) {
+            self.answer(from, Header::Abandon { id: receive, why: Withdrawal::Early });
             return Ok(());
         }
-        let is_rest = delivery == Delivery::Rest;
-        let sent = if is_rest { self.ops.extra_mut(send).missing.start } else { 0 };
-        let (region, peer) = (self.ops[send].region, &mut self.peers[from.index()]);
-        peer.awaited_rts = if is_rest { peer.awaited_rts.saturating_add(1) } else { 0 };
-        let placeable = region.contiguous(len).is_some() && len >= peer.link.place_from;
-        if !(1..=region.len()).contains(&len) || delivery == Delivery::Place && !placeable {
+        let (region, peek) = (self.ops[send].region, delivery == Delivery::Peek);
+        // A send is placed only once, so that no late report can be taken for a newer transfer's.
+        let can_place =
+            state == Some(State::Announced) && !part.is_empty() && region.contiguous(0).is_some();
+        if part.end > region.len() || matches!(delivery, Delivery::Place(_)) && !can_place {
             return Err("a CTS for what was not announced");
         }
-        let peek = delivery == Delivery::Peek;
         if !peek {
             self.ops[send].state = State::Serving;
             self.ops.extra_mut(send).remote = receive;
         }
-        if delivery == Delivery::Place {
-            self.chores.push_back(Chore::Place { send, len });
+        if let Delivery::Place(tag) = delivery {
+            self.ops[send].state = State::Placed;
+            self.chores.push_back(Chore::Place { send, part, tag });
             return Ok(());
-        } else if sent < len {
-            peer.streams.push_back(Stream { send, receive, sent, len, peek });
-        } else {
+        } else if part.is_empty() {
             let rts_frame = self.ops.extra_mut(send).rts_frame;
             self.sent_by(from, send, rts_frame);
+        } else {
+            let stream = Stream { send, receive, sent: part.start, len: part.end, peek };
+            self.peers[from.index()].streams.push_back(stream);
         }
         self.add_to_backlog(from);
         Ok(())
     }
 
-    pub(super) fn place(&mut self, wire: &mut impl Transport, send: OpId, len: usize) {
-        if let Some(op) = self.ops.get_mut(send).filter(|op| op.state == State::Serving)
-            && let Some(to) = op.peer()
-        {
-            op.state = State::Placed;
-            Placement::start(wire, (to, send.0, send.0), (&op.region, len), false);
-        }
-    }
-
     /// Sends the next frame of the oldest requested payload. `None` if there is none, or no room.
     #[inline]
-    pub(super) fn advance_stream(&mut self, wire: &mut impl Transport, to: Rank) -> Option<()> {
+    pub(super) fn advance_stream(&mut self, wire: &mut impl Wire, to: Rank) -> Option<()> {
         let &Stream { send, receive, sent, len: total, peek } =
             self.peers[to.index()].streams.front()?;
         if matches!(self.ops.state_with(send, to), Some(State::Announced | State::Serving)) {
@@ -174,7 +205,7 @@ impl Protocol {
                 self.sent(to, send);
             }
         } else {
-            let abandon = Header::Abandon { id: receive, closing: false };
+            let abandon = Header::Abandon { id: receive, why: Withdrawal::Midway };
             self.emit(wire, to, Class::Control, abandon.with(Part::EMPTY))?;
         }
         self.peers[to.index()].streams.pop_front().map(drop)
@@ -224,8 +255,8 @@ impl Protocol {
         copy.map(|slot| self.meet(id, slot)).is_some()
     }
 
-    /// Finishes a receive that has all it wants, and tells a sender that has not sent all of that.
-    fn stop_fetching(&mut self, receive: OpId) {
+    /// Finishes a receive that has all it wants, and tells its sender, which may not know.
+    pub(super) fn stop_fetching(&mut self, receive: OpId) {
         let send = self.ops.extra_mut(receive).remote;
         if let Some(from) =
             self.ops[receive].peer().filter(|_| self.ops[receive].kind != Kind::Peek)
@@ -242,7 +273,7 @@ impl Protocol {
 
     /// Reads the payloads of senders that have streamed nothing since the last call. Returns
     /// whether it read any.
-    pub fn read_from_absent_senders(&mut self, wire: &impl Transport) -> bool {
+    pub fn read_from_absent_senders(&mut self, wire: &impl Wire) -> bool {
         let (mut readable, mut allowed) = (std::mem::take(&mut self.readable), LONGEST_READ);
         readable.retain_mut(|(id, looks)| {
             let op = self.ops.get(*id).filter(|op| op.state == State::Fetching);

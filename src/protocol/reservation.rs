@@ -118,7 +118,7 @@ impl Protocol {
 
     pub(super) fn offer_again(&mut self, slot: u32) {
         self.tasks.returns = self.tasks.returns.wrapping_add(1);
-        let is_starved = matches!(self.unexpected[slot].body, Body::Announced(it) if it.starved);
+        let is_starved = matches!(self.unexpected[slot].body, Body::Announced(it, _) if it.starved);
         if !self.offer(slot) && is_starved {
             self.want_payload(slot);
         }

@@ -9,7 +9,7 @@ use crate::buffer::Region;
 use crate::envelope::Label;
 use crate::group::Address;
 use crate::log::log;
-use crate::transport::{Block, Class, Transport};
+use crate::transport::{Block, Class, Wire};
 use crate::{Error, Rank, Result};
 
 /// When a send may complete.
@@ -17,23 +17,32 @@ use crate::{Error, Rank, Result};
 pub(crate) enum Mode {
     /// Before it is matched, if it is within the eager limit.
     Standard,
+    /// The same, for a caller that waits for it before it sends anything else.
+    Blocking,
     /// Before it is matched, at any length.
     Buffered,
     /// Only once it is matched.
     Synchronous,
 }
 
+impl Mode {
+    /// Other sends may follow one that is only started, and share its segment.
+    pub(super) fn class(self) -> Class {
+        if self == Self::Standard { Class::Started } else { Class::Data }
+    }
+}
+
 impl Protocol {
     /// Hands a short message to the transport, if that completes its send here and now.
     #[inline(always)]
-    pub fn inject(&mut self, wire: &mut impl Transport, to: &Address, payload: &Region) -> bool {
+    pub fn inject(&mut self, wire: &mut impl Wire, to: &Address, payload: &Region) -> bool {
         self.inject_as(wire, to, payload, Header::Eager)
     }
 
     #[inline(always)]
     fn inject_as(
         &mut self,
-        wire: &mut impl Transport,
+        wire: &mut impl Wire,
         to: &Address,
         payload: &Region,
         header: impl FnOnce(Label) -> Header,
@@ -43,7 +52,7 @@ impl Protocol {
         else {
             return false;
         };
-        let sent = wire.send(to.to, Class::Data, header(to.label(len)).with(payload.part(0, len)));
+        let sent = wire.inject(to.to, header(to.label(len)).with(payload.part(0, len)));
         if sent {
             peer.credit = credit;
             peer.messages_sent += 1;
@@ -61,7 +70,7 @@ impl Protocol {
     /// is in, if any. Returns `OpId::NONE` if the send is complete and needed no operation.
     pub fn start_send(
         &mut self,
-        wire: &mut impl Transport,
+        wire: &mut impl Wire,
         to: &Address,
         payload: &Region,
         mode: Mode,
@@ -69,6 +78,11 @@ impl Protocol {
     ) -> OpId {
         if to.to == self.me {
             return self.send_to_self(to, payload, mode, loan);
+        } else if mode != Mode::Synchronous
+            && loan.is_none()
+            && let Some(id) = self.send_unqueued(wire, to, payload, mode)
+        {
+            return id;
         }
         let id = self.new_send(to, payload);
         if let Some(block) = loan {
@@ -98,6 +112,34 @@ impl Protocol {
         id
     }
 
+    /// As [`inject`](Self::inject), for a link that is not instant. The send needs an operation only
+    /// if its frame is still in flight.
+    #[inline]
+    fn send_unqueued(
+        &mut self,
+        wire: &mut impl Wire,
+        to: &Address,
+        payload: &Region,
+        mode: Mode,
+    ) -> Option<OpId> {
+        let (peer, len) = (&mut self.peers[to.to.index()], payload.len());
+        let is_free = matches!(peer.state, PeerState::Up) && peer.queue.is_empty();
+        let fits = len < self.eager_below && len <= peer.link.max_payload;
+        let credit = peer.credit.checked_sub(cost(len));
+        let credit = credit.filter(|_| is_free && fits && !peer.link.instant)?;
+        let frame = Header::Eager(to.label(len)).with(payload.part(0, len));
+        self.emit(wire, to.to, mode.class(), frame)?;
+        let peer = &mut self.peers[to.to.index()];
+        (peer.credit, peer.messages_sent) = (credit, peer.messages_sent + 1);
+        if wire.in_flight(to.to) == 0 {
+            return Some(OpId::NONE);
+        }
+        let id = self.new_send(to, payload);
+        self.sent(to.to, id);
+        self.add_to_backlog(to.to);
+        Some(id)
+    }
+
     /// An operation for a send that needed none, so that a listener can hear of it.
     pub fn finished_send(&mut self, to: &Address, payload: &Region) -> OpId {
         let id = self.new_send(to, payload);
@@ -106,7 +148,7 @@ impl Protocol {
     }
 
     #[inline]
-    pub(super) fn connect(&mut self, wire: &mut impl Transport, to: Rank) -> Result<()> {
+    pub(super) fn connect(&mut self, wire: &mut impl Wire, to: Rank) -> Result<()> {
         let peer = &mut self.peers[to.index()];
         match &peer.state {
             PeerState::Up | PeerState::Expelled => {}
@@ -162,7 +204,7 @@ impl Protocol {
             self.arrive(Message::new(envelope, len, id, Body::Lent(block)));
         } else if mode == Mode::Synchronous {
             id = self.new_send(to, payload);
-            let body = Body::Announced(Offer::default());
+            let body = Body::Announced(Offer::default(), None);
             let slot = self.unexpected.push(Message::new(envelope, len, id, body));
             self.ops[id].state = State::Looped(slot);
             self.offer(slot);

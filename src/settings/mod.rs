@@ -84,7 +84,8 @@ declare::declare! {
         "NEARWIRE_STALL_REPORT" as Time(Duration::ZERO),
         |after: Duration| after;
 
-        /// The libfabric provider. If unset, the best one that all ranks have.
+        /// The libfabric provider, or `none` for plain TCP. If unset, the best adapter that all ranks
+        /// have, or else plain TCP.
         provider: Option<String> = None,
         "NEARWIRE_PROVIDER" as Optional(Text),
         |name: impl Into<String>| Some(name.into());
@@ -183,7 +184,7 @@ fn unknown(variable: &str) -> Error {
 pub enum TransportKind {
     /// Rings in shared memory, for peers on this node.
     Shm,
-    /// libfabric, for peers anywhere.
+    /// libfabric or plain TCP, for peers anywhere.
     Fabric,
 }
 

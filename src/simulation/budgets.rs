@@ -92,7 +92,7 @@ impl Author {
     fn send(&mut self, from: Rank, to: Rank, most: u32) {
         let ((len, mode), style) = (self.len_and_mode(), self.random.u32(..4));
         let is_buffered = match mode {
-            Mode::Standard => self.eager_limit > 0 && len <= self.eager_limit,
+            Mode::Standard | Mode::Blocking => self.eager_limit > 0 && len <= self.eager_limit,
             Mode::Buffered => self.eager_limit > 0,
             Mode::Synchronous => false,
         };

@@ -72,6 +72,15 @@ mod tests {
     }
 
     #[test]
+    fn a_send_is_placed_only_once() {
+        let (cts, first_send, place) = (8, 1 << 32, 1);
+        let header = [cts, 0, first_send, 400, place, 0, 7].map(u64::to_le_bytes);
+        let frame = [&[56], header.as_flattened()].concat();
+        assert!(!super::frames(&frame));
+        assert!(super::frames(&frame.repeat(2)));
+    }
+
+    #[test]
     fn a_malformed_frame_expels_its_sender_and_a_good_one_does_not() {
         assert!(super::frames(&[3, 1, 2, 3]));
         assert!(!super::frames(&[[16, 1].as_slice(), &[0; 15]].concat()));

@@ -174,10 +174,7 @@ impl Job {
         };
         let moved = protocol.flush(wire);
         let busy = wire.lanes.iter().filter(|(_, lane)| !lane.frames.is_empty()).map(|it| *it.0);
-        // One that is ahead may wait for long, and its frames wake the peer.
-        let placed =
-            wire.placements.iter().filter(|it| !(it.incoming || wire.ahead.contains(&it.token)));
-        let placed = placed.map(|it| it.peer);
+        let placed = wire.placements.iter().filter(|it| !it.incoming).map(|it| it.side.peer);
         let peers: Vec<_> = busy.chain(placed).collect();
         contacts.extend(&peers);
         for peer in peers {
@@ -198,21 +195,17 @@ impl Job {
         other.wire.lanes.entry(rank).and_modify(|lane| {
             lane.untransmitted = lane.untransmitted.min(lane.frames.len() as u64);
         });
-        for target in me.wire.placements.clone().iter().filter(|it| it.incoming && it.peer == peer)
-        {
-            if let Some(token) = other.wire.fill(rank, target) {
-                other.protocol.as_mut().unwrap().placed(token, Ok(()));
-                me.wire.recall(target.token);
-                protocol.placed(target.token, Ok(()));
+        let placements = me.wire.placements.clone();
+        for target in placements.iter().filter(|it| it.incoming && it.side.peer == peer) {
+            if let Some((token, is_whole)) = other.wire.fill(rank, target) {
+                other.protocol.as_mut().unwrap().placed(token, is_whole);
+                me.wire.recall(target.side.token, true);
+                protocol.placed(target.side.token, is_whole);
                 moved = true;
             }
         }
-        for token in me.wire.take_unwanted(rank, peer, &mut other.wire) {
-            protocol.placed(token, Err(crate::Error::Withdrawn { rank: peer }));
-            moved = true;
-        }
         if let Some(how) = other.departure.clone().filter(|_| !moved) {
-            me.wire.placements.retain(|it| it.peer != peer);
+            me.wire.placements.retain(|it| it.side.peer != peer);
             me.wire.lanes.entry(peer).and_modify(|lane| lane.frames.clear());
             me.contacts.remove(&peer);
             protocol.departed(peer, me.wire.host(peer), how);

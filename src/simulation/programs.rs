@@ -237,28 +237,25 @@ impl Job {
 
     /// Carries out one of `rank`'s incoming placements, if its sender is ready too.
     fn place(&mut self, rank: Rank, nth: usize) {
-        let peer = Rank(nth as u32 % SIZE);
-        if let Ok([me, other]) = self.processes.get_disjoint_mut([rank.index(), peer.index()]) {
-            for token in me.wire.take_unwanted(rank, peer, &mut other.wire) {
-                me.protocol.placed(token, Err(Error::Withdrawn { rank: peer }));
-            }
-        }
         let placements = &self.processes[rank.index()].wire.placements;
         let Some(&target) = placements.iter().filter(|it| it.incoming).cycle().nth(nth) else {
             return;
         };
-        let sender = &mut self.processes[target.peer.index()];
-        let Some(token) = sender.wire.fill(rank, &target) else { return };
-        sender.protocol.placed(token, Ok(()));
+        let sender = &mut self.processes[target.side.peer.index()];
+        let Some((token, is_whole)) = sender.wire.fill(rank, &target) else { return };
+        // Otherwise the receiver's answer overtakes the sender's own report.
+        if nth.is_multiple_of(2) {
+            sender.protocol.placed(token, is_whole);
+        }
         let receiver = &mut self.processes[rank.index()];
-        receiver.wire.placements.retain(|it| it.token != target.token);
-        receiver.protocol.placed(target.token, Ok(()));
+        receiver.wire.placements.retain(|it| it.side.token != target.side.token);
+        receiver.protocol.placed(target.side.token, is_whole);
     }
 
     fn settle(&mut self) {
         let is_busy = |it: &Process| {
             it.protocol.has_output()
-                || it.wire.is_placing()
+                || !it.wire.placements.is_empty()
                 || it.wire.lanes.values().any(|lane| !lane.frames.is_empty())
         };
         for _ in 0..10_000 {

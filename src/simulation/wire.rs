@@ -1,13 +1,19 @@
 //! A transport that does nothing by itself: frames and placements wait until a test moves them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use crate::buffer::Region;
 use crate::transport::{
-    Awaited, Class, Events, Frame, Link, MAX_FRAME_HEADER, Nap, Placement, Transport,
+    Awaited, Block, Class, Events, Exposure, Frame, Link, MAX_FRAME_HEADER, Nap, Placement,
+    RemoteBuffer, SharedMemory, Transport,
 };
 use crate::{Rank, Result};
+
+/// The shortest payload that is placed.
+const SHORTEST_PLACED: usize = 150;
 
 pub struct Wire {
     link: Link,
@@ -15,10 +21,16 @@ pub struct Wire {
     room: usize,
     /// One for each rank that has been connected to.
     pub lanes: BTreeMap<Rank, Lane>,
-    pub placements: Vec<Placement>,
-    /// The tokens of those that were sent ahead, and the payloads of peers that have been declined.
-    pub ahead: Vec<u64>,
-    declined: Vec<(Rank, u64)>,
+    pub placements: Vec<Placed>,
+}
+
+/// One side of a transfer. Its tag is the receiver's token.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(test), allow(dead_code))]
+pub struct Placed {
+    pub side: Placement,
+    pub tag: u64,
+    pub incoming: bool,
 }
 
 #[derive(Default)]
@@ -30,22 +42,13 @@ pub struct Lane {
 
 impl Wire {
     pub fn new(size: u32, budget: u64, instant: bool, room: usize) -> Self {
-        let place_from = if instant { usize::MAX } else { 300 };
         let link = Link {
             allowance: crate::protocol::allowance(budget, size),
             max_payload: 128,
             instant,
             shares_memory: false,
-            place_from,
         };
-        Self {
-            link,
-            room,
-            lanes: BTreeMap::new(),
-            placements: Vec::new(),
-            ahead: Vec::new(),
-            declined: Vec::new(),
-        }
+        Self { link, room, lanes: BTreeMap::new(), placements: Vec::new() }
     }
 
     /// Takes the oldest frame that is on its way to `peer`.
@@ -54,47 +57,19 @@ impl Wire {
         self.lanes.get_mut(&peer)?.frames.pop_front()
     }
 
-    /// Fills `target`, which `peer` has placed, if this side is ready. Returns this side's token.
+    /// Ends the transfer into `target`, which `peer` has placed, if this side is ready. Returns this
+    /// side's token, and whether the payload has arrived. About one in four fails.
     #[cfg(test)]
-    pub fn fill(&mut self, peer: Rank, target: &Placement) -> Option<u64> {
-        let nth = self.placements.iter().position(|it| !it.incoming && it.key == target.key)?;
-        if self.ahead.contains(&target.key)
-            && self.placements[nth].buffer.len() != target.buffer.len()
-        {
-            return None;
-        }
-        let source = self.placements.remove(nth);
-        self.ahead.retain(|&token| token != source.token);
-        assert_eq!((source.peer, source.buffer.len()), (peer, target.buffer.len()));
+    pub fn fill(&mut self, peer: Rank, target: &Placed) -> Option<(u64, bool)> {
+        let is_its = |it: &Placed| !it.incoming && (it.side.peer, it.tag) == (peer, target.tag);
+        let source = self.placements.remove(self.placements.iter().position(is_its)?).side;
+        let (len, target) = (source.buffer.len(), target.side.buffer);
+        assert_eq!(len, target.len());
+        let is_whole = !len.count_ones().is_multiple_of(4);
+        let len = if is_whole { len } else { len / 2 };
         // SAFETY: both buffers are lent to the transports until they are reported, which is later.
-        unsafe { source.buffer.cast::<u8>().copy_to(target.buffer.cast(), source.buffer.len()) };
-        Some(source.token)
-    }
-
-    /// Whether any transfer is under way. One that is ahead is not, until it is matched.
-    #[cfg(test)]
-    pub fn is_placing(&self) -> bool {
-        self.placements.len() > self.ahead.len() || !self.declined.is_empty()
-    }
-
-    /// Takes back what this rank, `me`, has sent ahead to `peer` in vain. Returns the tokens.
-    #[cfg(test)]
-    pub fn take_unwanted(&mut self, me: Rank, peer: Rank, theirs: &mut Self) -> Vec<u64> {
-        let is_unwanted = |sent: &&Placement| {
-            let is_shorter = |it: &Placement| {
-                (it.peer, it.key, it.incoming) == (me, sent.key, true)
-                    && it.buffer.len() < sent.buffer.len()
-            };
-            sent.peer == peer
-                && self.ahead.contains(&sent.token)
-                && (theirs.declined.contains(&(me, sent.key))
-                    || theirs.placements.iter().any(is_shorter))
-        };
-        let tokens: Vec<_> =
-            self.placements.iter().filter(is_unwanted).map(|it| it.token).collect();
-        theirs.declined.retain(|&(from, _)| from != me);
-        tokens.iter().for_each(|&token| self.recall(token));
-        tokens
+        unsafe { source.buffer.cast::<u8>().copy_to(target.cast(), len) };
+        Some((source.token, is_whole))
     }
 }
 
@@ -103,7 +78,10 @@ impl Wire {
 pub fn deliver(events: &mut impl Events, from: Rank, frame: &[u8], cut: usize) {
     let (start, mut rest) = frame.split_at(frame.len().min(MAX_FRAME_HEADER + cut));
     let header = (!rest.is_empty()).then(|| events.begin_frame(from, start, rest.len()));
-    let Some(header) = header.flatten() else { return events.frame(from, frame) };
+    let Some(header) = header.flatten() else {
+        events.frame(from, frame, None);
+        return;
+    };
     events.fill_frame(from, &header, rest.len(), &mut |room| {
         let filled =
             rest.split_off(..cut.min(room.len())).expect("the room is as long as the rest");
@@ -111,7 +89,7 @@ pub fn deliver(events: &mut impl Events, from: Rank, frame: &[u8], cut: usize) {
         filled.len()
     });
     if !rest.is_empty() {
-        events.frame(from, &[&header, rest].concat());
+        events.frame(from, &[&header, rest].concat(), None);
     }
 }
 
@@ -141,33 +119,22 @@ impl Transport for Wire {
         (len / 4).max(64)
     }
 
-    fn room_to_carry(&mut self, peer: Rank, len: usize) -> Option<usize> {
-        (!self.link.instant).then(|| len.min(200 / (1 + self.lanes[&peer].frames.len())))
+    fn head_room(&mut self, peer: Rank, len: usize) -> usize {
+        if self.link.instant { 0 } else { len.min(200 / (1 + self.lanes[&peer].frames.len())) }
     }
 
     fn in_flight(&self, peer: Rank) -> u64 {
         self.lanes[&peer].untransmitted
     }
 
-    unsafe fn place(&mut self, placement: Placement) {
-        self.placements.push(placement);
+    unsafe fn place(&mut self, side: Placement, receivers_tag: Option<u64>) -> Option<u64> {
+        let (tag, incoming) = (receivers_tag.unwrap_or(side.token), receivers_tag.is_none());
+        let takes = !self.link.instant && side.buffer.len() >= SHORTEST_PLACED;
+        takes.then(|| self.placements.push(Placed { side, tag, incoming })).map(|()| tag)
     }
 
-    /// Takes about half of the payloads.
-    unsafe fn send_ahead(&mut self, placement: Placement) -> bool {
-        let takes = placement.buffer.len().count_ones().is_multiple_of(2);
-        self.placements.extend(takes.then_some(placement));
-        self.ahead.extend(takes.then_some(placement.token));
-        takes
-    }
-
-    fn decline(&mut self, peer: Rank, key: u64) {
-        self.declined.extend((!self.link.instant).then_some((peer, key)));
-    }
-
-    fn recall(&mut self, token: u64) {
-        self.ahead.retain(|&ahead| ahead != token);
-        self.placements.retain(|placement| placement.token != token);
+    fn recall(&mut self, token: u64, _: bool) {
+        self.placements.retain(|placed| placed.side.token != token);
     }
 
     fn poll(&mut self, _: &mut impl Events) -> bool {
@@ -180,9 +147,25 @@ impl Transport for Wire {
         None
     }
 
+    fn disown(&mut self, _: Rank) {}
+
     fn settled(&mut self) -> bool {
         true
     }
 
     fn close(&mut self) {}
+}
+
+impl SharedMemory for Wire {
+    fn hand_over(&mut self, _: Rank, _: Block) {
+        unreachable!("its links share no memory")
+    }
+
+    fn expose(&self, _: Rank, _: u64, _: &Region) -> Option<(Exposure, RemoteBuffer)> {
+        None
+    }
+
+    fn read(&self, _: Rank, _: u64, _: RemoteBuffer, _: Range<usize>, _: &Region) -> bool {
+        false
+    }
 }

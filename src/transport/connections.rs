@@ -4,15 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::fabric::Fabric;
 use super::shm::Shm;
 use super::{
-    Awaited, Block, Class, Events, Exposure, Frame, Link, Nap, Placement, RemoteBuffer, Transport,
+    Awaited, Block, Class, Events, Exposure, Frame, Link, Nap, Network, Placement, Pools,
+    RemoteBuffer, SharedMemory, Transport,
 };
 use crate::buffer::Region;
 use crate::{Rank, Result, TransportKind};
 
-/// Polling the fabric can be a system call, so while it is idle and local peers are not, it is
+/// Polling the network can be a system call, so while it is idle and local peers are not, it is
 /// polled about this often.
 const IDLE_PERIOD: Duration = Duration::from_micros(25);
 /// The same while they are idle too. A program that tests between short steps then pays little.
@@ -24,9 +24,9 @@ const IDLE_AFTER: Duration = Duration::from_micros(500);
 const MAX_STRIDE: u32 = 4096;
 
 pub(crate) struct Connections {
-    pub shm: Shm,
+    shm: Shm,
     /// Present if any peer is beyond shared memory.
-    pub fabric: Option<Box<Fabric>>,
+    network: Option<Box<Network>>,
     pace: Pace,
 }
 
@@ -35,14 +35,14 @@ struct Pace {
     countdown: u32,
     stride: u32,
     used: bool,
-    /// How many polls of the fabric in a row have found nothing.
+    /// How many polls of the network in a row have found nothing.
     fruitless: u32,
     last_poll: Instant,
     last_use: Instant,
 }
 
 impl Connections {
-    pub fn new(shm: Shm, fabric: Option<Fabric>) -> Self {
+    pub fn new(shm: Shm, network: Option<Network>) -> Self {
         let now = Instant::now();
         let pace = Pace {
             countdown: 0,
@@ -52,14 +52,77 @@ impl Connections {
             last_poll: now,
             last_use: now,
         };
-        Self { shm, fabric: fabric.map(Box::new), pace }
+        Self { shm, network: network.map(Box::new), pace }
     }
 
     pub fn route(&self, peer: Rank) -> TransportKind {
         if self.shm.reaches(peer) { TransportKind::Shm } else { TransportKind::Fabric }
     }
 
-    /// Has the next poll cover the fabric, because more time has passed than the count shows.
+    pub fn network(&self) -> Option<&Network> {
+        self.network.as_deref()
+    }
+
+    /// Whether `peer` is reached through shared memory.
+    #[inline(always)]
+    pub fn is_local(&self, peer: Rank) -> bool {
+        self.shm.reaches(peer)
+    }
+
+    /// The ranks of this rank's node, in order.
+    pub fn node(&self) -> Vec<Rank> {
+        self.shm.ranks()
+    }
+
+    /// The node's loan pools.
+    #[inline(always)]
+    pub fn pools(&mut self) -> &mut Pools {
+        &mut self.shm.pools
+    }
+
+    /// Whether any peer has a loan from this rank's pool.
+    pub fn has_borrowers(&self) -> bool {
+        self.shm.pools.has_borrowers()
+    }
+
+    /// The rank that a message from any rank is likeliest to come from. It may be none of the job's.
+    #[inline(always)]
+    pub fn likely_sender(&self) -> Rank {
+        self.shm.only_hot_ring()
+    }
+
+    /// Takes frames from `peer` alone, for a caller that waits for it. It does nothing unless that
+    /// is cheaper than a [`poll`](Self::poll). Returns whether anything moved.
+    #[inline(always)]
+    pub fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
+        self.shm.poll_peer(peer, events)
+    }
+
+    /// As [`poll_peer`](Self::poll_peer), for callers that are not worth a copy of its code.
+    #[inline(always)]
+    pub fn drain(&mut self, peer: Rank, events: &mut impl Events) -> bool {
+        self.shm.drain(peer, events)
+    }
+
+    /// Whether [`poll_peer`](Self::poll_peer) has a frame to take.
+    #[inline(always)]
+    pub fn has_input(&self, peer: Rank) -> bool {
+        self.shm.has_input(peer)
+    }
+
+    /// Whether a poll is known to have nothing to do. If so, this cheaper call counts as that poll.
+    #[inline(always)]
+    pub fn is_idle(&mut self) -> bool {
+        self.shm.is_idle() && (self.network.is_none() || self.pace.skip())
+    }
+
+    /// Follows the sleep that [`prepare_naps`](Self::prepare_naps) allowed.
+    pub fn end_nap(&mut self) {
+        self.shm.end_nap();
+        self.hurry();
+    }
+
+    /// Has the next poll cover the network, because more time has passed than the count shows.
     #[inline]
     pub fn hurry(&mut self) {
         self.pace.countdown = 0;
@@ -72,9 +135,9 @@ impl Connections {
         Some([remote?, self.shm.prepare_nap()?])
     }
 
-    fn remote(&mut self) -> &mut Fabric {
+    fn remote(&mut self) -> &mut Network {
         (self.pace.used, self.pace.countdown) = (true, 0);
-        self.fabric.as_mut().expect("a job with a remote peer has a fabric")
+        self.network.as_mut().expect("a job with a remote peer has a network")
     }
 
     #[inline(never)]
@@ -84,20 +147,24 @@ impl Connections {
 
     #[inline(never)]
     fn poll_remote(&mut self, events: &mut impl Events) -> bool {
-        let moved = self.fabric.as_mut().is_some_and(|fabric| fabric.poll(events));
+        let moved = self.network.as_mut().is_some_and(|network| network.poll(events));
         self.pace.used |= moved;
         self.pace.fruitless = if moved { 0 } else { self.pace.fruitless.saturating_add(1) };
         if self.shm.has_hot_rings() {
             self.pace.restart(Instant::now(), IDLE_PERIOD);
         } else if self.pace.fruitless > LONE_POLLS {
-            self.pace.restart(Instant::now(), LONE_PERIOD);
+            let now = Instant::now();
+            self.pace.restart(now, LONE_PERIOD);
+            if now - self.pace.last_use < IDLE_AFTER {
+                self.pace.fruitless = 0;
+            }
         }
         moved
     }
 }
 
 impl Pace {
-    /// Counts a poll, and returns whether that may leave the fabric out.
+    /// Counts a poll, and returns whether that may leave the network out.
     #[inline(always)]
     fn skip(&mut self) -> bool {
         self.countdown.checked_sub(1).inspect(|&left| self.countdown = left).is_some()
@@ -124,8 +191,8 @@ impl Transport for Connections {
     }
 
     fn host(&mut self, peer: Rank) -> Arc<str> {
-        match &mut self.fabric {
-            Some(fabric) if !self.shm.reaches(peer) => fabric.host(peer),
+        match &mut self.network {
+            Some(network) if !self.shm.reaches(peer) => network.host(peer),
             _ => self.shm.host(peer),
         }
     }
@@ -139,41 +206,77 @@ impl Transport for Connections {
         }
     }
 
+    /// Only shared memory has instant links, so the frame can stay in registers.
+    #[inline(always)]
+    fn inject(&mut self, peer: Rank, frame: Frame<'_>) -> bool {
+        self.shm.inject(peer, frame)
+    }
+
     fn fragment(&self, peer: Rank, len: usize) -> usize {
-        let remote = self.fabric.as_ref().filter(|_| !self.shm.reaches(peer));
-        remote.map_or_else(|| self.shm.fragment(peer, len), |fabric| fabric.fragment(peer, len))
+        let remote = self.network.as_ref().filter(|_| !self.shm.reaches(peer));
+        remote.map_or_else(|| self.shm.fragment(peer, len), |network| network.fragment(peer, len))
     }
 
-    fn room_to_carry(&mut self, peer: Rank, len: usize) -> Option<usize> {
-        self.fabric.as_mut().filter(|_| !self.shm.reaches(peer))?.room_to_carry(peer, len)
-    }
-
-    fn in_flight(&self, peer: Rank) -> u64 {
-        let remote = self.fabric.as_ref().filter(|_| !self.shm.reaches(peer));
-        remote.map_or(0, |fabric| fabric.in_flight(peer))
-    }
-
-    unsafe fn place(&mut self, placement: Placement) {
-        // SAFETY: the caller's promise is passed on unchanged.
-        unsafe { self.remote().place(placement) }
-    }
-
-    unsafe fn send_ahead(&mut self, placement: Placement) -> bool {
-        // SAFETY: as in `place`.
-        unsafe { self.remote().send_ahead(placement) }
+    fn head_room(&mut self, peer: Rank, len: usize) -> usize {
+        if self.shm.reaches(peer) { 0 } else { self.remote().head_room(peer, len) }
     }
 
     #[inline]
-    fn decline(&mut self, peer: Rank, key: u64) {
-        if !self.shm.reaches(peer) {
-            self.remote().decline(peer, key);
+    fn in_flight(&self, peer: Rank) -> u64 {
+        let remote = self.network.as_ref().filter(|_| !self.shm.reaches(peer));
+        remote.map_or(0, |network| network.in_flight(peer))
+    }
+
+    unsafe fn place(&mut self, placement: Placement, receivers_tag: Option<u64>) -> Option<u64> {
+        if self.shm.reaches(placement.peer) {
+            return None;
+        }
+        // SAFETY: the caller's promise is passed on unchanged.
+        unsafe { self.remote().place(placement, receivers_tag) }
+    }
+
+    fn recall(&mut self, token: u64, is_under_way: bool) {
+        self.network.iter_mut().for_each(|network| network.recall(token, is_under_way));
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, events: &mut impl Events) -> bool {
+        self.shm.poll(events)
+            | (self.network.is_some() && !self.pace.skip() && self.poll_remote(events))
+    }
+
+    fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
+        self.shm.tick(now, awaited, events);
+        if let Some(network) = &mut self.network {
+            let ranks = awaited.ranks.iter().copied().filter(|&rank| !self.shm.reaches(rank));
+            network.tick(now, &Awaited { ranks: ranks.collect(), anyone: awaited.anyone }, events);
         }
     }
 
-    fn recall(&mut self, token: u64) {
-        self.remote().recall(token);
+    /// The network's half of [`prepare_naps`](Self::prepare_naps).
+    fn prepare_nap(&mut self) -> Option<Nap> {
+        self.network.as_mut().map_or(Some(Nap::NONE), |network| network.prepare_nap())
     }
 
+    fn disown(&mut self, peer: Rank) {
+        if self.shm.reaches(peer) { self.shm.disown(peer) } else { self.remote().disown(peer) }
+    }
+
+    /// A frame in a ring outlives its sender, so only the network has any to settle.
+    fn settled(&mut self) -> bool {
+        self.hurry();
+        self.network.as_mut().is_none_or(|network| network.settled())
+    }
+
+    fn close(&mut self) {
+        self.shm.close();
+        if let Some(network) = &mut self.network {
+            network.close();
+        }
+    }
+}
+
+impl SharedMemory for Connections {
     fn hand_over(&mut self, peer: Rank, block: Block) {
         self.shm.hand_over(peer, block);
     }
@@ -191,57 +294,5 @@ impl Transport for Connections {
         into: &Region,
     ) -> bool {
         self.shm.read(peer, key, from, range, into)
-    }
-
-    #[inline(always)]
-    fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
-        self.shm.poll_peer(peer, events)
-    }
-
-    #[inline(always)]
-    fn is_idle(&mut self) -> bool {
-        self.shm.is_idle() && (self.fabric.is_none() || self.pace.skip())
-    }
-
-    #[inline(always)]
-    fn poll(&mut self, events: &mut impl Events) -> bool {
-        self.shm.poll(events)
-            | (self.fabric.is_some() && !self.pace.skip() && self.poll_remote(events))
-    }
-
-    fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
-        self.shm.tick(now, awaited, events);
-        if let Some(fabric) = &mut self.fabric {
-            let ranks = awaited.ranks.iter().copied().filter(|&rank| !self.shm.reaches(rank));
-            fabric.tick(now, &Awaited { ranks: ranks.collect(), anyone: awaited.anyone }, events);
-        }
-    }
-
-    /// The fabric's half of [`prepare_naps`](Self::prepare_naps).
-    fn prepare_nap(&mut self) -> Option<Nap> {
-        let nothing = Nap { descriptor: None, limit: Duration::MAX };
-        self.fabric.as_mut().map_or(Some(nothing), |fabric| fabric.prepare_nap())
-    }
-
-    fn end_nap(&mut self) {
-        self.shm.end_nap();
-        self.hurry();
-    }
-
-    fn disown(&mut self, peer: Rank) {
-        if self.shm.reaches(peer) { self.shm.disown(peer) } else { self.remote().disown(peer) }
-    }
-
-    /// A frame in a ring outlives its sender, so only the fabric has any to settle.
-    fn settled(&mut self) -> bool {
-        self.hurry();
-        self.fabric.as_mut().is_none_or(|fabric| fabric.settled())
-    }
-
-    fn close(&mut self) {
-        self.shm.close();
-        if let Some(fabric) = &mut self.fabric {
-            fabric.close();
-        }
     }
 }

@@ -5,10 +5,10 @@ pub const FI_EAGAIN: u32 = 11;
 pub const FI_ENODATA: u32 = 61;
 pub const FI_MAJOR_VERSION: u32 = 1;
 pub const FI_MINOR_VERSION: u32 = 17;
-pub const FI_MSG: u32 = 2;
 pub const FI_TAGGED: u32 = 8;
 pub const FI_RECV: u32 = 1024;
 pub const FI_SEND: u32 = 2048;
+pub const FI_INJECT_COMPLETE: u32 = 67108864;
 pub const FI_TRANSMIT_COMPLETE: u32 = 134217728;
 pub const FI_REMOTE_COMM: u64 = 4503599627370496;
 pub const FI_MR_LOCAL: u32 = 4;
@@ -16,6 +16,7 @@ pub const FI_MR_VIRT_ADDR: u32 = 16;
 pub const FI_MR_ALLOCATED: u32 = 32;
 pub const FI_MR_PROV_KEY: u32 = 64;
 pub const FI_MR_ENDPOINT: u32 = 512;
+pub const FI_ORDER_SAS: u32 = 256;
 pub const FI_CONTEXT: u64 = 576460752303423488;
 pub const FI_ASYNC_IOV: u64 = 144115188075855872;
 pub const FI_RX_CQ_DATA: u64 = 72057594037927936;
@@ -532,16 +533,102 @@ pub struct fid_poll {
     pub _bindgen_opaque_blob: [u64; 4usize],
 }
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Copy, Clone)]
 pub struct fi_eq_attr {
-    pub _bindgen_opaque_blob: [u64; 4usize],
+    pub size: usize,
+    pub flags: u64,
+    pub wait_obj: fi_wait_obj,
+    pub signaling_vector: ::core::ffi::c_int,
+    pub wait_set: *mut fid_wait,
+}
+impl Default for fi_eq_attr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 #[repr(C)]
-#[repr(align(8))]
+#[derive(Debug, Copy, Clone)]
+pub struct fi_eq_err_entry {
+    pub fid: fid_t,
+    pub context: *mut ::core::ffi::c_void,
+    pub data: u64,
+    pub err: ::core::ffi::c_int,
+    pub prov_errno: ::core::ffi::c_int,
+    pub err_data: *mut ::core::ffi::c_void,
+    pub err_data_size: usize,
+}
+impl Default for fi_eq_err_entry {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
+pub struct fi_ops_eq {
+    pub size: usize,
+    pub read: ::core::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            event: *mut u32,
+            buf: *mut ::core::ffi::c_void,
+            len: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub readerr: ::core::option::Option<
+        unsafe extern "C" fn(eq: *mut fid_eq, buf: *mut fi_eq_err_entry, flags: u64) -> isize,
+    >,
+    pub write: ::core::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            event: u32,
+            buf: *const ::core::ffi::c_void,
+            len: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub sread: ::core::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            event: *mut u32,
+            buf: *mut ::core::ffi::c_void,
+            len: usize,
+            timeout: ::core::ffi::c_int,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub strerror: ::core::option::Option<
+        unsafe extern "C" fn(
+            eq: *mut fid_eq,
+            prov_errno: ::core::ffi::c_int,
+            err_data: *const ::core::ffi::c_void,
+            buf: *mut ::core::ffi::c_char,
+            len: usize,
+        ) -> *const ::core::ffi::c_char,
+    >,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct fid_eq {
-    pub _bindgen_opaque_blob: [u64; 4usize],
+    pub fid: fid,
+    pub ops: *mut fi_ops_eq,
+}
+impl Default for fid_eq {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 pub const FI_CQ_FORMAT_UNSPEC: fi_cq_format = 0;
 pub const FI_CQ_FORMAT_CONTEXT: fi_cq_format = 1;
@@ -551,12 +638,15 @@ pub const FI_CQ_FORMAT_TAGGED: fi_cq_format = 4;
 pub type fi_cq_format = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct fi_cq_msg_entry {
+pub struct fi_cq_tagged_entry {
     pub op_context: *mut ::core::ffi::c_void,
     pub flags: u64,
     pub len: usize,
+    pub buf: *mut ::core::ffi::c_void,
+    pub data: u64,
+    pub tag: u64,
 }
-impl Default for fi_cq_msg_entry {
+impl Default for fi_cq_tagged_entry {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1050,12 +1140,6 @@ impl Default for fid_domain {
     }
 }
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct fi_msg {
-    pub _bindgen_opaque_blob: [u64; 6usize],
-}
-#[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops_ep {
     pub size: usize,
@@ -1102,83 +1186,10 @@ pub struct fi_ops_ep {
     pub tx_size_left: ::core::option::Option<unsafe extern "C" fn(ep: *mut fid_ep) -> isize>,
 }
 #[repr(C)]
+#[repr(align(8))]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct fi_ops_msg {
-    pub size: usize,
-    pub recv: ::core::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *mut ::core::ffi::c_void,
-            len: usize,
-            desc: *mut ::core::ffi::c_void,
-            src_addr: fi_addr_t,
-            context: *mut ::core::ffi::c_void,
-        ) -> isize,
-    >,
-    pub recvv: ::core::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            iov: *const iovec,
-            desc: *mut *mut ::core::ffi::c_void,
-            count: usize,
-            src_addr: fi_addr_t,
-            context: *mut ::core::ffi::c_void,
-        ) -> isize,
-    >,
-    pub recvmsg: ::core::option::Option<
-        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize,
-    >,
-    pub send: ::core::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::core::ffi::c_void,
-            len: usize,
-            desc: *mut ::core::ffi::c_void,
-            dest_addr: fi_addr_t,
-            context: *mut ::core::ffi::c_void,
-        ) -> isize,
-    >,
-    pub sendv: ::core::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            iov: *const iovec,
-            desc: *mut *mut ::core::ffi::c_void,
-            count: usize,
-            dest_addr: fi_addr_t,
-            context: *mut ::core::ffi::c_void,
-        ) -> isize,
-    >,
-    pub sendmsg: ::core::option::Option<
-        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize,
-    >,
-    pub inject: ::core::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::core::ffi::c_void,
-            len: usize,
-            dest_addr: fi_addr_t,
-        ) -> isize,
-    >,
-    pub senddata: ::core::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::core::ffi::c_void,
-            len: usize,
-            desc: *mut ::core::ffi::c_void,
-            data: u64,
-            dest_addr: fi_addr_t,
-            context: *mut ::core::ffi::c_void,
-        ) -> isize,
-    >,
-    pub injectdata: ::core::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const ::core::ffi::c_void,
-            len: usize,
-            data: u64,
-            dest_addr: fi_addr_t,
-        ) -> isize,
-    >,
+    pub _bindgen_opaque_blob: [u64; 10usize],
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

@@ -29,13 +29,8 @@ fn assert_grew_by_at_most(before: usize, now: usize, limit: usize) {
 fn a_blocking_sender_far_ahead_is_slowed_and_loses_nothing(job: Job) {
     const COUNT: usize = 3 * BUDGET / PIECE;
     job.pair(
-        |ep, to| {
-            ep.send(to, OTHER, &payload(0, MIB))?;
-            (0..COUNT).try_for_each(|nth| ep.send(to, DATA, &payload(nth, PIECE)))
-        },
+        |ep, to| (0..COUNT).try_for_each(|nth| ep.send(to, DATA, &payload(nth, PIECE))),
         |ep, from| {
-            // The first long message may open an endpoint, which is large on some providers.
-            expect(ep, from, OTHER, 0, MIB)?;
             let before = usage::private_memory();
             for nth in 0..COUNT {
                 if nth % (COUNT / 2) == 0 {

@@ -8,7 +8,6 @@
 #[allow(unused, reason = "each suite uses a part")]
 mod harness;
 
-mod ahead;
 mod allocation;
 mod broken_collectives;
 mod budget;
@@ -25,6 +24,7 @@ mod halos;
 mod layouts;
 mod load;
 mod loans;
+mod long_messages;
 mod matching;
 mod misuse;
 mod persistent;

@@ -38,22 +38,10 @@ fn a_death_fails_only_the_members_whose_result_depends_on_it(job: Job) {
     });
 }
 
-/// Gives the provider time to connect every pair. psm aborts a rank whose peer dies as they connect.
-fn connect_all(ep: &mut Endpoint) -> Result<()> {
-    let mut never = ep.start_recv_vec::<u8>(ep.rank(), OTHER);
-    for _ in 0..5 {
-        others(ep).try_for_each(|to| signal(ep, to))?;
-        others(ep).try_for_each(|from| hear(ep, from))?;
-        ep.wait_timeout(&mut never, 5 * MOMENT)?;
-    }
-    ep.barrier(&ep.world())
-}
-
 #[apply(on_each_transport)]
 fn survivors_that_have_made_different_calls_shrink_to_one_group(job: Job) {
     job.run(5, &[0, 3], |mut ep| {
         let (mut group, me) = (ep.world(), ep.rank().0);
-        connect_all(&mut ep)?;
         match me {
             3 => die(),
             // The others wait for this rank in a collective that it never calls.

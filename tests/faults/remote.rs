@@ -8,11 +8,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::prelude::*;
 use crate::victim::{Victim, assert_lost, die};
 
-/// Rank 0 completes what sends it can while rank 1 computes, and then `ends` with input unread.
-fn sends_outlive_their_sender(len: usize, ends: fn()) {
+/// Rank 0 completes what sends it can while rank 1 computes, and then `ends` with input unread. Only
+/// libfabric may lose some, and only if the sender `is_killed`. Otherwise that stays for its peer.
+fn sends_outlive_their_sender(len: usize, is_killed: bool, ends: fn()) {
     Job::new(Layout::Fabric).run(2, &[0], |mut ep| {
         let sender = Victim::all(&mut ep)?.remove(0);
-        let count = 600_000 / len.max(2000);
+        let (count, is_libfabric) = (600_000 / len.max(2000), uses_libfabric(&mut ep)?);
         if ep.rank() == Rank(0) {
             (0..count).try_for_each(|nth| ep.send(Rank(1), DATA, &payload(nth, len)))?;
             cue::give("sent");
@@ -25,19 +26,34 @@ fn sends_outlive_their_sender(len: usize, ends: fn()) {
         }
         post(&mut ep, Rank(0), OTHER, payload(0, 8));
         cue::give("answered");
-        sender.await_end();
-        (0..count).try_for_each(|nth| expect(&mut ep, Rank(0), DATA, nth, len))
+        if is_libfabric && !is_killed {
+            thread::sleep(30 * MOMENT);
+        } else {
+            sender.await_end();
+        }
+        let received = (0..count).try_for_each(|nth| expect(&mut ep, Rank(0), DATA, nth, len));
+        match received {
+            Err(_) if is_libfabric && is_killed => assert_lost(received, Rank(0)),
+            received => received?,
+        }
+        assert_lost(ep.probe(Rank(0), DATA), Rank(0));
+        Ok(())
     });
 }
 
 #[test]
 fn completed_sends_arrive_though_their_sender_exits() {
-    sends_outlive_their_sender(60_000, || std::process::exit(1));
+    sends_outlive_their_sender(60_000, false, || std::process::exit(1));
 }
 
 #[test]
-fn completed_sends_arrive_though_their_sender_is_killed() {
-    sends_outlive_their_sender(1300, || die());
+fn completed_sends_arrive_though_their_sender_panics() {
+    sends_outlive_their_sender(1300, false, || panic!("on purpose"));
+}
+
+#[test]
+fn completed_sends_arrive_though_their_sender_is_killed_or_on_libfabric_a_prefix_does() {
+    sends_outlive_their_sender(1300, true, || die());
 }
 
 /// Ranks 0 and 1 have each sent more than a provider holds, and read none of it, when 1 dies.
@@ -72,18 +88,11 @@ fn a_peer_that_dies_with_messages_unread_on_both_sides_harms_no_other() {
     });
 }
 
-/// After some rounds, payloads go ahead of their match on the adapters that allow it.
 #[test]
 fn a_peer_that_dies_with_long_messages_unmatched_on_both_sides_harms_no_other() {
     const LEN: usize = 300 * KIB;
     Job::new(Layout::Fabric).run(3, &[1], |mut ep| {
         let (me, victim) = (ep.rank(), Victim::all(&mut ep)?.remove(1));
-        for round in 0..10 {
-            others(&ep).for_each(|to| post(&mut ep, to, OTHER, payload(round, LEN)));
-            others(&ep).try_for_each(|from| expect(&mut ep, from, OTHER, round, LEN))?;
-            ep.flush()?;
-            thread::sleep(MOMENT);
-        }
         let mut sends: Vec<_> =
             others(&ep).map(|to| (to, ep.start_send(to, DATA, payload(0, LEN)))).collect();
         ep.barrier(&ep.world())?;
@@ -93,7 +102,7 @@ fn a_peer_that_dies_with_long_messages_unmatched_on_both_sides_harms_no_other() 
         }
         cue::give(&me.to_string());
         victim.await_end();
-        // Some providers have taken all of the payload already.
+        // Its head may have been all of it.
         if let lost @ Err(_) = expect(&mut ep, Rank(1), DATA, 0, LEN) {
             assert_lost(lost, Rank(1));
         }
@@ -104,27 +113,18 @@ fn a_peer_that_dies_with_long_messages_unmatched_on_both_sides_harms_no_other() 
     });
 }
 
-fn first_send_to_a_busy_rank(job: Job) {
-    job.all(3, |ep| {
-        if ep.rank() == Rank(0) {
-            return others(ep).try_for_each(|to| ep.send(to, DATA, &payload(0, 8)));
-        }
-        if ep.rank() == Rank(1) {
-            cue::take("rank 2 has its message");
-        }
-        expect(ep, Rank(0), DATA, 0, 8).map(|()| cue::give("rank 2 has its message"))
-    });
-}
-
+/// The job is too large for a provider to connect its ranks as they start.
 #[test]
 fn a_first_send_to_a_busy_rank_holds_up_no_other() {
-    first_send_to_a_busy_rank(Job::new(Layout::Fabric));
-}
-
-#[test]
-fn a_first_send_to_a_busy_rank_holds_up_no_other_on_a_provider_that_carries_packets() {
-    let provider = std::env::var("FI_PROVIDER").unwrap_or("net;ofi_rxm".into());
-    first_send_to_a_busy_rank(Job::new(Layout::Fabric).set("NEARWIRE_PROVIDER", provider));
+    Job::new(Layout::Fabric).all(18, |ep| match ep.rank() {
+        Rank(0) => [1, 2].into_iter().try_for_each(|to| ep.send(Rank(to), DATA, &payload(0, 8))),
+        Rank(1) => {
+            cue::take("rank 2 has its message");
+            expect(ep, Rank(0), DATA, 0, 8)
+        }
+        Rank(2) => expect(ep, Rank(0), DATA, 0, 8).map(|()| cue::give("rank 2 has its message")),
+        _ => Ok(()),
+    });
 }
 
 #[test]
@@ -165,6 +165,26 @@ fn started_sends_leave_while_their_sender_computes() {
     });
 }
 
+#[test]
+fn a_burst_leaves_without_a_call_however_many_were_waited_for_before() {
+    Job::new(Layout::Fabric).all(2, |ep| {
+        for round in 0..=40 {
+            ep.barrier(&ep.world())?;
+            if ep.rank() == Rank(1) {
+                (0..64).try_for_each(|_| ep.recv(Rank(0), DATA, &mut 0u64).map(drop))?;
+                (round == 40).then(|| cue::give("received"));
+                continue;
+            }
+            ep.scope(|s| {
+                (0..64).try_for_each(|_| s.send(Rank(1), DATA, &1u64).map(drop))?;
+                (round == 40).then(|| cue::take("received"));
+                Ok(())
+            })?;
+        }
+        Ok(())
+    });
+}
+
 /// Every rank exchanges a large message with every other, with `spare` more descriptors allowed.
 fn all_to_all(ep: &mut Endpoint, spare: u64) -> Result<()> {
     let limit = Some(usage::descriptors().count() as u64 + spare);
@@ -183,7 +203,8 @@ fn an_all_to_all_needs_at_most_two_descriptors_for_each_peer() {
 
 #[test]
 fn a_rank_with_too_few_descriptors_names_the_limit_and_hangs_nobody() {
-    Job::new(Layout::Fabric).run(8, &[], |mut ep| {
+    // In a smaller job, a provider would have connected all ranks at the start.
+    Job::new(Layout::Fabric).run(18, &[], |mut ep| {
         if ep.rank() == Rank(0) {
             assert_fails!(
                 all_to_all(&mut ep, 2),

@@ -99,3 +99,21 @@ fn the_log_tells_of_start_up_back_pressure_and_failures_but_of_no_message() {
     }
     assert!(ended.stderr.lines().count() < 20, "{}", ended.stderr);
 }
+
+#[test]
+fn a_rank_that_exits_with_packets_in_a_provider_says_whom_it_waits_for() {
+    let provider = std::env::var("FI_PROVIDER").unwrap_or("tcp".into());
+    let job = Job::new(Layout::Fabric).set("NEARWIRE_PROVIDER", provider);
+    let ended = job.set("NEARWIRE_STALL_REPORT", "100ms").run(2, &[1], |mut ep| {
+        if ep.rank() == Rank(1) {
+            ep.send(Rank(0), DATA, &payload(0, 8))?;
+            cue::give("about to exit");
+            std::process::exit(1);
+        }
+        cue::take("about to exit");
+        std::thread::sleep(Duration::from_secs(2));
+        expect(&mut ep, Rank(1), DATA, 0, 8)
+    });
+    let report = "rank 1 has waited 100ms to end, for rank 0 to poll";
+    assert_eq!(ended.stderr.matches(report).count(), 1, "{}", ended.stderr);
+}

@@ -38,7 +38,9 @@ fn exchange(ep: &mut Endpoint) -> Result<()> {
 fn handlers_and_the_environment_stay_as_they_were_and_no_thread_starts(job: Job) {
     use Signal::*;
     let signals = [SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGFPE, SIGPIPE, SIGCHLD];
-    let threads = || fs::read_dir("/proc/self/task").unwrap().count();
+    // The sockets provider always has threads of its own.
+    let counts = env::var("NEARWIRE_PROVIDER").as_deref() != Ok("sockets");
+    let threads = || counts.then(|| fs::read_dir("/proc/self/task").unwrap().count());
     // That provider has a thread of its own, unless it is told not to.
     job.set("PSM3_RCVTHREAD", "0").run_unjoined(2, &[], || {
         signals.into_iter().for_each(|signal| _ = handle(signal, OURS));
@@ -47,7 +49,7 @@ fn handlers_and_the_environment_stay_as_they_were_and_no_thread_starts(job: Job)
             signals.into_iter().for_each(|signal| assert!(handle(signal, OURS), "{signal}"));
             let now = (env::vars_os().collect::<Vec<_>>(), threads());
             let added: Vec<_> = now.0.iter().filter(|it| !before.0.contains(it)).collect();
-            assert!(now == before, "added: {added:?}; threads: {}, then {}", before.1, now.1);
+            assert!(now == before, "added: {added:?}; threads: {:?}, then {:?}", before.1, now.1);
         };
         let mut ep = Endpoint::from_env()?;
         exchange(&mut ep)?;

@@ -128,8 +128,22 @@ fn a_kernel_backlog_that_cannot_hold_the_job_is_reported() {
     }
 }
 
+fn without_libfabric(job: Job, provider: &str) -> Job {
+    let libraries = job.directory();
+    fs::write(libraries.join("libfabric.so.1"), "").unwrap();
+    job.set("LD_LIBRARY_PATH", libraries).set("FI_PROVIDER", "").set("NEARWIRE_PROVIDER", provider)
+}
+
+#[test]
+fn a_job_of_several_nodes_needs_no_libfabric() {
+    without_libfabric(Job::new(Layout::Mixed), "").run(3, &[], |mut ep| {
+        assert_eq!(ep.provider()?.as_deref(), Some("none"));
+        works_with_shared_memory(ep)
+    });
+}
+
 /// A one-node job runs, and a larger one fails with advice.
-fn needs_no_fabric_on_one_node(job: Job) {
+fn needs_no_provider_on_one_node(job: Job) {
     let local = job.is_local();
     job.run_unjoined(2, &[], || {
         if local {
@@ -141,15 +155,13 @@ fn needs_no_fabric_on_one_node(job: Job) {
 }
 
 #[apply(on_each_transport)]
-fn without_libfabric_only_a_job_of_several_nodes_fails(job: Job) {
-    let libraries = job.directory();
-    fs::write(libraries.join("libfabric.so.1"), "").unwrap();
-    needs_no_fabric_on_one_node(job.set("LD_LIBRARY_PATH", libraries));
+fn a_named_provider_without_libfabric_fails_only_a_job_of_several_nodes(job: Job) {
+    needs_no_provider_on_one_node(without_libfabric(job, "tcp"));
 }
 
 #[apply(on_each_transport)]
 fn without_a_provider_only_a_job_of_several_nodes_fails(job: Job) {
-    needs_no_fabric_on_one_node(job.set("FI_PROVIDER", "absent"));
+    needs_no_provider_on_one_node(job.set("FI_PROVIDER", "absent").set("NEARWIRE_PROVIDER", ""));
 }
 
 #[test]

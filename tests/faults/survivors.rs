@@ -96,7 +96,8 @@ fn collectives_fail_on_every_survivor_and_a_group_of_survivors_works(job: Job) {
     });
 }
 
-/// Rank 1 has sent a message that rank 0, which is busy, has not taken in.
+/// Rank 1 has sent a message that rank 0, which is busy, has not taken in. Only for the sake of one in
+/// a libfabric provider does it stay.
 fn ends_without_waiting(job: Job, status: i32, end: fn()) {
     let ended = job.run(2, &[1], |mut ep| {
         let processes = Victim::all(&mut ep)?;
@@ -107,8 +108,13 @@ fn ends_without_waiting(job: Job, status: i32, end: fn()) {
             end();
         }
         cue::give("rank 0 is busy");
-        processes[1].await_end();
+        if uses_libfabric(&mut ep)? {
+            std::thread::sleep(10 * MOMENT);
+        } else {
+            processes[1].await_end();
+        }
         assert_lost(ep.recv_vec::<u8>(Rank(1), DATA), Rank(1));
+        assert_eq!(ep.recv_vec::<u8>(Rank(1), OTHER)?.0, b"unread");
         Ok(())
     });
     assert_eq!(ended.code, Some(status));

@@ -28,6 +28,7 @@ fn a_wildcard_hears_of_a_distant_death_past_stopped_ranks_and_not_of_a_close() {
         let processes = Victim::all(&mut ep)?;
         match ep.rank() {
             Rank(0) => {
+                cue::poll_until(&mut ep, "the victim has left the collective")?;
                 processes[ALSO_FAR.index()].await_end();
                 let signal_even_ranks =
                     |signal| processes[2..].iter().step_by(2).for_each(|it| it.signal(signal));
@@ -39,7 +40,10 @@ fn a_wildcard_hears_of_a_distant_death_past_stopped_ranks_and_not_of_a_close() {
                 assert_eq!(ep.failures()?.len(), 1);
                 Ok(())
             }
-            FAR => await_death(&mut ep),
+            FAR => {
+                cue::give("the victim has left the collective");
+                await_death(&mut ep)
+            }
             ALSO_FAR => Ok(()),
             _ => {
                 assert_fails!(hear(&mut ep, Rank(0)), Error::PeerClosed { .. });

@@ -44,3 +44,8 @@ pub fn others(ep: &Endpoint) -> impl Iterator<Item = Rank> + use<> {
     let me = ep.rank();
     (0..ep.size()).map(Rank).filter(move |&rank| rank != me)
 }
+
+/// Whether the job's nodes talk through a libfabric provider.
+pub fn uses_libfabric(ep: &mut Endpoint) -> Result<bool> {
+    Ok(ep.provider()?.is_some_and(|name| name != "none"))
+}

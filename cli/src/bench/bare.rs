@@ -27,7 +27,10 @@ pub struct Bare {
 impl Bare {
     pub fn open(pair: &mut Pair) -> Result<Self> {
         let (provider, device) = (pair.ep.provider()?, pair.ep.device()?);
-        let (provider, device) = provider.zip(device).context("--bare needs the fabric")?;
+        let (provider, device) = provider
+            .filter(|name| name != "none")
+            .zip(device)
+            .context("--bare needs a libfabric provider: name one in NEARWIRE_PROVIDER")?;
         let offers = nearwire_fabric::discover()?;
         let same =
             offers.iter().filter(|it| (it.provider(), it.domain()) == (&provider, &device.name));

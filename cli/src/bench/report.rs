@@ -54,7 +54,10 @@ impl Report {
         let (peer, transport) = (pair.peer, pair.ep.transport(pair.peer)?);
         let provider = pair.ep.provider()?.filter(|_| transport == Some(TransportKind::Fabric));
         if format == Format::Table {
-            let way = provider.as_ref().map(|name| format!("the fabric's {name} provider"));
+            let way = provider.as_deref().map(|name| match name {
+                "none" => "plain TCP".into(),
+                name => format!("the fabric's {name} provider"),
+            });
             let way = way.as_deref().unwrap_or("shared memory");
             let handles = if shared { ", on shared handles" } else { "" };
             say(format_args!("Ranks 0 and {peer}, over {way}{handles}\n"))?;

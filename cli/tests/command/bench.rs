@@ -42,7 +42,7 @@ fn the_table_of_patterns_has_every_row_and_the_help_describes_each() {
 fn patterns_are_scaled_to_whole_words_and_run_on_shared_handles_over_the_fabric() {
     let words = "bench --patterns --rounds 1 --scale 0.7 --shared --transport fabric";
     let table = output(&mut nearwire(words));
-    assert!(table.lines().next().unwrap().ends_with("provider, on shared handles"), "{table}");
+    assert!(table.lines().next().unwrap().ends_with("plain TCP, on shared handles"), "{table}");
     assert_eq!(
         rows_of(&table),
         "posted_ping_8 any_ping_8 sync_ping_8 probe_ping_144 reply_704 exchange_8 exchange_704 \
@@ -110,12 +110,15 @@ fn impossible_requests_are_refused_with_the_reason() {
 #[test]
 fn bare_libfabric_is_timed_beside_nearwire() {
     let bench = "bench --bare --rounds 1 --only latency_8,stream_100000";
-    let result: serde_json::Value =
-        serde_json::from_str(&output(nearwire(bench).arg("--json"))).unwrap();
+    let result: serde_json::Value = serde_json::from_str(&output(
+        nearwire(bench).env("NEARWIRE_PROVIDER", "tcp").arg("--json"),
+    ))
+    .unwrap();
     let figures =
         |nth: usize| ["median", "bare", "cost"].map(|it| result["rows"][nth][it].as_f64().unwrap());
     let ([time, bare_time, time_cost], [speed, bare_speed, speed_cost]) = (figures(0), figures(1));
     assert!((time / bare_time - 1.0 - time_cost).abs() < 1e-6, "{result}");
     assert!((bare_speed / speed - 1.0 - speed_cost).abs() < 1e-6, "{result}");
+    fails(nearwire(bench).env("NEARWIRE_PROVIDER", "none"), 1, "name one in NEARWIRE_PROVIDER");
     fails(&mut nearwire("bench --bare --only halo_512"), 1, "--bare times only");
 }

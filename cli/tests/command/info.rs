@@ -23,9 +23,9 @@ fn info_shows_providers_and_settings_but_not_the_job_key() {
 }
 
 #[test]
-fn info_says_why_the_fabric_is_unavailable_and_what_to_install() {
+fn info_says_why_libfabric_is_unavailable_and_what_to_install() {
     let text = output(nearwire("info").env("FI_PROVIDER", "absent"));
-    let line = text.lines().find(|line| line.contains("fabric  unavailable")).expect(&text);
+    let line = text.lines().find(|line| line.contains("by plain TCP only")).expect(&text);
     assert!(line.contains("FI_PROVIDER") && line.contains("install"), "{line}");
 }
 

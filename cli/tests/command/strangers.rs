@@ -67,13 +67,15 @@ impl<B: Bootstrap> Bootstrap for Hooked<B> {
 
 /// Starts a job of threads, with ranks 0 and 1 on one node and rank 2 on another.
 fn start(
+    provider: &str,
     on_put: impl Fn(Rank, &str, &mut Vec<u8>) + Send + Sync + 'static,
     on_barrier: impl Fn() + Send + Sync + 'static,
 ) -> Vec<Result<Endpoint>> {
     let (on_put, on_barrier) = (Arc::new(on_put), Arc::new(on_barrier));
     let join = |inner| {
         let hooked = Hooked { inner, on_put: on_put.clone(), on_barrier: on_barrier.clone() };
-        let settings = Settings::default().node((hooked.rank().0 / 2).to_string());
+        let settings =
+            Settings::default().provider(provider).node((hooked.rank().0 / 2).to_string());
         thread::spawn(|| Endpoint::with_bootstrap(settings, Box::new(hooked)))
     };
     let ranks: Vec<_> = bootstrap::threads(3).into_iter().map(join).collect();
@@ -129,7 +131,7 @@ fn stray_clients_of_the_nodes_socket_are_ignored() {
                 }
             }
         };
-        assert_undisturbed(start(|_, _, _| {}, call));
+        assert_undisturbed(start("none", |_, _, _| {}, call));
         assert!(callers.lock().unwrap().len() >= 8);
     });
 }
@@ -138,30 +140,21 @@ fn stray_clients_of_the_nodes_socket_are_ignored() {
 #[ignore = "needs root"]
 fn stray_clients_of_the_ranks_ports_are_ignored() {
     isolated(|| {
-        let mut job = start(|_, _, _| {}, || {});
-        // The provider's port opens with the first large message.
-        thread::scope(|scope| {
-            for ep in job.iter_mut().flatten() {
-                scope.spawn(|| {
-                    let (me, large) = (ep.rank().0, vec![0u8; 5 << 20]);
-                    let sent = |to| ep.start_send(Rank(to), Tag(0), large.clone());
-                    let peers = if me == 2 { 0..2 } else { 2..3 };
-                    let mut sends: Vec<_> = peers.clone().map(sent).collect();
-                    peers.for_each(|from| drop(ep.recv_vec::<u8>(Rank(from), Tag(0)).unwrap()));
-                    ep.wait_all(&mut sends, None).unwrap();
-                });
+        // A rank has a port of its own, and one for each of a provider's endpoints.
+        for (provider, ports) in [("none", 3), ("net", 9)] {
+            let job = start(provider, |_, _, _| {}, || {});
+            let mut callers = Vec::new();
+            for listening in listeners("tcp", "0A") {
+                let port =
+                    u16::from_str_radix(listening[1].split_once(':').unwrap().1, 16).unwrap();
+                for words in chatter() {
+                    callers.push(TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap());
+                    let _ = callers.last().unwrap().write_all(&words);
+                }
             }
-        });
-        let mut callers = Vec::new();
-        for listening in listeners("tcp", "0A") {
-            let port = u16::from_str_radix(listening[1].split_once(':').unwrap().1, 16).unwrap();
-            for words in chatter() {
-                callers.push(TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap());
-                let _ = callers.last().unwrap().write_all(&words);
-            }
+            assert_eq!(callers.len(), ports * chatter().len());
+            assert_undisturbed(job);
         }
-        assert!(callers.len() >= 24, "each rank has a port for the provider, and one of its own");
-        assert_undisturbed(job);
     });
 }
 
@@ -174,7 +167,7 @@ fn messages_of_another_job_that_has_our_address_are_refused() {
         let remember = move |rank, key: &str, value: &mut Vec<u8>| {
             record.lock().unwrap().insert((rank, key.to_owned()), value.clone());
         };
-        let mut ours = start(remember, || {});
+        let mut ours = start("none", remember, || {});
         // As if its rank 2 had gone, and ours had been given the same ports.
         let card = published.lock().unwrap()[&(Rank(2), "card0".into())].clone();
         let misdirect = move |rank, key: &str, value: &mut Vec<u8>| {
@@ -182,7 +175,7 @@ fn messages_of_another_job_that_has_our_address_are_refused() {
                 value.clone_from(&card);
             }
         };
-        let mut theirs = start(misdirect, || {});
+        let mut theirs = start("none", misdirect, || {});
 
         let (sender, victim) = (theirs[0].as_mut().unwrap(), ours[2].as_mut().unwrap());
         let mut request = sender.start_ssend(Rank(2), Tag(0), vec![1u8]);
@@ -209,7 +202,7 @@ fn a_rank_of_another_version_is_named_at_the_start() {
                 ballot[1] = 99;
             }
         };
-        for rank in start(age, || {}) {
+        for rank in start("none", age, || {}) {
             let refusal = rank.unwrap_err().to_string();
             assert!(refusal.contains("rank 1: it speaks version 99"), "{refusal}");
         }

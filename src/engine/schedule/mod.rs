@@ -155,7 +155,7 @@ impl Engine {
 
     /// The group of the ranks that share this one's segment.
     pub fn node(&mut self) -> Group {
-        let new = || Group::new(Context::NODE, self.wire.shm.ranks(), self.rank);
+        let new = || Group::new(Context::NODE, self.wire.node(), self.rank);
         self.schedules.node.get_or_insert_with(new).clone()
     }
 
@@ -336,14 +336,14 @@ impl<const BLOCKING: bool> Port for Driver<'_, BLOCKING> {
     /// Any thread may poll a shared engine, and a blocking call's operation need not be `Send`.
     #[inline(always)]
     fn may_reduce_in_ring(&self, peer: Rank) -> bool {
-        self.0.wire.shm.reaches(peer) && !(BLOCKING && self.0.threads.has_company())
+        self.0.wire.is_local(peer) && !(BLOCKING && self.0.threads.has_company())
     }
 
     #[inline(always)]
     fn gains_by_sending_early(&self, peer: Rank, len: usize) -> bool {
         let limit = self.0.settings.eager_limit;
         (limit..limit.saturating_mul(EARLY_LIMITS)).contains(&len)
-            && self.0.wire.shm.reaches(peer)
+            && self.0.wire.is_local(peer)
             && !self.0.competition.crowded
     }
 

@@ -1,10 +1,11 @@
 //! Which rings are polled, and how a rank hears of the rest.
 //!
 //! A rank polls only its *hot* rings. The writer of any other rings the reader's doorbell, which
-//! makes that ring hot; one that stays idle cools again. Going to sleep is cooling every ring.
+//! makes that ring hot; one that stays idle cools again. Going to sleep is cooling every ring,
+//! unless the rank has cooled some just before.
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use shm_ring::raw::fence;
 
@@ -12,28 +13,67 @@ use super::{Neighbour, Shm, neighbour};
 use crate::Rank;
 use crate::transport::Nap;
 
-/// The longest nap where the heavy fence is refused, so that a bell may be missed.
+/// The longest nap with no heavy fence before it, so that a bell may be missed.
 const UNFENCED_NAP: Duration = Duration::from_millis(2);
+
+/// The heavy fence interrupts every running rank of the machine. So a node's ranks make at most one
+/// in this time, all together.
+const FENCE_INTERVAL: Duration = Duration::from_micros(250);
+
+/// Bounds how often a rank makes the heavy fence.
+pub(super) struct FenceLimit {
+    interval: Duration,
+    /// `None` if the fence does not reach every member.
+    next: Option<Instant>,
+}
+
+impl FenceLimit {
+    pub fn new(members: usize, reaches_all: bool) -> Self {
+        Self { interval: FENCE_INTERVAL * members as u32, next: reaches_all.then(Instant::now) }
+    }
+
+    /// Whether a fence may be made `now`. If so, it is counted.
+    fn allows(&mut self, now: Instant) -> bool {
+        self.next
+            .as_mut()
+            .filter(|next| now >= **next)
+            .map(|it| *it = now + self.interval)
+            .is_some()
+    }
+}
 
 impl Shm {
     /// Asks every writer, and every reader that owes us room, to wake this rank.
     pub(super) fn arm_doorbell(&mut self) -> Option<Nap> {
-        if !self.fenced {
-            return Some(Nap { descriptor: None, limit: UNFENCED_NAP });
-        }
         self.ask_for_room(true);
-        if !(self.hot.is_empty() && self.blocked.is_empty()) {
+        let mut limit = if self.fences.next.is_some() { Duration::MAX } else { UNFENCED_NAP };
+        let needs_fence = !(self.hot.is_empty() && self.blocked.is_empty());
+        if needs_fence && self.fences.allows(Instant::now()) {
             self.cool(|_| true);
+        } else if needs_fence {
+            // The rings stay hot. Only a frame that is being written just now rings no bell.
+            self.ask_hot_rings_for_bells(true);
+            limit = UNFENCED_NAP;
         }
         let has_room = self.blocked.iter().any(|&peer| {
             let Neighbour { writer, refused, .. } = neighbour(&mut self.neighbours, peer);
             writer.as_mut().zip(*refused).is_some_and(|(it, (len, keep))| it.has_room(len, keep))
         });
-        if has_room || !self.hot.is_empty() || !self.doorbell.try_sleep() {
-            self.forget_refusals();
+        let has_input = self.hot.iter().any(|&peer| self.has_input(peer));
+        let is_cool = self.hot.is_empty() || limit == UNFENCED_NAP;
+        if has_room || has_input || !is_cool || !self.doorbell.try_sleep() {
+            self.withdraw_requests();
             return None;
         }
-        Some(Nap { descriptor: Some(self.alarm.descriptor()), limit: Duration::MAX })
+        Some(Nap { descriptor: Some(self.alarm.descriptor()), limit })
+    }
+
+    fn ask_hot_rings_for_bells(&mut self, wanted: bool) {
+        for &peer in &self.hot {
+            if let Some(reader) = &mut neighbour(&mut self.neighbours, peer).reader {
+                reader.set_wants_bell(wanted);
+            }
+        }
     }
 
     pub(super) fn room_bell(&self) -> usize {
@@ -67,8 +107,9 @@ impl Shm {
         }
     }
 
-    /// The next flush notes again those that still stand.
-    pub(super) fn forget_refusals(&mut self) {
+    /// Undoes what a nap has asked for. The next flush notes again the refusals that still stand.
+    pub(super) fn withdraw_requests(&mut self) {
+        self.ask_hot_rings_for_bells(false);
         self.ask_for_room(false);
         for peer in self.blocked.drain(..) {
             neighbour(&mut self.neighbours, peer).refused = None;
@@ -98,7 +139,7 @@ impl Shm {
     pub(super) fn cool_idle_rings(&mut self) {
         self.polls = 0;
         let any_idle = self.hot.iter().any(|&peer| !neighbour(&mut self.neighbours, peer).active);
-        if self.fenced && any_idle {
+        if any_idle && self.fences.allows(Instant::now()) {
             self.cool(|neighbour| !neighbour.active);
         }
         for &peer in &self.hot {
@@ -127,5 +168,20 @@ impl Shm {
             it.hot
         });
         self.note_hot_rings();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_makes_as_few_fences_however_many_ranks_it_has() {
+        for members in [2, 20, 200] {
+            let (mut limit, start) = (FenceLimit::new(members, true), Instant::now());
+            let times = (0..100_000).map(|nth| start + Duration::from_micros(10 * nth));
+            assert_eq!(times.filter(|&now| limit.allows(now)).count() * members, 4000);
+        }
+        assert!(!FenceLimit::new(2, false).allows(Instant::now()));
     }
 }

@@ -17,10 +17,11 @@ use std::time::Instant;
 
 use shm_ring::raw::{Doorbell, Reader, Writer};
 
-use super::{Awaited, Class, Events, Frame, Job, Link, Nap, Placement, Transport};
+use super::{Awaited, Class, Events, Frame, Job, Link, Nap, SharedMemory, Transport};
 use crate::buffer::{LINE, Region};
 use crate::{Error, Rank, Result};
 use alarm::Alarm;
+use bells::FenceLimit;
 use copier::Copier;
 pub(crate) use direct::{Exposure, RemoteBuffer};
 use loans::{Block, Pools};
@@ -71,8 +72,7 @@ pub(crate) struct Shm {
     node: Node,
     pub pools: Pools,
     job: Job,
-    /// Whether the heavy fence reaches every member.
-    fenced: bool,
+    fences: FenceLimit,
     polls: u32,
     next_roll_call: Instant,
 }
@@ -107,7 +107,7 @@ impl Shm {
                 .map_err(|error| Error::system(format!("cannot open a socket: {error}")))?,
             pools: node.pools()?,
             job: job.clone(),
-            fenced: node.roster.iter().all(|member| member.fenced != 0),
+            fences: FenceLimit::new(node.roster.len(), node.roster.iter().all(|it| it.fenced != 0)),
             polls: 0,
             next_roll_call: Instant::now(),
             node,
@@ -156,7 +156,57 @@ impl Shm {
         self.get(peer).and_then(|it| it.reader.as_ref()).is_some_and(|it| !it.is_idle())
     }
 
-    /// As [`poll_peer`](Transport::poll_peer), for callers that are not worth a copy of its code.
+    #[inline(always)]
+    pub fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
+        let Some(Some(from)) = self.neighbours.get_mut(peer.index()) else { return false };
+        let Neighbour { reader: Some(reader), writer, prefetcher, active, .. } = &mut **from else {
+            return false;
+        };
+        let mut left = FRAMES_PER_POLL;
+        loop {
+            let frame = match reader.peek() {
+                Ok(Some(frame)) => frame,
+                Ok(None) if left < FRAMES_PER_POLL => return true,
+                Ok(None) => {
+                    prefetcher.while_waiting(reader);
+                    return false;
+                }
+                Err(error) => {
+                    let (host, how) = self.give_up_on(peer, error);
+                    events.departed(peer, host, how);
+                    return true;
+                }
+            };
+            let (len, wants_more) =
+                (frame.len(), events.frame(peer, &frame, Some(&mut self.pools)));
+            let wants_bell = frame.release();
+            prefetcher.after_receiving(len, reader, writer);
+            (*active, left) = (true, left - 1);
+            if wants_bell {
+                self.ring(peer, self.room_bell());
+                return true;
+            } else if !wants_more || left == 0 {
+                return true;
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_idle(&mut self) -> bool {
+        let has_input = match self.get(self.only_hot).and_then(|it| it.reader.as_ref()) {
+            Some(only) => !only.is_idle(),
+            None => self.hot.len() > FEW_RINGS || self.hot.iter().any(|&it| self.has_input(it)),
+        };
+        !has_input && self.doorbell.is_idle()
+    }
+
+    pub fn end_nap(&mut self) {
+        self.doorbell.wake();
+        self.alarm.silence();
+        self.withdraw_requests();
+    }
+
+    /// As [`poll_peer`](Self::poll_peer), for callers that are not worth a copy of its code.
     #[inline(never)]
     pub fn drain(&mut self, peer: Rank, events: &mut impl Events) -> bool {
         self.poll_peer(peer, events)
@@ -178,7 +228,6 @@ impl Transport for Shm {
             max_payload: (self.node.layout.ring_capacity / 4).min(MAX_FRAGMENT),
             instant: true,
             shares_memory: true,
-            place_from: usize::MAX,
         })
     }
 
@@ -216,80 +265,6 @@ impl Transport for Shm {
         (len / 4).next_multiple_of(LINE).max(MIN_FRAGMENT)
     }
 
-    fn in_flight(&self, _: Rank) -> u64 {
-        0
-    }
-
-    unsafe fn place(&mut self, _: Placement) {
-        unreachable!("this transport's links say that it places nothing")
-    }
-
-    fn recall(&mut self, _: u64) {}
-
-    fn hand_over(&mut self, peer: Rank, block: Block) {
-        self.pools.hand_over(block, peer);
-    }
-
-    fn expose(&self, peer: Rank, key: u64, payload: &Region) -> Option<(Exposure, RemoteBuffer)> {
-        let payload = payload.contiguous(payload.len()).filter(|_| self.reaches(peer))?;
-        Some(Exposure::new(payload, self.name_of(self.job.rank, key)))
-    }
-
-    fn read(
-        &self,
-        peer: Rank,
-        key: u64,
-        from: RemoteBuffer,
-        range: Range<usize>,
-        into: &Region,
-    ) -> bool {
-        let pid = self.get(peer).map(|it| self.node.roster[it.local_rank].pid);
-        pid.is_some_and(|pid| direct::read(pid, self.name_of(peer, key), from, range, into))
-    }
-
-    #[inline(always)]
-    fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
-        let Some(Some(from)) = self.neighbours.get_mut(peer.index()) else { return false };
-        let Neighbour { reader: Some(reader), writer, prefetcher, active, .. } = &mut **from else {
-            return false;
-        };
-        let mut left = FRAMES_PER_POLL;
-        loop {
-            let frame = match reader.peek() {
-                Ok(Some(frame)) => frame,
-                Ok(None) if left < FRAMES_PER_POLL => return true,
-                Ok(None) => {
-                    prefetcher.while_waiting(reader);
-                    return false;
-                }
-                Err(error) => {
-                    let (host, how) = self.give_up_on(peer, error);
-                    events.departed(peer, host, how);
-                    return true;
-                }
-            };
-            let (len, wants_more) = (frame.len(), events.ring_frame(peer, &frame, &mut self.pools));
-            let wants_bell = frame.release();
-            prefetcher.after_receiving(len, reader, writer);
-            (*active, left) = (true, left - 1);
-            if wants_bell {
-                self.ring(peer, self.room_bell());
-                return true;
-            } else if !wants_more || left == 0 {
-                return true;
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn is_idle(&mut self) -> bool {
-        let has_input = match self.get(self.only_hot).and_then(|it| it.reader.as_ref()) {
-            Some(only) => !only.is_idle(),
-            None => self.hot.len() > FEW_RINGS || self.hot.iter().any(|&it| self.has_input(it)),
-        };
-        !has_input && self.doorbell.is_idle()
-    }
-
     #[inline]
     fn poll(&mut self, events: &mut impl Events) -> bool {
         let mut moved =
@@ -318,12 +293,6 @@ impl Transport for Shm {
         self.arm_doorbell()
     }
 
-    fn end_nap(&mut self) {
-        self.doorbell.wake();
-        self.alarm.silence();
-        self.forget_refusals();
-    }
-
     /// The peer hears at its next tick.
     fn disown(&mut self, peer: Rank) {
         if let Some(it) = self.get(peer) {
@@ -338,6 +307,29 @@ impl Transport for Shm {
 
     fn close(&mut self) {
         self.leave(Standing::Closed);
+    }
+}
+
+impl SharedMemory for Shm {
+    fn hand_over(&mut self, peer: Rank, block: Block) {
+        self.pools.hand_over(block, peer);
+    }
+
+    fn expose(&self, peer: Rank, key: u64, payload: &Region) -> Option<(Exposure, RemoteBuffer)> {
+        let payload = payload.contiguous(payload.len()).filter(|_| self.reaches(peer))?;
+        Some(Exposure::new(payload, self.name_of(self.job.rank, key)))
+    }
+
+    fn read(
+        &self,
+        peer: Rank,
+        key: u64,
+        from: RemoteBuffer,
+        range: Range<usize>,
+        into: &Region,
+    ) -> bool {
+        let pid = self.get(peer).map(|it| self.node.roster[it.local_rank].pid);
+        pid.is_some_and(|pid| direct::read(pid, self.name_of(peer, key), from, range, into))
     }
 }
 

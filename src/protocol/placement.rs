@@ -1,0 +1,80 @@
+//! Payloads that the transport moves straight between the two users' buffers.
+//!
+//! The receiver places its buffer first, and its CTS names the tag. So a provider never meets a
+//! payload that has no receive, or one that is too long for it. The receiver ends the transfer: with
+//! an `Ack` if the payload has arrived, and otherwise with a second CTS, which asks for it in frames.
+//!
+//! The transport has an operation's buffer only while its state is [`State::Placed`].
+
+use std::ops::Range;
+
+use super::frame::{Header, Offer};
+use super::operation::{Kind, OpId, State};
+use super::{Chore, Protocol};
+use crate::transport::{Placement, Wire};
+
+impl Protocol {
+    fn placement(&self, id: OpId, part: Range<usize>) -> Option<Placement> {
+        let op = self.ops.get(id)?;
+        Placement::of(op.peer()?, id.0, &op.region, part)
+    }
+
+    /// Returns the tag for the CTS, if the transport has taken this `part` of the receive's buffer.
+    pub(super) fn place_receive(
+        &mut self,
+        wire: &mut impl Wire,
+        receive: OpId,
+        part: Range<usize>,
+    ) -> Option<u64> {
+        let tag = self.placement(receive, part)?.receive(wire)?;
+        self.ops[receive].state = State::Placed;
+        Some(tag)
+    }
+
+    pub(super) fn place_send(
+        &mut self,
+        wire: &mut impl Wire,
+        send: OpId,
+        part: Range<usize>,
+        tag: u64,
+    ) {
+        if self.ops.get(send).is_some_and(|op| op.state == State::Placed)
+            && !self.placement(send, part).is_some_and(|it| it.send(wire, tag))
+        {
+            self.ops[send].state = State::Served;
+        }
+    }
+
+    /// The transport has given the buffer of `id` back.
+    pub(super) fn on_placed(&mut self, id: OpId, is_whole: bool) {
+        let Some(op) = self.ops.get_mut(id).filter(|op| op.state == State::Placed) else { return };
+        if op.kind == Kind::Send {
+            op.state = State::Served;
+        } else if is_whole {
+            self.stop_fetching(id);
+        } else {
+            op.state = State::Fetching;
+            self.chores.push_back(Chore::Request(id, Offer::default()));
+        }
+    }
+
+    /// Acts on a receiver's `answer` that has overtaken the transport's own report.
+    pub(super) fn on_answer_to_placed(&mut self, wire: &mut impl Wire, send: OpId, answer: Header) {
+        let Some(op) = self.ops.get(send).filter(|op| op.kind == Kind::Send) else { return };
+        let from = op.peer().expect("a send has a peer");
+        if op.state == State::Placed {
+            wire.recall(send.0, true);
+            self.ops[send].state = State::Served;
+        }
+        if let Err(violation) = self.on_header(from, answer, &[], None) {
+            self.on_violation(from, violation);
+        }
+    }
+
+    /// Takes the buffer of `id` back, if the transport has it. The operation must end next.
+    pub(super) fn take_back(&mut self, wire: &mut impl Wire, id: OpId, is_under_way: bool) {
+        if self.ops[id].state == State::Placed {
+            wire.recall(id.0, is_under_way);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! What is known of each peer: its endpoint address, and whether it is still there.
+#![forbid(unsafe_code)]
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::Rank;
+use crate::bootstrap::Bootstrap;
+use crate::transport::wire::address::EndpointAddress;
+use crate::transport::{Departure, Job};
+
+/// How long a loss waits for a goodbye that comes by another way, or had to be sent again.
+const GRACE: Duration = Duration::from_millis(400);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PeerState {
+    Present,
+    /// Its last frames are still delivered.
+    Leaving,
+    /// Reported as departed, or not this transport's peer.
+    Gone,
+}
+
+struct Leaver {
+    peer: Rank,
+    how: Departure,
+    since: Instant,
+    /// How much had come from it at the last tick, once there has been one.
+    received: Option<u64>,
+}
+
+pub(crate) struct Roster {
+    /// Start-up borrows it back for its last vote.
+    pub bootstrap: Option<Box<dyn Bootstrap>>,
+    address_key: String,
+    addresses: HashMap<Rank, EndpointAddress>,
+    /// By rank.
+    states: Vec<PeerState>,
+    leavers: Vec<Leaver>,
+}
+
+impl Roster {
+    pub fn new(job: &Job, bootstrap: Option<Box<dyn Bootstrap>>, address_key: String) -> Self {
+        let mut states = vec![PeerState::Present; job.size as usize];
+        states[job.rank.index()] = PeerState::Gone;
+        Self { bootstrap, address_key, addresses: HashMap::new(), states, leavers: Vec::new() }
+    }
+
+    /// `peer`'s address, which is fetched when it is first needed.
+    pub fn address(&mut self, peer: Rank) -> Result<&EndpointAddress, String> {
+        Ok(match self.addresses.entry(peer) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => {
+                // The bootstrap may be the program's own, and must not unwind through the engine.
+                let bootstrap = self.bootstrap.as_mut().ok_or("the job has not started")?;
+                let get = AssertUnwindSafe(|| bootstrap.get(peer, &self.address_key));
+                let bytes = catch_unwind(get).map_err(|_| "the bootstrap has panicked")?;
+                unknown.insert(EndpointAddress::decode(&bytes.map_err(|error| error.to_string())?)?)
+            }
+        })
+    }
+
+    /// `peer`'s host, if its address has been fetched.
+    pub fn known_host(&self, peer: Rank) -> Arc<str> {
+        self.addresses
+            .get(&peer)
+            .map_or_else(|| "another host".into(), |address| address.host.clone())
+    }
+
+    /// The listener at which `caller` reaches `peer`.
+    pub fn listener(&mut self, peer: Rank, caller: Rank) -> Result<SocketAddr, String> {
+        Ok(self.address(peer)?.listener_for(caller))
+    }
+
+    /// A rank that is not of this job counts as gone.
+    #[inline]
+    pub fn state(&self, peer: Rank) -> PeerState {
+        self.states.get(peer.index()).copied().unwrap_or(PeerState::Gone)
+    }
+
+    pub fn strike_off(&mut self, peer: Rank) {
+        self.states[peer.index()] = PeerState::Gone;
+        self.leavers.retain(|leaver| leaver.peer != peer);
+    }
+
+    /// Notes that `peer` is leaving. A clean close overrides a failure that is not yet reported.
+    pub fn leave(&mut self, peer: Rank, how: Departure, now: Instant) {
+        if self.state(peer) == PeerState::Present {
+            self.states[peer.index()] = PeerState::Leaving;
+            self.leavers.push(Leaver { peer, how, since: now, received: None });
+        } else if how == Departure::Closed
+            && let Some(leaver) = self.leavers.iter_mut().find(|leaver| leaver.peer == peer)
+        {
+            (leaver.how, leaver.received) = (how, None);
+        }
+    }
+
+    /// Strikes off the leavers from which nothing has arrived for a whole tick, going by how
+    /// much has been `received` from them.
+    pub fn take_departed(
+        &mut self,
+        now: Instant,
+        received: impl Fn(Rank) -> u64,
+    ) -> Vec<(Rank, Departure)> {
+        let departed = self.leavers.extract_if(.., |leaver| {
+            let received = received(leaver.peer);
+            let quiet = leaver.received.replace(received) == Some(received);
+            let certain = now.saturating_duration_since(leaver.since) >= GRACE;
+            quiet && (certain || leaver.how == Departure::Closed)
+        });
+        let departed: Vec<_> = departed.map(|leaver| (leaver.peer, leaver.how)).collect();
+        departed.iter().for_each(|&(peer, _)| self.states[peer.index()] = PeerState::Gone);
+        self.leavers.shrink_to(16);
+        departed
+    }
+}

@@ -1,0 +1,100 @@
+//! What the libfabric transport knows of one peer.
+#![forbid(unsafe_code)]
+
+use std::collections::HashMap;
+
+use nearwire_fabric::Address;
+
+use super::flush::Flushes;
+use super::window::Window;
+use crate::Rank;
+use crate::transport::wire::note::Lane;
+use crate::transport::wire::tag::Kind;
+
+/// How far one of this rank's endpoints has got in connecting to the peer's.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Connection {
+    #[default]
+    Unwanted,
+    Wanted,
+    Asked,
+    /// The peer has named its endpoint, and the provider has not yet taken a message for it.
+    Greeting(Address),
+    Made(Address),
+}
+
+#[derive(Default)]
+pub(super) struct Link {
+    /// By lane.
+    pub connections: [Connection; 2],
+    /// Where frames go, once they no longer go over TCP.
+    pub switched_to: Option<Address>,
+    pub window: Window,
+    /// How many packets have been delivered, and how many the peer has been told of.
+    pub received: u32,
+    pub told: u32,
+    pub owes_report: bool,
+    /// The packets that wait for their turn, by number.
+    pub early: HashMap<u32, (Kind, Vec<u8>)>,
+    /// Whether it is on the list of links that each poll attends to.
+    pub is_listed: bool,
+    /// Whether the peer's endpoints have connected to this rank's, by lane.
+    pub is_greeted: [bool; 2],
+    pub has_stopped_placing: bool,
+    pub flushes: Flushes,
+}
+
+impl Link {
+    /// The peer's endpoint, if this rank's has connected to it.
+    #[inline]
+    pub fn address(&self, lane: Lane) -> Option<Address> {
+        match self.connections[lane as usize] {
+            Connection::Made(address) => Some(address),
+            _ => None,
+        }
+    }
+}
+
+/// The links, by rank.
+pub(super) struct Links {
+    by_rank: Vec<Option<Box<Link>>>,
+    /// The ranks that have one.
+    known: Vec<Rank>,
+}
+
+impl Links {
+    pub fn new(size: u32) -> Self {
+        Self { by_rank: (0..size).map(|_| None).collect(), known: Vec::new() }
+    }
+
+    #[inline]
+    pub fn get(&self, peer: Rank) -> Option<&Link> {
+        self.by_rank.get(peer.index())?.as_deref()
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, peer: Rank) -> Option<&mut Link> {
+        self.by_rank.get_mut(peer.index())?.as_deref_mut()
+    }
+
+    /// The link to `peer`, which is made if there is none.
+    pub fn open(&mut self, peer: Rank) -> &mut Link {
+        self.by_rank[peer.index()].get_or_insert_with(|| {
+            self.known.push(peer);
+            Box::default()
+        })
+    }
+
+    /// Returns whether there was one.
+    pub fn remove(&mut self, peer: Rank) -> bool {
+        let had_one = self.by_rank[peer.index()].take().is_some();
+        if had_one {
+            self.known.retain(|&other| other != peer);
+        }
+        had_one
+    }
+
+    pub fn peers(&self) -> Vec<Rank> {
+        self.known.clone()
+    }
+}

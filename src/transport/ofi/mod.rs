@@ -1,0 +1,371 @@
+//! The transport over libfabric, which carries everything in the provider's tagged calls.
+//!
+//! Frames go as [`packets`], within a [`window`]. Long payloads go between the users' buffers on a
+//! second endpoint ([`payloads`]). A [`Tcp`] transport beside them does what no provider can: it takes
+//! a link's frames until the provider has connected ([`handshake`]), and tells a busy peer from a
+//! dead one.
+
+mod biased;
+mod deferred;
+mod exit;
+mod flush;
+mod handshake;
+mod link;
+mod packets;
+mod payloads;
+mod placing;
+#[cfg(test)]
+mod tests;
+mod turns;
+mod window;
+
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nearwire_fabric::{Kind, Mailbox, Offer, Options, Pool, Profile, Readiness};
+use rustix::event::epoll;
+
+use self::deferred::{Deferred, Event};
+pub(super) use self::exit::{SharedWithExit, share_with_exit};
+use self::handshake::Handshakes;
+use self::link::Links;
+use self::payloads::Payloads;
+use super::sleep::{Idleness, Sight, add_to_set};
+use super::tcp::Tcp;
+use super::wire::note::{Lane, Note};
+use super::wire::tag::USED_BITS;
+use super::{
+    Awaited, Class, Departure, Events, Frame, Job, Link, MAX_FRAME_HEADER, Nap, Placement,
+    Transport,
+};
+use crate::log::log;
+use crate::{Rank, Result};
+
+/// Reading the streams takes a system call, so idle ones are read once in this many polls.
+const POLLS_PER_STREAM_READ: u32 = 1024;
+
+/// The most polls with which a tick takes all that the provider has.
+const POLLS_PER_DRAIN: usize = 256;
+
+/// The provider's endpoints.
+pub(super) struct Endpoints {
+    mailbox: Mailbox,
+    payloads: Payloads,
+    profile: Profile,
+    key: u64,
+    set: OwnedFd,
+}
+
+impl Endpoints {
+    pub fn open(offer: &Offer, job: &Job) -> Result<Self, String> {
+        let (profile, options) =
+            (offer.profile(), Options { peers: job.size as usize, job: job.id });
+        if offer.tag_mask() < USED_BITS {
+            return Err(format!(
+                "{offer:?} matches only {} tag bits",
+                offer.tag_mask().count_ones()
+            ));
+        }
+        let key = (job.key ^ job.key >> 64) as u64 & offer.tag_mask();
+        let pool = Pool { packet_len: profile.packet_len, receives: profile.receives };
+        let mailbox = Mailbox::open(offer, options, pool)
+            .map_err(|error| format!("{offer:?} cannot be opened: {error}"))?;
+        let set = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .map_err(|error| format!("cannot make an epoll set: {error}"))?;
+        Ok(Self { mailbox, payloads: Payloads::open(offer, options, key), profile, key, set })
+    }
+}
+
+pub(crate) struct Ofi {
+    // Users' buffers are given back first, and peers learn of a failure last.
+    payloads: Payloads,
+    mailbox: Mailbox,
+    pub(super) tcp: Tcp,
+    profile: Profile,
+    rank: Rank,
+    host: Arc<str>,
+    /// The part of the job's key that is mixed into tags.
+    key: u64,
+    links: Links,
+    /// The links that have early packets, or owe an answer.
+    listed: Vec<Rank>,
+    handshakes: Handshakes,
+    deferred: Deferred,
+    /// In how many polls the streams are read, and how many it was after the last read.
+    polls_to_streams: u32,
+    stream_stride: u32,
+    /// An epoll set of the descriptors that wake a sleeper.
+    set: OwnedFd,
+    idleness: Idleness,
+    /// Whether the provider has had no room for a packet since the last nap.
+    was_refused: bool,
+    /// The rank is ending without a close, and when it is to report that this takes long.
+    is_lingering: bool,
+    stall_report: Option<Duration>,
+    /// What it leaves undone meanwhile, because that would touch users' buffers.
+    postponed: Vec<(Rank, Note)>,
+}
+
+impl Ofi {
+    pub(super) fn new(endpoints: Endpoints, tcp: Tcp, job: &Job, stall_report: Duration) -> Self {
+        let Endpoints { mailbox, payloads, profile, key, set } = endpoints;
+        Self {
+            payloads,
+            mailbox,
+            tcp,
+            profile,
+            rank: job.rank,
+            host: job.host.clone(),
+            key,
+            links: Links::new(job.size),
+            listed: Vec::new(),
+            handshakes: Handshakes::default(),
+            deferred: Deferred::default(),
+            polls_to_streams: 0,
+            stream_stride: 0,
+            set,
+            idleness: Idleness::default(),
+            was_refused: false,
+            is_lingering: false,
+            postponed: Vec::new(),
+            stall_report: Some(stall_report).filter(|after| !after.is_zero()),
+        }
+    }
+
+    /// Why payloads are copied, if the endpoint for them has been given up.
+    pub(super) fn notice(&self) -> Option<String> {
+        self.payloads.failure.clone()
+    }
+
+    fn is_over_tcp(&self) -> bool {
+        self.profile.kind == Kind::Tcp
+    }
+
+    #[inline]
+    fn poll_once(&mut self, events: &mut impl Events) -> bool {
+        let mut moved = false;
+        self.polls_to_streams = self.polls_to_streams.saturating_sub(1);
+        if self.polls_to_streams == 0 || self.tcp.streams.has_unsent() {
+            moved = self.poll_streams();
+        } else if !self.payloads.is_idle() {
+            moved = self.poll_payloads();
+        }
+        // Frames from the streams come before the packets that follow them.
+        if !self.deferred.0.is_empty() {
+            moved |= self.replay(events);
+        }
+        moved |= self.poll_packets(events);
+        if !self.listed.is_empty() {
+            moved |= self.attend_to_links(events);
+        }
+        moved
+    }
+
+    /// Also polls the endpoint for payloads, which peers may be connecting to.
+    #[inline(never)]
+    fn poll_streams(&mut self) -> bool {
+        let heard = self.tcp.poll(&mut self.deferred);
+        let idle = (2 * self.stream_stride).clamp(1, POLLS_PER_STREAM_READ);
+        self.stream_stride = if heard { 0 } else { idle };
+        self.polls_to_streams = self.stream_stride;
+        for (peer, note) in std::mem::take(&mut self.tcp.notes) {
+            self.hear(peer, note);
+        }
+        self.advance_handshakes();
+        self.poll_payloads() | heard
+    }
+
+    #[inline(never)]
+    fn poll_payloads(&mut self) -> bool {
+        let moved = !self.is_lingering && self.payloads.poll();
+        self.count_ended_transfers();
+        moved
+    }
+
+    fn hear(&mut self, peer: Rank, note: Note) {
+        match note {
+            Note::Received { packets } => self.hear_count(peer, packets),
+            Note::Flush { packets, payloads } => self.hear_flush(peer, (packets, payloads)),
+            Note::Done { lane } => self.hear_done(peer, lane),
+            _ if !self.tcp.is_present(peer) => {}
+            Note::Ask { lane, round } => self.hear_ask(peer, lane, round),
+            Note::Ready { lane, round, name } => self.hear_ready(peer, lane, round, &name),
+            Note::CanPlace => self.links.open(peer).is_greeted[Lane::Payloads as usize] = true,
+            Note::Refused { .. } if self.is_lingering => self.postponed.push((peer, note)),
+            Note::Refused { tag } => self.hear_refusal(peer, tag),
+            Note::StopPlacing => self.stop_placing(peer),
+        }
+    }
+
+    #[inline(never)]
+    fn replay(&mut self, events: &mut impl Events) -> bool {
+        while let Some(event) = self.deferred.0.pop_front() {
+            match event {
+                Event::Frame(peer, frame) => _ = events.frame(peer, &frame, None),
+                Event::Placed(token, is_whole) => events.placed(token, is_whole),
+                Event::Departed(peer, host, how) => {
+                    self.forget(peer, &how);
+                    events.departed(peer, host, how);
+                }
+            }
+        }
+        true
+    }
+
+    fn forget(&mut self, peer: Rank, how: &Departure) {
+        self.stop_placing(peer);
+        // Half a packet from a lost host can keep a receive buffer for ever.
+        if self.links.remove(peer) && *how != Departure::Closed {
+            let _ = self.mailbox.add_receives(1);
+        }
+    }
+
+    fn tick_link(&mut self, peer: Rank, is_drained: bool) {
+        self.forget_unanswered(peer);
+        // What the endpoint had yet to send is lost with it, even of a transfer that has ended here.
+        if self.payloads.failure.is_some() {
+            self.stop_placing(peer);
+        }
+        self.tick_flushes(peer, is_drained);
+    }
+
+    /// How much the descriptor of one of the provider's endpoints shows. `None` if it has work.
+    fn sight(set: &OwnedFd, readiness: Readiness, fd: Option<BorrowedFd<'_>>) -> Option<Sight> {
+        match readiness {
+            Readiness::Busy => None,
+            Readiness::Armed if fd.is_some_and(|fd| add_to_set(set, fd).is_ok()) => {
+                Some(Sight::All)
+            }
+            _ => Some(Sight::Nothing),
+        }
+    }
+}
+
+impl Transport for Ofi {
+    fn connect(&mut self, peer: Rank) -> Result<Link> {
+        let link = self.tcp.connect(peer)?;
+        // A first send that leaves at once must not hide that its peer has said goodbye.
+        if self.links.open(peer).address(Lane::Packets).is_some() {
+            self.tcp.poll(&mut self.deferred);
+            self.polls_to_streams = 0;
+        }
+        Ok(Link {
+            max_payload: self.profile.packet_len - packets::PADDING - MAX_FRAME_HEADER,
+            ..link
+        })
+    }
+
+    fn host(&mut self, peer: Rank) -> Arc<str> {
+        self.tcp.host(peer)
+    }
+
+    #[inline]
+    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
+        self.send_frame(peer, class, frame)
+    }
+
+    /// On an adapter a round trip takes less time than copying a head would.
+    fn head_room(&mut self, peer: Rank, len: usize) -> usize {
+        let link = self.links.get(peer).filter(|_| self.is_over_tcp());
+        link.map_or(0, |link| len.min(link.window.spare_bytes() as usize / 2))
+    }
+
+    #[inline]
+    fn in_flight(&self, peer: Rank) -> u64 {
+        match self.links.get(peer).filter(|link| link.switched_to.is_some()) {
+            Some(link) => link.window.in_flight(),
+            None => self.tcp.in_flight(peer),
+        }
+    }
+
+    unsafe fn place(&mut self, placement: Placement, receivers_tag: Option<u64>) -> Option<u64> {
+        // SAFETY: the conditions are the same.
+        unsafe {
+            match receivers_tag {
+                Some(tag) => self.place_send(placement, tag),
+                None => self.place_receive(placement),
+            }
+        }
+    }
+
+    fn recall(&mut self, token: u64, is_under_way: bool) {
+        self.take_back(token, is_under_way);
+    }
+
+    #[inline]
+    fn poll(&mut self, events: &mut impl Events) -> bool {
+        let mut moved = self.poll_once(events);
+        if self.handshakes.holds_poll() {
+            self.hold_poll_open(events);
+            moved = true;
+        }
+        if moved {
+            self.idleness.end();
+        }
+        moved
+    }
+
+    fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
+        self.polls_to_streams = 0;
+        let is_drained = (0..POLLS_PER_DRAIN).any(|_| !self.poll(events));
+        let payloads = self.payloads.endpoint().and_then(|endpoint| endpoint.next_error());
+        // They name no peer. Whether one has gone shows on its stream.
+        for error in payloads.into_iter().chain(std::iter::from_fn(|| self.mailbox.next_error())) {
+            log!(WARN, rank = self.rank.0, "the provider reports {error}");
+        }
+        for peer in self.links.peers() {
+            if self.tcp.is_present(peer) {
+                self.tick_link(peer, is_drained);
+            }
+        }
+        let packets = |peer| self.links.get(peer).map_or(0, |link| link.received);
+        self.tcp.tick_beside(now, awaited, packets, &mut self.deferred);
+        self.replay(events);
+    }
+
+    fn prepare_nap(&mut self) -> Option<Nap> {
+        self.polls_to_streams = 0;
+        let has_work = !(self.deferred.0.is_empty() && self.tcp.notes.is_empty());
+        let mut worst = self.tcp.arm().filter(|_| !has_work && self.payloads.ended.is_empty())?;
+        if add_to_set(&self.set, self.tcp.streams.descriptor()).is_err() {
+            worst = Sight::Nothing;
+        }
+        let readiness = self.mailbox.arm();
+        worst = worst.max(Self::sight(&self.set, readiness, self.mailbox.endpoint().descriptor())?);
+        let is_placing = !self.payloads.is_idle();
+        if let Some(endpoint) = self.payloads.endpoint() {
+            worst = match Self::sight(&self.set, endpoint.arm(), endpoint.descriptor())? {
+                Sight::Nothing if is_placing => Sight::NotEvenProgress,
+                sight => worst.max(sight),
+            };
+        }
+        let is_sending = std::mem::take(&mut self.was_refused) || self.mailbox.is_sending();
+        if is_sending || is_placing || !(self.handshakes.is_idle() && self.listed.is_empty()) {
+            worst = worst.max(Sight::Arrivals);
+        }
+        Some(self.idleness.nap(self.set.as_raw_fd(), worst))
+    }
+
+    fn disown(&mut self, peer: Rank) {
+        self.tcp.disown(peer);
+        self.stop_placing(peer);
+        self.links.remove(peer);
+    }
+
+    fn settled(&mut self) -> bool {
+        self.polls_to_streams = 0;
+        self.flush_all().is_empty() & self.tcp.settled()
+    }
+
+    /// The last reports complete sends that have arrived, but that their senders count as in flight.
+    fn close(&mut self) {
+        for peer in self.links.peers() {
+            let link = self.links.open(peer);
+            if link.told != link.received && self.tcp.is_present(peer) {
+                self.report_over_tcp(peer);
+            }
+        }
+        self.tcp.close();
+    }
+}

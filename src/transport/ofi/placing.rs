@@ -1,0 +1,92 @@
+//! Which payloads are placed between two ranks, and how both learn that one has failed.
+//!
+//! A payload that fails halfway may leave some of itself in the provider's connection, ahead of all
+//! later ones. So the two ranks then stop placing for good, and their payloads go in frames.
+
+use super::Ofi;
+use crate::Rank;
+use crate::transport::wire::note::{Lane, Note};
+use crate::transport::{Events, Placement};
+
+impl Ofi {
+    /// # Safety
+    /// As for [`Transport::place`](crate::transport::Transport::place).
+    pub(super) unsafe fn place_receive(&mut self, placement: Placement) -> Option<u64> {
+        let link = self.links.get(placement.peer).filter(|link| !link.has_stopped_placing)?;
+        if link.is_greeted[Lane::Payloads as usize] {
+            // SAFETY: as the caller promises.
+            return unsafe { self.payloads.start(placement, None) };
+        } else if self.payloads.suits(placement.buffer.len()) {
+            // A peer that is asked for a lane connects its own too.
+            self.want(placement.peer, Lane::Payloads);
+        }
+        None
+    }
+
+    /// # Safety
+    /// As for [`Transport::place`](crate::transport::Transport::place).
+    pub(super) unsafe fn place_send(&mut self, placement: Placement, tag: u64) -> Option<u64> {
+        let peer = placement.peer;
+        let link = self.links.get(peer).filter(|_| self.tcp.is_present(peer))?;
+        let to = link.address(Lane::Payloads).filter(|_| !link.has_stopped_placing);
+        // SAFETY: as the caller promises.
+        let started = to.and_then(|to| unsafe { self.payloads.start(placement, Some((tag, to))) });
+        if started.is_none() {
+            self.tcp.say(peer, &Note::Refused { tag });
+        }
+        started
+    }
+
+    pub(super) fn hear_refusal(&mut self, peer: Rank, tag: u64) {
+        let is_it =
+            |it: &super::payloads::Transfer| (it.peer, it.tag) == (peer, tag) && it.is_incoming;
+        self.payloads.tokens_where(is_it).into_iter().for_each(|it| self.take_back(it, false));
+    }
+
+    /// A transfer that is under way is given a moment to end by itself, which keeps the link whole.
+    pub(super) fn take_back(&mut self, token: u64, is_under_way: bool) {
+        let Some(transfer) = self.payloads.get_mut(token) else { return };
+        let peer = transfer.peer;
+        if transfer.is_incoming && !is_under_way {
+            transfer.is_unstarted = true;
+            self.payloads.take_back(&[token]);
+        } else if !self.payloads.await_end(&[token]) {
+            self.stop_placing(peer);
+        }
+        self.count_ended_transfers();
+    }
+
+    /// Ends every transfer with `peer`, and has that do the same.
+    #[cold]
+    pub(super) fn stop_placing(&mut self, peer: Rank) {
+        if self.is_lingering {
+            let postponed = (peer, Note::StopPlacing);
+            return self
+                .postponed
+                .extend((!self.postponed.contains(&postponed)).then_some(postponed));
+        }
+        let link = self.links.get_mut(peer).filter(|_| self.tcp.is_present(peer));
+        if link.is_some_and(|link| !std::mem::replace(&mut link.has_stopped_placing, true)) {
+            self.tcp.say(peer, &Note::StopPlacing);
+        }
+        self.payloads.take_back(&self.payloads.tokens_where(|transfer| transfer.peer == peer));
+    }
+
+    /// Queues the reports of the transfers that have ended, and acts on those that failed.
+    pub(super) fn count_ended_transfers(&mut self) {
+        while let Some((token, transfer)) = self.payloads.ended.pop() {
+            self.deferred.placed(token, transfer.is_whole());
+            match self.links.get_mut(transfer.peer).map(|link| &mut link.flushes) {
+                Some(flushes) if transfer.is_whole() => {
+                    let count = match transfer.is_incoming {
+                        true => &mut flushes.payloads_received,
+                        false => &mut flushes.payloads_sent,
+                    };
+                    *count = count.wrapping_add(1);
+                }
+                Some(_) if !transfer.is_unstarted => self.stop_placing(transfer.peer),
+                _ => {}
+            }
+        }
+    }
+}
