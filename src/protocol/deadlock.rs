@@ -105,6 +105,11 @@ impl Protocol {
         if awaited.as_ref().is_some_and(Vec::is_empty) || self.phase == Phase::Leaving {
             return;
         }
+        // Frames that wait only for room in the transport will move, and may end the wait.
+        let is_awaited = |rank| awaited.as_ref().is_none_or(|ranks| ranks.contains(rank));
+        if self.backlog.iter().any(|to| is_awaited(to) && self.peers[to.index()].has_output()) {
+            return;
+        }
         self.launch_if_due(tick);
         for (origin, mut token) in std::mem::take(&mut self.detector.held) {
             if origin == self.me && token.lap.visited > 0 && !self.on_homecoming(&mut token) {

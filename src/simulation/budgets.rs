@@ -11,7 +11,10 @@ use proptest::test_runner::RngSeed;
 use super::job::{Job, Setup};
 use super::plan::{Call, Plan, pattern};
 use super::reference::Reference;
-use crate::protocol::Mode;
+use super::wire::Wire;
+use crate::buffer::Region;
+use crate::envelope::{Context, Label};
+use crate::protocol::{Mode, Protocol};
 use crate::{Rank, Tag, Tags};
 
 /// What an unexpected message costs at the least.
@@ -235,4 +238,25 @@ proptest! {
         let mut job = Job::start(Author::write(size, setup, false), setup);
         job.run(|job, rank| assert_within(setup.budget, job, rank));
     }
+}
+
+#[test]
+fn a_rank_whose_frames_wait_only_for_the_transport_is_not_stalled() {
+    let (me, peer) = (Rank(0), Rank(1));
+    let (mut wire, mut protocol) = (Wire::new(2, 0, false, 1), Protocol::new(me, 2, 0, 100));
+    let label = Label { context: Context::WORLD, tag: Tag(0), len: 0 };
+    let sends = [(); 2].map(|()| {
+        super::send(&mut protocol, &mut wire, (me, peer), label, Mode::Standard, &Region::EMPTY)
+    });
+    protocol.flush(&mut wire);
+    // Each announcement fills the lane, and a token would follow once that is empty.
+    protocol.set_wanting_loan(true);
+    let sends_token = [(); 2].map(|()| {
+        wire.take_frame(peer).expect("an announcement");
+        protocol.on_stall(&mut wire, &sends, &[], 0);
+        let has_sent = !wire.lanes[&peer].frames.is_empty();
+        protocol.flush(&mut wire);
+        has_sent
+    });
+    assert_eq!(sends_token, [false, true]);
 }
