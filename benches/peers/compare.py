@@ -17,12 +17,19 @@ from samples import Sample, Table, lacking, measure, placements, tables
 
 OURS = [RUST, C, PLUGIN]
 EXTRA_ROUNDS = 1
+# In the second mean no row counts for more, so that one great win cannot hide the rest.
+LARGEST_RATIO = 4
 TRANSFERS = [
     *(f"latency_{size}" for size in (8, 256, 4096, 65536, 1 << 20)),
     "rate_8",
     *(f"stream_{size}" for size in (65536, 1 << 20)),
 ]
 QUEUES = ["posted_4096", "early_4096"]
+# Open MPI 4 crashes on `probe_ping` through the tcp provider.
+ALL_BUT_PROBE_PING = (
+    "posted any sync reply exchange halo persistent column face oneway mixed wildcard idle self "
+    "barrier all bcast"
+)
 # What the plots need besides.
 CURVES = [
     *(f"latency_{size}" for size in (32, 1024, 16384, 262144)),
@@ -37,7 +44,14 @@ def arguments() -> argparse.Namespace:
     add("--set", choices=["transfers", "patterns"], help="only this set of rows")
     add("--scale", type=float, metavar="X", help="multiply the patterns' sizes by X")
     add("--shared", action="store_true", help="on shared handles, and with MPI_THREAD_MULTIPLE")
-    add("--net", action="store_true", help="over loopback TCP")
+    add(
+        "--net",
+        nargs="?",
+        const="none",
+        choices=["none", "tcp", "psm3"],
+        help="through this provider of Intel's libfabric; with none, "
+        "nearwire takes plain TCP and the peers the tcp provider",
+    )
     add("--peers", metavar="NAMES", help="only these peers, separated by commas")
     add("--rounds", type=int, default=2, help="how often each program runs")
     add(
@@ -49,6 +63,11 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.rounds < 1 or not (args.scale is None or args.scale > 0):
         parser.error("--rounds and --scale must be above 0")
+    if args.net:
+        libraries = f"{os.environ['PEERS']}/intel/lib"
+        os.environ.update(LD_LIBRARY_PATH=libraries, FI_PROVIDER_PATH=libraries)
+        os.environ["FI_PROVIDER"] = "psm3" if args.net == "psm3" else "tcp"
+        os.environ["NEARWIRE_PROVIDER"] = args.net
     known = [name for name in launchers(args.net) if name not in OURS]
     args.no_plot |= bool(args.set == "patterns" or args.shared or args.net or args.peers)
     args.peers = args.peers.split(",") if args.peers else known
@@ -59,7 +78,8 @@ def arguments() -> argparse.Namespace:
 
 def commands(args: argparse.Namespace, scratch: Path) -> list[tuple[str, str]]:
     """Each column's name with a command, once for each set of rows."""
-    bench = f"{NEARWIRE} bench --tsv" + " --shared" * args.shared + " --transport fabric" * args.net
+    bench = f"{NEARWIRE} bench --tsv" + " --shared" * args.shared
+    bench += " --transport fabric" * bool(args.net)
     # Each set is a C source, its argument, and the arguments of `nearwire bench`.
     sets = []
     if args.set != "patterns":
@@ -78,7 +98,9 @@ def commands(args: argparse.Namespace, scratch: Path) -> list[tuple[str, str]]:
         found.append((RUST, f"{bench} {options}"))
         for name, (launcher, compiler) in launchers(args.net).items():
             if name in (*args.peers, *OURS):
-                found.append((name, f"{launcher} {build(source, compiler, scratch)} {argument}"))
+                crashes = name == "ompi4-ofi" and args.net != "psm3"
+                rows = argument or ALL_BUT_PROBE_PING * crashes
+                found.append((name, f"{launcher} {build(source, compiler, scratch)} {rows}"))
     return found
 
 
@@ -148,9 +170,12 @@ def show_summary(table: Table, sets: dict[str, list[str]], peers: list[str]) -> 
                 min(found, key=found.__getitem__),
             )
             against = "the best peer" if others is peers else RUST
-            figures = [f"{len(found)}", f"{mean:.2f}", f"{found[worst]:.2f} ({worst})"]
+            capped = statistics.geometric_mean(min(it, LARGEST_RATIO) for it in found.values())
+            figures = [f"{len(found)}", f"{mean:.2f}", f"{capped:.2f}"]
+            figures.append(f"{found[worst]:.2f} ({worst})")
             lines.append([f"{name} against {against}", title, *figures])
-    print_markdown(["speed of", "set", "rows", "geometric mean", "worst row"], lines)
+    means = "geometric mean", f"with no row over {LARGEST_RATIO}"
+    print_markdown(["speed of", "set", "rows", *means, "worst row"], lines)
 
 
 def is_long_collective(row: str) -> bool:

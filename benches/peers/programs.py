@@ -11,6 +11,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 NEARWIRE = ROOT / "target/release/nearwire"
 RUST, C, PLUGIN = "nearwire", "nearwire-c", "nearwire-mpi"
+Launchers = dict[str, tuple[str, tuple[str, ...]]]
 
 
 def linked_to(prefix: Path, library: str = "mpi") -> tuple[str, ...]:
@@ -20,7 +21,16 @@ def linked_to(prefix: Path, library: str = "mpi") -> tuple[str, ...]:
     return "cc", f"-isystem{prefix}/include", "--param=min-pagesize=0", *libraries
 
 
-def launchers(net: bool) -> dict[str, tuple[str, tuple[str, ...]]]:
+def intel(prefix: Path, fabrics: str) -> tuple[str, tuple[str, ...]]:
+    path = shlex.quote(f"PATH={prefix}/bin:{os.environ['PATH']}")
+    settings = f"I_MPI_ROOT={prefix} I_MPI_FABRICS={fabrics} {path}"
+    if fabrics != "shm":
+        # Its collectives would still take shared memory.
+        settings += " I_MPI_COLL_INTRANODE=pt2pt"
+    return f"env {settings} mpiexec -np 2", linked_to(prefix)
+
+
+def launchers(net: str | None) -> Launchers:
     """For each column that runs a C program, its launcher and its compiler."""
     ompi4, cc4 = "mpirun.openmpi -np 2 --bind-to core", ("mpicc.openmpi",)
     ours = f"{NEARWIRE} run -n 2 --pin core --"
@@ -30,16 +40,17 @@ def launchers(net: bool) -> dict[str, tuple[str, tuple[str, ...]]]:
     )
     components = f"{ROOT}/target/release/openmpi:{installed.strip().split(':')[-1]}"
     plugin = f"{ompi4} --mca pml nearwire --mca mca_base_component_path {components}"
+    peers = Path(os.environ["PEERS"])
     if net:
-        tcp = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
-        ofi = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'tcp;ofi_rxm'"
-        return {
-            "ompi4-tcp": (f"{ompi4} {tcp}", cc4),
-            "ompi4-ofi": (f"{ompi4} {ofi}", cc4),
+        ofi = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include"
+        found: Launchers = {"ompi4-ofi": (f"{ompi4} {ofi} {os.environ['FI_PROVIDER']}", cc4)}
+        # Intel MPI does not start on psm3 without an adapter.
+        if net != "psm3":
+            found["intel-ofi"] = intel(peers / "intel", "ofi")
+        return found | {
             C: (f"env NEARWIRE_TRANSPORTS=fabric {ours}", stand_in),
             PLUGIN: (f"{plugin} -x NEARWIRE_TRANSPORTS=fabric", cc4),
         }
-    peers = Path(os.environ["PEERS"])
     ompi5, cc5 = f"{peers}/ompi5/bin/mpirun -np 2 --bind-to core", linked_to(peers / "ompi5")
     ucx = f"{ompi5} --mca pml ucx --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any"
     found = {
@@ -49,10 +60,8 @@ def launchers(net: bool) -> dict[str, tuple[str, tuple[str, ...]]]:
         "ucx-tuned": (f"{ucx} -x UCX_TLS=posix,self", cc5),
         "mpich5": (f"{peers}/mpich5/bin/mpiexec -np 2 -bind-to core", linked_to(peers / "mpich5")),
     }
-    if (intel := peers / "intel").exists():
-        path = shlex.quote(f"PATH={intel}/bin:{os.environ['PATH']}")
-        launcher = f"env I_MPI_ROOT={intel} I_MPI_FABRICS=shm {path} mpiexec -np 2"
-        found["intel"] = launcher, linked_to(intel)
+    if (peers / "intel").exists():
+        found["intel"] = intel(peers / "intel", "shm")
     return found | {C: (ours, stand_in), PLUGIN: (plugin, cc4)}
 
 

@@ -17,7 +17,7 @@ def commands(scratch: str) -> dict[str, str]:
     peers, python = Path(os.environ["PEERS"]), Path(sys.executable)
     program = f"{python} {Path(__file__).with_name('rows.py')}"
     found = {OURS: f"{python.with_name(OURS)} run -n 2 --pin core -- {program} {OURS} {scratch}"}
-    for name, (launcher, _) in launchers(net=False).items():
+    for name, (launcher, _) in launchers(net=None).items():
         # mpi4py's wheel needs Open MPI 5, or MPICH's ABI.
         if name not in (C, PLUGIN, "ompi4"):
             libraries = peers / (name if (peers / name).exists() else "ompi5") / "lib"
