@@ -27,8 +27,10 @@ TRANSFERS = [
 QUEUES = ["posted_4096", "early_4096"]
 # Open MPI 4 crashes on `probe_ping` through the tcp provider.
 ALL_BUT_PROBE_PING = (
-    "posted any sync reply exchange halo persistent column face oneway mixed wildcard idle self "
-    "barrier all bcast"
+    "posted_ping_8,any_ping_8,sync_ping_8,reply_1000,exchange_8,exchange_1000,exchange_20000,"
+    "exchange_400000,halo_512,halo_32768,persistent_512,column_8000,face_262144,oneway_8,"
+    "oneway_600,mixed_16384,wildcard_1000,idle_test_1,idle_probe_0,self_64,barrier_0,allreduce_8,"
+    "allreduce_8000,allreduce_2000000,bcast_100000,allgather_4000,alltoall_250000"
 )
 # What the plots need besides.
 CURVES = [
