@@ -43,6 +43,8 @@ struct Context {
 pub(crate) struct Operations {
     all: Vec<NonNull<Context>>,
     free: Vec<NonNull<Context>>,
+    /// Whether the last read of the queue found anything.
+    is_busy: bool,
 }
 
 impl Operations {
@@ -111,8 +113,11 @@ impl Operations {
     ) -> Result<()> {
         let mut entries = [MaybeUninit::<fi_cq_tagged_entry>::uninit(); BATCH];
         let (queue, room) = (queue.raw(), entries.as_mut_ptr().cast());
+        // Asked for more than has come, a provider looks again before it returns the first.
+        let wanted = if self.is_busy { BATCH } else { 1 };
         // SAFETY: the queue is open, and has entries of this format.
-        let read = unsafe { call!(queue, ops.read(queue, room, BATCH)) };
+        let read = unsafe { call!(queue, ops.read(queue, room, wanted)) };
+        self.is_busy = read > 0;
         let Ok(read) = usize::try_from(read) else {
             return match -read as u32 {
                 sys::FI_EAGAIN | sys::FI_EINTR => Ok(()),

@@ -10,7 +10,7 @@
 //! What `fi_info` does not say of a provider is in its [`Profile`].
 //!
 //! ```
-//! use nearwire_fabric::{Mailbox, Options, Pool, discover};
+//! use nearwire_fabric::{HEADROOM, Mailbox, Options, Pool, discover};
 //!
 //! let offers = discover()?;
 //! let offer = offers.iter().find(|offer| offer.domain() == "lo").expect("a loopback offer");
@@ -19,13 +19,18 @@
 //! let own_name = mailbox.endpoint().name().to_vec();
 //! let myself = mailbox.insert(&own_name)?;
 //!
-//! while !mailbox.send(myself, 42, 0, 5, |out| out.copy_from_slice(b"hello"))? {
+//! loop {
+//!     mailbox.stage().expect("a free buffer")[..5].copy_from_slice(b"hello");
+//!     if mailbox.send(myself, 42, 0, 0..5)? {
+//!         break;
+//!     }
 //!     mailbox.progress()?;
 //! }
 //! while !mailbox.has_received() {
 //!     mailbox.progress()?;
 //! }
-//! assert_eq!(mailbox.next_received(), Some((42, &b"hello"[..])));
+//! let (tag, packet) = mailbox.next_received().expect("it has come");
+//! assert_eq!((tag, &packet[HEADROOM..]), (42, &b"hello"[..]));
 //! # Ok::<(), nearwire_fabric::Error>(())
 //! ```
 
@@ -42,7 +47,7 @@ mod queue;
 pub use completion::Completion;
 pub use endpoint::{Address, Endpoint, MAX_NAME_LEN, Options, Transfer};
 pub use error::{Error, Result};
-pub use mailbox::{Mailbox, Pool};
+pub use mailbox::{HEADROOM, Mailbox, Pool};
 pub use offer::{Offer, discover, version};
 pub use profile::{Kind, PROFILES, Profile};
 pub use queue::Readiness;

@@ -22,6 +22,9 @@ use crate::queue::Readiness;
 /// another, behind a provider's header, and some AMD processors do that several times slower.
 const SKEW: usize = 128;
 
+/// How many bytes before a received packet are the caller's to write.
+pub const HEADROOM: usize = 16;
+
 /// How many buffers there are to send from at first. They double whenever all are in use.
 const FIRST_SENDS: usize = 16;
 
@@ -105,7 +108,8 @@ impl Mailbox {
     fn map(&mut self, count: usize, token: Option<u64>) -> Result<Range<u32>> {
         let refused = Error::Call { call: "mmap", code: libc::ENOMEM };
         // An odd number of skews apart, the starts of the buffers fall into different cache sets.
-        let stride = (self.packet_len.div_ceil(SKEW) | 1).checked_mul(SKEW).ok_or(refused)?;
+        let skews = self.packet_len.saturating_add(HEADROOM).div_ceil(SKEW) | 1;
+        let stride = skews.checked_mul(SKEW).ok_or(refused)?;
         let len = stride.checked_mul(count).and_then(|len| len.checked_add(SKEW)).ok_or(refused)?;
         let first = self.buffers.len() as u32;
         let end = u32::try_from(count).ok().and_then(|n| n.checked_add(first)).ok_or(refused)?;
@@ -151,33 +155,36 @@ impl Mailbox {
         self.free.len() < self.sends
     }
 
-    /// Sends the `len` bytes that `write` fills in. Returns false if the provider cannot take them
-    /// yet, as happens until a new peer polls.
+    /// The buffer that the next [send](Self::send) takes its bytes from, if one is free.
+    #[inline]
+    pub fn stage(&mut self) -> Option<&mut [u8]> {
+        if self.free.is_empty() {
+            self.find_buffer();
+        }
+        let start = self.free.last().map(|&index| self.buffers[index as usize].start.as_ptr());
+        // SAFETY: the provider does not have a free buffer, which has room for any packet.
+        start.map(|start| unsafe { std::slice::from_raw_parts_mut(start, self.packet_len) })
+    }
+
+    /// Sends this `part` of what has just been [staged](Self::stage), if any. Returns false if the provider
+    /// cannot take it yet, as happens until a new peer polls.
     ///
     /// [`Self::next_sent`] gives `token` back if the send fails. If the provider
     /// [holds sends](crate::Profile::holds_sends), it also does once the packet has left.
-    #[inline]
-    pub fn send(
-        &mut self,
-        to: Address,
-        tag: u64,
-        token: u64,
-        len: usize,
-        write: impl FnOnce(&mut [u8]),
-    ) -> Result<bool> {
-        assert!(len <= self.packet_len);
+    #[inline(always)]
+    pub fn send(&mut self, to: Address, tag: u64, token: u64, part: Range<usize>) -> Result<bool> {
         if self.free.is_empty() {
-            self.find_buffer()?;
+            self.find_buffer();
         }
         let Some(&index) = self.free.last() else { return Ok(false) };
         let Buffer { start, descriptor, .. } = self.buffers[index as usize];
-        // SAFETY: the provider does not have a free buffer, which has room for any packet.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), len) };
-        write(bytes);
+        // SAFETY: as in `stage`.
+        let bytes = &unsafe { std::slice::from_raw_parts(start.as_ptr(), self.packet_len) }[part];
+        let len = bytes.len();
         if len < self.inject_below {
             return self.endpoint.inject(bytes, to, tag);
         }
-        let (start, to) = (start.as_ptr().cast(), self.endpoint.resolve(to));
+        let (start, to) = (bytes.as_ptr().cast(), self.endpoint.resolve(to));
         // SAFETY: the bytes are registered, and nothing reaches them until the send has completed.
         let is_taken = unsafe {
             self.endpoint.start("fi_tsend", index.into(), None, |ep, context| {
@@ -194,15 +201,15 @@ impl Mailbox {
         Ok(is_taken)
     }
 
-    /// If memory is refused, sends wait for the buffers that there are.
+    /// If memory is refused, sends wait for the buffers that there are. A queue that has failed shows at
+    /// the next [`progress`](Self::progress).
     #[inline(never)]
-    fn find_buffer(&mut self) -> Result<()> {
+    fn find_buffer(&mut self) {
         // Receives come in the same queue, but only as many as have been posted.
-        while self.free.is_empty() && self.collect()? {}
+        while self.free.is_empty() && self.collect() == Ok(true) {}
         if self.free.is_empty() {
             let _ = self.add_sends(self.sends);
         }
-        Ok(())
     }
 
     #[inline]
@@ -231,24 +238,35 @@ impl Mailbox {
     /// The packets that have been read are posted again only here, and so after any answer has left.
     #[inline]
     pub fn progress(&mut self) -> Result<bool> {
-        self.post_receives()?;
+        if !self.unposted.is_empty() {
+            self.post_receives()?;
+        }
         self.collect()
     }
 
     #[inline]
     fn collect(&mut self) -> Result<bool> {
         let mut moved = false;
-        self.endpoint.poll(|each| {
-            moved = true;
-            let Some(token) = self.buffers[each.token as usize].token else {
-                return self.received.push_back(each);
-            };
-            self.free.push(each.token as u32);
-            if self.holds_sends || each.outcome.is_err() {
-                self.sent.push_back((token, each.outcome.map(drop)));
-            }
-        })?;
+        self.endpoint.poll(
+            #[inline(always)]
+            |each| {
+                moved = true;
+                let Some(token) = self.buffers[each.token as usize].token else {
+                    return self.received.push_back(each);
+                };
+                self.free.push(each.token as u32);
+                if self.holds_sends || each.outcome.is_err() {
+                    self.sent.push_back((token, each.outcome.map(drop)));
+                }
+            },
+        )?;
         Ok(moved)
+    }
+
+    /// Whether [`Self::next_sent`] has anything.
+    #[inline]
+    pub fn has_sent(&self) -> bool {
+        !self.sent.is_empty()
     }
 
     /// The token and the outcome of the next send that has something to report.
@@ -263,17 +281,20 @@ impl Mailbox {
         !self.received.is_empty()
     }
 
-    /// The tag and the bytes of the next packet that has been found.
+    /// The tag of the next packet that has been found, and its bytes with [`HEADROOM`] before them.
     #[inline]
-    pub fn next_received(&mut self) -> Option<(u64, &[u8])> {
+    pub fn next_received(&mut self) -> Option<(u64, &mut [u8])> {
         loop {
             let Completion { token, outcome, tag } = self.received.pop_front()?;
             self.unposted.push(token as u32);
             // Otherwise its sender died halfway, or is a stranger with longer packets.
             if let Some(len) = outcome.ok().filter(|&len| len <= self.packet_len) {
-                let start = self.buffers[token as usize].start.as_ptr();
-                // SAFETY: the buffer is not posted again while the mailbox is borrowed.
-                return Some((tag, unsafe { std::slice::from_raw_parts(start, len) }));
+                let start = self.buffers[token as usize].start.as_ptr().wrapping_sub(HEADROOM);
+                // SAFETY: the buffer is not posted again while the mailbox is borrowed. The room
+                // before it is in the same mapping, and in no other buffer.
+                return Some((tag, unsafe {
+                    std::slice::from_raw_parts_mut(start, HEADROOM + len)
+                }));
             }
         }
     }

@@ -118,7 +118,7 @@ const ADAPTER: Profile = Profile {
 /// buffers of 8 KiB are unread.
 const PSM: Profile = Profile {
     packet_len: 8064,
-    receives: 16,
+    receives: 64,
     window_packets: 216,
     holds_sends: false,
     closes_slowly: true,

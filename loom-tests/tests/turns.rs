@@ -9,7 +9,7 @@ use loom::sync::atomic::fence;
 use loom::thread;
 use loom_tests::check;
 
-#[path = "../../src/transport/ofi/turns.rs"]
+#[path = "../../src/transport/exit/turns.rs"]
 mod turns;
 
 use turns::{Side, Turns};

@@ -10,10 +10,8 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use super::Engine;
 use crate::Rank;
-use crate::transport::{Awaited, Transport};
+use crate::transport::{Awaited, TICK, Transport};
 
-/// How often slow things are looked after, and so the longest sleep.
-pub(super) const TICK: Duration = Duration::from_millis(100);
 /// A sender that has streamed nothing for this long is away, and its payloads are read directly.
 pub(super) const ABSENCE: Duration = Duration::from_micros(300);
 /// While polls come quickly, a wait looks at the clock after this many.

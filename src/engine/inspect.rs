@@ -15,7 +15,9 @@ impl Engine {
 
     /// The transport that reaches `peer`, or `None` for this rank itself.
     pub fn route(&self, peer: Rank) -> Option<TransportKind> {
-        (peer != self.rank).then(|| self.wire.route(peer))
+        let kind =
+            if self.wire.is_local(peer) { TransportKind::Shm } else { TransportKind::Fabric };
+        (peer != self.rank).then_some(kind)
     }
 
     pub fn host(&mut self, peer: Rank) -> Arc<str> {

@@ -76,16 +76,16 @@ impl Engine {
 
     #[inline(never)]
     fn post_any_send(&mut self, to: Address, payload: Region, mode: Mode) -> OpId {
-        if mode != Mode::Synchronous && self.inject(&to, &payload) {
+        if mode != Mode::Synchronous && self.protocol.inject(&mut self.wire, &to, &payload) {
             return OpId::NONE;
         }
         self.start_send(to, payload, mode, None)
     }
 
-    /// The first step of every send: completes a short one here and now, or else does nothing.
+    /// The first step of every send: completes a short one to a rank of this node here and now, or else does nothing.
     #[inline(always)]
     pub fn inject(&mut self, to: &Address, payload: &Region) -> bool {
-        self.protocol.inject(&mut self.wire, to, payload)
+        self.protocol.inject_local(&mut self.wire, to, payload)
     }
 
     /// As [`post_send`](Self::post_send), for a block that the operation keeps or hands over.

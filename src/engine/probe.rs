@@ -1,13 +1,20 @@
 //! Looking for a message without posting anything, which is all that most probes need.
 
 use super::{Engine, Held};
-use crate::Status;
 use crate::group::Selector;
+use crate::transport::Transport;
+use crate::{Rank, Status};
 
 /// The most unwanted messages that one probe which does not wait goes past.
 const PROBE_DEPTH: usize = 64;
 
 impl Engine {
+    /// Kept out of line, because a probe is not worth a copy of its code.
+    #[inline(never)]
+    fn poll_peer(&mut self, peer: Rank) -> bool {
+        self.wire.poll_peer(peer, &mut self.protocol)
+    }
+
     /// Answers a probe or a `claim` with no operation, if the message comes within `polls` polls.
     #[inline(always)]
     pub(super) fn probe(
@@ -22,7 +29,7 @@ impl Engine {
                 break;
             }
             self.protocol.want_one_message();
-            if self.wire.drain(peer, &mut self.protocol) {
+            if self.poll_peer(peer) {
                 self.flush();
             } else if !self.may_stay_on(peer) {
                 break;

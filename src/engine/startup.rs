@@ -41,7 +41,7 @@ impl Engine {
         let (job, [crowded, all_crowded]) = agree_on_job(&mut *bootstrap, &settings)?;
         let (mut shm, mut nodes) = share_node(&mut *bootstrap, &job, &settings)?;
         nodes.is_crowded = all_crowded;
-        let (node, rank, size) = (shm.ranks(), job.rank.0, job.size);
+        let (node, rank, size) = (shm.node.ranks(), job.rank.0, job.size);
         log!(
             INFO,
             rank,
@@ -232,8 +232,10 @@ fn share_node(
         .map_err(|error| Error::system(format!("cannot share memory on {}: {error}", job.host)))
         .and_then(|(roster, segment)| Node::attach(roster, segment, job.rank))
         .and_then(|node| Shm::new(node, job));
-    let ballot =
-        shared.as_ref().map(|shm| shm.ranks()[0].0.to_le_bytes().into()).map_err(Error::to_string);
+    let ballot = shared
+        .as_ref()
+        .map(|shm| shm.node.ranks()[0].0.to_le_bytes().into())
+        .map_err(Error::to_string);
     let nodes = agree(bootstrap, "node", ballot, |labels| Ok(NodeMap::encode(&labels)))?;
     let malformed = || Error::startup("rank 0's description of the nodes is malformed");
     Ok((shared?, NodeMap::decode(&nodes).ok_or_else(malformed)?))

@@ -4,10 +4,10 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use super::backoff::{Backoff, Competition, Pause};
-use super::clock::{PATIENCE, TICK};
+use super::clock::PATIENCE;
 use super::threads::{STANDBY, Waiter};
 use super::{Engine, Handle, Hooks, OpId, SPINS};
-use crate::transport::{Nap, sleep};
+use crate::transport::{Nap, TICK, sleep};
 use crate::{Error, Result};
 
 /// The longest sleep while waiting for something that is no operation, and so wakes nobody.

@@ -82,10 +82,11 @@ impl Protocol {
         let _ = (0..STREAM_FRAMES).try_for_each(|_| self.advance_stream(wire, to));
 
         let peer = &mut self.peers[to.index()];
-        if !peer.link.instant {
-            self.finish_transmitted(wire, to);
-        } else if peer.queue.is_empty() {
+        if peer.queue.is_empty() {
             peer.inject_below = self.eager_below.min(peer.link.max_payload + 1);
+        }
+        if !peer.in_flight.is_empty() {
+            self.finish_transmitted(wire, to);
         }
         before != (self.peers[to.index()].frames_sent, self.counts.finished)
     }
@@ -178,7 +179,13 @@ impl Protocol {
     }
 
     /// The length of the next fragment of a payload of `len` bytes, of which some have been `sent`.
-    pub(super) fn fragment(&self, wire: &impl Wire, to: Rank, len: usize, sent: usize) -> usize {
+    pub(super) fn fragment(
+        &self,
+        wire: &mut impl Wire,
+        to: Rank,
+        len: usize,
+        sent: usize,
+    ) -> usize {
         wire.fragment(to, len).min(self.peers[to.index()].link.max_payload).min(len - sent)
     }
 
@@ -192,7 +199,7 @@ impl Protocol {
         frame: Frame<'_>,
     ) -> Option<()> {
         let frames_sent = &mut self.peers[to.index()].frames_sent;
-        wire.send(to, class, frame).then(|| *frames_sent = frames_sent.wrapping_add(1))
+        wire.send(to, class, &frame).then(|| *frames_sent = frames_sent.wrapping_add(1))
     }
 
     /// The transport has a send's last frame. The sender may not poll again for an hour, so the
@@ -214,7 +221,7 @@ impl Protocol {
         peer.in_flight.insert(older.map_or(0, |index| index + 1), (last_frame, id));
     }
 
-    fn finish_transmitted(&mut self, wire: &impl Wire, to: Rank) {
+    fn finish_transmitted(&mut self, wire: &mut impl Wire, to: Rank) {
         let (untransmitted, frames_sent) = (wire.in_flight(to), self.peers[to.index()].frames_sent);
         while let Some(&(last_frame, id)) = self.peers[to.index()].in_flight.front()
             && frames_sent.wrapping_sub(last_frame) >= untransmitted

@@ -58,8 +58,7 @@ pub(super) enum Sink {
 
 #[derive(Default)]
 pub(super) struct Peer {
-    /// Messages shorter than this may be injected. Zero unless the send queue is empty and the
-    /// link is instant.
+    /// Messages shorter than this may be injected. Zero unless the send queue is empty.
     pub inject_below: usize,
     /// How much more of its budget the peer lets us use.
     pub credit: u64,
@@ -88,7 +87,7 @@ pub(super) struct Peer {
     pub dequeued: u32,
     pub control: VecDeque<Header>,
     pub streams: VecDeque<Stream>,
-    /// Counts frames, on a link that is not instant.
+    /// Counts the frames that were not injected, and so may be in flight.
     pub frames_sent: u64,
     /// Sends that finish when the frame with this count is transmitted.
     pub in_flight: VecDeque<(u64, OpId)>,

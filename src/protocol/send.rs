@@ -9,7 +9,7 @@ use crate::buffer::Region;
 use crate::envelope::Label;
 use crate::group::Address;
 use crate::log::log;
-use crate::transport::{Block, Class, Wire};
+use crate::transport::{Block, Class, Frame, Wire};
 use crate::{Error, Rank, Result};
 
 /// When a send may complete.
@@ -36,23 +36,41 @@ impl Protocol {
     /// Hands a short message to the transport, if that completes its send here and now.
     #[inline(always)]
     pub fn inject(&mut self, wire: &mut impl Wire, to: &Address, payload: &Region) -> bool {
-        self.inject_as(wire, to, payload, Header::Eager)
+        self.inject_with(
+            to,
+            payload,
+            Header::Eager,
+            #[inline(always)]
+            |frame| wire.inject(to.to, frame),
+        )
+    }
+
+    /// The part of [`inject`](Self::inject) that is for ranks which share memory.
+    #[inline(always)]
+    pub fn inject_local(&mut self, wire: &mut impl Wire, to: &Address, payload: &Region) -> bool {
+        self.inject_with(
+            to,
+            payload,
+            Header::Eager,
+            #[inline(always)]
+            |frame| wire.inject_local(to.to, frame),
+        )
     }
 
     #[inline(always)]
-    fn inject_as(
+    fn inject_with(
         &mut self,
-        wire: &mut impl Wire,
         to: &Address,
         payload: &Region,
         header: impl FnOnce(Label) -> Header,
+        inject: impl FnOnce(&Frame<'_>) -> bool,
     ) -> bool {
         let (peer, len) = (&mut self.peers[to.to.index()], payload.len());
         let Some(credit) = peer.credit.checked_sub(cost(len)).filter(|_| len < peer.inject_below)
         else {
             return false;
         };
-        let sent = wire.inject(to.to, header(to.label(len)).with(payload.part(0, len)));
+        let sent = inject(&header(to.label(len)).with(payload.part(0, len)));
         if sent {
             peer.credit = credit;
             peer.messages_sent += 1;
@@ -78,17 +96,19 @@ impl Protocol {
     ) -> OpId {
         if to.to == self.me {
             return self.send_to_self(to, payload, mode, loan);
-        } else if mode != Mode::Synchronous
-            && loan.is_none()
-            && let Some(id) = self.send_unqueued(wire, to, payload, mode)
-        {
-            return id;
         }
         let id = self.new_send(to, payload);
+        let sync = |label| Header::Sync { label, send: id };
         if let Some(block) = loan {
             self.ops.extra_mut(id).held = Held::Block(block);
         } else if mode == Mode::Synchronous
-            && self.inject_as(wire, to, payload, |label| Header::Sync { label, send: id })
+            && self.inject_with(
+                to,
+                payload,
+                sync,
+                #[inline(always)]
+                |frame| wire.inject(to.to, frame),
+            )
         {
             self.ops[id].state = State::Unacknowledged;
             return id;
@@ -110,34 +130,6 @@ impl Protocol {
             Err(error) => self.fail(id, error),
         }
         id
-    }
-
-    /// As [`inject`](Self::inject), for a link that is not instant. The send needs an operation only
-    /// if its frame is still in flight.
-    #[inline]
-    fn send_unqueued(
-        &mut self,
-        wire: &mut impl Wire,
-        to: &Address,
-        payload: &Region,
-        mode: Mode,
-    ) -> Option<OpId> {
-        let (peer, len) = (&mut self.peers[to.to.index()], payload.len());
-        let is_free = matches!(peer.state, PeerState::Up) && peer.queue.is_empty();
-        let fits = len < self.eager_below && len <= peer.link.max_payload;
-        let credit = peer.credit.checked_sub(cost(len));
-        let credit = credit.filter(|_| is_free && fits && !peer.link.instant)?;
-        let frame = Header::Eager(to.label(len)).with(payload.part(0, len));
-        self.emit(wire, to.to, mode.class(), frame)?;
-        let peer = &mut self.peers[to.to.index()];
-        (peer.credit, peer.messages_sent) = (credit, peer.messages_sent + 1);
-        if wire.in_flight(to.to) == 0 {
-            return Some(OpId::NONE);
-        }
-        let id = self.new_send(to, payload);
-        self.sent(to.to, id);
-        self.add_to_backlog(to.to);
-        Some(id)
     }
 
     /// An operation for a send that needed none, so that a listener can hear of it.

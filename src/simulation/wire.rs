@@ -103,7 +103,7 @@ impl Transport for Wire {
         "simulated".into()
     }
 
-    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
+    fn send(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool {
         let lane = self.lanes.get_mut(&peer).expect("a send follows a connect");
         if lane.frames.len() >= self.room + usize::from(class == Class::Control) {
             return false;
@@ -115,7 +115,18 @@ impl Transport for Wire {
         true
     }
 
-    fn fragment(&self, _: Rank, len: usize) -> usize {
+    /// A link that is not instant takes some frames, as one with a window does.
+    fn inject(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
+        let leaves =
+            self.link.instant || self.in_flight(peer) == 0 && frame.len().is_multiple_of(3);
+        let is_taken = leaves && self.send(peer, Class::Data, frame);
+        if is_taken {
+            self.lanes.entry(peer).or_default().untransmitted = 0;
+        }
+        is_taken
+    }
+
+    fn fragment(&mut self, _: Rank, len: usize) -> usize {
         (len / 4).max(64)
     }
 
@@ -123,7 +134,7 @@ impl Transport for Wire {
         if self.link.instant { 0 } else { len.min(200 / (1 + self.lanes[&peer].frames.len())) }
     }
 
-    fn in_flight(&self, peer: Rank) -> u64 {
+    fn in_flight(&mut self, peer: Rank) -> u64 {
         self.lanes[&peer].untransmitted
     }
 
@@ -157,6 +168,10 @@ impl Transport for Wire {
 }
 
 impl SharedMemory for Wire {
+    fn inject_local(&mut self, _: Rank, _: &Frame<'_>) -> bool {
+        false
+    }
+
     fn hand_over(&mut self, _: Rank, _: Block) {
         unreachable!("its links share no memory")
     }

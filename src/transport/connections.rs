@@ -1,16 +1,17 @@
 //! The table of connections: each peer is reached by the first transport that can.
 
-use std::ops::Range;
+use std::ops::{DerefMut, Range};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::network::Carrier;
 use super::shm::Shm;
 use super::{
     Awaited, Block, Class, Events, Exposure, Frame, Link, Nap, Network, Placement, Pools,
     RemoteBuffer, SharedMemory, Transport,
 };
 use crate::buffer::Region;
-use crate::{Rank, Result, TransportKind};
+use crate::{Rank, Result};
 
 /// Polling the network can be a system call, so while it is idle and local peers are not, it is
 /// polled about this often.
@@ -55,10 +56,6 @@ impl Connections {
         Self { shm, network: network.map(Box::new), pace }
     }
 
-    pub fn route(&self, peer: Rank) -> TransportKind {
-        if self.shm.reaches(peer) { TransportKind::Shm } else { TransportKind::Fabric }
-    }
-
     pub fn network(&self) -> Option<&Network> {
         self.network.as_deref()
     }
@@ -71,7 +68,7 @@ impl Connections {
 
     /// The ranks of this rank's node, in order.
     pub fn node(&self) -> Vec<Rank> {
-        self.shm.ranks()
+        self.shm.node.ranks()
     }
 
     /// The node's loan pools.
@@ -88,32 +85,7 @@ impl Connections {
     /// The rank that a message from any rank is likeliest to come from. It may be none of the job's.
     #[inline(always)]
     pub fn likely_sender(&self) -> Rank {
-        self.shm.only_hot_ring()
-    }
-
-    /// Takes frames from `peer` alone, for a caller that waits for it. It does nothing unless that
-    /// is cheaper than a [`poll`](Self::poll). Returns whether anything moved.
-    #[inline(always)]
-    pub fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
-        self.shm.poll_peer(peer, events)
-    }
-
-    /// As [`poll_peer`](Self::poll_peer), for callers that are not worth a copy of its code.
-    #[inline(always)]
-    pub fn drain(&mut self, peer: Rank, events: &mut impl Events) -> bool {
-        self.shm.drain(peer, events)
-    }
-
-    /// Whether [`poll_peer`](Self::poll_peer) has a frame to take.
-    #[inline(always)]
-    pub fn has_input(&self, peer: Rank) -> bool {
-        self.shm.has_input(peer)
-    }
-
-    /// Whether a poll is known to have nothing to do. If so, this cheaper call counts as that poll.
-    #[inline(always)]
-    pub fn is_idle(&mut self) -> bool {
-        self.shm.is_idle() && (self.network.is_none() || self.pace.skip())
+        self.shm.only_hot
     }
 
     /// Follows the sleep that [`prepare_naps`](Self::prepare_naps) allowed.
@@ -135,19 +107,27 @@ impl Connections {
         Some([remote?, self.shm.prepare_nap()?])
     }
 
-    fn remote(&mut self) -> &mut Network {
+    /// The network, which the next poll covers because it is in use.
+    #[inline]
+    fn remote(&mut self) -> Option<impl DerefMut<Target = Carrier>> {
         (self.pace.used, self.pace.countdown) = (true, 0);
-        self.network.as_mut().expect("a job with a remote peer has a network")
+        Some(self.network.as_ref()?.carrier.lock())
     }
 
-    #[inline(never)]
-    fn send_remote(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
-        self.remote().send(peer, class, frame)
+    /// Makes a `call` on the transport that reaches `peer`.
+    #[inline(always)]
+    fn with<R>(&mut self, peer: Rank, call: impl FnOnce(&mut dyn Transport) -> R) -> R {
+        if !self.shm.reaches(peer)
+            && let Some(mut remote) = self.remote()
+        {
+            return call(&mut **remote);
+        }
+        call(&mut self.shm)
     }
 
     #[inline(never)]
     fn poll_remote(&mut self, events: &mut impl Events) -> bool {
-        let moved = self.network.as_mut().is_some_and(|network| network.poll(events));
+        let moved = self.network.as_ref().is_some_and(|it| it.carrier.lock().poll(events));
         self.pace.used |= moved;
         self.pace.fruitless = if moved { 0 } else { self.pace.fruitless.saturating_add(1) };
         if self.shm.has_hot_rings() {
@@ -187,56 +167,50 @@ impl Pace {
 
 impl Transport for Connections {
     fn connect(&mut self, peer: Rank) -> Result<Link> {
-        if self.shm.reaches(peer) { self.shm.connect(peer) } else { self.remote().connect(peer) }
+        self.with(peer, |it| it.connect(peer))
     }
 
     fn host(&mut self, peer: Rank) -> Arc<str> {
-        match &mut self.network {
-            Some(network) if !self.shm.reaches(peer) => network.host(peer),
-            _ => self.shm.host(peer),
-        }
+        self.with(peer, |it| it.host(peer))
     }
 
     #[inline(always)]
-    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
-        if self.shm.reaches(peer) {
-            self.shm.send(peer, class, frame)
-        } else {
-            self.send_remote(peer, class, frame)
-        }
+    fn send(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool {
+        self.with(
+            peer,
+            #[inline(always)]
+            |it| it.send(peer, class, frame),
+        )
     }
 
-    /// Only shared memory has instant links, so the frame can stay in registers.
     #[inline(always)]
-    fn inject(&mut self, peer: Rank, frame: Frame<'_>) -> bool {
-        self.shm.inject(peer, frame)
+    fn inject(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
+        self.with(
+            peer,
+            #[inline(always)]
+            |it| it.inject(peer, frame),
+        )
     }
 
-    fn fragment(&self, peer: Rank, len: usize) -> usize {
-        let remote = self.network.as_ref().filter(|_| !self.shm.reaches(peer));
-        remote.map_or_else(|| self.shm.fragment(peer, len), |network| network.fragment(peer, len))
+    fn fragment(&mut self, peer: Rank, len: usize) -> usize {
+        self.with(peer, |it| it.fragment(peer, len))
     }
 
     fn head_room(&mut self, peer: Rank, len: usize) -> usize {
-        if self.shm.reaches(peer) { 0 } else { self.remote().head_room(peer, len) }
+        self.with(peer, |it| it.head_room(peer, len))
     }
 
-    #[inline]
-    fn in_flight(&self, peer: Rank) -> u64 {
-        let remote = self.network.as_ref().filter(|_| !self.shm.reaches(peer));
-        remote.map_or(0, |network| network.in_flight(peer))
+    fn in_flight(&mut self, peer: Rank) -> u64 {
+        self.with(peer, |it| it.in_flight(peer))
     }
 
     unsafe fn place(&mut self, placement: Placement, receivers_tag: Option<u64>) -> Option<u64> {
-        if self.shm.reaches(placement.peer) {
-            return None;
-        }
         // SAFETY: the caller's promise is passed on unchanged.
-        unsafe { self.remote().place(placement, receivers_tag) }
+        self.with(placement.peer, |it| unsafe { it.place(placement, receivers_tag) })
     }
 
     fn recall(&mut self, token: u64, is_under_way: bool) {
-        self.network.iter_mut().for_each(|network| network.recall(token, is_under_way));
+        self.remote().iter_mut().for_each(|it| it.recall(token, is_under_way));
     }
 
     #[inline(always)]
@@ -245,44 +219,59 @@ impl Transport for Connections {
             | (self.network.is_some() && !self.pace.skip() && self.poll_remote(events))
     }
 
+    /// The network's transports have no cheaper way to poll one peer.
+    #[inline(always)]
+    fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
+        self.shm.poll_peer(peer, events)
+    }
+
+    #[inline(always)]
+    fn has_input(&self, peer: Rank) -> bool {
+        self.shm.has_input(peer)
+    }
+
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        self.shm.is_idle() && (self.network.is_none() || self.pace.skip())
+    }
+
     fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
         self.shm.tick(now, awaited, events);
-        if let Some(network) = &mut self.network {
-            let ranks = awaited.ranks.iter().copied().filter(|&rank| !self.shm.reaches(rank));
-            network.tick(now, &Awaited { ranks: ranks.collect(), anyone: awaited.anyone }, events);
-        }
+        self.network.iter().for_each(|it| it.carrier.lock().tick(now, awaited, events));
     }
 
     /// The network's half of [`prepare_naps`](Self::prepare_naps).
     fn prepare_nap(&mut self) -> Option<Nap> {
-        self.network.as_mut().map_or(Some(Nap::NONE), |network| network.prepare_nap())
+        self.network.as_ref().map_or(Some(Nap::NONE), |it| it.carrier.lock().prepare_nap())
     }
 
     fn disown(&mut self, peer: Rank) {
-        if self.shm.reaches(peer) { self.shm.disown(peer) } else { self.remote().disown(peer) }
+        self.with(peer, |it| it.disown(peer));
     }
 
-    /// A frame in a ring outlives its sender, so only the network has any to settle.
     fn settled(&mut self) -> bool {
-        self.hurry();
-        self.network.as_mut().is_none_or(|network| network.settled())
+        self.shm.settled() && self.remote().is_none_or(|mut it| it.settled())
     }
 
     fn close(&mut self) {
         self.shm.close();
-        if let Some(network) = &mut self.network {
-            network.close();
-        }
+        self.remote().iter_mut().for_each(|it| it.close());
     }
 }
 
 impl SharedMemory for Connections {
+    #[inline(always)]
+    fn inject_local(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
+        self.shm.inject(peer, frame)
+    }
+
     fn hand_over(&mut self, peer: Rank, block: Block) {
-        self.shm.hand_over(peer, block);
+        self.shm.pools.hand_over(block, peer);
     }
 
     fn expose(&self, peer: Rank, key: u64, payload: &Region) -> Option<(Exposure, RemoteBuffer)> {
-        self.shm.expose(peer, key, payload)
+        let payload = payload.contiguous(payload.len()).filter(|_| self.shm.reaches(peer))?;
+        Some(self.shm.expose(key, payload))
     }
 
     fn read(
@@ -293,6 +282,6 @@ impl SharedMemory for Connections {
         range: Range<usize>,
         into: &Region,
     ) -> bool {
-        self.shm.read(peer, key, from, range, into)
+        self.shm.read((peer, key), from, range, into)
     }
 }

@@ -44,7 +44,14 @@ impl Frame<'_> {
 
 #[cfg(test)]
 impl<'a> From<&'a [u8]> for Frame<'a> {
+    /// The first two words are its header, if it has that many.
     fn from(bytes: &'a [u8]) -> Self {
-        Self { header: Default::default(), header_len: 0, payload: Part::Bytes(bytes) }
+        let (words, payload) = bytes.split_at(if bytes.len() < 16 { 0 } else { 16 });
+        let word = |nth| words.as_chunks().0.get(nth).map_or(0, |it| u64::from_le_bytes(*it));
+        Self {
+            header: std::array::from_fn(word),
+            header_len: words.len(),
+            payload: Part::Bytes(payload),
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! over libfabric. [`Connections`] gives each peer to the one that reaches it.
 
 mod connections;
+mod exit;
 mod frame;
 mod liveness;
 mod network;
@@ -12,6 +13,7 @@ mod placement;
 pub(crate) mod shm;
 mod sleep;
 mod start;
+mod table;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -36,7 +38,10 @@ pub use start::{Device, ProviderInfo, providers};
 pub use wire::parse_all;
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
-pub(crate) const WIRE_VERSION: u32 = 8;
+pub(crate) const WIRE_VERSION: u32 = 9;
+
+/// About how far apart [ticks](Transport::tick) are.
+pub(crate) const TICK: Duration = Duration::from_millis(100);
 
 /// What every transport knows of the job.
 #[derive(Clone, Debug)]
@@ -145,17 +150,16 @@ pub(crate) trait Transport {
     fn host(&mut self, peer: Rank) -> Arc<str>;
 
     /// Takes a frame, or returns false if there is no room for it.
-    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool;
+    fn send(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool;
 
-    /// As [`send`](Self::send), for a caller that knows the link to be [instant](Link::instant).
-    #[inline(always)]
-    fn inject(&mut self, peer: Rank, frame: Frame<'_>) -> bool {
-        self.send(peer, Class::Data, frame)
+    /// Takes a frame of data only if it is sure to need nothing more of this rank.
+    fn inject(&mut self, _peer: Rank, _frame: &Frame<'_>) -> bool {
+        false
     }
 
     /// How much of a payload of `len` bytes is best put in one frame, so that both sides copy at
     /// once. [`Link::max_payload`] applies as well.
-    fn fragment(&self, _peer: Rank, len: usize) -> usize {
+    fn fragment(&mut self, _peer: Rank, len: usize) -> usize {
         len
     }
 
@@ -167,7 +171,7 @@ pub(crate) trait Transport {
 
     /// How many of the latest frames to `peer` still need this rank to poll before they can
     /// arrive. Always zero on an [instant](Link::instant) link.
-    fn in_flight(&self, _peer: Rank) -> u64 {
+    fn in_flight(&mut self, _peer: Rank) -> u64 {
         0
     }
 
@@ -187,11 +191,34 @@ pub(crate) trait Transport {
     fn recall(&mut self, _token: u64, _is_under_way: bool) {}
 
     /// Does a bounded amount of work for each peer. Returns whether anything moved.
-    fn poll(&mut self, events: &mut impl Events) -> bool;
+    fn poll(&mut self, events: &mut impl Events) -> bool
+    where
+        Self: Sized;
 
-    /// Looks after slow things, such as peers that have gone. Called about ten times a second
-    /// while the rank polls, with the peers that some operation is waiting for.
-    fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events);
+    /// Takes frames from `peer` alone, for a caller that waits for it, but only if that is cheaper than
+    /// a [`poll`](Self::poll). Returns whether anything moved.
+    fn poll_peer(&mut self, _peer: Rank, _events: &mut impl Events) -> bool
+    where
+        Self: Sized,
+    {
+        false
+    }
+
+    /// Whether [`poll_peer`](Self::poll_peer) has a frame to take.
+    fn has_input(&self, _peer: Rank) -> bool {
+        false
+    }
+
+    /// Whether a poll is known to have nothing to do. If so, this cheaper call counts as that poll.
+    fn is_idle(&mut self) -> bool {
+        false
+    }
+
+    /// Looks after slow things, such as peers that have gone. Called every [`TICK`] while the rank
+    /// polls, with the peers that some operation is waiting for.
+    fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events)
+    where
+        Self: Sized;
 
     /// Asks to be woken by work. `None` if there is some already.
     fn prepare_nap(&mut self) -> Option<Nap>;
@@ -207,8 +234,11 @@ pub(crate) trait Transport {
     fn close(&mut self);
 }
 
-/// What ranks that [share memory](Link::shares_memory) can do besides sending frames.
+/// What ranks that [share memory](Link::shares_memory) can do besides.
 pub(crate) trait SharedMemory {
+    /// As [`Transport::inject`], but only for such a peer. Its code is short enough to inline.
+    fn inject_local(&mut self, peer: Rank, frame: &Frame<'_>) -> bool;
+
     /// Gives up a block of this rank's pool, which a frame has told `peer` of.
     fn hand_over(&mut self, peer: Rank, block: Block);
 

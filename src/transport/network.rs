@@ -1,105 +1,80 @@
 //! The transport that a job has between its nodes, and what start-up found out about it.
 
-use std::sync::Arc;
-use std::time::Instant;
+use std::ops::{Deref, DerefMut};
+use std::time::{Duration, Instant};
 
-use super::ofi::SharedWithExit;
+use super::exit::Owner;
+use super::ofi::Ofi;
 use super::tcp::Tcp;
-use super::{Awaited, Class, Device, Events, Frame, Link, Nap, Placement, Transport};
-use crate::{Rank, Result};
-
-pub(super) enum Carrier {
-    Tcp(Box<Tcp>),
-    Ofi(SharedWithExit),
-}
+use super::{Awaited, Device, Events, Transport};
 
 pub(crate) struct Network {
-    pub(super) carrier: Carrier,
+    pub(super) carrier: Owner<Carrier>,
     /// As `NEARWIRE_PROVIDER` takes it.
     pub provider: String,
     pub device: Device,
     pub(super) notices: Vec<String>,
 }
 
-/// Makes the same call on whichever transport it is.
-macro_rules! carried {
-    ($carrier:expr, $call:ident($($argument:expr),*)) => {
-        match $carrier {
-            Carrier::Tcp(tcp) => tcp.$call($($argument),*),
-            Carrier::Ofi(ofi) => ofi.lock().$call($($argument),*),
-        }
-    };
-}
-
 impl Network {
     /// What the user should hear about it.
     pub fn notices(&self) -> Vec<String> {
-        let latest = match &self.carrier {
-            Carrier::Tcp(_) => None,
-            Carrier::Ofi(ofi) => ofi.lock().notice(),
-        };
+        let latest =
+            if let Carrier::Ofi(ofi) = &*self.carrier.lock() { ofi.notice() } else { None };
         self.notices.iter().cloned().chain(latest).collect()
     }
 }
 
-impl Transport for Network {
-    fn connect(&mut self, peer: Rank) -> Result<Link> {
-        carried!(&mut self.carrier, connect(peer))
-    }
+/// Whichever of the two transports it is.
+pub(super) enum Carrier {
+    Tcp(Box<Tcp>),
+    Ofi(Box<Ofi>),
+}
 
-    fn host(&mut self, peer: Rank) -> Arc<str> {
-        carried!(&mut self.carrier, host(peer))
-    }
-
+impl Carrier {
     #[inline]
-    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
-        carried!(&mut self.carrier, send(peer, class, frame))
+    pub fn poll(&mut self, events: &mut impl Events) -> bool {
+        match self {
+            Self::Tcp(tcp) => tcp.poll(events),
+            Self::Ofi(ofi) => ofi.poll(events),
+        }
     }
 
-    fn fragment(&self, peer: Rank, len: usize) -> usize {
-        carried!(&self.carrier, fragment(peer, len))
+    pub fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
+        match self {
+            Self::Tcp(tcp) => tcp.tick(now, awaited, events),
+            Self::Ofi(ofi) => ofi.tick(now, awaited, events),
+        }
     }
 
-    fn head_room(&mut self, peer: Rank, len: usize) -> usize {
-        carried!(&mut self.carrier, head_room(peer, len))
+    /// Whether a rank that ends without closing, and has `waited` so long, has to stay longer for
+    /// its completed sends to arrive.
+    pub fn lingers(&mut self, waited: Duration) -> bool {
+        match self {
+            Self::Tcp(tcp) => tcp.lingers(waited),
+            Self::Ofi(ofi) => ofi.lingers(waited),
+        }
     }
+}
 
-    #[inline]
-    fn in_flight(&self, peer: Rank) -> u64 {
-        carried!(&self.carrier, in_flight(peer))
+impl Deref for Carrier {
+    type Target = dyn Transport;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Tcp(tcp) => &**tcp,
+            Self::Ofi(ofi) => &**ofi,
+        }
     }
+}
 
-    unsafe fn place(&mut self, placement: Placement, receivers_tag: Option<u64>) -> Option<u64> {
-        // SAFETY: the caller's promise is passed on unchanged.
-        unsafe { carried!(&mut self.carrier, place(placement, receivers_tag)) }
-    }
-
-    fn recall(&mut self, token: u64, is_under_way: bool) {
-        carried!(&mut self.carrier, recall(token, is_under_way));
-    }
-
-    #[inline]
-    fn poll(&mut self, events: &mut impl Events) -> bool {
-        carried!(&mut self.carrier, poll(events))
-    }
-
-    fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
-        carried!(&mut self.carrier, tick(now, awaited, events));
-    }
-
-    fn prepare_nap(&mut self) -> Option<Nap> {
-        carried!(&mut self.carrier, prepare_nap())
-    }
-
-    fn disown(&mut self, peer: Rank) {
-        carried!(&mut self.carrier, disown(peer));
-    }
-
-    fn settled(&mut self) -> bool {
-        carried!(&mut self.carrier, settled())
-    }
-
-    fn close(&mut self) {
-        carried!(&mut self.carrier, close());
+impl DerefMut for Carrier {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        match self {
+            Self::Tcp(tcp) => &mut **tcp,
+            Self::Ofi(ofi) => &mut **ofi,
+        }
     }
 }

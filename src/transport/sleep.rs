@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll;
 use rustix::io::Errno;
 
-use super::Nap;
+use super::{Nap, TICK};
 
 /// The longest sleep during which a transport cannot wake the sleeper.
 const BLIND_SLEEP: Duration = Duration::from_millis(2);
@@ -68,9 +68,11 @@ pub(super) enum Sight {
 pub(super) struct Idleness(Option<Instant>);
 
 impl Idleness {
+    /// Notes whether a poll has `moved` anything, and returns that.
     #[inline]
-    pub fn end(&mut self) {
-        self.0 = None;
+    pub fn end_if(&mut self, moved: bool) -> bool {
+        self.0.take_if(|_| moved);
+        moved
     }
 
     /// A nap that is the shorter, the less the descriptor shows and the later something has moved.
@@ -78,7 +80,7 @@ impl Idleness {
         let idle = self.0.get_or_insert_with(Instant::now).elapsed();
         let limit = match sight {
             // The failure detector runs between naps.
-            Sight::All => Duration::from_millis(100),
+            Sight::All => TICK,
             Sight::Arrivals => idle.clamp(FIRST_NAP, Duration::from_millis(10)),
             Sight::NotEvenProgress if idle < TRANSFER_TIME => Duration::ZERO,
             _ => (idle / 8).clamp(FIRST_NAP, Duration::from_micros(2500)),

@@ -13,6 +13,7 @@ use super::{Engine, Handle, Held, Landing, OpId};
 use crate::buffer::Region;
 use crate::group::Selector;
 use crate::protocol::Glance;
+use crate::transport::Transport;
 use crate::{Error, Failure, Group, Result, Status};
 
 /// Tasks yield to their executor after this many short messages.

@@ -3,10 +3,12 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Rank;
 
 /// A bit for each rank, up to the highest in the set. Copies share their memory until one changes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RankSet(pub Arc<Vec<u64>>);
 
 impl RankSet {
@@ -42,14 +44,14 @@ impl RankSet {
 }
 
 /// The ranks that are known to have left. A rank in both sets has closed.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct News {
     pub closed: RankSet,
     pub failed: RankSet,
 }
 
 /// One detector's message to another.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Gossip {
     /// How many times the sender has asked for an answer. It asks with all news.
     pub asked: u32,

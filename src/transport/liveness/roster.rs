@@ -4,13 +4,11 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::SocketAddr;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::Rank;
-use crate::bootstrap::Bootstrap;
-use crate::transport::wire::address::EndpointAddress;
+use crate::transport::wire::card::Address;
 use crate::transport::{Departure, Job};
 
 /// How long a loss waits for a goodbye that comes by another way, or had to be sent again.
@@ -33,47 +31,43 @@ struct Leaver {
     received: Option<u64>,
 }
 
+/// Fetches the address that a rank has published.
+pub(crate) type Directory = Box<dyn FnMut(Rank) -> Result<Address, String> + Send>;
+
 pub(crate) struct Roster {
-    /// Start-up borrows it back for its last vote.
-    pub bootstrap: Option<Box<dyn Bootstrap>>,
-    address_key: String,
-    addresses: HashMap<Rank, EndpointAddress>,
+    me: Rank,
+    directory: Directory,
+    addresses: HashMap<Rank, Address>,
     /// By rank.
     states: Vec<PeerState>,
     leavers: Vec<Leaver>,
 }
 
 impl Roster {
-    pub fn new(job: &Job, bootstrap: Option<Box<dyn Bootstrap>>, address_key: String) -> Self {
+    /// Another transport serves the ranks that are `left_out`.
+    pub fn new(job: &Job, left_out: &[Rank], directory: Directory) -> Self {
         let mut states = vec![PeerState::Present; job.size as usize];
-        states[job.rank.index()] = PeerState::Gone;
-        Self { bootstrap, address_key, addresses: HashMap::new(), states, leavers: Vec::new() }
+        left_out.iter().chain([&job.rank]).for_each(|it| states[it.index()] = PeerState::Gone);
+        Self { me: job.rank, directory, addresses: HashMap::new(), states, leavers: Vec::new() }
     }
 
     /// `peer`'s address, which is fetched when it is first needed.
-    pub fn address(&mut self, peer: Rank) -> Result<&EndpointAddress, String> {
+    pub fn address(&mut self, peer: Rank) -> Result<&Address, String> {
         Ok(match self.addresses.entry(peer) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(unknown) => {
-                // The bootstrap may be the program's own, and must not unwind through the engine.
-                let bootstrap = self.bootstrap.as_mut().ok_or("the job has not started")?;
-                let get = AssertUnwindSafe(|| bootstrap.get(peer, &self.address_key));
-                let bytes = catch_unwind(get).map_err(|_| "the bootstrap has panicked")?;
-                unknown.insert(EndpointAddress::decode(&bytes.map_err(|error| error.to_string())?)?)
-            }
+            Entry::Vacant(unknown) => unknown.insert((self.directory)(peer)?),
         })
     }
 
     /// `peer`'s host, if its address has been fetched.
     pub fn known_host(&self, peer: Rank) -> Arc<str> {
-        self.addresses
-            .get(&peer)
-            .map_or_else(|| "another host".into(), |address| address.host.clone())
+        self.addresses.get(&peer).map_or_else(|| "another host".into(), |it| it.host.clone())
     }
 
-    /// The listener at which `caller` reaches `peer`.
-    pub fn listener(&mut self, peer: Rank, caller: Rank) -> Result<SocketAddr, String> {
-        Ok(self.address(peer)?.listener_for(caller))
+    /// The listener at which this rank reaches `peer`. Callers are spread over all that it has.
+    pub fn listener(&mut self, peer: Rank) -> Result<SocketAddr, String> {
+        let (me, listeners) = (self.me.index(), &self.address(peer)?.listeners);
+        Ok(listeners[me.checked_rem(listeners.len()).ok_or("it has no listener")?])
     }
 
     /// A rank that is not of this job counts as gone.

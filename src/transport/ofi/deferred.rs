@@ -4,17 +4,54 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::Ofi;
 use crate::Rank;
 use crate::transport::{Departure, Events, Pools};
 
-pub(super) enum Event {
+enum Event {
     Frame(Rank, Vec<u8>),
     Placed(u64, bool),
     Departed(Rank, Arc<str>, Departure),
 }
 
 #[derive(Default)]
-pub(super) struct Deferred(pub VecDeque<Event>);
+pub(super) struct Deferred(VecDeque<Event>);
+
+impl Deferred {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl Ofi {
+    /// Makes a `poll` whose events wait for the next [replay](Self::replay).
+    #[inline(never)]
+    pub(super) fn deferring(&mut self, poll: fn(&mut Self, &mut Deferred) -> bool) -> bool {
+        let mut deferred = std::mem::take(&mut self.deferred);
+        let moved = poll(self, &mut deferred);
+        self.deferred = deferred;
+        moved
+    }
+
+    #[inline(never)]
+    pub(super) fn replay(&mut self, events: &mut impl Events) {
+        while let Some(event) = self.deferred.0.pop_front() {
+            match event {
+                Event::Frame(peer, frame) => _ = events.frame(peer, &frame, None),
+                Event::Placed(token, is_whole) => events.placed(token, is_whole),
+                Event::Departed(peer, host, how) => {
+                    self.stop_placing(peer);
+                    // Half a packet from a lost host can keep a receive buffer for ever.
+                    if self.links.remove(peer).is_some() && how != Departure::Closed {
+                        let _ = self.mailbox.add_receives(1);
+                    }
+                    events.departed(peer, host, how);
+                }
+            }
+        }
+    }
+}
 
 impl Events for Deferred {
     fn frame(&mut self, peer: Rank, frame: &[u8], _: Option<&mut Pools>) -> bool {

@@ -1,139 +1,146 @@
 //! Finding out that a peer has everything, which a provider does not promise of a completed send.
 //!
-//! A rank asks before it leaves, and when a link has fallen idle. The question goes over TCP, and
-//! says how much has left. So a peer that then waits in vain knows that the network has lost
-//! something, as happens when a provider's connection is reset. A packet that is still in flight may
-//! rightly stay with a busy sender, so there the sender judges: it keeps asking while the peer answers.
+//! A rank asks before it leaves, and when a link has fallen idle. Question and answer go over TCP. If
+//! the peer keeps answering that it lacks something, the network has lost that, as happens when a
+//! provider's connection is reset. Only answers count, so a peer that is busy is never misjudged.
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::Ofi;
-use super::link::Link;
+use super::{Ofi, POLLS_PER_DRAIN};
 use crate::Rank;
-use crate::transport::wire::note::Note;
+use crate::log::print;
+use crate::transport::wire::note::{Lane, Note};
+use crate::transport::{Awaited, TICK, Transport};
 
-/// After how many ticks in which nothing was sent a link is idle.
+/// After how many ticks in which nothing was confirmed a rank asks.
 const IDLE_TICKS: u32 = 8;
-
-/// A rank counts its wait for a packet in ticks, which pass only while it polls. So a busy one misjudges
-/// nothing. This is about how far apart they are.
-const TICK: Duration = Duration::from_millis(100);
-
-/// A number of packets, and one of placed payloads.
-type Counts = (u32, u32);
 
 #[derive(Default)]
 pub(super) struct Flushes {
+    /// How many placed payloads have left, have been confirmed, and have come from the peer.
     pub payloads_sent: u32,
+    payloads_confirmed: u32,
     pub payloads_received: u32,
-    /// What this rank has last asked about.
-    asked: Counts,
-    /// What had been sent at the last tick, and for how many ticks that has been all.
-    idle: (Counts, u32),
-    /// What the peer has asked about, and has not arrived.
-    awaited_packets: Option<u32>,
-    awaited_payloads: Option<u32>,
-    /// What had arrived at the last tick, and for how many ticks more has been awaited.
-    stalled: (Counts, u32),
-    /// Whether the peer has yet to answer the last question.
-    is_unanswered: bool,
-    /// How many packets had left at the last answer, and for how many answers that has been all.
-    stuck: (Counts, u32),
-}
-
-impl Flushes {
-    #[inline]
-    pub fn is_owed(&self) -> bool {
-        self.awaited_packets.is_some()
-    }
-}
-
-/// Counts a tick, and returns for how many the counts have been the same as `now`.
-fn ticks_unchanged((before, ticks): &mut (Counts, u32), now: Counts) -> u32 {
-    *ticks = if std::mem::replace(before, now) == now { ticks.saturating_add(1) } else { 0 };
-    *ticks
-}
-
-fn has_reached(count: u32, goal: u32) -> bool {
-    count.wrapping_sub(goal) as i32 >= 0
+    /// The count of packets in this rank's unanswered question, and in the peer's.
+    asked: Option<u32>,
+    pub awaited: Option<u32>,
+    /// By lane, how much had been confirmed at the last tick, and for how many that has been too little.
+    stalls: [(u32, u32); 2],
 }
 
 impl Ofi {
-    /// Asks `peer` to confirm all that has left for it, unless it has, or has been asked.
-    fn flush(&mut self, peer: Rank, asks_again: bool) {
+    /// Asks `peer` to confirm all that has been sent to it, unless it has been asked.
+    fn flush(&mut self, peer: Rank) {
         let link = self.links.open(peer);
-        let left @ (packets, payloads) = (link.window.departed(), link.flushes.payloads_sent);
-        let asked = std::mem::replace(&mut link.flushes.asked, left);
-        if asks_again || payloads != asked.1 || packets != asked.0 && !link.window.is_empty() {
-            link.flushes.is_unanswered = true;
-            self.tcp.say(peer, &Note::Flush { packets, payloads });
+        let packets = link.window.next();
+        if link.flushes.asked.replace(packets) != Some(packets) {
+            self.tcp.say(peer, Note::Flush { packets });
         }
-    }
-
-    pub(super) fn hear_flush(&mut self, peer: Rank, (packets, payloads): Counts) {
-        let link = self.links.open(peer);
-        let flushes = &mut link.flushes;
-        (flushes.awaited_packets, flushes.awaited_payloads) = (Some(packets), Some(payloads));
-        flushes.stalled.1 = 0;
-        if !std::mem::replace(&mut link.is_listed, true) {
-            self.listed.push(peer);
-        }
-    }
-
-    pub(super) fn hear_count(&mut self, peer: Rank, packets: u32) {
-        let link = self.links.open(peer);
-        link.window.confirm(packets);
-        link.flushes.is_unanswered = false;
-    }
-
-    pub(super) fn answer_flush(&mut self, peer: Rank) {
-        if let Some(link) = self.links.get_mut(peer)
-            && link.flushes.awaited_packets.take_if(|it| has_reached(link.received, *it)).is_some()
-        {
-            self.report_over_tcp(peer);
-        }
-    }
-
-    /// Flushes a link that is idle. If the provider `is_drained`, it also looks for losses.
-    pub(super) fn tick_flushes(&mut self, peer: Rank, is_drained: bool) {
-        let patience = (self.tcp.host_timeout().div_duration_f32(TICK) as u32).max(IDLE_TICKS);
-        let link = self.links.open(peer);
-        let flushes = &mut link.flushes;
-        let (sent, received) = (
-            (link.window.next(), flushes.payloads_sent),
-            (link.received, flushes.payloads_received),
-        );
-        let is_idle = ticks_unchanged(&mut flushes.idle, sent) >= IDLE_TICKS;
-        flushes.awaited_payloads.take_if(|it| has_reached(received.1, *it));
-        if is_drained && ticks_unchanged(&mut flushes.stalled, received) == patience {
-            if flushes.awaited_packets.is_some() {
-                self.tcp.fail(peer, "the network lost a packet from it");
-            } else if flushes.awaited_payloads.take().is_some() {
-                self.stop_placing(peer);
-            }
-        }
-        if is_idle {
-            self.flush_idle(peer, patience);
-        }
-    }
-
-    fn flush_idle(&mut self, peer: Rank, patience: u32) {
-        let Link { window, flushes, .. } = self.links.open(peer);
-        let is_stuck = window.in_flight() > 0;
-        let asks_again = is_stuck && !flushes.is_unanswered;
-        let counts = (window.departed(), window.next());
-        if asks_again && ticks_unchanged(&mut flushes.stuck, counts) == patience {
-            return self.tcp.fail(peer, "the network lost a packet to it");
-        }
-        self.flush(peer, asks_again);
     }
 
     /// The peers that are still there and may lack a packet. Each is asked.
     pub(super) fn flush_all(&mut self) -> Vec<Rank> {
-        let mut peers = self.links.peers();
-        peers.retain(|&peer| self.tcp.is_present(peer) && !self.links.open(peer).window.is_empty());
-        peers.iter().for_each(|&peer| self.flush(peer, false));
+        let mut peers = self.links.peers(|link| !link.window.is_empty());
+        peers.retain(|&peer| self.tcp.is_present(peer));
+        peers.iter().for_each(|&peer| self.flush(peer));
         peers
+    }
+
+    /// Acts on `note` if it is a question or an answer, and returns whether it is.
+    pub(super) fn hear_flush(&mut self, peer: Rank, note: &Note) -> bool {
+        let link = self.links.open(peer);
+        match *note {
+            Note::Flush { packets } => {
+                link.flushes.awaited = Some(packets);
+                self.listed.extend((!std::mem::replace(&mut link.is_listed, true)).then_some(peer));
+            }
+            Note::Received { packets, payloads } => {
+                link.window.confirm(packets);
+                (link.flushes.asked, link.flushes.payloads_confirmed) = (None, payloads);
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    /// Answers `peer`, if all that it has asked about is here, or if the answer `is_due` anyway.
+    pub(super) fn answer_flush(&mut self, peer: Rank, is_due: bool) {
+        let Some(link) = self.links.get_mut(peer) else { return };
+        let is_here = |packets: &mut u32| link.received.wrapping_sub(*packets) as i32 >= 0;
+        if link.flushes.awaited.take_if(|packets| is_due || is_here(packets)).is_some() {
+            self.report_over_tcp(peer);
+        }
+    }
+
+    pub(super) fn report_over_tcp(&mut self, peer: Rank) {
+        let link = self.links.open(peer);
+        (link.told, link.owes_report) = (link.received, false);
+        let (packets, payloads) = (link.received, link.flushes.payloads_received);
+        self.tcp.say(peer, Note::Received { packets, payloads });
+    }
+
+    /// Counts a tick, and returns whether something on this `lane` has been lost.
+    pub(super) fn has_lost(&mut self, peer: Rank, lane: Lane) -> bool {
+        let link = self.links.open(peer);
+        let (sent, confirmed) = match lane {
+            Lane::Packets => (link.window.next(), link.window.confirmed()),
+            Lane::Payloads if link.has_stopped_placing => return false,
+            Lane::Payloads => (link.flushes.payloads_sent, link.flushes.payloads_confirmed),
+        };
+        let (before, ticks) = &mut link.flushes.stalls[lane as usize];
+        // A payload may be confirmed before the provider has completed its send.
+        if std::mem::replace(before, confirmed) != confirmed
+            || sent.wrapping_sub(confirmed) as i32 <= 0
+        {
+            *ticks = 0;
+        } else if link.flushes.asked.is_none() {
+            *ticks += 1;
+        }
+        let ticks = *ticks;
+        if ticks >= IDLE_TICKS {
+            self.flush(peer);
+        }
+        TICK * ticks.saturating_sub(IDLE_TICKS) > self.tcp.host_timeout
+    }
+
+    /// The part of a tick that touches no user's buffer.
+    pub(super) fn tick_packets(&mut self, now: Instant, awaited: &Awaited) {
+        self.ticked = now;
+        for peer in self.present_peers() {
+            self.answer_flush(peer, true);
+            if self.has_lost(peer, Lane::Packets) {
+                self.tcp.fail(peer, "the network lost a packet to it");
+            }
+        }
+        let packets = |peer| self.links.get(peer).map_or(0, |link| link.received);
+        self.tcp.tick_beside(now, awaited, packets, &mut self.deferred);
+    }
+
+    /// Whether a peer may lack something. Once a rank that is ending has `waited` for long, it says so.
+    pub(in crate::transport) fn lingers(&mut self, waited: Duration) -> bool {
+        let Some(&peer) = self.flush_all().first() else { return self.tcp.lingers(waited) };
+        if let Some(after) = self.stall_report.take_if(|after| waited > *after) {
+            print(&format!(
+                "nearwire: rank {} has waited {after:?} to end, for rank {peer} to poll and take \
+                 its last messages\n",
+                self.tcp.job.rank
+            ));
+        }
+        true
+    }
+
+    /// Polls all but the endpoint that has users' buffers, which may have been freed. What arrives is
+    /// kept, since a later exit handler may still use the transport.
+    pub(in crate::transport) fn poll_while_lingering(&mut self) {
+        self.tcp.poll(&mut self.deferred);
+        let mut notes = std::mem::take(&mut self.tcp.notes);
+        notes.retain(|(peer, note)| !self.hear_flush(*peer, note));
+        (self.tcp.notes, self.polls_to_streams) = (notes, 0);
+        let _ = (0..POLLS_PER_DRAIN).any(|_| !self.deferring(Self::poll_packets));
+        self.deferring(Self::attend_to_links);
+        if self.ticked.elapsed() > TICK {
+            self.tick_packets(Instant::now(), &Awaited::default());
+        }
     }
 }

@@ -19,7 +19,7 @@ use crate::Rank;
 use crate::transport::tcp::has_forked;
 use crate::transport::wire::note::{Lane, Note};
 use crate::transport::wire::tag::Kind;
-use crate::transport::{Awaited, Events, Transport};
+use crate::transport::{Awaited, Events, TICK, Transport};
 
 /// How long a rank waits for peers to be ready, where connecting blocks.
 const ASKER_PATIENCE: Duration = Duration::from_millis(5);
@@ -28,9 +28,8 @@ const ASKER_PATIENCE: Duration = Duration::from_millis(5);
 /// the first half of that.
 const ANSWERER_PATIENCE: Duration = Duration::from_secs(1);
 
-/// How long the ranks of a small job try to connect as it starts, and how often they tick meanwhile.
+/// How long the ranks of a small job try to connect as it starts.
 const START_PATIENCE: Duration = Duration::from_secs(30);
-const START_TICK: Duration = Duration::from_millis(100);
 
 /// A rank takes part only if it could open this many more descriptors.
 const SPARE_DESCRIPTORS: usize = 8;
@@ -102,7 +101,7 @@ impl Ofi {
         let next = if self.may_connect(peer) { Connection::Asked } else { Connection::Unwanted };
         self.links.open(peer).connections[lane as usize] = next;
         if next == Connection::Asked {
-            self.tcp.say(peer, &Note::Ask { lane, round: self.handshakes.round });
+            self.tcp.say(peer, Note::Ask { lane, round: self.handshakes.round });
             if self.profile.connect_blocks {
                 self.handshakes.asked.push((peer, lane, Instant::now()));
             }
@@ -118,7 +117,7 @@ impl Ofi {
             self.stop_placing(peer);
         }
         if let Some(name) = name.filter(|_| self.may_connect(peer)) {
-            self.tcp.say(peer, &Note::Ready { lane, round, name });
+            self.tcp.say(peer, Note::Ready { lane, round, name });
             if self.profile.connect_blocks {
                 self.handshakes.answered.push((peer, lane, Instant::now()));
             }
@@ -138,7 +137,7 @@ impl Ofi {
             self.begin_greeting(peer, lane, name);
         }
         if question.is_some() {
-            self.tcp.say(peer, &Note::Done { lane });
+            self.tcp.say(peer, Note::Done { lane });
         }
     }
 
@@ -171,7 +170,7 @@ impl Ofi {
             return true;
         };
         let is_taken = match lane {
-            Lane::Packets => Ok(self.send_packet((peer, to), Kind::Report, 0, |_| {})),
+            Lane::Packets => Ok(self.send_packet((peer, to), (Kind::Report, 0), 0..0)),
             Lane::Payloads => self.payloads.greet(to),
         };
         match is_taken {
@@ -180,7 +179,7 @@ impl Ofi {
             Err(()) => self.stop_placing(peer),
         }
         if lane == Lane::Payloads {
-            self.tcp.say(peer, &Note::CanPlace);
+            self.tcp.say(peer, Note::CanPlace);
         }
         true
     }
@@ -200,10 +199,10 @@ impl Ofi {
                 answered.iter_mut().for_each(|(.., since)| *since = Instant::now());
             }
             for (peer, lane, _) in asked.extract_if(.., |it| it.2.elapsed() > ASKER_PATIENCE) {
-                self.tcp.say(peer, &Note::Done { lane });
+                self.tcp.say(peer, Note::Done { lane });
             }
             answered.retain(|&(peer, _, since)| {
-                since.elapsed() < ANSWERER_PATIENCE && self.tcp.streams.is_open(peer)
+                since.elapsed() < ANSWERER_PATIENCE && self.tcp.is_open(peer)
             });
         }
     }
@@ -211,19 +210,19 @@ impl Ofi {
     /// The streams need descriptors more than a provider does, and psm ends the process if it lacks
     /// one. Within a host psm also needs a named file, which a forked child removes when it exits.
     fn may_connect(&self, peer: Rank) -> bool {
-        let spare =
-            [(); SPARE_DESCRIPTORS].map(|()| self.tcp.streams.descriptor().try_clone_to_owned());
+        let spare = [(); SPARE_DESCRIPTORS].map(|()| self.tcp.descriptor().try_clone_to_owned());
         let may_have_lost_file = self.profile.connect_blocks
             && has_forked()
-            && self.tcp.roster.known_host(peer) == self.host;
+            && self.tcp.roster.known_host(peer) == self.tcp.job.host;
         spare.iter().all(Result::is_ok) && !may_have_lost_file
     }
 
-    /// Connects both lanes to each of `peers`, which do the same meanwhile.
-    pub(in crate::transport) fn connect_all(&mut self, peers: &[Rank]) -> Result<(), String> {
-        let (began, mut ticked, mut kept) = (Instant::now(), Instant::now(), Deferred::default());
+    /// Connects both lanes to every peer, while those do the same.
+    pub(in crate::transport) fn connect_all(&mut self) -> Result<(), String> {
+        let peers = (0..self.tcp.job.size).map(Rank).filter(|&peer| self.tcp.is_present(peer));
+        let (peers, began, mut kept) = (Vec::from_iter(peers), Instant::now(), Deferred::default());
         loop {
-            let mut waiting = peers.to_vec();
+            let mut waiting = peers.clone();
             waiting.retain(|&peer| self.connect_both_lanes(peer));
             let lost = waiting.iter().find(|&&peer| !self.tcp.is_present(peer));
             let is_late = began.elapsed() > START_PATIENCE;
@@ -235,9 +234,8 @@ impl Ofi {
                 let reason = format!("the provider cannot connect to rank {peer} on {host}");
                 return Err(self.tcp.explain(peer, &reason).to_string());
             }
-            if ticked.elapsed() > START_TICK {
-                ticked = Instant::now();
-                self.tick(ticked, &Awaited::default(), &mut kept);
+            if self.ticked.elapsed() > TICK {
+                self.tick(Instant::now(), &Awaited::default(), &mut kept);
             }
             if !self.poll(&mut kept) {
                 std::thread::sleep(Duration::from_micros(200));

@@ -6,10 +6,10 @@ use std::collections::HashMap;
 use nearwire_fabric::Address;
 
 use super::flush::Flushes;
+use super::shorthand::Prefixes;
 use super::window::Window;
-use crate::Rank;
 use crate::transport::wire::note::Lane;
-use crate::transport::wire::tag::Kind;
+use crate::transport::wire::tag::Tag;
 
 /// How far one of this rank's endpoints has got in connecting to the peer's.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -30,12 +30,14 @@ pub(super) struct Link {
     /// Where frames go, once they no longer go over TCP.
     pub switched_to: Option<Address>,
     pub window: Window,
+    pub prefixes_sent: Prefixes,
+    pub prefixes_received: Prefixes,
     /// How many packets have been delivered, and how many the peer has been told of.
     pub received: u32,
     pub told: u32,
     pub owes_report: bool,
     /// The packets that wait for their turn, by number.
-    pub early: HashMap<u32, (Kind, Vec<u8>)>,
+    pub early: HashMap<u32, (Tag, Vec<u8>)>,
     /// Whether it is on the list of links that each poll attends to.
     pub is_listed: bool,
     /// Whether the peer's endpoints have connected to this rank's, by lane.
@@ -52,49 +54,5 @@ impl Link {
             Connection::Made(address) => Some(address),
             _ => None,
         }
-    }
-}
-
-/// The links, by rank.
-pub(super) struct Links {
-    by_rank: Vec<Option<Box<Link>>>,
-    /// The ranks that have one.
-    known: Vec<Rank>,
-}
-
-impl Links {
-    pub fn new(size: u32) -> Self {
-        Self { by_rank: (0..size).map(|_| None).collect(), known: Vec::new() }
-    }
-
-    #[inline]
-    pub fn get(&self, peer: Rank) -> Option<&Link> {
-        self.by_rank.get(peer.index())?.as_deref()
-    }
-
-    #[inline]
-    pub fn get_mut(&mut self, peer: Rank) -> Option<&mut Link> {
-        self.by_rank.get_mut(peer.index())?.as_deref_mut()
-    }
-
-    /// The link to `peer`, which is made if there is none.
-    pub fn open(&mut self, peer: Rank) -> &mut Link {
-        self.by_rank[peer.index()].get_or_insert_with(|| {
-            self.known.push(peer);
-            Box::default()
-        })
-    }
-
-    /// Returns whether there was one.
-    pub fn remove(&mut self, peer: Rank) -> bool {
-        let had_one = self.by_rank[peer.index()].take().is_some();
-        if had_one {
-            self.known.retain(|&other| other != peer);
-        }
-        had_one
-    }
-
-    pub fn peers(&self) -> Vec<Rank> {
-        self.known.clone()
     }
 }

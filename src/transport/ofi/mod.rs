@@ -5,18 +5,16 @@
 //! a link's frames until the provider has connected ([`handshake`]), and tells a busy peer from a
 //! dead one.
 
-mod biased;
 mod deferred;
-mod exit;
 mod flush;
 mod handshake;
 mod link;
 mod packets;
 mod payloads;
 mod placing;
+mod shorthand;
 #[cfg(test)]
 mod tests;
-mod turns;
 mod window;
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -26,56 +24,23 @@ use std::time::{Duration, Instant};
 use nearwire_fabric::{Kind, Mailbox, Offer, Options, Pool, Profile, Readiness};
 use rustix::event::epoll;
 
-use self::deferred::{Deferred, Event};
-pub(super) use self::exit::{SharedWithExit, share_with_exit};
+use self::deferred::Deferred;
 use self::handshake::Handshakes;
-use self::link::Links;
 use self::payloads::Payloads;
 use super::sleep::{Idleness, Sight, add_to_set};
+use super::table::PeerTable;
 use super::tcp::Tcp;
 use super::wire::note::{Lane, Note};
 use super::wire::tag::USED_BITS;
-use super::{
-    Awaited, Class, Departure, Events, Frame, Job, Link, MAX_FRAME_HEADER, Nap, Placement,
-    Transport,
-};
+use super::{Awaited, Class, Events, Frame, Link, MAX_FRAME_HEADER, Nap, Placement, Transport};
 use crate::log::log;
-use crate::{Rank, Result};
+use crate::{Rank, Result, Settings};
 
 /// Reading the streams takes a system call, so idle ones are read once in this many polls.
 const POLLS_PER_STREAM_READ: u32 = 1024;
 
-/// The most polls with which a tick takes all that the provider has.
+/// The most polls with which a rank takes all that the provider has.
 const POLLS_PER_DRAIN: usize = 256;
-
-/// The provider's endpoints.
-pub(super) struct Endpoints {
-    mailbox: Mailbox,
-    payloads: Payloads,
-    profile: Profile,
-    key: u64,
-    set: OwnedFd,
-}
-
-impl Endpoints {
-    pub fn open(offer: &Offer, job: &Job) -> Result<Self, String> {
-        let (profile, options) =
-            (offer.profile(), Options { peers: job.size as usize, job: job.id });
-        if offer.tag_mask() < USED_BITS {
-            return Err(format!(
-                "{offer:?} matches only {} tag bits",
-                offer.tag_mask().count_ones()
-            ));
-        }
-        let key = (job.key ^ job.key >> 64) as u64 & offer.tag_mask();
-        let pool = Pool { packet_len: profile.packet_len, receives: profile.receives };
-        let mailbox = Mailbox::open(offer, options, pool)
-            .map_err(|error| format!("{offer:?} cannot be opened: {error}"))?;
-        let set = epoll::create(epoll::CreateFlags::CLOEXEC)
-            .map_err(|error| format!("cannot make an epoll set: {error}"))?;
-        Ok(Self { mailbox, payloads: Payloads::open(offer, options, key), profile, key, set })
-    }
-}
 
 pub(crate) struct Ofi {
     // Users' buffers are given back first, and peers learn of a failure last.
@@ -83,11 +48,9 @@ pub(crate) struct Ofi {
     mailbox: Mailbox,
     pub(super) tcp: Tcp,
     profile: Profile,
-    rank: Rank,
-    host: Arc<str>,
     /// The part of the job's key that is mixed into tags.
     key: u64,
-    links: Links,
+    links: PeerTable<link::Link>,
     /// The links that have early packets, or owe an answer.
     listed: Vec<Rank>,
     handshakes: Handshakes,
@@ -100,37 +63,45 @@ pub(crate) struct Ofi {
     idleness: Idleness,
     /// Whether the provider has had no room for a packet since the last nap.
     was_refused: bool,
-    /// The rank is ending without a close, and when it is to report that this takes long.
-    is_lingering: bool,
+    ticked: Instant,
+    /// After how long a rank that lingers reports it.
     stall_report: Option<Duration>,
-    /// What it leaves undone meanwhile, because that would touch users' buffers.
-    postponed: Vec<(Rank, Note)>,
 }
 
 impl Ofi {
-    pub(super) fn new(endpoints: Endpoints, tcp: Tcp, job: &Job, stall_report: Duration) -> Self {
-        let Endpoints { mailbox, payloads, profile, key, set } = endpoints;
-        Self {
-            payloads,
-            mailbox,
+    pub(super) fn open(offer: &Offer, tcp: Tcp, settings: &Settings) -> Result<Self, String> {
+        let (job, profile, tag_mask) = (&tcp.job, offer.profile(), offer.tag_mask());
+        if tag_mask < USED_BITS {
+            return Err(format!("{offer:?} matches only {} tag bits", tag_mask.count_ones()));
+        }
+        let key = (job.key ^ job.key >> 64) as u64 & tag_mask;
+        let options = Options { peers: job.size as usize, job: job.id };
+        let pool = Pool { packet_len: profile.packet_len, receives: profile.receives };
+        Ok(Self {
+            mailbox: Mailbox::open(offer, options, pool)
+                .map_err(|error| format!("{offer:?} cannot be opened: {error}"))?,
+            payloads: Payloads::open(offer, options, key),
+            links: PeerTable::new(job.size),
             tcp,
             profile,
-            rank: job.rank,
-            host: job.host.clone(),
             key,
-            links: Links::new(job.size),
             listed: Vec::new(),
             handshakes: Handshakes::default(),
             deferred: Deferred::default(),
             polls_to_streams: 0,
             stream_stride: 0,
-            set,
+            set: epoll::create(epoll::CreateFlags::CLOEXEC)
+                .map_err(|error| format!("cannot make an epoll set: {error}"))?,
             idleness: Idleness::default(),
             was_refused: false,
-            is_lingering: false,
-            postponed: Vec::new(),
-            stall_report: Some(stall_report).filter(|after| !after.is_zero()),
-        }
+            ticked: Instant::now(),
+            stall_report: Some(settings.stall_report).filter(|after| !after.is_zero()),
+        })
+    }
+
+    /// The peers that have a link, and have not been seen to leave.
+    fn present_peers(&self) -> Vec<Rank> {
+        self.links.peers(|_| true).into_iter().filter(|&peer| self.tcp.is_present(peer)).collect()
     }
 
     /// Why payloads are copied, if the endpoint for them has been given up.
@@ -146,14 +117,15 @@ impl Ofi {
     fn poll_once(&mut self, events: &mut impl Events) -> bool {
         let mut moved = false;
         self.polls_to_streams = self.polls_to_streams.saturating_sub(1);
-        if self.polls_to_streams == 0 || self.tcp.streams.has_unsent() {
+        if self.polls_to_streams == 0 || self.tcp.has_unsent() {
             moved = self.poll_streams();
         } else if !self.payloads.is_idle() {
             moved = self.poll_payloads();
         }
         // Frames from the streams come before the packets that follow them.
-        if !self.deferred.0.is_empty() {
-            moved |= self.replay(events);
+        if !self.deferred.is_empty() {
+            self.replay(events);
+            moved = true;
         }
         moved |= self.poll_packets(events);
         if !self.listed.is_empty() {
@@ -178,56 +150,22 @@ impl Ofi {
 
     #[inline(never)]
     fn poll_payloads(&mut self) -> bool {
-        let moved = !self.is_lingering && self.payloads.poll();
+        let moved = self.payloads.poll();
         self.count_ended_transfers();
         moved
     }
 
     fn hear(&mut self, peer: Rank, note: Note) {
         match note {
-            Note::Received { packets } => self.hear_count(peer, packets),
-            Note::Flush { packets, payloads } => self.hear_flush(peer, (packets, payloads)),
+            Note::Flush { .. } | Note::Received { .. } => _ = self.hear_flush(peer, &note),
             Note::Done { lane } => self.hear_done(peer, lane),
             _ if !self.tcp.is_present(peer) => {}
             Note::Ask { lane, round } => self.hear_ask(peer, lane, round),
             Note::Ready { lane, round, name } => self.hear_ready(peer, lane, round, &name),
             Note::CanPlace => self.links.open(peer).is_greeted[Lane::Payloads as usize] = true,
-            Note::Refused { .. } if self.is_lingering => self.postponed.push((peer, note)),
             Note::Refused { tag } => self.hear_refusal(peer, tag),
             Note::StopPlacing => self.stop_placing(peer),
         }
-    }
-
-    #[inline(never)]
-    fn replay(&mut self, events: &mut impl Events) -> bool {
-        while let Some(event) = self.deferred.0.pop_front() {
-            match event {
-                Event::Frame(peer, frame) => _ = events.frame(peer, &frame, None),
-                Event::Placed(token, is_whole) => events.placed(token, is_whole),
-                Event::Departed(peer, host, how) => {
-                    self.forget(peer, &how);
-                    events.departed(peer, host, how);
-                }
-            }
-        }
-        true
-    }
-
-    fn forget(&mut self, peer: Rank, how: &Departure) {
-        self.stop_placing(peer);
-        // Half a packet from a lost host can keep a receive buffer for ever.
-        if self.links.remove(peer) && *how != Departure::Closed {
-            let _ = self.mailbox.add_receives(1);
-        }
-    }
-
-    fn tick_link(&mut self, peer: Rank, is_drained: bool) {
-        self.forget_unanswered(peer);
-        // What the endpoint had yet to send is lost with it, even of a transfer that has ended here.
-        if self.payloads.failure.is_some() {
-            self.stop_placing(peer);
-        }
-        self.tick_flushes(peer, is_drained);
     }
 
     /// How much the descriptor of one of the provider's endpoints shows. `None` if it has work.
@@ -261,8 +199,16 @@ impl Transport for Ofi {
     }
 
     #[inline]
-    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
+    fn send(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool {
         self.send_frame(peer, class, frame)
+    }
+
+    fn inject(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
+        let len = packets::PADDING + frame.len();
+        self.links.get(peer).is_some_and(|link| link.window.would_let_leave(len))
+            && self.tcp.is_present(peer)
+            && !self.profile.holds_sends
+            && self.pack(peer, Class::Data, frame)
     }
 
     /// On an adapter a round trip takes less time than copying a head would.
@@ -272,7 +218,7 @@ impl Transport for Ofi {
     }
 
     #[inline]
-    fn in_flight(&self, peer: Rank) -> u64 {
+    fn in_flight(&mut self, peer: Rank) -> u64 {
         match self.links.get(peer).filter(|link| link.switched_to.is_some()) {
             Some(link) => link.window.in_flight(),
             None => self.tcp.in_flight(peer),
@@ -300,35 +246,33 @@ impl Transport for Ofi {
             self.hold_poll_open(events);
             moved = true;
         }
-        if moved {
-            self.idleness.end();
-        }
-        moved
+        self.idleness.end_if(moved)
     }
 
     fn tick(&mut self, now: Instant, awaited: &Awaited, events: &mut impl Events) {
         self.polls_to_streams = 0;
-        let is_drained = (0..POLLS_PER_DRAIN).any(|_| !self.poll(events));
+        let _ = (0..POLLS_PER_DRAIN).any(|_| !self.poll(events));
         let payloads = self.payloads.endpoint().and_then(|endpoint| endpoint.next_error());
         // They name no peer. Whether one has gone shows on its stream.
         for error in payloads.into_iter().chain(std::iter::from_fn(|| self.mailbox.next_error())) {
-            log!(WARN, rank = self.rank.0, "the provider reports {error}");
+            log!(WARN, rank = self.tcp.job.rank.0, "the provider reports {error}");
         }
-        for peer in self.links.peers() {
-            if self.tcp.is_present(peer) {
-                self.tick_link(peer, is_drained);
+        for peer in self.present_peers() {
+            self.forget_unanswered(peer);
+            // What a closed endpoint had yet to send is lost, even of a transfer that has ended here.
+            if self.payloads.failure.is_some() || self.has_lost(peer, Lane::Payloads) {
+                self.stop_placing(peer);
             }
         }
-        let packets = |peer| self.links.get(peer).map_or(0, |link| link.received);
-        self.tcp.tick_beside(now, awaited, packets, &mut self.deferred);
+        self.tick_packets(now, awaited);
         self.replay(events);
     }
 
     fn prepare_nap(&mut self) -> Option<Nap> {
         self.polls_to_streams = 0;
-        let has_work = !(self.deferred.0.is_empty() && self.tcp.notes.is_empty());
+        let has_work = !(self.deferred.is_empty() && self.tcp.notes.is_empty());
         let mut worst = self.tcp.arm().filter(|_| !has_work && self.payloads.ended.is_empty())?;
-        if add_to_set(&self.set, self.tcp.streams.descriptor()).is_err() {
+        if add_to_set(&self.set, self.tcp.descriptor()).is_err() {
             worst = Sight::Nothing;
         }
         let readiness = self.mailbox.arm();
@@ -360,9 +304,8 @@ impl Transport for Ofi {
 
     /// The last reports complete sends that have arrived, but that their senders count as in flight.
     fn close(&mut self) {
-        for peer in self.links.peers() {
-            let link = self.links.open(peer);
-            if link.told != link.received && self.tcp.is_present(peer) {
+        for peer in self.links.peers(|link| link.told != link.received) {
+            if self.tcp.is_present(peer) {
                 self.report_over_tcp(peer);
             }
         }

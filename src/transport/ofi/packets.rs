@@ -4,14 +4,16 @@
 //! The first says where the frames on the TCP stream end, and waits until those have been read.
 #![forbid(unsafe_code)]
 
-use nearwire_fabric::Address;
+use std::ops::Range;
 
-use super::Ofi;
+use nearwire_fabric::{Address, HEADROOM};
+
 use super::link::Link;
 use super::window::{Amount, Window};
+use super::{Ofi, POLLS_PER_DRAIN};
 use crate::Rank;
-use crate::buffer::Part;
-use crate::transport::wire::note::{Lane, Note};
+use crate::buffer::{LINE, LONG_COPY, Part};
+use crate::transport::wire::note::Lane;
 use crate::transport::wire::tag::{Kind, NUMBER_BITS, Tag, distance};
 use crate::transport::{Class, Events, Frame, MAX_FRAME_HEADER, Transport};
 
@@ -23,18 +25,17 @@ const HORIZON: u32 = 1 << (NUMBER_BITS - 1);
 
 /// A long frame lies this far into its packet, so that its payload starts on a cache line as the packet
 /// does. The C library copies much faster between such places.
-pub(super) const PADDING: usize = MAX_FRAME_HEADER.next_multiple_of(64) - MAX_FRAME_HEADER;
-const PADDED_FROM: usize = 1536;
+pub(super) const PADDING: usize = MAX_FRAME_HEADER.next_multiple_of(LINE) - MAX_FRAME_HEADER;
 
 /// The padding of a frame, or of a packet, of `len` bytes.
 #[inline]
 fn padding(len: usize) -> usize {
-    if len < PADDED_FROM { 0 } else { PADDING }
+    if len < LONG_COPY { 0 } else { PADDING }
 }
 
 /// Copies a payload into its packet. Past 2 KiB the C library would use a string instruction, which
 /// adds a tenth to the latency of a few kilobytes that the provider reads straight back.
-#[inline]
+#[inline(always)]
 fn stage(payload: Part<'_>, out: &mut [u8]) {
     const PIECE: usize = 2 << 10;
     match payload {
@@ -48,43 +49,52 @@ fn stage(payload: Part<'_>, out: &mut [u8]) {
 }
 
 impl Ofi {
-    #[inline]
-    pub(super) fn send_frame(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
-        if self.links.get(peer).is_some_and(|link| link.window.is_nearly_full()) {
-            self.read_reports();
+    pub(super) fn send_frame(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool {
+        // A program that only sends makes no poll, and its window must open all the same.
+        let _ = (0..POLLS_PER_DRAIN).all(|_| {
+            self.links.get(peer).is_some_and(|link| link.window.is_nearly_full())
+                && self.deferring(Self::poll_packets)
+        });
+        match self.links.get(peer).filter(|_| self.tcp.is_present(peer)) {
+            Some(Link { switched_to: None, .. }) => self.send_unswitched(peer, class, frame),
+            link => {
+                link.is_some_and(|it| it.window.has_room(class)) && self.pack(peer, class, frame)
+            }
         }
-        let Some(link) = self.links.get(peer).filter(|_| self.tcp.is_present(peer)) else {
-            return false;
-        };
-        let Some(to) = link.switched_to else { return self.send_unswitched(peer, class, frame) };
-        if !link.window.has_room(class) {
-            return false;
-        }
-        let start = padding(frame.len());
-        let asks = link.window.wants_report(start + frame.len());
-        let kind = if asks { Kind::FrameWantingReport } else { Kind::Frame };
-        self.send_packet((peer, to), kind, start + frame.len(), |out| {
-            frame.write_with(&mut out[start..], stage)
-        })
     }
 
-    /// A program that only sends makes no poll, and its window must open all the same.
-    #[inline(never)]
-    fn read_reports(&mut self) {
-        let mut deferred = std::mem::take(&mut self.deferred);
-        self.poll_packets(&mut deferred);
-        self.deferred = deferred;
+    /// Sends a frame that its link has room for. Returns whether the provider has taken it.
+    #[inline(always)]
+    pub(super) fn pack(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool {
+        let Some(link @ &Link { switched_to: Some(to), .. }) = self.links.get(peer) else {
+            return false;
+        };
+        let Some(out) = self.mailbox.stage() else { return false };
+        let (start, len) = (padding(frame.len()), frame.len());
+        let out = &mut out[start..][..len];
+        frame.write_with(out, stage);
+        let may_repeat = start == 0 && frame.header_len >= HEADROOM && class != Class::Control;
+        let prefix = may_repeat.then_some([frame.header[0], frame.header[1]]);
+        let (shorthand, omitted) = prefix.map_or((0, 0), |it| link.prefixes_sent.shorten(it));
+        let asks = link.window.wants_report(start + len - omitted);
+        let kind = if asks { Kind::FrameWantingReport } else { Kind::Frame };
+        let is_taken = self.send_packet((peer, to), (kind, shorthand), omitted..start + len);
+        if let (true, Some(prefix), Some(link)) = (is_taken, prefix, self.links.get_mut(peer)) {
+            link.prefixes_sent.remember(shorthand, prefix);
+        }
+        is_taken
     }
 
     /// Switches to the provider if that has connected and no frame waits for the stream.
     #[cold]
-    fn send_unswitched(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
+    fn send_unswitched(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool {
         if let Some(to) = self.links.open(peer).address(Lane::Packets)
             && self.tcp.in_flight(peer) == 0
         {
             self.links.open(peer).window = Window::new(self.window_size(peer));
-            let end = self.tcp.streams.frames_end(peer).to_le_bytes();
-            if self.send_packet((peer, to), Kind::Switch, end.len(), |it| it.copy_from_slice(&end))
+            let end = self.tcp.streams.open(peer).due.to_le_bytes();
+            if self.mailbox.stage().map(|out| out[..end.len()].copy_from_slice(&end)).is_some()
+                && self.send_packet((peer, to), (Kind::Switch, 0), 0..end.len())
             {
                 self.links.open(peer).switched_to = Some(to);
                 return self.send_frame(peer, class, frame);
@@ -96,26 +106,26 @@ impl Ofi {
 
     /// A provider over TCP keeps what its socket refuses. That socket began as large as this rank's
     /// own to the same peer, and the kernel may count each byte twice.
-    fn window_size(&self, peer: Rank) -> Amount {
-        let socket = self.is_over_tcp().then(|| self.tcp.streams.first_buffer(peer) / 2);
+    fn window_size(&mut self, peer: Rank) -> Amount {
+        let socket = self.is_over_tcp().then(|| self.tcp.streams.open(peer).first_buffer / 2);
         let bytes = self.profile.window_bytes.min(socket.unwrap_or(usize::MAX));
         Amount { packets: self.profile.window_packets as u32, bytes: bytes.max(1) as u64 }
     }
 
-    /// Returns whether the provider has taken it.
-    #[inline]
+    /// Sends this `part` of what has been staged. Returns whether the provider has taken it.
+    #[inline(always)]
     pub(super) fn send_packet(
         &mut self,
         (peer, to): (Rank, Address),
-        kind: Kind,
-        len: usize,
-        write: impl FnOnce(&mut [u8]),
+        (kind, shorthand): (Kind, u8),
+        part: Range<usize>,
     ) -> bool {
         let Some(link) = self.links.get_mut(peer) else { return false };
         let (number, received) = (link.window.next(), link.received);
-        let tag = Tag { source: self.rank, kind, number, received }.encode(self.key);
+        let tag =
+            Tag { source: self.tcp.job.rank, kind, number, received, shorthand }.encode(self.key);
         let numbered = if kind == Kind::Report { UNNUMBERED } else { u64::from(number) };
-        match self.mailbox.send(to, tag, u64::from(peer.0) << 32 | numbered, len, write) {
+        match self.mailbox.send(to, tag, u64::from(peer.0) << 32 | numbered, part.clone()) {
             Ok(true) => (link.told, link.owes_report) = (received, false),
             Ok(false) => {
                 self.was_refused = true;
@@ -128,7 +138,7 @@ impl Ofi {
         }
         if kind != Kind::Report {
             let is_held = self.profile.holds_sends && kind != Kind::Switch;
-            link.window.push(len, kind == Kind::FrameWantingReport, is_held);
+            link.window.push(part.len(), kind == Kind::FrameWantingReport, is_held);
         }
         if self.profile.holds_sends {
             self.take_completions();
@@ -136,7 +146,7 @@ impl Ofi {
         true
     }
 
-    #[inline]
+    #[inline(never)]
     fn take_completions(&mut self) {
         while let Some((token, outcome)) = self.mailbox.next_sent() {
             let peer = Rank(((token & !UNNUMBERED) >> 32) as u32);
@@ -157,24 +167,22 @@ impl Ofi {
                 self.tcp.break_down(&error.to_string());
                 false
             });
-        self.take_completions();
-        while let Some((tag, bytes)) = self.mailbox.next_received() {
+        if self.mailbox.has_sent() {
+            self.take_completions();
+        }
+        while let Some((tag, packet)) = self.mailbox.next_received() {
             // One from outside the job, or from a rank that has been reported as gone, is dropped.
-            let Some(Tag { source, kind, number, received }) = Tag::decode(tag, self.key) else {
-                continue;
-            };
+            let Some(tag @ Tag { source, .. }) = Tag::decode(tag, self.key) else { continue };
             let Some(link) = self.links.get_mut(source) else { continue };
-            let bytes = &bytes[padding(bytes.len())..];
-            link.window.report(received);
-            let (ahead, mut wants_more) = (distance(link.received, number), true);
-            match kind {
+            link.window.report(tag.received);
+            let (ahead, mut wants_more) = (distance(link.received, tag.number), true);
+            match tag.kind {
                 Kind::Report => link.is_greeted[Lane::Packets as usize] = true,
                 Kind::Frame | Kind::FrameWantingReport if ahead == 0 => {
-                    link.count(kind);
-                    wants_more = events.frame(source, bytes, None);
+                    wants_more = events.frame(source, link.unpack(tag, packet), None);
                 }
                 _ if ahead < HORIZON => {
-                    link.early.insert(link.received.wrapping_add(ahead), (kind, bytes.to_vec()));
+                    link.early.insert(link.received.wrapping_add(ahead), (tag, packet.to_vec()));
                 }
                 _ => {}
             }
@@ -195,7 +203,7 @@ impl Ofi {
         let (mut listed, mut moved) = (std::mem::take(&mut self.listed), false);
         listed.retain(|&peer| {
             moved |= self.deliver_early(peer, events);
-            self.answer_flush(peer);
+            self.answer_flush(peer, false);
             if self.links.get(peer).is_some_and(|link| link.owes_report) {
                 self.report(peer);
             }
@@ -211,17 +219,17 @@ impl Ofi {
     fn deliver_early(&mut self, peer: Rank, events: &mut impl Events) -> bool {
         let Some(link) = self.links.get_mut(peer) else { return false };
         let before = link.received;
-        while let Some((kind, bytes)) = link.early.remove(&link.received) {
-            if kind != Kind::Switch {
-                events.frame(peer, &bytes, None);
-            } else if bytes.first_chunk().map(|end| u64::from_le_bytes(*end))
-                > Some(self.tcp.streams.received(peer))
-            {
-                link.early.insert(link.received, (kind, bytes));
+        while let Some((tag, mut packet)) = link.early.remove(&link.received) {
+            let streamed = self.tcp.streams.open(peer).received;
+            if tag.kind != Kind::Switch {
+                events.frame(peer, link.unpack(tag, &mut packet), None);
+            } else if packet.last_chunk().map(|end| u64::from_le_bytes(*end)) <= Some(streamed) {
+                link.received = link.received.wrapping_add(1);
+            } else {
+                link.early.insert(link.received, (tag, packet));
                 self.polls_to_streams = 0;
                 break;
             }
-            link.count(kind);
         }
         link.received != before
     }
@@ -229,27 +237,24 @@ impl Ofi {
     /// Tells `peer` how many of its packets have arrived, unless the provider has no room yet.
     fn report(&mut self, peer: Rank) {
         match self.links.open(peer).address(Lane::Packets).filter(|_| self.tcp.is_present(peer)) {
-            Some(to) => _ = self.send_packet((peer, to), Kind::Report, 0, |_| {}),
+            Some(to) => _ = self.send_packet((peer, to), (Kind::Report, 0), 0..0),
             None => self.report_over_tcp(peer),
         }
-    }
-
-    pub(super) fn report_over_tcp(&mut self, peer: Rank) {
-        let link = self.links.open(peer);
-        (link.told, link.owes_report) = (link.received, false);
-        self.tcp.say(peer, &Note::Received { packets: link.received });
     }
 }
 
 impl Link {
+    /// Counts the `packet` whose turn it is, and gives its frame.
     #[inline]
-    fn count(&mut self, kind: Kind) {
+    fn unpack<'a>(&mut self, tag: Tag, packet: &'a mut [u8]) -> &'a [u8] {
         self.received = self.received.wrapping_add(1);
-        self.owes_report |= kind == Kind::FrameWantingReport;
+        self.owes_report |= tag.kind == Kind::FrameWantingReport;
+        let start = padding(packet.len() - HEADROOM);
+        self.prefixes_received.restore(tag.shorthand, &mut packet[start..])
     }
 
     #[inline]
     fn needs_attention(&self) -> bool {
-        self.owes_report || !self.early.is_empty() || self.flushes.is_owed()
+        self.owes_report || !self.early.is_empty() || self.flushes.awaited.is_some()
     }
 }

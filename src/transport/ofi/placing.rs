@@ -32,7 +32,7 @@ impl Ofi {
         // SAFETY: as the caller promises.
         let started = to.and_then(|to| unsafe { self.payloads.start(placement, Some((tag, to))) });
         if started.is_none() {
-            self.tcp.say(peer, &Note::Refused { tag });
+            self.tcp.say(peer, Note::Refused { tag });
         }
         started
     }
@@ -59,15 +59,9 @@ impl Ofi {
     /// Ends every transfer with `peer`, and has that do the same.
     #[cold]
     pub(super) fn stop_placing(&mut self, peer: Rank) {
-        if self.is_lingering {
-            let postponed = (peer, Note::StopPlacing);
-            return self
-                .postponed
-                .extend((!self.postponed.contains(&postponed)).then_some(postponed));
-        }
         let link = self.links.get_mut(peer).filter(|_| self.tcp.is_present(peer));
         if link.is_some_and(|link| !std::mem::replace(&mut link.has_stopped_placing, true)) {
-            self.tcp.say(peer, &Note::StopPlacing);
+            self.tcp.say(peer, Note::StopPlacing);
         }
         self.payloads.take_back(&self.payloads.tokens_where(|transfer| transfer.peer == peer));
     }

@@ -1,17 +1,19 @@
 //! What is particular to libfabric: switching to the provider, losses, and buffers that come back.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use nearwire_fabric::HEADROOM;
 
 use super::Ofi;
-use super::link::Links;
 use crate::Rank;
+use crate::transport::table::PeerTable;
 use crate::transport::tests::{
     LARGE_JOB, Member, introduce, loopback, pattern, placing_provider, run, run_for, start,
     start_with,
 };
 use crate::transport::wire::note::Lane;
 use crate::transport::wire::tag::{Kind, Tag, USED_BITS};
-use crate::transport::{Departure, Transport};
+use crate::transport::{Departure, TICK};
 
 /// More than sockets hold, so that it stays under way while one side does not poll.
 const HUGE: usize = 24 << 20;
@@ -22,13 +24,13 @@ impl Ofi {
     }
 
     pub(in crate::transport) fn forget_links(&mut self) {
-        self.links = Links::new(0);
+        self.links = PeerTable::new(0);
     }
 }
 
 /// How many bytes of frames rank 0 has sent to rank 1 over TCP.
 fn streamed(job: &mut [Member]) -> u64 {
-    job[0].with_ofi(|ofi| ofi.tcp.streams.frames_end(Rank(1)))
+    job[0].with_ofi(|ofi| ofi.tcp.streams.open(Rank(1)).due)
 }
 
 #[test]
@@ -46,8 +48,9 @@ fn in_a_large_job_a_link_switches_once_and_keeps_its_order() {
     for provider in ["tcp", "sockets"] {
         let mut job = start(provider, LARGE_JOB);
         let (job, mut sent) = (&mut job[..2], 0u32);
+        let frame = |nth: u32| [&[7; HEADROOM][..], &nth.to_le_bytes()].concat();
         let mut send = |job: &mut [Member]| {
-            sent += u32::from(job[0].send(1, &sent.to_le_bytes()));
+            sent += u32::from(job[0].send(1, &frame(sent)));
             sent
         };
         send(job);
@@ -58,7 +61,7 @@ fn in_a_large_job_a_link_switches_once_and_keeps_its_order() {
         });
         let (before, count) = (streamed(job), (0..50).map(|_| send(job)).max().unwrap());
         run(job, |job| job[1].log.frames.len() == count as usize);
-        assert!(job[1].log.frames.iter().zip(0..count).all(|(it, nth)| it.1 == nth.to_le_bytes()));
+        assert!(job[1].log.frames.iter().zip(0..count).all(|(it, nth)| it.1 == frame(nth)));
         assert!(before > 0 && streamed(job) == before);
     }
 }
@@ -71,10 +74,11 @@ fn packets_from_outside_the_job_are_dropped() {
         job[0].with_ofi(|ofi| {
             let link = ofi.links.open(Rank(1));
             let (to, number) = (link.address(Lane::Packets).unwrap(), link.window.next());
-            let next = Tag { source: Rank(0), kind: Kind::Frame, number, received: 0 };
+            let next =
+                Tag { source: Rank(0), kind: Kind::Frame, number, received: 0, shorthand: 0 };
             let strangers = Tag { source: Rank(2), ..next };
             for tag in [next.encode(ofi.key ^ (USED_BITS + 1)), strangers.encode(ofi.key)] {
-                assert!(ofi.mailbox.send(to, tag, u64::MAX >> 1, 1, |it| it.fill(7)).unwrap());
+                assert!(ofi.mailbox.send(to, tag, u64::MAX >> 1, 0..1).unwrap());
             }
         });
         assert!(job[0].send(1, b"real"));
@@ -83,10 +87,10 @@ fn packets_from_outside_the_job_are_dropped() {
     }
 }
 
-/// Has the provider lose a packet of `len` bytes, and returns why rank `judge` gives its peer up.
-fn lose_a_packet(len: usize, window_bytes: usize, judge: usize) -> String {
-    let mut job = start_with(loopback("tcp").host_timeout(Duration::from_secs(1)), 2);
-    job[1].with_ofi(|ofi| ofi.profile.window_bytes = window_bytes);
+/// Returns a job in which the provider has lost a packet of `len` bytes from rank 1.
+fn lose_a_packet(len: usize, host_timeout: Duration) -> Vec<Member> {
+    let mut job = start_with(loopback("tcp").host_timeout(host_timeout), 2);
+    job[1].with_ofi(|ofi| ofi.profile.window_bytes = 4000);
     introduce(&mut job, 0, 1);
     assert!(job[1].send(0, &vec![7; len]));
     job[0].with_ofi(|ofi| {
@@ -95,21 +99,74 @@ fn lose_a_packet(len: usize, window_bytes: usize, judge: usize) -> String {
             ofi.mailbox.next_received().is_some_and(|(_, bytes)| bytes.len() >= len)
         });
     });
-    run(&mut job, |job| job.iter().all(|member| !member.log.departed.is_empty()));
-    let Departure::Failed(cause) = &job[judge].log.departed[0].2 else { panic!("not failed") };
-    cause.to_string()
+    job
 }
 
 #[test]
-fn a_packet_that_the_provider_loses_fails_both_ranks() {
-    let cause = lose_a_packet(99, 4000, 0);
-    assert!(cause.contains("lost a packet from it"), "{cause}");
+fn a_packet_that_the_provider_loses_fails_both_ranks_even_past_the_window() {
+    for len in [99, 5000] {
+        let mut job = lose_a_packet(len, Duration::from_secs(1));
+        run(&mut job, |job| job.iter().all(|member| !member.log.departed.is_empty()));
+        let Departure::Failed(cause) = &job[1].log.departed[0].2 else { panic!("not failed") };
+        assert!(cause.contains("lost a packet to it"), "{cause}");
+    }
+}
+
+/// These ranks tick five times too fast, so three seconds are half of their host timeout.
+#[test]
+fn a_packet_may_be_late_for_as_long_as_a_host_may_be_silent() {
+    let mut job = lose_a_packet(99, Duration::from_secs(30));
+    run_for(&mut job, Duration::from_secs(3));
+    assert!(job[1].with_ofi(|ofi| ofi.tcp.is_present(Rank(0))));
 }
 
 #[test]
-fn so_does_one_that_reaches_past_the_window() {
-    let cause = lose_a_packet(5000, 4000, 1);
-    assert!(cause.contains("lost a packet to it"), "{cause}");
+fn a_prefix_that_repeats_is_left_out_of_the_packet() {
+    let mut job = start("tcp", 2);
+    introduce(&mut job, 0, 1);
+    let lens = [(1, 40), (2, 40), (1, 40), (1, 16), (1, 15)].map(|(seed, len)| {
+        assert!(job[0].send(1, &pattern(seed, len)));
+        let mut found = None;
+        job[1].with_ofi(|ofi| {
+            run(&mut [], |_| {
+                let _ = ofi.mailbox.has_received() || ofi.mailbox.progress().unwrap();
+                found = ofi.mailbox.next_received().map(|it| it.1.len() - HEADROOM);
+                found.is_some()
+            });
+        });
+        found.unwrap()
+    });
+    assert_eq!(lens, [40, 40, 24, 0, 15]);
+}
+
+/// There are more prefixes than slots.
+#[test]
+fn prefixes_that_were_left_out_come_back() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let frame = |nth| [pattern(random.u64(..12), 16), pattern(nth, random.usize(..2000))].concat();
+    let (frames, mut job) = (Vec::from_iter((0..3000).map(frame)), start("tcp", 2));
+    frames.iter().for_each(|frame| run(&mut job, |job| job[0].send(1, frame)));
+    run(&mut job, |job| job[1].log.frames.len() == frames.len());
+    assert!(job[1].log.frames.iter().map(|it| &it.1).eq(&frames));
+}
+
+#[test]
+fn a_rank_that_lingers_touches_no_placed_buffer_and_keeps_what_comes() {
+    let mut pair = buffers(1, 100_000);
+    let mut job = start(placing_provider(), 2);
+    place(&mut job, (0, 1), 1, &mut pair);
+    assert!(job[0].send(1, b"for later") && job[1].send(0, b"last"));
+    let (peer, lingerer) = job.split_at_mut(1);
+    let began = Instant::now();
+    run(peer, |_| {
+        let stays = lingerer[0].with_ofi(|ofi| {
+            ofi.poll_while_lingering();
+            ofi.lingers(Duration::ZERO)
+        });
+        !stays && began.elapsed() > 3 * TICK
+    });
+    assert!(pair.1 == vec![0; 100_000]);
+    run(&mut job, |job| job[1].log.placed == [(1, true)] && !job[1].log.frames.is_empty());
 }
 
 /// A source, and a target of its length.
@@ -183,7 +240,7 @@ impl Halfway {
 #[test]
 fn a_recalled_receive_is_left_alone_and_other_transfers_end() {
     let mut halfway = Halfway::new(true);
-    halfway.job[0].network.recall(1, true);
+    halfway.job[0].wire().recall(1, true);
     halfway.pairs[0].1.fill(0);
     halfway.others_end();
     halfway.rank_2_hears_and_frames_still_pass();
@@ -193,7 +250,7 @@ fn a_recalled_receive_is_left_alone_and_other_transfers_end() {
 #[test]
 fn a_recalled_send_fails_its_receive_and_other_transfers_end() {
     let mut halfway = Halfway::new(false);
-    halfway.job[0].network.recall(1, true);
+    halfway.job[0].wire().recall(1, true);
     halfway.pairs[0].0 = Vec::new();
     halfway.others_end();
     halfway.rank_2_hears_and_frames_still_pass();
@@ -217,7 +274,7 @@ fn a_receive_whose_sender_never_starts_is_recalled_and_later_ones_are_still_plac
     let mut pair = buffers(1, 1 << 20);
     let mut job = start(placing_provider(), 2);
     job[1].place(0, 1, &mut pair.1, None).unwrap();
-    job[1].network.recall(1, false);
+    job[1].wire().recall(1, false);
     run_for(&mut job, Duration::from_millis(50));
     place(&mut job, (0, 1), 2, &mut pair);
     run(&mut job, |job| job[1].log.placed.contains(&(2, true)));

@@ -13,6 +13,9 @@ use crate::transport::wire::tag::distance;
 /// How many packets past the window only control frames may use.
 const CONTROL_ROOM: usize = 16;
 
+/// Once a peer has caught up, this many short packets leave with no further report from it.
+const BURST: u32 = 100;
+
 /// What a provider's header adds to a packet, at most.
 const OVERHEAD: u64 = 64;
 
@@ -33,6 +36,8 @@ struct Packet {
 #[derive(Default)]
 pub(super) struct Window {
     size: Amount,
+    /// After how many packets one asks for a report.
+    ask_after: u32,
     unreported: VecDeque<Packet>,
     /// How many of those have left, and so need nothing more of this rank.
     left: usize,
@@ -44,7 +49,9 @@ pub(super) struct Window {
 
 impl Window {
     pub fn new(size: Amount) -> Self {
-        Self { size, ..Self::default() }
+        let ask_after =
+            size.packets.saturating_sub(BURST).clamp(size.packets / 8, size.packets / 3);
+        Self { size, ask_after, ..Self::default() }
     }
 
     /// The number of the next packet.
@@ -53,12 +60,12 @@ impl Window {
         self.sent.packets
     }
 
-    /// How many packets have left in all.
-    pub fn departed(&self) -> u32 {
-        self.reported.packets.wrapping_add(self.left as u32)
+    /// How many packets the peer has reported.
+    pub fn confirmed(&self) -> u32 {
+        self.reported.packets
     }
 
-    /// How many of the latest packets have not.
+    /// How many of the latest packets have not left.
     #[inline]
     pub fn in_flight(&self) -> u64 {
         (self.unreported.len() - self.left) as u64
@@ -76,7 +83,14 @@ impl Window {
             || self.sent.bytes - self.reported.bytes > self.size.bytes / 4 * 3
     }
 
+    /// Whether a packet of `len` bytes would leave at once, unless the provider holds it.
+    #[inline]
+    pub fn would_let_leave(&self, len: usize) -> bool {
+        !self.is_nearly_full() && self.in_flight() == 0 && len as u64 <= self.spare_bytes()
+    }
+
     /// How many more bytes would leave at once.
+    #[inline]
     pub fn spare_bytes(&self) -> u64 {
         self.size.bytes.saturating_sub(self.sent.bytes - self.reported.bytes + OVERHEAD)
     }
@@ -94,12 +108,12 @@ impl Window {
     /// Whether the next packet, of `len` bytes, should ask for a report.
     #[inline]
     pub fn wants_report(&self, len: usize) -> bool {
-        self.unasked.packets >= self.size.packets / 3
+        self.unasked.packets >= self.ask_after
             || self.unasked.bytes + len as u64 + OVERHEAD > self.size.bytes / 2
     }
 
     /// Notes that the provider has taken the next packet.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, len: usize, asks: bool, is_held: bool) {
         let add = |Amount { packets, bytes }| Amount {
             packets: packets.wrapping_add(1),
@@ -133,7 +147,7 @@ impl Window {
         let count = packets.wrapping_sub(self.reported.packets);
         if let Some(last) = self.unreported.get((count as usize).wrapping_sub(1)) {
             self.reported = Amount { packets, bytes: last.end };
-            self.unreported.drain(..count as usize);
+            (0..count).for_each(|_| _ = self.unreported.pop_front());
             self.left = self.left.saturating_sub(count as usize);
             self.unasked.packets = self.unasked.packets.min(self.unreported.len() as u32);
             self.unasked.bytes = self.unasked.bytes.min(self.sent.bytes - self.reported.bytes);

@@ -11,7 +11,7 @@ use shm_ring::raw::fence;
 
 use super::{Neighbour, Shm, neighbour};
 use crate::Rank;
-use crate::transport::Nap;
+use crate::transport::{Nap, Transport};
 
 /// The longest nap with no heavy fence before it, so that a bell may be missed.
 const UNFENCED_NAP: Duration = Duration::from_millis(2);

@@ -10,7 +10,8 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
-use super::guard;
+use super::{Shm, guard};
+use crate::Rank;
 use crate::buffer::Region;
 
 /// Where a payload and its guard are, in the sender's address space.
@@ -23,16 +24,6 @@ pub(crate) struct RemoteBuffer {
 /// The sender's promise that a payload is in place. Dropping it takes the promise back.
 pub(crate) struct Exposure(Box<AtomicU64>);
 
-impl Exposure {
-    /// `name` is not zero, and no other send of any job has it.
-    pub(super) fn new(payload: NonNull<[u8]>, name: u64) -> (Self, RemoteBuffer) {
-        let word = Box::new(AtomicU64::new(name));
-        let (payload, guard) =
-            (payload.as_ptr().expose_provenance(), word.as_ptr().expose_provenance());
-        (Self(word), RemoteBuffer { payload: payload as u64, guard: guard as u64 })
-    }
-}
-
 impl Drop for Exposure {
     fn drop(&mut self) {
         guard::clear(&self.0);
@@ -41,37 +32,55 @@ impl Drop for Exposure {
     }
 }
 
-/// Copies `range` of the payload of the send `name` from process `pid`. Returns whether that
-/// worked. If not, that range of `into` may hold anything.
-pub(super) fn read(
-    pid: u32,
-    name: u64,
-    from: RemoteBuffer,
-    range: Range<usize>,
-    into: &Region,
-) -> bool {
-    let is_in_place = || {
-        let mut word = [0; 8];
-        // SAFETY: the array is ours.
-        let read = unsafe { read_process(pid, from.guard, NonNull::from(&mut word[..])) };
-        read && u64::from_ne_bytes(word) == name
-    };
-    let start = from.payload.wrapping_add(range.start as u64);
-    guard::read(is_in_place, || {
-        if let Some(all) = into.contiguous(range.end) {
-            // SAFETY: the range is within the region, which its receive has borrowed exclusively.
-            let part = unsafe { all.cast::<u8>().add(range.start) };
-            // SAFETY: as above.
-            return unsafe {
-                read_process(pid, start, NonNull::slice_from_raw_parts(part, range.len()))
-            };
-        }
-        let mut bytes = vec![0; range.len()];
-        // SAFETY: the vector is ours.
-        let read = unsafe { read_process(pid, start, NonNull::from(&mut bytes[..])) };
-        into.write(range.start, &bytes);
-        read
-    })
+impl Shm {
+    /// A number for the send `key` of `sender` that is not zero, and that no send of another rank or
+    /// job has.
+    fn name_of(&self, sender: Rank, key: u64) -> u64 {
+        let rank = (u64::from(sender.0) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (self.job.id as u64 ^ rank ^ key).max(1)
+    }
+
+    /// See [`SharedMemory::expose`](crate::transport::SharedMemory::expose).
+    pub fn expose(&self, key: u64, payload: NonNull<[u8]>) -> (Exposure, RemoteBuffer) {
+        let word = Box::new(AtomicU64::new(self.name_of(self.job.rank, key)));
+        let (payload, guard) =
+            (payload.as_ptr().expose_provenance(), word.as_ptr().expose_provenance());
+        (Exposure(word), RemoteBuffer { payload: payload as u64, guard: guard as u64 })
+    }
+
+    /// See [`SharedMemory::read`](crate::transport::SharedMemory::read).
+    pub fn read(
+        &self,
+        (peer, key): (Rank, u64),
+        from: RemoteBuffer,
+        range: Range<usize>,
+        into: &Region,
+    ) -> bool {
+        let Some(sender) = self.get(peer) else { return false };
+        let (pid, name) = (self.node.roster[sender.local_rank].pid, self.name_of(peer, key));
+        let is_in_place = || {
+            let mut word = [0; 8];
+            // SAFETY: the array is ours.
+            let read = unsafe { read_process(pid, from.guard, NonNull::from(&mut word[..])) };
+            read && u64::from_ne_bytes(word) == name
+        };
+        let start = from.payload.wrapping_add(range.start as u64);
+        guard::read(is_in_place, || {
+            if let Some(all) = into.contiguous(range.end) {
+                // SAFETY: the range is within the region, which its receive has borrowed exclusively.
+                let part = unsafe { all.cast::<u8>().add(range.start) };
+                // SAFETY: as above.
+                return unsafe {
+                    read_process(pid, start, NonNull::slice_from_raw_parts(part, range.len()))
+                };
+            }
+            let mut bytes = vec![0; range.len()];
+            // SAFETY: the vector is ours.
+            let read = unsafe { read_process(pid, start, NonNull::from(&mut bytes[..])) };
+            into.write(range.start, &bytes);
+            read
+        })
+    }
 }
 
 /// # Safety

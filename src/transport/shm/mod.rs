@@ -11,20 +11,19 @@ pub(crate) mod meeting;
 mod node;
 mod prefetch;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use shm_ring::raw::{Doorbell, Reader, Writer};
 
-use super::{Awaited, Class, Events, Frame, Job, Link, Nap, SharedMemory, Transport};
-use crate::buffer::{LINE, Region};
+use super::{Awaited, Class, Events, Frame, Job, Link, Nap, Transport};
+use crate::buffer::LINE;
 use crate::{Error, Rank, Result};
 use alarm::Alarm;
 use bells::FenceLimit;
 use copier::Copier;
 pub(crate) use direct::{Exposure, RemoteBuffer};
-use loans::{Block, Pools};
+use loans::Pools;
 pub(crate) use node::Node;
 use node::Standing;
 use prefetch::Prefetcher;
@@ -64,12 +63,12 @@ pub(crate) struct Shm {
     neighbours: Vec<Option<Box<Neighbour>>>,
     hot: Vec<Rank>,
     /// The one rank in `hot`, or else [`NOBODY`]. It spares an idle poll a look at the list.
-    only_hot: Rank,
+    pub only_hot: Rank,
     /// The neighbours with a refused frame.
     blocked: Vec<Rank>,
     doorbell: Doorbell,
     alarm: Alarm,
-    node: Node,
+    pub node: Node,
     pub pools: Pools,
     job: Job,
     fences: FenceLimit,
@@ -114,11 +113,6 @@ impl Shm {
         })
     }
 
-    /// The ranks that share this one's segment, in order.
-    pub fn ranks(&self) -> Vec<Rank> {
-        self.node.ranks()
-    }
-
     /// Leaves every peer to another transport.
     pub fn stand_down(&mut self) {
         self.neighbours.clear();
@@ -139,25 +133,98 @@ impl Shm {
         self.neighbours.get(peer.index())?.as_deref()
     }
 
-    /// Whose ring to wait on for a message from any rank. Unless there is just one to poll, this is
-    /// no rank of the job.
-    #[inline(always)]
-    pub fn only_hot_ring(&self) -> Rank {
-        self.only_hot
-    }
-
     /// Follows every change to `hot`.
     fn note_hot_rings(&mut self) {
         self.only_hot = if let [only] = self.hot[..] { only } else { NOBODY };
     }
 
+    pub fn end_nap(&mut self) {
+        self.doorbell.wake();
+        self.alarm.silence();
+        self.withdraw_requests();
+    }
+
+    /// As [`poll_peer`](Self::poll_peer), for callers that are not worth a copy of its code.
+    #[inline(never)]
+    fn drain(&mut self, peer: Rank, events: &mut impl Events) -> bool {
+        self.poll_peer(peer, events)
+    }
+}
+
+impl Transport for Shm {
+    fn connect(&mut self, peer: Rank) -> Result<Link> {
+        let neighbour = neighbour(&mut self.neighbours, peer);
+        neighbour.writer = Some(self.node.writer(neighbour.local_rank)?);
+        Ok(Link {
+            allowance: self.node.roster[neighbour.local_rank].allowance,
+            max_payload: (self.node.layout.ring_capacity / 4).min(MAX_FRAGMENT),
+            instant: true,
+            shares_memory: true,
+        })
+    }
+
+    fn host(&mut self, _: Rank) -> Arc<str> {
+        self.job.host.clone()
+    }
+
     #[inline(always)]
-    pub fn has_input(&self, peer: Rank) -> bool {
+    fn send(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool {
+        let Some(Some(to)) = self.neighbours.get_mut(peer.index()) else { return false };
+        let Neighbour { writer: Some(writer), copier, prefetcher, .. } = &mut **to else {
+            return false;
+        };
+        let (len, keep_free) =
+            (frame.len(), if class == Class::Control { 0 } else { CONTROL_ROOM });
+        let Some(mut room) = writer.reserve(len, keep_free) else {
+            self.note_refusal(peer, len, keep_free);
+            return false;
+        };
+        Prefetcher::before_writing(&room);
+        frame.write_with(
+            &mut room,
+            #[inline(always)]
+            |payload, out| copier.copy(payload, out),
+        );
+        room.commit();
+        prefetcher.after_sending(len, writer);
+        if writer.reader_wants_bell() {
+            self.ring(peer, self.node.local_rank);
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn inject(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
+        self.send(peer, Class::Data, frame)
+    }
+
+    fn fragment(&mut self, _: Rank, len: usize) -> usize {
+        (len / 4).next_multiple_of(LINE).max(MIN_FRAGMENT)
+    }
+
+    #[inline]
+    fn poll(&mut self, events: &mut impl Events) -> bool {
+        let mut moved =
+            self.doorbell.has_rung() && self.heat_rung_rings() && self.report_departures(events);
+        for nth in 0..self.hot.len() {
+            moved |= self.has_input(self.hot[nth]) && self.drain(self.hot[nth], events);
+        }
+        if self.hot.len() > FEW_RINGS {
+            self.polls += 1;
+            if self.polls >= POLLS_PER_COOLING {
+                self.cool_idle_rings();
+            }
+        }
+        moved
+    }
+
+    #[inline(always)]
+    fn has_input(&self, peer: Rank) -> bool {
         self.get(peer).and_then(|it| it.reader.as_ref()).is_some_and(|it| !it.is_idle())
     }
 
     #[inline(always)]
-    pub fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
+    fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
         let Some(Some(from)) = self.neighbours.get_mut(peer.index()) else { return false };
         let Neighbour { reader: Some(reader), writer, prefetcher, active, .. } = &mut **from else {
             return false;
@@ -192,93 +259,12 @@ impl Shm {
     }
 
     #[inline(always)]
-    pub fn is_idle(&mut self) -> bool {
+    fn is_idle(&mut self) -> bool {
         let has_input = match self.get(self.only_hot).and_then(|it| it.reader.as_ref()) {
             Some(only) => !only.is_idle(),
             None => self.hot.len() > FEW_RINGS || self.hot.iter().any(|&it| self.has_input(it)),
         };
         !has_input && self.doorbell.is_idle()
-    }
-
-    pub fn end_nap(&mut self) {
-        self.doorbell.wake();
-        self.alarm.silence();
-        self.withdraw_requests();
-    }
-
-    /// As [`poll_peer`](Self::poll_peer), for callers that are not worth a copy of its code.
-    #[inline(never)]
-    pub fn drain(&mut self, peer: Rank, events: &mut impl Events) -> bool {
-        self.poll_peer(peer, events)
-    }
-
-    /// A number for the send `key` of `sender` that no send of another rank or job has.
-    fn name_of(&self, sender: Rank, key: u64) -> u64 {
-        let rank = (u64::from(sender.0) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (self.job.id as u64 ^ rank ^ key).max(1)
-    }
-}
-
-impl Transport for Shm {
-    fn connect(&mut self, peer: Rank) -> Result<Link> {
-        let neighbour = neighbour(&mut self.neighbours, peer);
-        neighbour.writer = Some(self.node.writer(neighbour.local_rank)?);
-        Ok(Link {
-            allowance: self.node.roster[neighbour.local_rank].allowance,
-            max_payload: (self.node.layout.ring_capacity / 4).min(MAX_FRAGMENT),
-            instant: true,
-            shares_memory: true,
-        })
-    }
-
-    fn host(&mut self, _: Rank) -> Arc<str> {
-        self.job.host.clone()
-    }
-
-    #[inline(always)]
-    fn send(&mut self, peer: Rank, class: Class, frame: Frame<'_>) -> bool {
-        let Some(Some(to)) = self.neighbours.get_mut(peer.index()) else { return false };
-        let Neighbour { writer: Some(writer), copier, prefetcher, .. } = &mut **to else {
-            return false;
-        };
-        let (len, keep_free) =
-            (frame.len(), if class == Class::Control { 0 } else { CONTROL_ROOM });
-        let Some(mut room) = writer.reserve(len, keep_free) else {
-            self.note_refusal(peer, len, keep_free);
-            return false;
-        };
-        Prefetcher::before_writing(&room);
-        frame.write_with(
-            &mut room,
-            #[inline(always)]
-            |payload, out| copier.copy(payload, out),
-        );
-        room.commit();
-        prefetcher.after_sending(len, writer);
-        if writer.reader_wants_bell() {
-            self.ring(peer, self.node.local_rank);
-        }
-        true
-    }
-
-    fn fragment(&self, _: Rank, len: usize) -> usize {
-        (len / 4).next_multiple_of(LINE).max(MIN_FRAGMENT)
-    }
-
-    #[inline]
-    fn poll(&mut self, events: &mut impl Events) -> bool {
-        let mut moved =
-            self.doorbell.has_rung() && self.heat_rung_rings() && self.report_departures(events);
-        for nth in 0..self.hot.len() {
-            moved |= self.has_input(self.hot[nth]) && self.drain(self.hot[nth], events);
-        }
-        if self.hot.len() > FEW_RINGS {
-            self.polls += 1;
-            if self.polls >= POLLS_PER_COOLING {
-                self.cool_idle_rings();
-            }
-        }
-        moved
     }
 
     fn tick(&mut self, now: Instant, _: &Awaited, events: &mut impl Events) {
@@ -307,29 +293,6 @@ impl Transport for Shm {
 
     fn close(&mut self) {
         self.leave(Standing::Closed);
-    }
-}
-
-impl SharedMemory for Shm {
-    fn hand_over(&mut self, peer: Rank, block: Block) {
-        self.pools.hand_over(block, peer);
-    }
-
-    fn expose(&self, peer: Rank, key: u64, payload: &Region) -> Option<(Exposure, RemoteBuffer)> {
-        let payload = payload.contiguous(payload.len()).filter(|_| self.reaches(peer))?;
-        Some(Exposure::new(payload, self.name_of(self.job.rank, key)))
-    }
-
-    fn read(
-        &self,
-        peer: Rank,
-        key: u64,
-        from: RemoteBuffer,
-        range: Range<usize>,
-        into: &Region,
-    ) -> bool {
-        let pid = self.get(peer).map(|it| self.node.roster[it.local_rank].pid);
-        pid.is_some_and(|pid| direct::read(pid, self.name_of(peer, key), from, range, into))
     }
 }
 

@@ -4,49 +4,64 @@
 //! host. The kernel's choice of source for the best address that answers is the interface to use.
 #![forbid(unsafe_code)]
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use super::provider::list;
-use crate::Rank;
-use crate::bootstrap::Bootstrap;
+use super::Start;
+use super::provider::{Route, list};
 use crate::transport::tcp::{Answer, Dial, Patience, Socket};
-use crate::transport::wire::address::{Candidates, MAX_ADDRESSES};
+use crate::transport::wire::card::{self, MAX_ADDRESSES};
+use crate::{Rank, Result};
 
-/// Listeners on `ips`, which must stay open until every rank has probed.
-pub(super) fn listen(stack: u64, ips: &[IpAddr]) -> (Vec<Socket>, Candidates) {
-    let listeners = ips.iter().filter_map(|&ip| Socket::listen(ip).ok());
-    let (sockets, addresses) = listeners.take(MAX_ADDRESSES).unzip();
-    (sockets, Candidates { stack, addresses })
-}
-
-/// A rank on another host, and where it listens. The load is spread where the job's layout allows.
-pub(super) fn find_partner(
-    bootstrap: &mut dyn Bootstrap,
-    key: &str,
-    stack: u64,
-    outsider: Rank,
-) -> Result<(Rank, Candidates), String> {
-    let (rank, size) = (bootstrap.rank().0, bootstrap.size());
-    for partner in [(rank + size / 2) % size, (rank + 1) % size, outsider.0, 0].map(Rank) {
-        let bytes = bootstrap.get(partner, key).map_err(|error| error.to_string())?;
-        let candidates =
-            Candidates::decode(&bytes).ok_or(format!("rank {partner}'s address is malformed"))?;
-        if candidates.stack != stack {
-            return Ok((partner, candidates));
-        }
+impl Start<'_> {
+    /// Publishes under `key` where this rank listens. The sockets must stay open until every rank has
+    /// [chosen](Self::choose).
+    pub(super) fn listen(&self, routes: &[&Route], key: &str) -> Result<Vec<Socket>> {
+        let listeners = routes.iter().filter_map(|route| Socket::listen(route.ip).ok());
+        let (sockets, addresses): (_, Vec<_>) = listeners.take(MAX_ADDRESSES).unzip();
+        self.bootstrap().put(key, &card::encode(&(self.stack, addresses)))?;
+        self.bootstrap().barrier().map(|()| sockets)
     }
-    Err("the ranks disagree on which of them share a host".into())
+
+    /// The route that reaches another host, such as that of the `outsider`.
+    pub(super) fn choose<'r>(
+        &self,
+        routes: &[&'r Route],
+        key: &str,
+        outsider: u32,
+    ) -> Result<&'r Route, String> {
+        let mut ips: Vec<_> = routes.iter().map(|route| route.ip).collect();
+        if ips.len() > 1 {
+            ips = vec![probe(&ips, self.find_partner(key, outsider)?, self.settings.into())?];
+        }
+        routes.iter().copied().find(|route| ips.contains(&route.ip)).ok_or_else(|| {
+            "only the loopback interface is available, and it does not reach the job's other \
+             hosts: see NEARWIRE_INTERFACE"
+                .into()
+        })
+    }
+
+    /// A rank on another host, and where it listens. The load is spread where the job's layout allows.
+    fn find_partner(&self, key: &str, outsider: u32) -> Result<(Rank, Vec<SocketAddr>), String> {
+        let (rank, size) = (self.job.rank.0, self.job.size);
+        for partner in [rank + size / 2, rank + 1, outsider, 0].map(|it| Rank(it % size)) {
+            let (stack, addresses): (u64, _) = super::fetch(&self.bootstrap, partner, key)?;
+            if stack != self.stack {
+                return Ok((partner, addresses));
+            }
+        }
+        Err("the ranks disagree on which of them share a host".into())
+    }
 }
 
 /// Returns the local address from which the partner's best listener can be reached.
-pub(super) fn probe(
+fn probe(
     own: &[IpAddr],
-    (partner, candidates): (Rank, Candidates),
+    (partner, addresses): (Rank, Vec<SocketAddr>),
     patience: Patience,
 ) -> Result<IpAddr, String> {
     // An address that both hosts have, such as a container bridge's, leads back to this one.
-    let foreign = candidates.addresses.iter().filter(|address| !own.contains(&address.ip()));
+    let foreign = addresses.iter().filter(|address| !own.contains(&address.ip()));
     let mut dials: Vec<_> = foreign.map(|&address| (Dial::new(address, patience), None)).collect();
     while !dials.is_empty() {
         dials.retain_mut(|(dial, source)| {
@@ -71,6 +86,6 @@ pub(super) fn probe(
         "none of its addresses ({}) reaches any of rank {partner}'s ({}): check routes and \
          firewalls, or name the network in NEARWIRE_INTERFACE",
         list(own),
-        list(candidates.addresses.iter().map(|address| address.ip())),
+        list(addresses.iter().map(|address| address.ip())),
     ))
 }

@@ -1,65 +1,32 @@
-//! The vote on the provider. Proposals and the decision are lines of text.
+//! The vote on the provider.
 #![forbid(unsafe_code)]
 
+use serde::{Deserialize, Serialize};
+
 use super::provider::list;
-use crate::Rank;
-use crate::transport::WIRE_VERSION;
 
 /// What one rank has.
-#[derive(Debug)]
-pub(super) struct Proposal<'a> {
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Proposal {
     /// Equal for ranks that share a network stack.
     pub stack: u64,
     /// Best first.
-    pub providers: Vec<&'a str>,
+    pub providers: Vec<String>,
 }
 
 /// What all ranks have.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Decision {
-    /// A rank that does not share rank 0's network stack, or rank 0 if all do.
-    pub outsider: Rank,
+    /// A rank that does not share rank 0's network stack, if there is one.
+    pub outsider: Option<u32>,
     /// In rank 0's order.
     pub providers: Vec<String>,
 }
 
-fn encode(number: u64, providers: &[&str]) -> Vec<u8> {
-    format!("{WIRE_VERSION}\n{number}\n{}", providers.join("\n")).into()
-}
-
-fn decode(bytes: &[u8]) -> Option<(u64, Vec<&str>)> {
-    let mut lines = str::from_utf8(bytes).ok()?.lines();
-    if lines.next()?.parse() != Ok(WIRE_VERSION) {
-        return None;
-    }
-    Some((lines.next()?.parse().ok()?, lines.collect()))
-}
-
-impl Proposal<'_> {
-    pub fn encode(&self) -> Vec<u8> {
-        encode(self.stack, &self.providers)
-    }
-}
-
-impl Decision {
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (outsider, providers) = decode(bytes)?;
-        let providers = providers.into_iter().map(str::to_owned).collect();
-        Some(Self { outsider: Rank(outsider.try_into().ok()?), providers })
-    }
-}
-
-/// The encoded decision on every rank's proposal.
-pub(super) fn decide(proposals: Vec<Vec<u8>>) -> Result<Vec<u8>, String> {
-    let (mut home, mut outsider, mut common) = (0, 0, Vec::new());
-    for (rank, proposal) in (0..).zip(&proposals) {
-        let (stack, providers) =
-            decode(proposal).ok_or(format!("rank {rank} runs another version of nearwire"))?;
-        if rank == 0 {
-            (home, common) = (stack, providers.clone());
-        } else if stack != home && outsider == 0 {
-            outsider = rank;
-        }
+/// The decision on every rank's proposal.
+pub(super) fn decide(proposals: Vec<Proposal>) -> Result<Decision, String> {
+    let mut common = proposals[0].providers.clone();
+    for (rank, Proposal { providers, .. }) in proposals.iter().enumerate() {
         if !common.iter().any(|provider| providers.contains(provider)) {
             return Err(format!(
                 "the ranks have no provider in common: rank {rank} has {}, and those before it {}; \
@@ -70,7 +37,8 @@ pub(super) fn decide(proposals: Vec<Vec<u8>>) -> Result<Vec<u8>, String> {
         }
         common.retain(|provider| providers.contains(provider));
     }
-    Ok(encode(outsider, &common))
+    let outsider = proposals.iter().position(|it| it.stack != proposals[0].stack);
+    Ok(Decision { outsider: outsider.map(|rank| rank as u32), providers: common })
 }
 
 #[cfg(test)]
@@ -78,10 +46,10 @@ mod tests {
     use super::*;
 
     fn vote(proposals: &[(u64, &[&str])]) -> Result<Decision, String> {
-        let proposals =
-            proposals.iter().map(|&(stack, has)| Proposal { stack, providers: has.into() });
-        Ok(Decision::decode(&decide(proposals.map(|proposal| proposal.encode()).collect())?)
-            .unwrap())
+        let names = |has: &[&str]| has.iter().map(|&name| name.into()).collect();
+        decide(
+            proposals.iter().map(|it| Proposal { stack: it.0, providers: names(it.1) }).collect(),
+        )
     }
 
     #[test]
@@ -89,18 +57,12 @@ mod tests {
         let (all, some) = (&["cxi", "net", "sockets"], &["sockets", "net"]);
         let providers = vec!["net".into(), "sockets".into()];
         let decision = vote(&[(7, all), (7, all), (8, some), (9, all)]);
-        assert_eq!(decision, Ok(Decision { outsider: Rank(2), providers }));
+        assert_eq!(decision, Ok(Decision { outsider: Some(2), providers }));
     }
 
     #[test]
     fn ranks_with_nothing_in_common_hear_who_has_what() {
         let refusal = vote(&[(7, &["cxi"]), (7, &["net"])]).unwrap_err();
         assert!(refusal.contains("rank 1 has net, and those before it cxi"), "{refusal}");
-    }
-
-    #[test]
-    fn another_version_is_refused() {
-        let refusal = decide(vec![b"0\n7\nnet".into()]).unwrap_err();
-        assert!(refusal.contains("rank 0 runs another version"), "{refusal}");
     }
 }

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 
-use super::Tcp;
 use super::probes::End;
+use super::stream::Stream;
+use super::{Dial, Socket, Tcp};
 use crate::Rank;
 use crate::transport::liveness::Action;
-use crate::transport::wire::record::Record;
+use crate::transport::wire::record::Control;
 use crate::transport::{Awaited, Departure, Events, Nap, Transport, sleep};
 
 /// How long a rank waits for a descriptor that it cannot do without.
@@ -20,28 +21,53 @@ const DESCRIPTOR_PATIENCE: Duration = Duration::from_secs(3);
 /// How often a rank that is closing looks for acknowledgements, which wake nobody.
 const CLOSING_NAP: Duration = Duration::from_millis(1);
 
+/// How often it tries again to reach a host.
+const CLOSING_RETRIES: u32 = 2;
+
+/// The longest that a rank which ends without closing waits for a host to acknowledge what has left.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
 /// The limit on this process's open files.
 pub(super) fn descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 impl Tcp {
-    /// Finds out where `peer` listens, or else gives it up.
-    #[inline]
-    pub(super) fn locate(&mut self, peer: Rank) -> bool {
-        if !self.streams.knows_address(peer) {
-            match self.roster.listener(peer, self.job.rank) {
-                Ok(listener) => self.streams.set_address(peer, listener),
-                Err(reason) => self.give_up(peer, &reason),
+    /// As [`Transport::tick`]. A peer is not reported while its count of `packets` still rises.
+    pub(in crate::transport) fn tick_beside(
+        &mut self,
+        now: Instant,
+        awaited: &Awaited,
+        packets: impl Fn(Rank) -> u32,
+        events: &mut impl Events,
+    ) {
+        for &peer in &awaited.ranks {
+            if self.is_present(peer) {
+                self.dial(peer, Duration::ZERO);
             }
         }
-        self.streams.knows_address(peer)
+        self.detect(now, awaited);
+        self.check_descriptors(now);
+        let bytes = |peer| self.streams.get(peer).map_or(0, |stream| stream.received);
+        for (peer, how) in self.roster.take_departed(now, |it| bytes(it) + u64::from(packets(it))) {
+            // Fetching the address of every rank that closes would cost the launcher N² requests.
+            let mut host = self.roster.known_host(peer);
+            if how != Departure::Closed {
+                self.give_up(peer, "it has failed");
+                host = self.host(peer);
+            }
+            events.departed(peer, host, how);
+        }
+        self.flush();
     }
 
-    /// Counts `peer` as failed, and lets it know if it lives.
+    /// Counts `peer` as failed, and hangs up on it, now and whenever it calls. So if it lives, it learns
+    /// that it is given up.
     #[cold]
-    pub(in crate::transport) fn give_up(&mut self, peer: Rank, reason: &str) {
-        self.streams.ban(peer);
+    pub(super) fn give_up(&mut self, peer: Rank, reason: &str) {
+        let stream = self.streams.open(peer);
+        stream.end();
+        stream.banned = true;
         self.detector.lost(peer);
         self.fail(peer, reason);
     }
@@ -54,14 +80,16 @@ impl Tcp {
     }
 
     fn leave(&mut self, peer: Rank, how: Departure) {
-        self.streams.sever(peer);
+        self.streams.get_mut(peer).map(Stream::sever);
         self.roster.leave(peer, how, Instant::now());
     }
 
+    /// `peer` is closing, and will hang up once its last bytes are acknowledged.
     #[cold]
     pub(super) fn hear_goodbye(&mut self, peer: Rank) {
-        self.streams.heard_goodbye(peer);
-        self.streams.acknowledge(peer);
+        let stream = self.streams.open(peer);
+        stream.heard_goodbye = true;
+        stream.acknowledge();
         self.detector.closing(peer);
         self.leave(peer, Departure::Closed);
     }
@@ -69,7 +97,7 @@ impl Tcp {
     /// Loses every peer, and has them count this rank as failed.
     #[cold]
     pub(in crate::transport) fn break_down(&mut self, reason: &str) {
-        self.streams.shut_down();
+        self.shut_down();
         let cause: Arc<str> = format!("{reason} (on {})", self.job.host).into();
         for peer in (0..self.job.size).map(Rank) {
             self.detector.lost(peer);
@@ -77,8 +105,15 @@ impl Tcp {
         }
     }
 
-    pub(super) fn check_descriptors(&mut self, now: Instant) {
-        let starved = self.streams.is_starved();
+    /// Refuses every caller from now on, and hangs up on every peer.
+    fn shut_down(&mut self) {
+        self.listeners.sockets.clear();
+        self.streams.peers(Stream::is_live).into_iter().for_each(|it| self.streams.open(it).end());
+    }
+
+    fn check_descriptors(&mut self, now: Instant) {
+        let mut dials = self.unsent.iter().filter_map(|&it| self.streams.get(it)?.dial.as_ref());
+        let starved = self.listeners.starved || dials.any(Dial::is_starved);
         let Some(since) = self.starved_since.filter(|_| starved) else {
             return self.starved_since = starved.then_some(now);
         };
@@ -91,18 +126,20 @@ impl Tcp {
         }
     }
 
-    /// Tells the detector what the streams have shown. Returns false if a peer's
-    /// last words may still wait to be accepted.
-    fn gather_evidence(&mut self, now: Instant) -> bool {
-        self.streams.tick(now);
-        let Some(ends) = self.streams.take_ends() else { return false };
-        for (peer, end) in ends {
+    /// Tells the detector what the streams have shown, and does what it says.
+    fn detect(&mut self, now: Instant, awaited: &Awaited) {
+        self.examine_streams(now);
+        // A peer's own call may hold its last records and its goodbye. So nothing is concluded before
+        // every call has been accepted and read.
+        self.accept();
+        if self.listeners.starved {
+            return;
+        }
+        for (peer, end) in std::mem::take(&mut self.ends) {
             match end {
+                _ if self.is_open(peer) => {}
                 End::Closed => self.detector.closed(peer),
-                End::Vanished => {
-                    self.streams.sever(peer);
-                    self.detector.vanished(peer, now);
-                }
+                End::Vanished => self.detector.vanished(peer, now),
                 End::Lost(reason) => self.give_up(peer, &reason),
                 End::Dead(reason) => {
                     self.fail(peer, &reason);
@@ -110,47 +147,15 @@ impl Tcp {
                 }
             }
         }
-        true
-    }
-
-    /// Gives the detector its turn, and does what it says.
-    pub(super) fn detect(&mut self, now: Instant, awaited: &Awaited) {
-        if !self.gather_evidence(now) {
-            return;
-        }
         for action in self.detector.poll(now, &awaited.ranks, awaited.anyone) {
             match action {
-                Action::Connect(peer) if self.locate(peer) => {
-                    self.streams.connect(peer, Duration::ZERO);
-                }
-                Action::Send(peer, gossip) if self.locate(peer) => {
-                    self.streams.push(peer, &Record::gossip(&gossip));
-                }
-                Action::Connect(_) | Action::Send(..) => {}
+                Action::Connect(peer) => self.dial(peer, Duration::ZERO),
+                Action::Send(peer, gossip) => self.push(peer, &Control::Gossip(gossip)),
                 // A connection may hold records yet, and will show the same in its own time.
-                Action::Closed(peer) | Action::Failed(peer, _) if self.streams.is_open(peer) => {}
+                Action::Closed(peer) | Action::Failed(peer, _) if self.is_open(peer) => {}
                 Action::Closed(peer) => self.leave(peer, Departure::Closed),
                 Action::Failed(peer, reason) => self.fail(peer, reason),
             }
-        }
-    }
-
-    pub(super) fn report_departures(
-        &mut self,
-        now: Instant,
-        packets: impl Fn(Rank) -> u32,
-        events: &mut impl Events,
-    ) {
-        let received = |peer| self.streams.received(peer) + u64::from(packets(peer));
-        for (peer, how) in self.roster.take_departed(now, received) {
-            // Fetching the address of every rank that closes would cost the launcher N² requests.
-            let mut host = self.roster.known_host(peer);
-            if how != Departure::Closed {
-                self.streams.ban(peer);
-                self.detector.lost(peer);
-                host = self.host(peer);
-            }
-            events.departed(peer, host, how);
         }
     }
 
@@ -160,25 +165,40 @@ impl Tcp {
         loop {
             let now = Instant::now();
             self.detect(now, &Awaited::default());
-            self.streams.say_goodbye();
-            self.streams.flush();
-            let delivered = self.streams.is_delivered();
-            let heard = self.read_streams(None);
-            self.streams.cool();
-            if delivered && !heard && self.detector.may_leave(now) {
-                return self.streams.shut_down();
+            let is_due = |it: &Stream| (it.is_open() || it.dial.is_some()) && !it.said_goodbye;
+            for peer in self.streams.peers(is_due) {
+                let stream = self.list(peer);
+                stream.dial.iter_mut().for_each(|dial| dial.limit_retries(CLOSING_RETRIES));
+                stream.said_goodbye = true;
+                stream.push(&Control::Goodbye.record());
             }
-            if !heard {
-                let descriptor = self.streams.descriptor().as_raw_fd();
-                sleep([Nap::NONE; 2], Some(descriptor), CLOSING_NAP);
+            self.flush();
+            let undelivered = self.streams.peers(|stream| match &stream.dial {
+                Some(dial) => !dial.is_starved(),
+                None => stream.is_open() && !stream.delivered().1,
+            });
+            let heard = self.read_streams(None);
+            self.cool();
+            if undelivered.is_empty() && !heard && self.detector.may_leave(now) {
+                return self.shut_down();
+            } else if !heard {
+                sleep([Nap::NONE; 2], Some(self.descriptor().as_raw_fd()), CLOSING_NAP);
             }
         }
+    }
+
+    /// A connection that is closed with input unread is reset, and a segment that the network has
+    /// dropped is then never sent again. So a rank stays while any is on the wire. That takes no
+    /// polling by the peers.
+    pub(in crate::transport) fn lingers(&self, waited: Duration) -> bool {
+        let is_on_the_wire = |it: &Stream| it.writer().is_some_and(Socket::has_bytes_on_the_wire);
+        waited < EXIT_PATIENCE && !self.streams.peers(is_on_the_wire).is_empty()
     }
 
     /// Adds both addresses and the provider to the reason for a failure.
     pub(in crate::transport) fn explain(&mut self, peer: Rank, reason: &str) -> Arc<str> {
         let (own, provider) = &self.origin;
-        match self.roster.listener(peer, self.job.rank) {
+        match self.roster.listener(peer) {
             Ok(theirs) => format!("{reason} (from {own} to {theirs}, provider {provider})").into(),
             Err(_) => format!("{reason} (from {own}, provider {provider})").into(),
         }

@@ -9,6 +9,7 @@ use rustix::event::PollFlags;
 use rustix::net::{getpeername, sockopt};
 
 use super::socket::{Socket, is_shortage};
+use crate::Settings;
 
 /// How long to try a host that does not answer.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +17,12 @@ pub(crate) struct Patience {
     /// For each attempt.
     pub timeout: Duration,
     pub retries: u32,
+}
+
+impl From<&Settings> for Patience {
+    fn from(settings: &Settings) -> Self {
+        Self { timeout: settings.connect_timeout, retries: settings.connect_retries }
+    }
 }
 
 /// How a dial ended.

@@ -12,8 +12,8 @@ use super::poller::{CALLERS, Poller};
 use super::socket::{Socket, is_shortage};
 use crate::Rank;
 use crate::transport::Job;
-use crate::transport::wire::address::MAX_ADDRESSES;
-use crate::transport::wire::hello::Hello;
+use crate::transport::wire::card::MAX_ADDRESSES;
+use crate::transport::wire::hello;
 
 /// The most callers that may stay without a hello. A peer that is turned away calls again.
 const MAX_ANONYMOUS: usize = 128;
@@ -50,17 +50,16 @@ impl Listeners {
     pub fn accept(&mut self, job: &Job, poller: &Poller) -> Vec<(Rank, Socket)> {
         let mut greeted = Vec::new();
         let mut hear = |(socket, mut bytes): (Socket, Vec<u8>)| {
-            let mut room = [0; Hello::LEN];
+            let mut room = [0; hello::LEN];
             match rustix::net::recv(&socket, &mut room[bytes.len()..], RecvFlags::empty()) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Ok((0, _)) | Err(_) => return None,
                 Ok((read, _)) => bytes.extend_from_slice(&room[bytes.len()..][..read]),
             }
-            let Some(hello) = bytes.first_chunk() else { return Some((socket, bytes)) };
-            let Hello { key, from, to } = Hello::decode(hello)?;
-            if (key, to) == (job.key, job.rank) && from.0 < job.size && from != to {
-                greeted.push((from, socket));
+            if bytes.len() < hello::LEN {
+                return Some((socket, bytes));
             }
+            greeted.push((hello::caller(&bytes, job)?, socket));
             None
         };
         self.anonymous = self.anonymous.drain(..).filter_map(&mut hear).collect();

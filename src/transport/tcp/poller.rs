@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 
 use super::stream::Stream;
-use super::{Socket, Streams};
+use super::{Socket, Tcp};
 use crate::Rank;
 
 /// The set's key for listeners and anonymous callers. A connection's key is its rank.
@@ -29,20 +29,16 @@ pub(super) struct Poller {
     /// A socket leaves it when it is closed.
     set: OwnedFd,
     hot: Vec<Rank>,
-    /// How often the hot peers have been returned to the set.
-    coolings: u32,
-}
-
-/// How often a stream has been read since the poller's count of `coolings` was this.
-#[derive(Default)]
-pub(super) struct Warmth {
-    reads: u32,
-    coolings: u32,
+    /// The peers that have been read since the last tick or sleep.
+    warm: Vec<Rank>,
+    /// The peers that may have something to read.
+    pub readable: Vec<Rank>,
 }
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { set: epoll::create(epoll::CreateFlags::CLOEXEC)?, hot: Vec::new(), coolings: 0 })
+        let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        Ok(Self { set, hot: Vec::new(), warm: Vec::new(), readable: Vec::new() })
     }
 
     pub fn watch(&self, socket: &Socket, key: u64) -> io::Result<()> {
@@ -55,38 +51,35 @@ impl Poller {
     fn listen_for(&self, flags: epoll::EventFlags, socket: &Socket, peer: Rank) {
         let _ = epoll::modify(&self.set, socket, epoll::EventData::new_u64(peer.0.into()), flags);
     }
+
+    /// Counts `reads` from `peer`, which may make it hot.
+    #[inline]
+    pub fn warm(&mut self, peer: Rank, stream: &mut Stream, reads: u32) {
+        let before = stream.reads;
+        stream.reads = before.saturating_add(reads);
+        self.warm.extend((before == 0 && reads > 0).then_some(peer));
+        if before < HOT_AFTER
+            && stream.reads >= HOT_AFTER
+            && let Some(socket) = stream.reader().filter(|_| self.hot.len() < MAX_HOT)
+        {
+            self.listen_for(epoll::EventFlags::empty(), socket, peer);
+            self.hot.push(peer);
+        }
+    }
 }
 
-impl Streams {
+impl Tcp {
     /// Becomes readable when someone calls, or a peer that is not [hot](Self::cool) has sent.
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    pub(in crate::transport) fn descriptor(&self) -> BorrowedFd<'_> {
         self.poller.set.as_fd()
     }
 
-    /// Counts a read from `peer`, which may make it hot.
-    #[inline]
-    pub(super) fn warm(&mut self, peer: Rank) {
-        let (poller, Some(stream)) = (&mut self.poller, &mut self.streams[peer.index()]) else {
-            return;
-        };
-        let same = stream.warmth.coolings == poller.coolings;
-        let reads = if same { stream.warmth.reads.saturating_add(1) } else { 1 };
-        stream.warmth = Warmth { reads, coolings: poller.coolings };
-        if reads == HOT_AFTER
-            && poller.hot.len() < MAX_HOT
-            && let Some(socket) = stream.reader()
-        {
-            poller.listen_for(epoll::EventFlags::empty(), socket, peer);
-            poller.hot.push(peer);
-        }
-    }
-
     /// Returns every hot peer to the set.
-    pub fn cool(&mut self) {
-        self.poller.coolings = self.poller.coolings.wrapping_add(1);
+    pub(super) fn cool(&mut self) {
+        self.poller.warm.drain(..).for_each(|peer| self.streams.open(peer).reads = 0);
         while let Some(peer) = self.poller.hot.pop() {
-            for socket in self.get(peer).iter().flat_map(|it| it.accepted.iter().chain(&it.dialled))
-            {
+            let stream = self.streams.open(peer);
+            for socket in stream.accepted.iter().chain(&stream.dialled) {
                 self.poller.listen_for(epoll::EventFlags::IN, socket, peer);
             }
         }
@@ -103,8 +96,8 @@ impl Streams {
     /// Returns whether the set has something too.
     #[inline]
     fn poll_hot(&mut self) -> bool {
-        let Poller { set, hot, .. } = &self.poller;
-        let socket = |peer: &Rank| self.streams[peer.index()].as_deref()?.reader();
+        let Poller { set, hot, readable, .. } = &mut self.poller;
+        let socket = |peer: &Rank| self.streams.get(*peer)?.reader();
         // The set stands in for a connection that has ended.
         let mut polled: [_; MAX_HOT + 1] = std::array::from_fn(|nth| {
             let descriptor = hot.get(nth).and_then(socket).map_or(set.as_fd(), Socket::as_fd);
@@ -114,7 +107,7 @@ impl Streams {
             return false;
         };
         let ready = hot.iter().zip(&polled).filter(|(_, it)| !it.revents().is_empty());
-        self.readable.extend(ready.map(|(&peer, _)| peer));
+        readable.extend(ready.map(|(&peer, _)| peer));
         !polled[hot.len()].revents().is_empty()
     }
 
@@ -127,13 +120,14 @@ impl Streams {
         // which must be accepted and read before ours is.
         let unread = |stream: &Stream| stream.received == 0 && stream.accepted.is_none();
         let keys = || ready.iter().map(|event| event.data.u64());
-        let accept = keys().any(|key| key == CALLERS || unread(self.stream(Rank(key as u32))));
+        let accept =
+            keys().any(|key| key == CALLERS || unread(self.streams.open(Rank(key as u32))));
         if accept {
             self.accept();
         }
         for peer in keys().filter(|&key| key != CALLERS).map(|key| Rank(key as u32)) {
-            if !(accept && self.listeners.starved && unread(self.stream(peer))) {
-                self.readable.push(peer);
+            if !(accept && self.listeners.starved && unread(self.streams.open(peer))) {
+                self.poller.readable.push(peer);
             }
         }
     }

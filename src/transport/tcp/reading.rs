@@ -4,45 +4,83 @@
 //! a frame for the rest, whose payload the kernel copies straight to where that belongs.
 #![forbid(unsafe_code)]
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Tcp;
 use super::input::{Input, LONG_RECORD};
 use crate::Rank;
 use crate::transport::liveness::PeerState;
-use crate::transport::wire::record::{LONGEST_HEAD, Record};
+use crate::transport::wire::record::{Control, LONGEST_HEAD, Record};
 use crate::transport::{Events, MAX_FRAME_HEADER};
 
 /// The most reads from one peer in a poll.
-const READS: usize = 16;
+const READS: u32 = 16;
+
+/// A stream that has been quiet for this long, with a read unanswered, is acknowledged. The rest of
+/// the peer's burst leaves only then, and the kernel by itself would wait for 40 ms.
+const ACK_DELAY: Duration = Duration::from_micros(25);
 
 impl Tcp {
     /// Without `events`, it drops the records that carry the program's data. Returns whether
     /// anything came.
     #[inline]
     pub(super) fn read_streams(&mut self, mut events: Option<&mut dyn Events>) -> bool {
-        self.streams.poll();
+        if !self.read_lately.is_empty() && Instant::now() >= self.acks_due {
+            self.acknowledge_reads(true);
+        }
+        self.find_readable();
         let mut moved = false;
-        while let Some((peer, mut input)) = self.streams.next_readable() {
-            let mut sound = true;
-            for _ in 0..READS {
-                let is_wanted = self.roster.state(peer) != PeerState::Gone;
-                let mut events = events.as_deref_mut().filter(|_| is_wanted);
-                let Some(has_more) = self.read(peer, &mut input, events.as_deref_mut()) else {
-                    break;
-                };
-                moved = true;
-                sound = self.locate(peer) && self.take_records(peer, &mut input, events).is_some();
-                if !(sound && has_more) {
-                    break;
-                }
-            }
-            self.streams.keep(peer, input);
-            if !sound {
-                self.give_up(peer, "it sent a malformed record");
-            }
+        while let Some(peer) = self.poller.readable.pop() {
+            let is_wanted = self.roster.state(peer) != PeerState::Gone;
+            moved |= self.read_stream(peer, events.as_deref_mut().filter(|_| is_wanted));
         }
         moved
+    }
+
+    #[inline]
+    fn read_stream(&mut self, peer: Rank, mut events: Option<&mut (dyn Events + '_)>) -> bool {
+        let kept = &mut self.streams.open(peer).input;
+        let mut input =
+            std::mem::take(if kept.bytes().is_empty() { &mut self.spare } else { kept });
+        let mut reads = 0;
+        while let Some(has_more) = self.read(peer, &mut input, events.as_deref_mut()) {
+            reads += 1;
+            if self.take_records(peer, &mut input, events.as_deref_mut()).is_none() {
+                self.give_up(peer, "it sent a malformed record");
+            } else if !has_more || reads == READS {
+                break;
+            }
+        }
+        let stream = self.streams.open(peer);
+        if input.bytes().is_empty() {
+            self.spare = input;
+        } else if stream.is_open() {
+            stream.input = input;
+        }
+        if reads > 0 && stream.last_seen.is_none() {
+            if self.read_lately.is_empty() {
+                self.acks_due = Instant::now() + ACK_DELAY;
+            }
+            stream.last_seen = Some(stream.received);
+            self.read_lately.push(peer);
+        }
+        self.poller.warm(peer, stream, reads);
+        reads > 0
+    }
+
+    /// Has the kernel acknowledge the reads that no write has answered.
+    pub(super) fn acknowledge_reads(&mut self, only_quiet: bool) {
+        self.read_lately.retain(|&peer| {
+            let stream = self.streams.open(peer);
+            let is_quiet = stream.last_seen.take() == Some(stream.received);
+            let waits = stream.unanswered && only_quiet && !is_quiet;
+            stream.last_seen = waits.then_some(stream.received);
+            if stream.unanswered && !waits {
+                stream.acknowledge();
+            }
+            waits
+        });
+        self.acks_due = Instant::now() + ACK_DELAY;
     }
 
     /// `None` if nothing has come, and otherwise whether more is likely to have.
@@ -53,21 +91,21 @@ impl Tcp {
         input: &mut Input,
         events: Option<&mut (dyn Events + '_)>,
     ) -> Option<bool> {
-        let streams = &mut self.streams;
-        let mut direct = None;
+        let (stream, mut direct) = (self.streams.open(peer), None);
         if let (Some(events), Some((start, missing))) = (events, Record::frame_start(input.bytes()))
             && let Ok(header) = <[u8; MAX_FRAME_HEADER]>::try_from(start)
         {
             events.fill_frame(peer, &header, missing, &mut |room| {
-                let read = *direct.insert(streams.read(peer, input, room));
-                let filled = read.map_or(0, |(len, _)| len.min(room.len()));
+                let read = *direct.insert(stream.read(input, room));
+                let filled = read.ok().flatten().map_or(0, |(len, _)| len.min(room.len()));
                 let head = Record::frame_head(header, missing - filled);
                 input.bytes_mut()[..LONGEST_HEAD].copy_from_slice(&head);
                 input.consume(if filled == missing { LONGEST_HEAD } else { 0 });
                 filled
             });
         }
-        direct.unwrap_or_else(|| streams.read(peer, input, &mut [])).map(|(_, has_more)| has_more)
+        let read = direct.unwrap_or_else(|| stream.read(input, &mut []));
+        read.map_err(|error| self.hung_up(peer, error)).ok()?.map(|(_, has_more)| has_more)
     }
 
     /// Takes all that can be used from `input`. `None` if that makes no sense.
@@ -82,13 +120,13 @@ impl Tcp {
         let mut used = records.len();
         while !records.is_empty() {
             match (Record::take(&mut records)?, events.as_deref_mut()) {
-                (Record::Gossip(gossip), _) => {
+                (Record::Control(Control::Gossip(gossip)), _) => {
                     self.detector.hear(peer, gossip, Instant::now());
-                    self.streams.acknowledge(peer);
+                    self.streams.open(peer).acknowledge();
                 }
-                (Record::Goodbye, _) => self.hear_goodbye(peer),
+                (Record::Control(Control::Goodbye), _) => self.hear_goodbye(peer),
                 (_, None) => {}
-                (Record::Note(note), _) => self.notes.push((peer, note)),
+                (Record::Control(Control::Note(note)), _) => self.notes.push((peer, note)),
                 (Record::Frame(frame), Some(events)) => _ = events.frame(peer, frame, None),
             }
         }

@@ -2,7 +2,6 @@
 //!
 //! A child that kept a listener or a connection open would hide its parent's death. So every socket
 //! is listed from before it exists until after it is closed, under a lock that `fork` takes too.
-//! The same list lets `exit` wait for what is on the wire.
 
 use std::cell::RefCell;
 use std::io;
@@ -10,15 +9,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
-
-/// The longest that a rank which ends without closing waits for a host to acknowledge what has been sent to it.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 type Listed = MutexGuard<'static, Vec<RawFd>>;
 
@@ -59,39 +55,6 @@ extern "C" fn in_child() {
     }
 }
 
-extern "C" fn before_exit() {
-    // SAFETY: a listed descriptor is open, and the list is locked.
-    let on_the_wire = |&it: &RawFd| has_bytes_on_the_wire(unsafe { BorrowedFd::borrow_raw(it) });
-    // A signal's handler may call `exit` while this very thread has the lock.
-    linger(|| OPEN.try_lock().map_or(true, |open| open.iter().any(on_the_wire)));
-}
-
-/// A connection that is closed with input unread is reset, and a segment that the network has
-/// dropped is then never sent again. So a rank that exits or panics without closing stays while
-/// anything is `on_the_wire`. That takes no polling by the peers.
-pub(super) fn linger(on_the_wire: impl Fn() -> bool) {
-    let began = Instant::now();
-    while began.elapsed() < EXIT_PATIENCE && on_the_wire() {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
-
-/// Whether bytes have left that the peer's kernel has not acknowledged.
-pub(super) fn has_bytes_on_the_wire(socket: impl AsFd) -> bool {
-    let socket = socket.as_fd();
-    net::getpeername(socket).is_ok()
-        && queued(socket, libc::TIOCOUTQ as _) > queued(socket, libc::SIOCOUTQNSD as _)
-}
-
-/// The length of one of the kernel's queues for `socket`: see `tcp(7)`.
-#[inline]
-fn queued(socket: BorrowedFd<'_>, request: libc::Ioctl) -> u64 {
-    let mut bytes: libc::c_int = 0;
-    // SAFETY: the socket is open, and both requests write one `int`, or nothing if they fail.
-    unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };
-    bytes as u64
-}
-
 /// Whether `error` says that this process lacks descriptors or memory, and nothing of the peer.
 pub(super) fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
@@ -106,8 +69,6 @@ impl Socket {
         HANDLERS.call_once(|| {
             // SAFETY: the handlers only lock, unlock and close, which a child may do.
             unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
-            // SAFETY: the handler uses nothing that an earlier one could have destroyed.
-            unsafe { libc::atexit(before_exit) };
         });
         let mut listed = listed();
         let descriptor = open()?;
@@ -191,12 +152,26 @@ impl Socket {
     /// How many of the bytes written have not been put on the wire.
     #[inline]
     pub fn unsent(&self) -> u64 {
-        queued(self.as_fd(), libc::SIOCOUTQNSD as _)
+        self.queued(libc::SIOCOUTQNSD as _)
     }
 
     /// How many of the bytes written the peer's kernel has not acknowledged.
     pub fn unacknowledged(&self) -> u64 {
-        queued(self.as_fd(), libc::TIOCOUTQ as _)
+        self.queued(libc::TIOCOUTQ as _)
+    }
+
+    /// Whether bytes have left that the peer's kernel has not acknowledged.
+    pub fn has_bytes_on_the_wire(&self) -> bool {
+        net::getpeername(self).is_ok() && self.unacknowledged() > self.unsent()
+    }
+
+    /// The length of one of the kernel's queues: see `tcp(7)`.
+    #[inline]
+    fn queued(&self, request: libc::Ioctl) -> u64 {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: the socket is open, and both requests write one `int`, or nothing if they fail.
+        unsafe { libc::ioctl(self.as_fd().as_raw_fd(), request, &raw mut bytes) };
+        bytes as u64
     }
 
     /// How many bytes the peer's kernel has room for, from the first that it has not acknowledged.

@@ -13,7 +13,6 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -21,7 +20,6 @@ use rustix::net::{SendFlags, send, sendmsg, sockopt};
 
 use super::dial::Dial;
 use super::input::{Input, LONG_RECORD};
-use super::poller::Warmth;
 use super::socket::Socket;
 use crate::buffer::Part;
 use crate::transport::wire::record::Record;
@@ -43,21 +41,12 @@ const BURST_GAP: Duration = Duration::from_micros(5);
 /// From this length on, the kernel takes a payload straight from its owner's memory.
 const DIRECT_LEN: usize = 4 << 10;
 
-/// Why a connection can no longer be read.
-pub(super) enum Hangup {
-    Ended,
-    /// Keepalive has given up on the host.
-    TimedOut,
-}
-
 #[derive(Default)]
-pub(super) struct Stream {
-    /// The peer's listener.
-    pub address: Option<SocketAddr>,
+pub(crate) struct Stream {
     pub dial: Option<Dial>,
     pub dialled: Option<Socket>,
     pub accepted: Option<Socket>,
-    /// Whether this is the higher rank of the two.
+    /// Whether this is the higher rank of the two. It is set with `accepted`.
     pub yields: bool,
     /// The start of a record whose end has not arrived.
     pub input: Input,
@@ -65,7 +54,8 @@ pub(super) struct Stream {
     pub received: u64,
     /// Until `received` reaches this, the next record is expected to be long, as a recent one was.
     glimpses_until: u64,
-    pub warmth: Warmth,
+    /// How many reads there have been since the last tick or sleep.
+    pub reads: u32,
     /// Whether nothing has been written since the last read, which would have acknowledged it.
     pub unanswered: bool,
     /// While it is listed as read lately, what `received` was at the last look.
@@ -99,7 +89,7 @@ pub(super) struct Stream {
     /// Whether it is in the list of streams to flush.
     pub listed: bool,
     /// How many bytes the peer's kernel had acknowledged at the last tick, and since when.
-    acknowledged: Option<(u64, Instant)>,
+    pub acknowledged: Option<(u64, Instant)>,
     /// The peer has had time to see the connection, so it would have said goodbye on it.
     pub noticed: bool,
 }
@@ -171,27 +161,20 @@ impl Stream {
         }
     }
 
-    pub fn restart_clock(&mut self) {
-        self.acknowledged = None;
-    }
-
-    /// About how many more bytes the kernel would take. It counts its own overhead in the buffer.
-    pub fn room(&self) -> usize {
-        self.room_within(usize::MAX)
-    }
-
     /// How many of `len` more bytes both kernels would take, and still have room for messages.
     pub fn spare_window(&mut self, len: usize) -> usize {
         // A window's far edge does not move back, so the kernel is asked only when that is near.
         if self.spare_until < self.queued() + len as u64 {
             let window = self.writer().map_or(0, Socket::window);
-            let spare @ 1.. = self.room_within(window).saturating_sub(RESERVE) else { return 0 };
+            let spare @ 1.. = self.room(window).saturating_sub(RESERVE) else { return 0 };
             self.spare_until = self.queued() + spare as u64;
         }
         len.min((self.spare_until - self.queued()) as usize)
     }
 
-    fn room_within(&self, window: usize) -> usize {
+    /// About how many more bytes the kernel would take, within `window`. It counts its own overhead in
+    /// the buffer.
+    pub fn room(&self, window: usize) -> usize {
         let Some(socket) = self.writer() else { return 0 };
         let buffer = socket.send_buffer() / 4 * 3;
         buffer.min(window).saturating_sub(socket.unacknowledged() as usize + self.output.len())
@@ -206,10 +189,11 @@ impl Stream {
 
     /// Takes a frame, if there is room, and gives it to the kernel.
     #[inline]
-    pub fn write(&mut self, class: Class, frame: Frame<'_>) -> bool {
+    pub fn write(&mut self, class: Class, frame: &Frame<'_>) -> bool {
         let limit = if class == Class::Control { CONTROL_LIMIT } else { UNSENT_LIMIT };
         if self.backlog() >= limit {
-            self.flush();
+            self.hand_over(&[]);
+            self.transmit();
         }
         if self.severed || self.backlog() >= limit {
             return false;
@@ -233,21 +217,17 @@ impl Stream {
             self.set_nagle(true);
         }
         self.hand_over(direct);
-        if !joins {
+        // No send waits for a control frame, so the kernel is asked about that one at the next poll.
+        if !joins && (self.nagle || class != Class::Control) {
             self.transmit();
         }
         self.last_started = is_started.then(Instant::now);
         true
     }
 
-    /// Notes that the program polls, so that its next send leaves at once.
-    #[inline]
-    pub fn end_burst(&mut self) {
-        self.last_started = None;
-    }
-
-    /// Sends all that the kernel will take. Returns whether anything went on the wire.
+    /// Sends all that the kernel will take, and ends a burst. Returns whether anything went on the wire.
     pub fn flush(&mut self) -> bool {
+        self.last_started = None;
         self.hand_over(&[]);
         self.transmit()
     }
@@ -305,20 +285,20 @@ impl Stream {
         }
     }
 
-    /// As [`Input::read`]. `None` if nothing has arrived.
+    /// As [`Input::read`]. `None` if nothing has arrived, and an error once nothing more can.
     #[inline]
     pub fn read(
         &mut self,
         input: &mut Input,
         first: &mut [u8],
-    ) -> Result<Option<(usize, bool)>, Hangup> {
+    ) -> Result<Option<(usize, bool)>, Errno> {
         let Some(socket) = self.reader() else { return Ok(None) };
         match input.read(socket, first, self.received < self.glimpses_until) {
             Ok((0, _)) if !self.yields && self.dialled.is_some() && self.accepted.is_some() => {
                 self.accepted = None;
                 Ok(None)
             }
-            Ok((0, _)) | Err(Errno::CONNRESET | Errno::PIPE) => Err(Hangup::Ended),
+            Ok((0, _)) => Err(Errno::PIPE),
             Ok(read @ (len, _)) => {
                 (self.received, self.unanswered) = (self.received + len as u64, true);
                 let is_long = Record::first_len(input.bytes()).is_some_and(|it| it >= LONG_RECORD);
@@ -328,8 +308,14 @@ impl Stream {
                 Ok(Some(read))
             }
             Err(Errno::AGAIN | Errno::INTR) => Ok(None),
-            Err(_) => Err(Hangup::TimedOut),
+            Err(error) => Err(error),
         }
+    }
+
+    /// Has the kernel acknowledge at once what has come.
+    pub fn acknowledge(&mut self) {
+        self.unanswered = false;
+        self.reader().map(|socket| sockopt::set_tcp_quickack(socket, true));
     }
 
     /// Takes no more frames. Those that are on the wire by now have left.
@@ -346,6 +332,11 @@ impl Stream {
         self.sever();
         (self.dial, self.dialled, self.accepted, self.ended) = (None, None, None, true);
         (self.input, self.output) = Default::default();
+    }
+
+    /// Whether it has a connection, or may still get one.
+    pub fn is_live(&self) -> bool {
+        self.is_open() || !self.ended
     }
 
     /// Gives back the memory that a burst has taken.

@@ -2,7 +2,6 @@
 
 use super::{Member, introduce, pattern, run, start};
 use crate::Rank;
-use crate::transport::Transport;
 
 const PEERS: u32 = 48;
 
@@ -14,7 +13,7 @@ fn crowd() -> (Vec<Member>, Vec<u8>) {
             introduce(&mut job, 0, peer);
         }
     }
-    let frame = pattern(1, job[0].network.connect(Rank(1)).unwrap().max_payload);
+    let frame = pattern(1, job[0].wire().connect(Rank(1)).unwrap().max_payload);
     (job, frame)
 }
 
@@ -30,7 +29,7 @@ fn a_burst_to_many_peers_arrives_while_they_send_too() {
             && job[1..].iter().all(|peer| peer.log.frames.len() == EACH)
     });
     assert!(job[1..].iter().flat_map(|peer| &peer.log.frames).all(|(_, got)| *got == frame));
-    run(&mut job, |job| (1..=PEERS).all(|peer| job[0].network.in_flight(Rank(peer)) == 0));
+    run(&mut job, |job| (1..=PEERS).all(|peer| job[0].wire().in_flight(Rank(peer)) == 0));
 }
 
 #[test]

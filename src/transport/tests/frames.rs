@@ -8,7 +8,7 @@ use super::{
     LARGE_JOB, introduce, on_every_network, pattern, placing_provider, run, run_for, start,
 };
 use crate::Rank;
-use crate::transport::{Class, MAX_FRAME_HEADER, Transport};
+use crate::transport::{Class, MAX_FRAME_HEADER};
 
 on_every_network!(
     frames_of_every_size_arrive_in_order_both_ways,
@@ -22,7 +22,7 @@ on_every_network!(
 
 fn frames_of_every_size_arrive_in_order_both_ways(provider: &str) {
     let mut job = start(provider, 2);
-    let link = job[0].network.connect(Rank(1)).unwrap();
+    let link = job[0].wire().connect(Rank(1)).unwrap();
     assert_eq!(link.allowance, 1001);
     let longest = link.max_payload + MAX_FRAME_HEADER;
     let lens = [0, 1, 8, longest, 40, longest.min(65_536) / 3, 3, 8000, 300, 2, 5, 7, 9, 11];
@@ -43,7 +43,7 @@ fn frames_of_every_size_arrive_in_order_both_ways(provider: &str) {
     for (member, peer) in job.iter().zip([Rank(1), Rank(0)]) {
         assert!(member.log.frames.iter().cloned().eq((0..COUNT).map(|index| (peer, frame(index)))));
     }
-    run(&mut job, |job| job[0].network.in_flight(Rank(1)) == 0);
+    run(&mut job, |job| job[0].wire().in_flight(Rank(1)) == 0);
 }
 
 fn a_busy_peer_takes_a_bounded_share_and_loses_nothing(provider: &str) {
@@ -72,11 +72,11 @@ fn flood_and_stop_polling(provider: &str, len: usize) {
     introduce(&mut job, 0, 1);
     let (frame, mut sent, mut stalls) = (vec![1; len], 0, 0);
     run(&mut job[..1], |sender| {
-        let taken = sender[0].network.in_flight(Rank(1)) == 0 && sender[0].send(1, &frame);
+        let taken = sender[0].wire().in_flight(Rank(1)) == 0 && sender[0].send(1, &frame);
         (sent, stalls) = if taken { (sent + 1, 0) } else { (sent, stalls + 1) };
         stalls > 200
     });
-    let left = sent - job[0].network.in_flight(Rank(1));
+    let left = sent - job[0].wire().in_flight(Rank(1));
     run(&mut job[1..], |receiver| receiver[0].log.frames.len() as u64 >= left);
 }
 
@@ -98,7 +98,7 @@ fn ranks_that_begin_at_once_keep_their_order(provider: &str) {
 fn a_first_frame_leaves_though_its_receiver_has_never_polled(provider: &str) {
     let mut job = start(provider, LARGE_JOB);
     assert!(job[1].send(0, b"first") && job[1].send(0, b"second"));
-    run(&mut job[1..2], |sender| sender[0].network.in_flight(Rank(0)) == 0);
+    run(&mut job[1..2], |sender| sender[0].wire().in_flight(Rank(0)) == 0);
     job.truncate(1);
     run(&mut job, |receiver| receiver[0].log.frames.len() == 2);
 }
@@ -108,7 +108,7 @@ fn bursts_leave_without_a_poll_however_many_came_before(provider: &str) {
     introduce(&mut job, 0, 1);
     for _ in 0..40 {
         for index in 0..100u64 {
-            assert!(job[0].network.send(Rank(1), Class::Started, index.to_le_bytes()[..].into()));
+            assert!(job[0].wire().send(Rank(1), Class::Started, &index.to_le_bytes()[..].into()));
         }
         run(&mut job[1..], |receiver| receiver[0].log.frames.len() == 100);
         job[1].log.frames.clear();
@@ -120,7 +120,7 @@ fn control_frames_have_room_that_data_cannot_use(provider: &str) {
     introduce(&mut job, 0, 1);
     let taken = (0..9999).take_while(|_| job[0].send(1, &[0; 8000])).count();
     assert!((3..999).contains(&taken), "{taken}");
-    assert!(job[0].network.send(Rank(1), Class::Control, [1; 8].as_slice().into()));
+    assert!(job[0].wire().send(Rank(1), Class::Control, &[1; 8].as_slice().into()));
 }
 
 #[test]
@@ -138,7 +138,7 @@ fn a_frame_wakes_a_sleeping_rank() {
         };
         let mut quiet = None;
         run(&mut job, |job| {
-            let descriptor = job[1].network.prepare_nap().and_then(|nap| nap.descriptor);
+            let descriptor = job[1].wire().prepare_nap().and_then(|nap| nap.descriptor);
             quiet = descriptor.filter(|&descriptor| !readable(descriptor, 0));
             quiet.is_some()
         });

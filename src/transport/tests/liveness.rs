@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::{Member, introduce, loopback, on_every_network, run, run_for, start, start_with};
 use crate::Rank;
-use crate::transport::wire::hello::Hello;
-use crate::transport::wire::record::Record;
-use crate::transport::{Departure, Transport};
+use crate::transport::Departure;
+use crate::transport::wire::hello;
+use crate::transport::wire::record::Control;
 
 on_every_network!(
     what_a_rank_sent_before_it_closed_arrives,
@@ -25,8 +25,8 @@ fn departure(members: &mut [Member]) -> (Rank, Departure) {
 }
 
 fn close_last(job: &mut Vec<Member>) {
-    run(job, |job| job.last_mut().unwrap().network.settled());
-    job.pop().unwrap().network.close();
+    run(job, |job| job.last_mut().unwrap().wire().settled());
+    job.pop().unwrap().wire().close();
 }
 
 fn what_a_rank_sent_before_it_closed_arrives(provider: &str) {
@@ -34,7 +34,7 @@ fn what_a_rank_sent_before_it_closed_arrives(provider: &str) {
     assert!((0..12).all(|index| job[1].send(0, &[index; 100])));
     run_for(&mut job[1..], Duration::from_millis(100));
     // Only a provider's packets wait for the receiver to report them.
-    assert_eq!(job[1].network.settled(), provider == "none");
+    assert_eq!(job[1].wire().settled(), provider == "none");
     close_last(&mut job);
     assert_eq!(departure(&mut job), (Rank(1), Departure::Closed));
     assert_eq!(job[0].log.frames.len(), 12);
@@ -89,8 +89,8 @@ fn a_busy_peer_outlasts_every_timeout(provider: &str) {
 #[test]
 fn a_close_before_first_contact_is_no_failure() {
     let mut job = start("none", 2);
-    assert!(job[1].network.settled());
-    job.pop().unwrap().network.close();
+    assert!(job[1].wire().settled());
+    job.pop().unwrap().wire().close();
     job[0].awaited.ranks = vec![Rank(1)];
     assert_eq!(departure(&mut job), (Rank(1), Departure::Closed));
 }
@@ -101,7 +101,7 @@ fn a_first_frame_to_a_rank_that_is_leaving_does_not_hold_up_a_close() {
     job.pop();
     run(&mut job, |job| job[0].with_tcp(|tcp| !tcp.is_present(Rank(1))));
     job[0].send(1, b"too late");
-    run(&mut job, |job| job[0].network.settled());
+    run(&mut job, |job| job[0].wire().settled());
 }
 
 #[test]
@@ -110,9 +110,9 @@ fn a_goodbye_completes_the_frames_that_arrived() {
     introduce(&mut job, 0, 1);
     assert!(job[0].send(1, b"last"));
     run(&mut job[1..], |receiver| !receiver[0].log.frames.is_empty());
-    job.pop().unwrap().network.close();
-    run(&mut job, |job| job[0].network.settled());
-    assert_eq!(job[0].network.in_flight(Rank(1)), 0);
+    job.pop().unwrap().wire().close();
+    run(&mut job, |job| job[0].wire().settled());
+    assert_eq!(job[0].wire().in_flight(Rank(1)), 0);
 }
 
 #[test]
@@ -120,8 +120,8 @@ fn ranks_that_call_each_other_at_once_still_see_the_end() {
     for (dying, surviving) in [(0, 1), (1, 0)] {
         let mut job = start("none", 2);
         for (rank, peer) in [(0, 1), (1, 0)] {
-            job[rank].network.connect(Rank(peer)).unwrap();
-            job[rank].with_tcp(|tcp| tcp.streams.connect(Rank(peer), Duration::from_secs(1)));
+            job[rank].wire().connect(Rank(peer)).unwrap();
+            job[rank].with_tcp(|tcp| tcp.dial(Rank(peer), Duration::from_secs(1)));
         }
         run_for(&mut job, Duration::from_millis(600));
         assert!(job[surviving].log.departed.is_empty());
@@ -144,7 +144,7 @@ fn a_peer_that_is_left_out_is_never_reported() {
 fn a_peer_that_is_disowned_counts_this_rank_as_failed() {
     let mut job = start("none", 2);
     introduce(&mut job, 0, 1);
-    job[1].network.disown(Rank(0));
+    job[1].wire().disown(Rank(0));
     job[0].awaited.anyone = true;
     assert!(matches!(departure(&mut job), (Rank(1), Departure::Failed(_))));
 }
@@ -152,12 +152,12 @@ fn a_peer_that_is_disowned_counts_this_rank_as_failed() {
 #[test]
 fn strangers_at_the_listener_are_turned_away() {
     let mut job = start("none", 2);
-    let listener = job[0].with_tcp(|tcp| tcp.streams.addresses()[0]);
-    let honest = Hello { key: 0xfeed, from: Rank(1), to: Rank(0) };
-    let wrong = [Hello { key: 1, ..honest }, Hello { to: Rank(1), ..honest }];
-    for hello in wrong.map(Hello::encode).into_iter().chain([[b'x'; Hello::LEN]]) {
+    let listener = job[0].with_tcp(|tcp| tcp.address().listeners[0]);
+    let wrong = [(1, 1, 0), (0xfeed, 1, 1), (0xfeed, 0, 0), (0xfeed, 2, 0)];
+    let wrong = wrong.map(|(key, from, to)| hello::encode(key, Rank(from), Rank(to)));
+    for hello in wrong.into_iter().chain([vec![b'x'; hello::LEN]]) {
         let mut stranger = TcpStream::connect(listener).unwrap();
-        stranger.write_all(&[&hello[..], &Record::GOODBYE].concat()).unwrap();
+        stranger.write_all(&[&hello[..], &Control::Goodbye.record()].concat()).unwrap();
         stranger.set_nonblocking(true).unwrap();
         let open = |error: std::io::Error| error.kind() == std::io::ErrorKind::WouldBlock;
         run(&mut job, |_| !stranger.read(&mut [0]).is_err_and(open));
@@ -195,10 +195,10 @@ const FAR: [Rank; 2] = [Rank(21), Rank(20)];
 #[test]
 fn in_a_large_job_a_wildcard_tells_a_death_from_a_close_without_any_contact() {
     let mut job = start("none", 40);
-    job.remove(FAR[0].index()).network.close();
+    job.remove(FAR[0].index()).wire().close();
     job[0].awaited.anyone = true;
     run(&mut job, |job| !job[0].log.departed.is_empty());
-    assert!(!job[0].with_tcp(|tcp| tcp.streams.is_open(FAR[1])));
+    assert!(!job[0].with_tcp(|tcp| tcp.is_open(FAR[1])));
     job.remove(FAR[1].index());
     run(&mut job, |job| job[0].log.departed.len() > 1);
     let [(closed, _, Departure::Closed), (dead, _, Departure::Failed(_))] = job[0].log.departed[..]
@@ -212,7 +212,7 @@ fn in_a_large_job_a_wildcard_tells_a_death_from_a_close_without_any_contact() {
 fn a_rank_that_gives_a_live_peer_up_tells_nobody_that_it_died() {
     let mut job = start("none", 3);
     introduce(&mut job, 0, 1);
-    job[1].network.disown(Rank(0));
+    job[1].wire().disown(Rank(0));
     assert!(matches!(departure(&mut job), (Rank(1), Departure::Failed(_))));
     run_for(&mut job, Duration::from_secs(1));
     assert!(job[2].log.departed.is_empty());

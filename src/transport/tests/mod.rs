@@ -9,6 +9,7 @@ mod liveness;
 mod starting;
 mod streams;
 
+use std::ops::DerefMut;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ use super::network::{Carrier, Network};
 use super::ofi::Ofi;
 use super::tcp::Tcp;
 use crate::bootstrap::{Bootstrap, threads};
-use crate::transport::{Awaited, Class, Departure, Events, Job, Placement, Pools, Transport};
+use crate::transport::{Awaited, Class, Departure, Events, Job, Placement, Pools};
 use crate::{Rank, Result, Settings};
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -85,31 +86,39 @@ pub(super) struct Member {
 }
 
 impl Member {
+    pub fn wire(&self) -> impl DerefMut<Target = Carrier> {
+        self.network.carrier.lock()
+    }
+
+    fn poll(&mut self) -> bool {
+        self.network.carrier.lock().poll(&mut self.log)
+    }
+
     fn step(&mut self) {
-        if !self.network.poll(&mut self.log) {
+        if !self.poll() {
             std::thread::yield_now();
         }
         if self.ticked.elapsed() > TICK {
             self.ticked = Instant::now();
-            self.network.tick(self.ticked, &self.awaited, &mut self.log);
+            self.network.carrier.lock().tick(self.ticked, &self.awaited, &mut self.log);
         }
     }
 
     pub fn with_ofi<T>(&mut self, action: impl FnOnce(&mut Ofi) -> T) -> T {
-        let Carrier::Ofi(ofi) = &self.network.carrier else { panic!("it has no provider") };
-        action(&mut ofi.lock())
+        let Carrier::Ofi(ofi) = &mut *self.wire() else { panic!("it has no provider") };
+        action(ofi)
     }
 
     fn with_tcp<T>(&mut self, action: impl FnOnce(&mut Tcp) -> T) -> T {
-        match &mut self.network.carrier {
+        match &mut *self.wire() {
             Carrier::Tcp(tcp) => action(tcp),
-            Carrier::Ofi(ofi) => action(&mut ofi.lock().tcp),
+            Carrier::Ofi(ofi) => action(&mut ofi.tcp),
         }
     }
 
     pub fn send(&mut self, to: u32, frame: &[u8]) -> bool {
-        self.network.connect(Rank(to)).unwrap();
-        self.network.send(Rank(to), Class::Data, frame.into())
+        self.wire().connect(Rank(to)).unwrap();
+        self.wire().send(Rank(to), Class::Data, &frame.into())
     }
 
     /// Places `buffer`, which the test keeps for longer than the job.
@@ -121,17 +130,17 @@ impl Member {
         tag: Option<u64>,
     ) -> Option<u64> {
         let (peer, buffer) = (Rank(peer), NonNull::from(buffer));
-        self.network.connect(peer).unwrap();
+        self.wire().connect(peer).unwrap();
         // SAFETY: tests leave a buffer alone until it is reported or recalled.
-        unsafe { self.network.place(Placement { peer, token, buffer }, tag) }
+        unsafe { self.wire().place(Placement { peer, token, buffer }, tag) }
     }
 }
 
 /// As if its process had been killed: it waits for no peer.
 impl Drop for Member {
     fn drop(&mut self) {
-        if let Carrier::Ofi(ofi) = &self.network.carrier {
-            ofi.lock().forget_links();
+        if let Carrier::Ofi(ofi) = &mut *self.wire() {
+            ofi.forget_links();
         }
     }
 }
@@ -193,7 +202,7 @@ pub(super) fn introduce(members: &mut [Member], from: u32, to: u32) {
     for (from, to) in [(from, to), (to, from)] {
         assert!(members[from as usize].send(to, b"hello"));
         run(members, |all| {
-            all[from as usize].network.in_flight(Rank(to)) == 0
+            all[from as usize].wire().in_flight(Rank(to)) == 0
                 && all[to as usize].log.frames.pop().is_some()
         });
     }

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::{DEADLINE, Member, introduce, pattern, run, run_for, start};
 use crate::Rank;
-use crate::transport::{Class, Transport};
+use crate::transport::Class;
 
 fn start_send(member: &mut Member, frame: &[u8]) -> bool {
-    member.network.send(Rank(1), Class::Started, frame.into())
+    member.wire().send(Rank(1), Class::Started, &frame.into())
 }
 
 #[test]
@@ -16,7 +16,7 @@ fn what_has_left_arrives_though_its_sender_dies_with_input_unread() {
     introduce(&mut job, 0, 1);
     let sent = (0..40).take_while(|&nth| job[1].send(0, &pattern(nth, 8000))).count() as u64;
     run_for(&mut job[1..], Duration::from_millis(100));
-    let left = sent - job[1].network.in_flight(Rank(0));
+    let left = sent - job[1].wire().in_flight(Rank(0));
     assert!(job[0].send(1, b"unread"));
     job.pop();
     job[0].send(1, b"too late");
@@ -32,7 +32,7 @@ fn a_lone_frame_leaves_at_once_and_a_burst_waits_for_no_receiver() {
     run(&mut job[1..], |receiver| receiver[0].log.frames.pop().is_some());
 
     assert!((0..1000u64).all(|index| start_send(&mut job[0], &index.to_le_bytes())));
-    run(&mut job[..1], |sender| sender[0].network.in_flight(Rank(1)) == 0);
+    run(&mut job[..1], |sender| sender[0].wire().in_flight(Rank(1)) == 0);
     run(&mut job[1..], |receiver| receiver[0].log.frames.len() == 1000);
 }
 
@@ -46,12 +46,13 @@ fn heads_for_a_busy_rank_hold_up_no_message() {
         run(&mut job, |job| job[1].log.frames.pop().is_some());
     }
     let mut carried = 0;
-    while let room @ 1.. = job[0].network.head_room(Rank(1), long.len()) {
+    let head_room = |member: &Member| member.wire().head_room(Rank(1), long.len());
+    while let room @ 1.. = head_room(&job[0]) {
         assert!(job[0].send(1, &long[..room]));
         carried += room;
     }
     assert!(carried > 0 && job[0].send(1, b"message"));
-    run(&mut job[..1], |sender| sender[0].network.in_flight(Rank(1)) == 0);
+    run(&mut job[..1], |sender| sender[0].wire().in_flight(Rank(1)) == 0);
 }
 
 #[test]
@@ -84,7 +85,7 @@ fn poll_for_frames(job: &mut [Member], rank: usize, count: usize) {
     let began = Instant::now();
     while job[rank].log.frames.len() < count {
         assert!(began.elapsed() < DEADLINE, "only {:?} came", job[rank].log.frames);
-        job.iter_mut().for_each(|it| _ = it.network.poll(&mut it.log));
+        job.iter_mut().for_each(|it| _ = it.poll());
     }
     job[rank].log.frames.clear();
 }

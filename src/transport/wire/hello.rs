@@ -1,38 +1,19 @@
 //! What the caller says first on a TCP connection. Records follow it, both ways.
 
-use super::Reader;
 use crate::Rank;
-use crate::transport::WIRE_VERSION;
+use crate::transport::{Job, WIRE_VERSION};
 
-const MAGIC: [u8; 4] = *b"nwll";
+pub(crate) const LEN: usize = 32;
 
-/// Says who calls whom, in which job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Hello {
-    pub key: u128,
-    pub from: Rank,
-    pub to: Rank,
+/// Says who calls whom, in the job that has this `key`.
+pub(crate) fn encode(key: u128, from: Rank, to: Rank) -> Vec<u8> {
+    let [version, from, to] = [WIRE_VERSION, from.0, to.0].map(u32::to_le_bytes);
+    [b"nwll", &version[..], &key.to_le_bytes(), &to, &from].concat()
 }
 
-impl Hello {
-    pub const LEN: usize = 32;
-
-    pub fn encode(self) -> [u8; Self::LEN] {
-        let mut out = [0; Self::LEN];
-        out[..4].copy_from_slice(&MAGIC);
-        out[4..8].copy_from_slice(&WIRE_VERSION.to_le_bytes());
-        out[8..24].copy_from_slice(&self.key.to_le_bytes());
-        out[24..28].copy_from_slice(&self.from.0.to_le_bytes());
-        out[28..].copy_from_slice(&self.to.0.to_le_bytes());
-        out
-    }
-
-    pub fn decode(bytes: &[u8; Self::LEN]) -> Option<Self> {
-        let mut reader = Reader(bytes);
-        if reader.array()? != MAGIC || reader.u32()? != WIRE_VERSION {
-            return None;
-        }
-        let key = u128::from_le_bytes(reader.array()?);
-        Some(Self { key, from: Rank(reader.u32()?), to: Rank(reader.u32()?) })
-    }
+/// The rank that has said `hello`, unless that is a stranger's, or meant for another rank.
+pub(crate) fn caller(hello: &[u8], job: &Job) -> Option<Rank> {
+    let from = Rank(u32::from_le_bytes(*hello.last_chunk()?));
+    let is_peer = from.0 < job.size && from != job.rank;
+    (is_peer && hello == encode(job.key, from, job.rank)).then_some(from)
 }

@@ -1,15 +1,14 @@
 //! A stream is a series of records. Each is a kind, a 24-bit length and a body.
 
-use super::Reader;
+use serde::{Deserialize, Serialize};
+
 use super::note::Note;
 use crate::buffer::Part;
-use crate::transport::liveness::{Gossip, News, RankSet};
+use crate::transport::liveness::Gossip;
 use crate::transport::{Frame, MAX_FRAME_HEADER};
 
 const FRAME: u8 = 0;
-const NOTE: u8 = 1;
-const GOSSIP: u8 = 2;
-const GOODBYE: u8 = 3;
+const CONTROL: u8 = 1;
 
 /// A record's prefix, and a frame's longest header.
 pub(crate) const LONGEST_HEAD: usize = Record::PREFIX + MAX_FRAME_HEADER;
@@ -18,6 +17,12 @@ pub(crate) const LONGEST_HEAD: usize = Record::PREFIX + MAX_FRAME_HEADER;
 pub(crate) enum Record<'a> {
     /// The protocol's.
     Frame(&'a [u8]),
+    Control(Control),
+}
+
+/// What the transports say for themselves.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Control {
     /// The libfabric transport's.
     Note(Note),
     /// The failure detector's.
@@ -26,30 +31,24 @@ pub(crate) enum Record<'a> {
     Goodbye,
 }
 
+impl Control {
+    pub fn record(&self) -> Vec<u8> {
+        let body = postcard::to_stdvec(self).expect("a record is plain data");
+        [&prefix(CONTROL, body.len())[..], &body].concat()
+    }
+}
+
 impl<'a> Record<'a> {
     /// What a record takes besides its body.
     pub const PREFIX: usize = 4;
-    pub const GOODBYE: [u8; Record::PREFIX] = prefix(GOODBYE, 0);
-
-    pub fn gossip(Gossip { asked, answered, news }: &Gossip) -> Vec<u8> {
-        let counts = [*asked, *answered, news.closed.0.len() as u32];
-        let mut body: Vec<_> = counts.iter().flat_map(|count| count.to_le_bytes()).collect();
-        body.extend(news.closed.0.iter().chain(&*news.failed.0).flat_map(|it| it.to_le_bytes()));
-        [&prefix(GOSSIP, body.len())[..], &body].concat()
-    }
-
-    pub fn note(note: &Note) -> Vec<u8> {
-        let body = note.encode();
-        [&prefix(NOTE, body.len())[..], &body].concat()
-    }
 
     /// Appends all of a frame's record but the payload.
     #[inline]
-    pub fn begin_frame(frame: Frame<'_>, out: &mut Vec<u8>) {
+    pub fn begin_frame(frame: &Frame<'_>, out: &mut Vec<u8>) {
         let mut head = [0; LONGEST_HEAD];
         let (start, header) = head.split_at_mut(Self::PREFIX);
         start.copy_from_slice(&prefix(FRAME, frame.len()));
-        Frame { payload: Part::EMPTY, ..frame }.write(&mut header[..frame.header_len]);
+        Frame { payload: Part::EMPTY, ..*frame }.write(&mut header[..frame.header_len]);
         out.extend_from_slice(&head[..Self::PREFIX + frame.header_len]);
     }
 
@@ -87,31 +86,16 @@ impl<'a> Record<'a> {
     /// Takes the first record off `records`. `None` if that is empty or malformed.
     #[inline]
     pub fn take(records: &mut &'a [u8]) -> Option<Self> {
-        let mut reader = Reader(records);
-        let prefix = reader.u32()?;
-        let (kind, body) = (prefix as u8, reader.bytes(prefix as usize >> 8)?);
-        let record = match kind {
-            FRAME => Self::Frame(body),
-            NOTE => Self::Note(Note::decode(body)?),
-            GOSSIP => Self::Gossip(read_gossip(Reader(body))?),
-            GOODBYE => Self::Goodbye,
-            _ => return None,
-        };
-        *records = reader.0;
-        Some(record)
+        let record = records.split_off(..Self::first_len(records)?)?;
+        match (record[0], &record[Self::PREFIX..]) {
+            (FRAME, body) => Some(Self::Frame(body)),
+            (CONTROL, body) => postcard::from_bytes(body).ok().map(Self::Control),
+            _ => None,
+        }
     }
 }
 
-fn read_gossip(mut body: Reader<'_>) -> Option<Gossip> {
-    let (asked, answered, closed_words) = (body.u32()?, body.u32()?, body.u32()?);
-    let mut closed: Vec<_> = std::iter::from_fn(|| body.u64()).collect();
-    let failed =
-        (closed_words as usize <= closed.len()).then(|| closed.split_off(closed_words as usize))?;
-    let news = News { closed: RankSet(closed.into()), failed: RankSet(failed.into()) };
-    body.0.is_empty().then_some(Gossip { asked, answered, news })
-}
-
 #[inline]
-const fn prefix(kind: u8, body_len: usize) -> [u8; Record::PREFIX] {
+fn prefix(kind: u8, body_len: usize) -> [u8; Record::PREFIX] {
     ((body_len as u32) << 8 | kind as u32).to_le_bytes()
 }

@@ -6,10 +6,12 @@ use crate::Rank;
 pub(crate) const NUMBER_BITS: u32 = 12;
 const NUMBER_MASK: u32 = (1 << NUMBER_BITS) - 1;
 const KIND_BITS: u32 = 2;
+const SHORTHAND_BITS: u32 = 4;
 const RANK_BITS: u32 = 17;
+const SOURCE_SHIFT: u32 = SHORTHAND_BITS + 2 * NUMBER_BITS + KIND_BITS;
 
 /// A provider must match at least these bits.
-pub(crate) const USED_BITS: u64 = (1 << (RANK_BITS + 2 * NUMBER_BITS + KIND_BITS)) - 1;
+pub(crate) const USED_BITS: u64 = (1 << (RANK_BITS + SOURCE_SHIFT)) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -30,6 +32,8 @@ pub(crate) struct Tag {
     pub number: u32,
     /// How many it has received.
     pub received: u32,
+    /// Which of the link's remembered headers the frame has, and whether that is left out.
+    pub shorthand: u8,
 }
 
 impl Tag {
@@ -38,19 +42,22 @@ impl Tag {
     #[inline]
     pub fn encode(self, key: u64) -> u64 {
         let numbers = (self.number & NUMBER_MASK) << NUMBER_BITS | self.received & NUMBER_MASK;
-        let low = numbers << KIND_BITS | self.kind as u32;
-        (u64::from(self.source.0) << (2 * NUMBER_BITS + KIND_BITS) | u64::from(low)) ^ key
+        let low = (numbers << KIND_BITS | self.kind as u32) << SHORTHAND_BITS;
+        (u64::from(self.source.0) << SOURCE_SHIFT | u64::from(low | u32::from(self.shorthand)))
+            ^ key
     }
 
     #[inline]
     pub fn decode(tag: u64, key: u64) -> Option<Self> {
         let bits = tag ^ key;
+        let low = bits as u32 >> SHORTHAND_BITS;
         let kinds = [Kind::Frame, Kind::FrameWantingReport, Kind::Report, Kind::Switch];
         (bits <= USED_BITS).then(|| Self {
-            source: Rank((bits >> (2 * NUMBER_BITS + KIND_BITS)) as u32),
-            kind: kinds[bits as usize % kinds.len()],
-            number: (bits >> (NUMBER_BITS + KIND_BITS)) as u32 & NUMBER_MASK,
-            received: (bits >> KIND_BITS) as u32 & NUMBER_MASK,
+            source: Rank((bits >> SOURCE_SHIFT) as u32),
+            kind: kinds[low as usize % kinds.len()],
+            number: low >> (NUMBER_BITS + KIND_BITS) & NUMBER_MASK,
+            received: low >> KIND_BITS & NUMBER_MASK,
+            shorthand: bits as u8 % (1 << SHORTHAND_BITS),
         })
     }
 }

@@ -3,17 +3,16 @@ use std::net::{IpAddr, SocketAddr};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::address::{Candidates, EndpointAddress, MAX_ADDRESSES};
-use super::hello::Hello;
+use super::card::{self, Address, MAX_ADDRESSES};
 use super::note::{Lane, Note};
-use super::parse_all;
-use super::record::Record;
+use super::record::{Control, Record};
 use super::tag::{Kind, Tag, USED_BITS};
+use super::{hello, parse_all};
 use crate::Rank;
 use crate::buffer::Part;
-use crate::transport::Frame;
 use crate::transport::liveness::{Gossip, News, RankSet};
 use crate::transport::tests::seeded;
+use crate::transport::{Frame, Job};
 
 fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(any::<u8>(), 0..=most)
@@ -23,9 +22,9 @@ fn addresses() -> impl Strategy<Value = Vec<SocketAddr>> {
     vec(any::<(IpAddr, u16)>().prop_map(SocketAddr::from), 1..=MAX_ADDRESSES)
 }
 
-fn endpoint_address() -> impl Strategy<Value = EndpointAddress> {
+fn endpoint_address() -> impl Strategy<Value = Address> {
     let host = vec(any::<char>(), 0..60).prop_map(String::from_iter);
-    (any::<u64>(), host, addresses()).prop_map(|(allowance, host, listeners)| EndpointAddress {
+    (any::<u64>(), host, addresses()).prop_map(|(allowance, host, listeners)| Address {
         allowance,
         host: host.into(),
         listeners,
@@ -43,8 +42,8 @@ fn note() -> impl Strategy<Value = Note> {
                 Note::CanPlace,
                 Note::Refused { tag },
                 Note::StopPlacing,
-                Note::Flush { packets, payloads: round },
-                Note::Received { packets },
+                Note::Flush { packets },
+                Note::Received { packets, payloads: round },
             ])
         },
     )
@@ -61,8 +60,14 @@ fn gossip() -> impl Strategy<Value = Gossip> {
 
 fn tag() -> impl Strategy<Value = Tag> {
     let kinds = vec![Kind::Frame, Kind::FrameWantingReport, Kind::Report, Kind::Switch];
-    (0..100_000u32, prop::sample::select(kinds), 0..4096u32, 0..4096u32).prop_map(
-        |(source, kind, number, received)| Tag { source: Rank(source), kind, number, received },
+    (0..100_000u32, prop::sample::select(kinds), 0..4096u32, 0..4096u32, 0..16u8).prop_map(
+        |(source, kind, number, received, shorthand)| Tag {
+            source: Rank(source),
+            kind,
+            number,
+            received,
+            shorthand,
+        },
     )
 }
 
@@ -70,26 +75,18 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn addresses_survive_the_wire(address in endpoint_address(), stack: u64) {
-        let candidates = Candidates { stack, addresses: address.listeners.clone() };
-        prop_assert_eq!(Candidates::decode(&candidates.encode()), Some(candidates));
-        prop_assert_eq!(EndpointAddress::decode(&address.encode()), Ok(address));
+    fn addresses_survive_the_wire(address in endpoint_address()) {
+        prop_assert_eq!(card::decode(&card::encode(&address)), Ok(address));
     }
 
     #[test]
-    fn stream_messages_survive_the_wire(
-        (key, from, to) in any::<(u128, u32, u32)>(),
-        note in note(),
-        gossip in gossip(),
-        cut: prop::sample::Index,
-    ) {
-        let hello = Hello { key, from: Rank(from), to: Rank(to) };
-        prop_assert_eq!(Hello::decode(&hello.encode()), Some(hello));
-        let (first, second) = (Record::note(&note), Record::gossip(&gossip));
+    fn records_survive_the_wire(note in note(), gossip in gossip(), cut: prop::sample::Index) {
+        let controls = [Control::Note(note), Control::Gossip(gossip)];
+        let [first, second] = controls.each_ref().map(Control::record);
         let stream = [&first[..], &second].concat();
         let mut records = Record::whole(&stream);
         let records: Vec<_> = std::iter::from_fn(|| Record::take(&mut records)).collect();
-        prop_assert_eq!(records, [Record::Note(note), Record::Gossip(gossip)]);
+        prop_assert_eq!(records, controls.map(Record::Control));
         prop_assert_eq!(Record::whole(&stream[..first.len() + cut.index(second.len())]), first);
     }
 
@@ -102,7 +99,7 @@ proptest! {
         let frame = |payload| Frame { header, header_len: 56, payload: Part::Bytes(payload) };
         let record = |payload| {
             let mut head = Vec::new();
-            Record::begin_frame(frame(payload), &mut head);
+            Record::begin_frame(&frame(payload), &mut head);
             [&head, payload].concat()
         };
         let (whole, cut) = (record(&payload), cut.index(payload.len() + 1));
@@ -130,9 +127,9 @@ proptest! {
     #[test]
     fn damaged_input_is_refused_or_read_consistently(
         mut input in prop_oneof![
-            endpoint_address().prop_map(|address| address.encode()),
-            note().prop_map(|note| Record::note(&note)),
-            gossip().prop_map(|gossip| Record::gossip(&gossip)),
+            endpoint_address().prop_map(|address| card::encode(&address)),
+            note().prop_map(|note| Control::Note(note).record()),
+            gossip().prop_map(|gossip| Control::Gossip(gossip).record()),
             bytes(80),
         ],
         damage in vec(any::<(prop::sample::Index, u8)>(), 0..3),
@@ -148,12 +145,13 @@ proptest! {
 
     #[test]
     fn another_version_is_refused(address in endpoint_address()) {
-        let mut address = address.encode();
-        let mut hello = Hello { key: 0, from: Rank(0), to: Rank(1) }.encode();
+        let job = Job { rank: Rank(1), size: 2, id: 0, key: 7, host: "".into(), allowance: 0 };
+        let (mut address, mut hello) = (card::encode(&address), hello::encode(7, Rank(0), Rank(1)));
+        prop_assert_eq!((hello.len(), hello::caller(&hello, &job)), (hello::LEN, Some(Rank(0))));
         for version in [&mut address[0], &mut hello[4]] {
             *version += 1;
         }
-        prop_assert!(EndpointAddress::decode(&address).unwrap_err().contains("version"));
-        prop_assert_eq!(Hello::decode(&hello), None);
+        prop_assert!(card::decode::<Address>(&address).unwrap_err().contains("version"));
+        prop_assert_eq!(hello::caller(&hello, &job), None);
     }
 }
