@@ -29,7 +29,7 @@ const FIRST_LOOKS: u32 = 32;
 impl Protocol {
     /// How much of a payload of `len` bytes goes with its RTS. Heads leave half of the first
     /// allowance to eager messages.
-    pub(super) fn head_len(&self, wire: &mut impl Wire, to: Rank, len: usize) -> usize {
+    pub fn head_len(&self, wire: &mut impl Wire, to: Rank, len: usize) -> usize {
         let peer = &self.peers[to.index()];
         let spare = peer.credit.saturating_sub(peer.link.allowance / 2);
         let most = len.min(peer.link.max_payload).min(spare as usize / 2);

@@ -229,7 +229,7 @@ impl Port for Network {
         self.nodes[peer.index()] == self.nodes[self.me.index()]
     }
 
-    fn gains_by_sending_early(&self, _: Rank, _: usize) -> bool {
+    fn gains_by_sending_early(&mut self, _: Rank, _: usize, _: bool) -> bool {
         false
     }
 

@@ -37,7 +37,7 @@ pub(crate) trait Port {
     /// Whether messages from `peer` come through a ring, and the operation may run as they do.
     fn may_reduce_in_ring(&self, peer: Rank) -> bool;
     /// Whether a long message that `peer` is likely to be waiting for should skip its rendezvous.
-    fn gains_by_sending_early(&self, peer: Rank, len: usize) -> bool;
+    fn gains_by_sending_early(&mut self, peer: Rank, len: usize, is_one_round: bool) -> bool;
     fn job_size(&self) -> u32;
     fn host(&mut self, peer: Rank) -> Arc<str>;
 }
@@ -155,7 +155,7 @@ impl Run {
                 Some(&Step::Send(to, span)) => {
                     let payload = if self.has_failed() { Region::EMPTY } else { self.read(span) };
                     let is_early =
-                        port.gains_by_sending_early(to, span.len) && self.schedule.is_one_round;
+                        port.gains_by_sending_early(to, span.len, self.schedule.is_one_round);
                     let mode = if is_early { Mode::Buffered } else { Mode::Standard };
                     self.send(port, to, (self.tag, &payload), mode);
                 }
