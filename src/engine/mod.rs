@@ -76,8 +76,14 @@ impl Engine {
 
     #[inline(never)]
     fn post_any_send(&mut self, to: Address, payload: Region, mode: Mode) -> OpId {
-        if mode != Mode::Synchronous && self.protocol.inject(&mut self.wire, &to, &payload) {
-            return OpId::NONE;
+        if mode != Mode::Synchronous
+            && let Some(id) = self.protocol.inject(&mut self.wire, &to, &payload, mode)
+        {
+            // Earlier sends that were in flight may have left.
+            if id != OpId::NONE {
+                self.flush();
+            }
+            return id;
         }
         self.start_send(to, payload, mode, None)
     }

@@ -198,8 +198,7 @@ impl Protocol {
         class: Class,
         frame: Frame<'_>,
     ) -> Option<()> {
-        let frames_sent = &mut self.peers[to.index()].frames_sent;
-        wire.send(to, class, &frame).then(|| *frames_sent = frames_sent.wrapping_add(1))
+        wire.send(to, class, &frame).then(|| self.peers[to.index()].count_frame())
     }
 
     /// The transport has a send's last frame. The sender may not poll again for an hour, so the

@@ -87,7 +87,7 @@ pub(super) struct Peer {
     pub dequeued: u32,
     pub control: VecDeque<Header>,
     pub streams: VecDeque<Stream>,
-    /// Counts the frames that were not injected, and so may be in flight.
+    /// Counts frames, on a link that is not instant.
     pub frames_sent: u64,
     /// Sends that finish when the frame with this count is transmitted.
     pub in_flight: VecDeque<(u64, OpId)>,
@@ -126,6 +126,11 @@ impl Peer {
     pub fn owe(&mut self, len: usize) -> bool {
         self.owed += cost(len);
         self.owed > self.window / 4
+    }
+
+    #[inline(always)]
+    pub fn count_frame(&mut self) {
+        self.frames_sent = self.frames_sent.wrapping_add(1);
     }
 
     pub fn has_output(&self) -> bool {

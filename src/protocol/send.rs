@@ -33,19 +33,41 @@ impl Mode {
 }
 
 impl Protocol {
-    /// Hands a short message to the transport, if that completes its send here and now.
+    /// Hands a short message to the transport, if nothing is queued ahead of it. The send needs an
+    /// operation only if its frame is still in flight, and otherwise this gives `OpId::NONE`.
     #[inline(always)]
-    pub fn inject(&mut self, wire: &mut impl Wire, to: &Address, payload: &Region) -> bool {
-        self.inject_with(
+    pub fn inject(
+        &mut self,
+        wire: &mut impl Wire,
+        to: &Address,
+        payload: &Region,
+        mode: Mode,
+    ) -> Option<OpId> {
+        let is_taken = self.inject_with(
             to,
             payload,
             Header::Eager,
             #[inline(always)]
-            |frame| wire.inject(to.to, frame),
-        )
+            |frame| wire.send(to.to, mode.class(), frame),
+        );
+        let is_instant = self.peers[to.to.index()].link.instant;
+        is_taken
+            .then(|| if is_instant { OpId::NONE } else { self.follow_injected(wire, to, payload) })
     }
 
-    /// The part of [`inject`](Self::inject) that is for ranks which share memory.
+    #[inline(never)]
+    fn follow_injected(&mut self, wire: &mut impl Wire, to: &Address, payload: &Region) -> OpId {
+        self.peers[to.to.index()].count_frame();
+        if wire.in_flight(to.to) == 0 {
+            return OpId::NONE;
+        }
+        let id = self.new_send(to, payload);
+        self.sent(to.to, id);
+        self.add_to_backlog(to.to);
+        id
+    }
+
+    /// As [`inject`](Self::inject), but only to a rank of this node, where that completes the send.
     #[inline(always)]
     pub fn inject_local(&mut self, wire: &mut impl Wire, to: &Address, payload: &Region) -> bool {
         self.inject_with(
@@ -53,7 +75,7 @@ impl Protocol {
             payload,
             Header::Eager,
             #[inline(always)]
-            |frame| wire.inject_local(to.to, frame),
+            |frame| wire.send_local(to.to, frame),
         )
     }
 
@@ -63,14 +85,14 @@ impl Protocol {
         to: &Address,
         payload: &Region,
         header: impl FnOnce(Label) -> Header,
-        inject: impl FnOnce(&Frame<'_>) -> bool,
+        send: impl FnOnce(&Frame<'_>) -> bool,
     ) -> bool {
         let (peer, len) = (&mut self.peers[to.to.index()], payload.len());
         let Some(credit) = peer.credit.checked_sub(cost(len)).filter(|_| len < peer.inject_below)
         else {
             return false;
         };
-        let sent = inject(&header(to.label(len)).with(payload.part(0, len)));
+        let sent = send(&header(to.label(len)).with(payload.part(0, len)));
         if sent {
             peer.credit = credit;
             peer.messages_sent += 1;
@@ -107,9 +129,10 @@ impl Protocol {
                 payload,
                 sync,
                 #[inline(always)]
-                |frame| wire.inject(to.to, frame),
+                |frame| wire.send(to.to, Class::Data, frame),
             )
         {
+            self.peers[to.to.index()].count_frame();
             self.ops[id].state = State::Unacknowledged;
             return id;
         }

@@ -34,8 +34,10 @@ fn send(
     payload: &Region,
 ) -> OpId {
     let to = Address { to, context: label.context, tag: label.tag, shown: from };
-    if mode != Mode::Synchronous && protocol.inject(wire, &to, payload) {
-        return OpId::NONE;
+    if mode != Mode::Synchronous
+        && let Some(id) = protocol.inject(wire, &to, payload, mode)
+    {
+        return id;
     }
     protocol.start_send(wire, &to, payload, mode, None)
 }

@@ -115,17 +115,6 @@ impl Transport for Wire {
         true
     }
 
-    /// A link that is not instant takes some frames, as one with a window does.
-    fn inject(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
-        let leaves =
-            self.link.instant || self.in_flight(peer) == 0 && frame.len().is_multiple_of(3);
-        let is_taken = leaves && self.send(peer, Class::Data, frame);
-        if is_taken {
-            self.lanes.entry(peer).or_default().untransmitted = 0;
-        }
-        is_taken
-    }
-
     fn fragment(&mut self, _: Rank, len: usize) -> usize {
         (len / 4).max(64)
     }
@@ -168,7 +157,7 @@ impl Transport for Wire {
 }
 
 impl SharedMemory for Wire {
-    fn inject_local(&mut self, _: Rank, _: &Frame<'_>) -> bool {
+    fn send_local(&mut self, _: Rank, _: &Frame<'_>) -> bool {
         false
     }
 

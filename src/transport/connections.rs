@@ -183,15 +183,6 @@ impl Transport for Connections {
         )
     }
 
-    #[inline(always)]
-    fn inject(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
-        self.with(
-            peer,
-            #[inline(always)]
-            |it| it.inject(peer, frame),
-        )
-    }
-
     fn fragment(&mut self, peer: Rank, len: usize) -> usize {
         self.with(peer, |it| it.fragment(peer, len))
     }
@@ -261,8 +252,8 @@ impl Transport for Connections {
 
 impl SharedMemory for Connections {
     #[inline(always)]
-    fn inject_local(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
-        self.shm.inject(peer, frame)
+    fn send_local(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
+        self.shm.send(peer, Class::Data, frame)
     }
 
     fn hand_over(&mut self, peer: Rank, block: Block) {

@@ -152,11 +152,6 @@ pub(crate) trait Transport {
     /// Takes a frame, or returns false if there is no room for it.
     fn send(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool;
 
-    /// Takes a frame of data only if it is sure to need nothing more of this rank.
-    fn inject(&mut self, _peer: Rank, _frame: &Frame<'_>) -> bool {
-        false
-    }
-
     /// How much of a payload of `len` bytes is best put in one frame, so that both sides copy at
     /// once. [`Link::max_payload`] applies as well.
     fn fragment(&mut self, _peer: Rank, len: usize) -> usize {
@@ -236,8 +231,8 @@ pub(crate) trait Transport {
 
 /// What ranks that [share memory](Link::shares_memory) can do besides.
 pub(crate) trait SharedMemory {
-    /// As [`Transport::inject`], but only for such a peer. Its code is short enough to inline.
-    fn inject_local(&mut self, peer: Rank, frame: &Frame<'_>) -> bool;
+    /// As [`Transport::send`] with data, but false for any other peer. It is short enough to inline.
+    fn send_local(&mut self, peer: Rank, frame: &Frame<'_>) -> bool;
 
     /// Gives up a block of this rank's pool, which a frame has told `peer` of.
     fn hand_over(&mut self, peer: Rank, block: Block);

@@ -343,11 +343,14 @@ impl<const BLOCKING: bool> Port for Driver<'_, BLOCKING> {
     fn gains_by_sending_early(&mut self, peer: Rank, len: usize, is_one_round: bool) -> bool {
         let limit = self.0.settings.eager_limit;
         // An announcement that would carry the whole payload only adds the receiver's answer.
-        len >= limit && if self.0.wire.is_local(peer) {
-            is_one_round && len < limit.saturating_mul(EARLY_LIMITS) && !self.0.competition.crowded
-        } else {
-            self.0.protocol.head_len(&mut self.0.wire, peer, len) == len
-        }
+        len >= limit
+            && if self.0.wire.is_local(peer) {
+                is_one_round
+                    && len < limit.saturating_mul(EARLY_LIMITS)
+                    && !self.0.competition.crowded
+            } else {
+                self.0.protocol.head_len(&mut self.0.wire, peer, len) == len
+            }
     }
 
     fn job_size(&self) -> u32 {

@@ -203,14 +203,6 @@ impl Transport for Ofi {
         self.send_frame(peer, class, frame)
     }
 
-    fn inject(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
-        let len = packets::PADDING + frame.len();
-        self.links.get(peer).is_some_and(|link| link.window.would_let_leave(len))
-            && self.tcp.is_present(peer)
-            && !self.profile.holds_sends
-            && self.pack(peer, Class::Data, frame)
-    }
-
     /// On an adapter a round trip takes less time than copying a head would.
     fn head_room(&mut self, peer: Rank, len: usize) -> usize {
         let link = self.links.get(peer).filter(|_| self.is_over_tcp());

@@ -49,27 +49,18 @@ fn stage(payload: Part<'_>, out: &mut [u8]) {
 }
 
 impl Ofi {
+    #[inline]
     pub(super) fn send_frame(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool {
-        // A program that only sends makes no poll, and its window must open all the same.
-        let _ = (0..POLLS_PER_DRAIN).all(|_| {
-            self.links.get(peer).is_some_and(|link| link.window.is_nearly_full())
-                && self.deferring(Self::poll_packets)
-        });
-        match self.links.get(peer).filter(|_| self.tcp.is_present(peer)) {
-            Some(Link { switched_to: None, .. }) => self.send_unswitched(peer, class, frame),
-            link => {
-                link.is_some_and(|it| it.window.has_room(class)) && self.pack(peer, class, frame)
-            }
+        if self.is_nearly_full(peer) {
+            self.read_reports(peer);
         }
-    }
-
-    /// Sends a frame that its link has room for. Returns whether the provider has taken it.
-    #[inline(always)]
-    pub(super) fn pack(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool {
-        let Some(link @ &Link { switched_to: Some(to), .. }) = self.links.get(peer) else {
+        let Some(link) = self.links.get(peer).filter(|_| self.tcp.is_present(peer)) else {
             return false;
         };
-        let Some(out) = self.mailbox.stage() else { return false };
+        let Some(to) = link.switched_to else { return self.send_unswitched(peer, class, frame) };
+        let Some(out) = self.mailbox.stage().filter(|_| link.window.has_room(class)) else {
+            return false;
+        };
         let (start, len) = (padding(frame.len()), frame.len());
         let out = &mut out[start..][..len];
         frame.write_with(out, stage);
@@ -83,6 +74,18 @@ impl Ofi {
             link.prefixes_sent.remember(shorthand, prefix);
         }
         is_taken
+    }
+
+    #[inline]
+    fn is_nearly_full(&self, peer: Rank) -> bool {
+        self.links.get(peer).is_some_and(|link| link.window.is_nearly_full())
+    }
+
+    /// A program that only sends makes no poll, and its window must open all the same.
+    #[cold]
+    fn read_reports(&mut self, peer: Rank) {
+        let _ = (0..POLLS_PER_DRAIN)
+            .all(|_| self.deferring(Self::poll_packets) && self.is_nearly_full(peer));
     }
 
     /// Switches to the provider if that has connected and no frame waits for the stream.

@@ -83,12 +83,6 @@ impl Window {
             || self.sent.bytes - self.reported.bytes > self.size.bytes / 4 * 3
     }
 
-    /// Whether a packet of `len` bytes would leave at once, unless the provider holds it.
-    #[inline]
-    pub fn would_let_leave(&self, len: usize) -> bool {
-        !self.is_nearly_full() && self.in_flight() == 0 && len as u64 <= self.spare_bytes()
-    }
-
     /// How many more bytes would leave at once.
     #[inline]
     pub fn spare_bytes(&self) -> u64 {

@@ -193,11 +193,6 @@ impl Transport for Shm {
         true
     }
 
-    #[inline(always)]
-    fn inject(&mut self, peer: Rank, frame: &Frame<'_>) -> bool {
-        self.send(peer, Class::Data, frame)
-    }
-
     fn fragment(&mut self, _: Rank, len: usize) -> usize {
         (len / 4).next_multiple_of(LINE).max(MIN_FRAGMENT)
     }

@@ -64,6 +64,8 @@ pub(crate) struct Tcp {
     origin: (IpAddr, String),
     listeners: Listeners,
     poller: Poller,
+    /// How many polls in a row have read only hot peers.
+    hot_polls: u32,
     /// The ranks whose streams may have something to flush.
     unsent: Vec<Rank>,
     /// The ranks that have been read from lately, and when to look for those that have gone quiet.
@@ -101,6 +103,7 @@ impl Tcp {
             origin: (ip, provider.into()),
             listeners: Listeners::open(ip, job.size as usize, &poller)?,
             poller,
+            hot_polls: 0,
             unsent: Vec::new(),
             read_lately: Vec::new(),
             acks_due: Instant::now(),

@@ -1,14 +1,14 @@
 //! Finds the sockets that have something to read.
 //!
 //! Every socket is in an epoll set. That costs a tenth of a short message's latency, so the few
-//! peers that keep sending are *hot*: their sockets are muted in the set, and polled beside it.
+//! peers that keep sending are *hot*: their sockets are muted in the set, and read at every poll.
 #![forbid(unsafe_code)]
 
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use rustix::event::{Timespec, epoll};
 
 use super::stream::Stream;
 use super::{Socket, Tcp};
@@ -18,7 +18,7 @@ use crate::Rank;
 pub(super) const CALLERS: u64 = u64::MAX;
 
 /// The most hot peers. Each makes every poll a little slower.
-const MAX_HOT: usize = 8;
+const MAX_HOT: usize = 4;
 
 /// A peer is hot after this many reads with no sleep or tick between them.
 const HOT_AFTER: u32 = 16;
@@ -28,7 +28,7 @@ const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 pub(super) struct Poller {
     /// A socket leaves it when it is closed.
     set: OwnedFd,
-    hot: Vec<Rank>,
+    pub hot: Vec<Rank>,
     /// The peers that have been read since the last tick or sleep.
     warm: Vec<Rank>,
     /// The peers that may have something to read.
@@ -85,33 +85,8 @@ impl Tcp {
         }
     }
 
-    /// Lists the peers that have sent something as readable, and takes calls.
-    #[inline]
+    /// Lists the peers in the set that have sent something as readable, and takes calls.
     pub(super) fn find_readable(&mut self) {
-        if self.poller.hot.is_empty() || self.poll_hot() {
-            self.poll_set();
-        }
-    }
-
-    /// Returns whether the set has something too.
-    #[inline]
-    fn poll_hot(&mut self) -> bool {
-        let Poller { set, hot, readable, .. } = &mut self.poller;
-        let socket = |peer: &Rank| self.streams.get(*peer)?.reader();
-        // The set stands in for a connection that has ended.
-        let mut polled: [_; MAX_HOT + 1] = std::array::from_fn(|nth| {
-            let descriptor = hot.get(nth).and_then(socket).map_or(set.as_fd(), Socket::as_fd);
-            PollFd::from_borrowed_fd(descriptor, PollFlags::IN)
-        });
-        let Ok(1..) = rustix::event::poll(&mut polled[..=hot.len()], Some(&AT_ONCE)) else {
-            return false;
-        };
-        let ready = hot.iter().zip(&polled).filter(|(_, it)| !it.revents().is_empty());
-        readable.extend(ready.map(|(&peer, _)| peer));
-        !polled[hot.len()].revents().is_empty()
-    }
-
-    fn poll_set(&mut self) {
         let mut events = [MaybeUninit::uninit(); 256];
         let Ok((ready, _)) = epoll::wait(&self.poller.set, &mut events, Some(&AT_ONCE)) else {
             return;

@@ -16,6 +16,9 @@ use crate::transport::{Events, MAX_FRAME_HEADER};
 /// The most reads from one peer in a poll.
 const READS: u32 = 16;
 
+/// While hot peers have something at every poll, the others are looked for at one in this many.
+const HOT_POLLS: u32 = 4;
+
 /// A stream that has been quiet for this long, with a read unanswered, is acknowledged. The rest of
 /// the peer's burst leaves only then, and the kernel by itself would wait for 40 ms.
 const ACK_DELAY: Duration = Duration::from_micros(25);
@@ -28,7 +31,17 @@ impl Tcp {
         if !self.read_lately.is_empty() && Instant::now() >= self.acks_due {
             self.acknowledge_reads(true);
         }
+        self.poller.readable.extend(&self.poller.hot);
+        let moved = self.read_listed(events.as_deref_mut());
+        self.hot_polls = if moved { (self.hot_polls + 1) % HOT_POLLS } else { 0 };
+        if self.hot_polls > 0 {
+            return true;
+        }
         self.find_readable();
+        self.read_listed(events) | moved
+    }
+
+    fn read_listed(&mut self, mut events: Option<&mut (dyn Events + '_)>) -> bool {
         let mut moved = false;
         while let Some(peer) = self.poller.readable.pop() {
             let is_wanted = self.roster.state(peer) != PeerState::Gone;
