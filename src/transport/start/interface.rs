@@ -7,14 +7,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 
 use if_addrs::{IfAddr, Ifv4Addr, Ifv6Addr};
+use ipnet::IpNet;
 
 /// An address of this host.
 #[derive(Clone, Debug)]
 pub(super) struct Interface {
     pub name: String,
     pub ip: IpAddr,
-    /// How many of the address's bits name its subnet.
-    pub prefix: u32,
+    pub subnet: Option<IpNet>,
 }
 
 /// The addresses that a peer could use: IPv4 first, then the fastest link first. Ties go by
@@ -25,7 +25,8 @@ pub(super) fn interfaces() -> std::io::Result<Vec<Interface>> {
         .map(|each| {
             let (IfAddr::V4(Ifv4Addr { prefixlen, .. }) | IfAddr::V6(Ifv6Addr { prefixlen, .. })) =
                 each.addr;
-            Interface { ip: each.ip(), name: each.name, prefix: prefixlen.into() }
+            let subnet = IpNet::new(each.ip(), prefixlen).ok().map(|it| it.trunc());
+            Interface { ip: each.ip(), name: each.name, subnet }
         })
         .filter(|each| !matches!(each.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
         .collect();
@@ -40,27 +41,9 @@ fn speed(name: &str) -> Option<u32> {
 impl Interface {
     /// Whether `choice` is this interface's name or address, or a subnet that holds it.
     pub fn matches(&self, choice: &str) -> bool {
-        choice == self.name || choice.parse() == Ok(self.ip) || self.is_in(choice) == Some(true)
+        let is_in = choice.parse::<IpNet>().is_ok_and(|subnet| subnet.contains(&self.ip));
+        is_in || choice == self.name || choice.parse() == Ok(self.ip)
     }
-
-    /// Equal for addresses in one subnet.
-    pub fn subnet(&self) -> Option<(bool, u32, u128)> {
-        subnet(self.ip, self.prefix)
-    }
-
-    fn is_in(&self, choice: &str) -> Option<bool> {
-        let (network, prefix) = choice.split_once('/')?;
-        let prefix = prefix.parse().ok()?;
-        Some(subnet(network.parse().ok()?, prefix)? == subnet(self.ip, prefix)?)
-    }
-}
-
-fn subnet(ip: IpAddr, prefix: u32) -> Option<(bool, u32, u128)> {
-    let (address, bits) = match ip {
-        IpAddr::V4(ip) => (ip.to_bits().into(), 32u32),
-        IpAddr::V6(ip) => (ip.to_bits(), 128),
-    };
-    Some((ip.is_ipv4(), prefix, address.unbounded_shr(bits.checked_sub(prefix)?)))
 }
 
 /// A number that is equal for processes which share a loopback interface.
@@ -88,14 +71,14 @@ mod tests {
 
     #[test]
     fn an_interface_is_chosen_by_name_address_or_subnet() {
-        let ib = Interface { name: "ib0".into(), ip: [10, 1, 130, 7].into(), prefix: 16 };
+        let ib = Interface { name: "ib0".into(), ip: [10, 1, 130, 7].into(), subnet: None };
         for choice in ["ib0", "10.1.130.7", "10.1.0.0/16", "10.1.128.0/17", "0.0.0.0/0"] {
             assert!(ib.matches(choice), "{choice}");
         }
         for choice in ["ib", "10.1.0.0/17", "10.1.130.7/33", "10.1.0.0/x", "::/0", ""] {
             assert!(!ib.matches(choice), "{choice}");
         }
-        let v6 = Interface { name: "eth0".into(), ip: "fd00:1::9".parse().unwrap(), prefix: 64 };
+        let v6 = Interface { name: "eth0".into(), ip: "fd00:1::9".parse().unwrap(), subnet: None };
         assert!(v6.matches("fd00:1::/32") && v6.matches("::/0") && !v6.matches("fd00:2::/32"));
     }
 }

@@ -185,8 +185,7 @@ fn libfabric_routes(
             let Some(first) = usable.clone().find(|offer| fits(offer, interface)) else { continue };
             let mut offers = vec![first.clone()];
             // Devices in other subnets may be on rails that do not meet.
-            let neighbours =
-                || interfaces.iter().filter(|other| other.subnet() == interface.subnet());
+            let neighbours = || interfaces.iter().filter(|other| other.subnet == interface.subnet);
             for offer in usable.clone().filter(|it| neighbours().any(|other| fits(it, other))) {
                 let is_new = offers.iter().all(|known| known.domain() != offer.domain());
                 if is_new && offer.profile().offers_each_device {
