@@ -79,8 +79,9 @@ impl Engine {
         if mode != Mode::Synchronous
             && let Some(id) = self.protocol.inject(&mut self.wire, &to, &payload, mode)
         {
-            // Earlier sends that were in flight may have left.
-            if id != OpId::NONE {
+            // Earlier sends that were in flight may have left, and their dropped buffers can be freed.
+            if !self.wire.is_local(to.to) {
+                self.adopt_orphans();
                 self.flush();
             }
             return id;

@@ -7,13 +7,12 @@
 mod biased;
 mod turns;
 
-use std::ops::DerefMut;
 use std::sync::{Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 
 use self::biased::Invitation;
 pub(super) use self::biased::Owner;
-use super::network::Carrier;
+use super::network::{Carrier, Network};
 
 const PAUSE: Duration = Duration::from_millis(1);
 
@@ -41,7 +40,8 @@ extern "C" fn before_exit() {
     let Some(mut open) = patiently(|| OPEN.try_lock().ok()) else { return };
     let own = open.iter_mut().filter(|(process, _)| *process == std::process::id());
     let own: Vec<_> = own.filter_map(|(_, invitation)| invitation.accept()).collect();
-    linger(&mut own.iter().filter_map(|it| patiently(|| it.try_lock())).collect::<Vec<_>>());
+    let mut ranks: Vec<_> = own.iter().filter_map(|it| patiently(|| it.try_lock())).collect();
+    linger(|visit| ranks.iter_mut().for_each(|rank| visit(rank)));
 }
 
 fn patiently<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
@@ -54,21 +54,27 @@ fn patiently<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     }
 }
 
-impl Drop for Carrier {
+/// The lock is free between rounds, so that the handler takes over if another thread exits meanwhile.
+impl Drop for Network {
     fn drop(&mut self) {
-        linger(&mut [self]);
+        linger(|visit| visit(&mut self.carrier.lock()));
     }
 }
 
-/// Ranks of one process may be waiting for each other, so each has its turn in every round.
-fn linger(ranks: &mut [impl DerefMut<Target = Carrier>]) {
+/// Ranks of one process may be waiting for each other, so every round is a visit to `each_rank`.
+fn linger(mut each_rank: impl FnMut(&mut dyn FnMut(&mut Carrier))) {
     let began = Instant::now();
-    while ranks.iter_mut().fold(false, |any, rank| any | rank.lingers(began.elapsed())) {
+    loop {
+        let mut stays = false;
+        each_rank(&mut |rank| stays |= rank.lingers(began.elapsed()));
+        if !stays {
+            return;
+        }
         std::thread::sleep(PAUSE);
-        for rank in ranks.iter_mut() {
-            if let Carrier::Ofi(ofi) = &mut **rank {
+        each_rank(&mut |rank| {
+            if let Carrier::Ofi(ofi) = rank {
                 ofi.poll_while_lingering();
             }
-        }
+        });
     }
 }

@@ -25,6 +25,8 @@ pub(super) struct Flushes {
     /// The count of packets in this rank's unanswered question, and in the peer's.
     asked: Option<u32>,
     pub awaited: Option<u32>,
+    /// Whether an answer has come since the last tick. A rank that is leaving asks again at once.
+    is_answered: bool,
     /// By lane, how much had been confirmed at the last tick, and for how many that has been too little.
     stalls: [(u32, u32); 2],
 }
@@ -41,8 +43,7 @@ impl Ofi {
 
     /// The peers that are still there and may lack a packet. Each is asked.
     pub(super) fn flush_all(&mut self) -> Vec<Rank> {
-        let mut peers = self.links.peers(|link| !link.window.is_empty());
-        peers.retain(|&peer| self.tcp.is_present(peer));
+        let peers = self.present_peers(|link| !link.window.is_empty());
         peers.iter().for_each(|&peer| self.flush(peer));
         peers
     }
@@ -53,11 +54,12 @@ impl Ofi {
         match *note {
             Note::Flush { packets } => {
                 link.flushes.awaited = Some(packets);
-                self.listed.extend((!std::mem::replace(&mut link.is_listed, true)).then_some(peer));
+                link.list(peer, &mut self.listed);
             }
             Note::Received { packets, payloads } => {
                 link.window.confirm(packets);
-                (link.flushes.asked, link.flushes.payloads_confirmed) = (None, payloads);
+                (link.flushes.asked, link.flushes.is_answered) = (None, true);
+                link.flushes.payloads_confirmed = payloads;
             }
             _ => return false,
         }
@@ -94,7 +96,7 @@ impl Ofi {
             || sent.wrapping_sub(confirmed) as i32 <= 0
         {
             *ticks = 0;
-        } else if link.flushes.asked.is_none() {
+        } else if link.flushes.asked.is_none() || link.flushes.is_answered {
             *ticks += 1;
         }
         let ticks = *ticks;
@@ -107,11 +109,12 @@ impl Ofi {
     /// The part of a tick that touches no user's buffer.
     pub(super) fn tick_packets(&mut self, now: Instant, awaited: &Awaited) {
         self.ticked = now;
-        for peer in self.present_peers() {
+        for peer in self.present_peers(|_| true) {
             self.answer_flush(peer, true);
             if self.has_lost(peer, Lane::Packets) {
                 self.tcp.fail(peer, "the network lost a packet to it");
             }
+            self.links.open(peer).flushes.is_answered = false;
         }
         let packets = |peer| self.links.get(peer).map_or(0, |link| link.received);
         self.tcp.tick_beside(now, awaited, packets, &mut self.deferred);

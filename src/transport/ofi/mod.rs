@@ -99,9 +99,9 @@ impl Ofi {
         })
     }
 
-    /// The peers that have a link, and have not been seen to leave.
-    fn present_peers(&self) -> Vec<Rank> {
-        self.links.peers(|_| true).into_iter().filter(|&peer| self.tcp.is_present(peer)).collect()
+    /// The peers whose links are `chosen`, and that have not been seen to leave.
+    fn present_peers(&self, chosen: impl Fn(&link::Link) -> bool) -> Vec<Rank> {
+        self.links.peers(chosen).into_iter().filter(|&peer| self.tcp.is_present(peer)).collect()
     }
 
     /// Why payloads are copied, if the endpoint for them has been given up.
@@ -249,7 +249,7 @@ impl Transport for Ofi {
         for error in payloads.into_iter().chain(std::iter::from_fn(|| self.mailbox.next_error())) {
             log!(WARN, rank = self.tcp.job.rank.0, "the provider reports {error}");
         }
-        for peer in self.present_peers() {
+        for peer in self.present_peers(|_| true) {
             self.forget_unanswered(peer);
             // What a closed endpoint had yet to send is lost, even of a transfer that has ended here.
             if self.payloads.failure.is_some() || self.has_lost(peer, Lane::Payloads) {
@@ -296,10 +296,8 @@ impl Transport for Ofi {
 
     /// The last reports complete sends that have arrived, but that their senders count as in flight.
     fn close(&mut self) {
-        for peer in self.links.peers(|link| link.told != link.received) {
-            if self.tcp.is_present(peer) {
-                self.report_over_tcp(peer);
-            }
+        for peer in self.present_peers(|link| link.told != link.received) {
+            self.report_over_tcp(peer);
         }
         self.tcp.close();
     }

@@ -189,9 +189,7 @@ impl Ofi {
                 }
                 _ => {}
             }
-            if link.needs_attention() && !std::mem::replace(&mut link.is_listed, true) {
-                self.listed.push(source);
-            }
+            link.list(source, &mut self.listed);
             if !wants_more {
                 break;
             }
@@ -254,6 +252,14 @@ impl Link {
         self.owes_report |= tag.kind == Kind::FrameWantingReport;
         let start = padding(packet.len() - HEADROOM);
         self.prefixes_received.restore(tag.shorthand, &mut packet[start..])
+    }
+
+    /// Adds its `peer` to the `list` of those that polls attend to, if it needs that.
+    #[inline]
+    pub(super) fn list(&mut self, peer: Rank, list: &mut Vec<Rank>) {
+        if self.needs_attention() && !std::mem::replace(&mut self.is_listed, true) {
+            list.push(peer);
+        }
     }
 
     #[inline]

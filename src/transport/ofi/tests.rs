@@ -112,6 +112,24 @@ fn a_packet_that_the_provider_loses_fails_both_ranks_even_past_the_window() {
     }
 }
 
+/// Both ask again as soon as they have an answer.
+#[test]
+fn a_rank_that_is_closing_or_lingering_finds_the_loss_too() {
+    let mut job = lose_a_packet(99, Duration::from_secs(1));
+    let (peer, closing) = job.split_at_mut(1);
+    run(peer, |_| {
+        closing[0].step();
+        closing[0].wire().settled()
+    });
+
+    let mut job = lose_a_packet(99, Duration::from_secs(1));
+    let (peer, lingering) = job.split_at_mut(1);
+    run(peer, |_| {
+        lingering[0].with_ofi(Ofi::poll_while_lingering);
+        !lingering[0].wire().lingers(Duration::ZERO)
+    });
+}
+
 /// These ranks tick five times too fast, so three seconds are half of their host timeout.
 #[test]
 fn a_packet_may_be_late_for_as_long_as_a_host_may_be_silent() {

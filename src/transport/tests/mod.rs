@@ -94,7 +94,7 @@ impl Member {
         self.network.carrier.lock().poll(&mut self.log)
     }
 
-    fn step(&mut self) {
+    pub fn step(&mut self) {
         if !self.poll() {
             std::thread::yield_now();
         }
