@@ -203,7 +203,9 @@ static ssize_t queue_read(struct fid_cq *queue, void *room, size_t count) {
     struct fi_cq_tagged_entry *entries = room;
     /* The provider itself asks in this way whether the queue is empty. */
     if (!count) return held->reads_left ? 0 : ORIGINAL(queue->ops)->read(queue, room, 0);
-    ssize_t read = ORIGINAL(queue->ops)->read(queue, entries, count - 1);
+    /* A place is kept for the entry that is held. If there is only one, they take turns. */
+    size_t wanted = count > 1 || held->reads_left == 1 ? count - 1 : 1;
+    ssize_t read = ORIGINAL(queue->ops)->read(queue, entries, wanted);
     if (read < 0 && read != -FI_EAGAIN) return read;
     if (read < 0) read = 0;
 
@@ -213,8 +215,8 @@ static ssize_t queue_read(struct fid_cq *queue, void *room, size_t count) {
     }
     if (held->reads_left && (read || !--held->reads_left)) {
         overtaken += read && (entries[0].flags & held->entry.flags & FI_RECV);
-        entries[read++] = held->entry;
-        held->reads_left = 0;
+        held->reads_left = (size_t)read == count;
+        if (!held->reads_left) entries[read++] = held->entry;
     }
     for (ssize_t i = 0; i < read; i++)
         for (size_t byte = 0; byte < sizeof(struct fi_context2); byte++)
