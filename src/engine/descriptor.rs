@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use super::{Engine, Handle, OpId};
-use crate::transport::include_in;
+use crate::transport::Transport;
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -72,11 +72,8 @@ impl Engine {
         if moved || reads_completions && self.protocol.has_completions() {
             return Ok(None);
         }
-        let Some(naps) = self.wire.prepare_naps() else { return Ok(None) };
-        let mut limit = self.longest_sleep();
-        for nap in naps {
-            limit = limit.min(include_in(&set, nap).map_err(refused)?);
-        }
+        let Some(nap) = self.wire.prepare_nap() else { return Ok(None) };
+        let limit = nap.at_most(self.longest_sleep()).include_in(&set).map_err(refused)?;
         self.threads.descriptor.armed = true;
         Ok(Some(limit))
     }

@@ -7,7 +7,7 @@ use super::backoff::{Backoff, Competition, Pause};
 use super::clock::PATIENCE;
 use super::threads::{STANDBY, Waiter};
 use super::{Engine, Handle, Hooks, OpId, SPINS};
-use crate::transport::{Nap, TICK, sleep};
+use crate::transport::{Nap, TICK, Transport};
 use crate::{Error, Result};
 
 /// The longest sleep while waiting for something that is no operation, and so wakes nobody.
@@ -119,8 +119,8 @@ impl Handle {
                         engine.wire.hurry();
                     })?;
                 }
-                Next::Sleep(naps, alarm, limit) => {
-                    sleep(naps, alarm, limit);
+                Next::Sleep(nap, alarm) => {
+                    nap.sleep(alarm);
                     it.state.slept = true;
                     // If another thread is busy, waking this one for each of its calls would slow it.
                     it.state.moved = it.handle.lock(false, |engine| {
@@ -144,7 +144,7 @@ enum Next {
     Callbacks,
     Yield(Competition),
     Park(Duration),
-    Sleep([Nap; 2], Option<RawFd>, Duration),
+    Sleep(Nap, Option<RawFd>),
 }
 
 struct State<'a> {
@@ -283,9 +283,8 @@ impl State<'_> {
         if self.stays_awake {
             return Ok(Next::Yield(engine.competition));
         }
-        let limit = limit.min(engine.longest_sleep());
-        let naps = engine.wire.prepare_naps();
-        Ok(naps.map_or(Next::Poll, |naps| Next::Sleep(naps, engine.threads.fall_asleep(), limit)))
+        let nap = engine.wire.prepare_nap().map(|it| it.at_most(limit.min(engine.longest_sleep())));
+        Ok(nap.map_or(Next::Poll, |nap| Next::Sleep(nap, engine.threads.fall_asleep())))
     }
 }
 

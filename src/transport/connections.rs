@@ -2,9 +2,10 @@
 
 use std::ops::{DerefMut, Range};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::network::Carrier;
+use super::pace::Pace;
 use super::shm::Shm;
 use super::{
     Awaited, Block, Class, Events, Exposure, Frame, Link, Nap, Network, Placement, Pools,
@@ -13,17 +14,6 @@ use super::{
 use crate::buffer::Region;
 use crate::{Rank, Result};
 
-/// Polling the network can be a system call, so while it is idle and local peers are not, it is
-/// polled about this often.
-const IDLE_PERIOD: Duration = Duration::from_micros(25);
-/// The same while they are idle too. A program that tests between short steps then pays little.
-const LONE_PERIOD: Duration = Duration::from_micros(2);
-/// Then the clock is read only after this many polls in a row have found nothing.
-const LONE_POLLS: u32 = 64;
-/// It counts as idle this long after its last frame.
-const IDLE_AFTER: Duration = Duration::from_micros(500);
-const MAX_STRIDE: u32 = 4096;
-
 pub(crate) struct Connections {
     shm: Shm,
     /// Present if any peer is beyond shared memory.
@@ -31,29 +21,9 @@ pub(crate) struct Connections {
     pace: Pace,
 }
 
-/// Turns such a period into a count of polls, which is cheaper to follow than a clock.
-struct Pace {
-    countdown: u32,
-    stride: u32,
-    used: bool,
-    /// How many polls of the network in a row have found nothing.
-    fruitless: u32,
-    last_poll: Instant,
-    last_use: Instant,
-}
-
 impl Connections {
     pub fn new(shm: Shm, network: Option<Network>) -> Self {
-        let now = Instant::now();
-        let pace = Pace {
-            countdown: 0,
-            stride: 1,
-            used: false,
-            fruitless: 0,
-            last_poll: now,
-            last_use: now,
-        };
-        Self { shm, network: network.map(Box::new), pace }
+        Self { shm, network: network.map(Box::new), pace: Pace::new() }
     }
 
     pub fn network(&self) -> Option<&Network> {
@@ -88,29 +58,16 @@ impl Connections {
         self.shm.only_hot
     }
 
-    /// Follows the sleep that [`prepare_naps`](Self::prepare_naps) allowed.
-    pub fn end_nap(&mut self) {
-        self.shm.end_nap();
-        self.hurry();
-    }
-
     /// Has the next poll cover the network, because more time has passed than the count shows.
     #[inline]
     pub fn hurry(&mut self) {
-        self.pace.countdown = 0;
-    }
-
-    /// What to sleep on: one nap for each transport. `None` if there is work.
-    pub fn prepare_naps(&mut self) -> Option<[Nap; 2]> {
-        let remote = self.prepare_nap();
-        self.hurry();
-        Some([remote?, self.shm.prepare_nap()?])
+        self.pace.hurry();
     }
 
     /// The network, which the next poll covers because it is in use.
     #[inline]
     fn remote(&mut self) -> Option<impl DerefMut<Target = Carrier>> {
-        (self.pace.used, self.pace.countdown) = (true, 0);
+        self.pace.note_use();
         Some(self.network.as_ref()?.carrier.lock())
     }
 
@@ -128,40 +85,8 @@ impl Connections {
     #[inline(never)]
     fn poll_remote(&mut self, events: &mut impl Events) -> bool {
         let moved = self.network.as_ref().is_some_and(|it| it.carrier.lock().poll(events));
-        self.pace.used |= moved;
-        self.pace.fruitless = if moved { 0 } else { self.pace.fruitless.saturating_add(1) };
-        if self.shm.has_hot_rings() {
-            self.pace.restart(Instant::now(), IDLE_PERIOD);
-        } else if self.pace.fruitless > LONE_POLLS {
-            let now = Instant::now();
-            self.pace.restart(now, LONE_PERIOD);
-            if now - self.pace.last_use < IDLE_AFTER {
-                self.pace.fruitless = 0;
-            }
-        }
+        self.pace.count(moved, self.shm.has_hot_rings());
         moved
-    }
-}
-
-impl Pace {
-    /// Counts a poll, and returns whether that may leave the network out.
-    #[inline(always)]
-    fn skip(&mut self) -> bool {
-        self.countdown.checked_sub(1).inspect(|&left| self.countdown = left).is_some()
-    }
-
-    fn restart(&mut self, now: Instant, period: Duration) {
-        if std::mem::take(&mut self.used) {
-            self.last_use = now;
-        }
-        let elapsed = now - std::mem::replace(&mut self.last_poll, now);
-        self.stride = if now - self.last_use < IDLE_AFTER {
-            1
-        } else {
-            let fitting = self.stride as f32 * period.div_duration_f32(elapsed);
-            (fitting as u32).clamp(1, MAX_STRIDE.min(2 * self.stride))
-        };
-        self.countdown = self.stride - 1;
     }
 }
 
@@ -231,9 +156,19 @@ impl Transport for Connections {
         self.network.iter().for_each(|it| it.carrier.lock().tick(now, awaited, events));
     }
 
-    /// The network's half of [`prepare_naps`](Self::prepare_naps).
     fn prepare_nap(&mut self) -> Option<Nap> {
-        self.network.as_ref().map_or(Some(Nap::NONE), |it| it.carrier.lock().prepare_nap())
+        self.hurry();
+        match &self.network {
+            Some(network) => {
+                Some(network.carrier.lock().prepare_nap()?.and(self.shm.prepare_nap()?))
+            }
+            None => self.shm.prepare_nap(),
+        }
+    }
+
+    fn end_nap(&mut self) {
+        self.shm.end_nap();
+        self.hurry();
     }
 
     fn disown(&mut self, peer: Rank) {

@@ -9,6 +9,7 @@ mod frame;
 mod liveness;
 mod network;
 mod ofi;
+mod pace;
 mod placement;
 pub(crate) mod shm;
 mod sleep;
@@ -20,7 +21,6 @@ mod tests;
 mod wire;
 
 use std::ops::Range;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -32,7 +32,7 @@ pub(crate) use network::Network;
 pub(crate) use placement::Placement;
 pub(crate) use shm::loans::{self, Block, Pools};
 pub(crate) use shm::{Exposure, RemoteBuffer};
-pub(crate) use sleep::{include_in, sleep};
+pub(crate) use sleep::Nap;
 pub use start::{Device, ProviderInfo, providers};
 #[cfg(fuzzing)]
 pub use wire::parse_all;
@@ -127,20 +127,6 @@ pub(crate) trait Events {
     fn departed(&mut self, peer: Rank, host: Arc<str>, how: Departure);
 }
 
-/// How a rank with nothing to do may sleep.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Nap {
-    /// Becomes readable when there is work. It stays open as long as the transport does.
-    pub descriptor: Option<RawFd>,
-    /// The longest sleep that misses nothing which the descriptor does not show.
-    pub limit: Duration,
-}
-
-impl Nap {
-    /// That of a transport which has nothing to wait for.
-    pub const NONE: Self = Self { descriptor: None, limit: Duration::MAX };
-}
-
 /// An ordered, reliable stream of frames to each peer. No call waits for a peer.
 pub(crate) trait Transport {
     /// Prepares to send to `peer`. Called before the first [`send`](Self::send) to it.
@@ -217,6 +203,9 @@ pub(crate) trait Transport {
 
     /// Asks to be woken by work. `None` if there is some already.
     fn prepare_nap(&mut self) -> Option<Nap>;
+
+    /// Follows every nap.
+    fn end_nap(&mut self) {}
 
     /// Has `peer` count this rank as failed.
     fn disown(&mut self, peer: Rank);

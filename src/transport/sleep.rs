@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll;
 use rustix::io::Errno;
 
-use super::{Nap, TICK};
+use super::TICK;
 
 /// The longest sleep during which a transport cannot wake the sleeper.
 const BLIND_SLEEP: Duration = Duration::from_millis(2);
@@ -16,31 +16,55 @@ const FIRST_NAP: Duration = Duration::from_micros(50);
 /// For how long a transfer that only polls can move keeps its rank awake. Then its peer is away.
 const TRANSFER_TIME: Duration = Duration::from_secs(1);
 
-/// Returns when a descriptor is readable, a limit is reached, or a signal arrives.
-pub(crate) fn sleep(naps: [Nap; 2], also: Option<RawFd>, limit: Duration) {
-    let limit = naps.iter().map(|nap| nap.limit).fold(limit, Duration::min);
-    let timeout =
-        libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
-    let mut watched = [naps[0].descriptor, naps[1].descriptor, also].map(|fd| libc::pollfd {
-        fd: fd.unwrap_or(-1),
-        events: libc::POLLIN,
-        revents: 0,
-    });
-    // SAFETY: the array and the timeout outlive the call, and the count is the array's.
-    unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &timeout, std::ptr::null()) };
+/// How a rank with nothing to do may sleep.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Nap {
+    /// One becomes readable when there is work. They stay open as long as their transports do.
+    pub(super) descriptors: [Option<RawFd>; 2],
+    /// The longest sleep that misses nothing which they do not show.
+    limit: Duration,
 }
 
-/// Adds the descriptor of `nap` to an epoll set, unless it has it. Returns the longest sleep on that
-/// set which misses nothing.
-pub(crate) fn include_in(set: &OwnedFd, nap: Nap) -> Result<Duration, Errno> {
-    let Some(descriptor) = nap.descriptor else { return Ok(nap.limit) };
-    // SAFETY: a nap's descriptor stays open as long as its transport, which has just given it.
-    let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    match add_to_set(set, descriptor) {
-        Ok(()) => Ok(nap.limit),
-        // Linux nests only five sets, and a layered provider has several of its own.
-        Err(Errno::LOOP) => Ok(nap.limit.min(BLIND_SLEEP)),
-        Err(error) => Err(error),
+impl Nap {
+    pub(super) fn on(descriptor: RawFd, limit: Duration) -> Self {
+        Self { descriptors: [Some(descriptor), None], limit }
+    }
+
+    /// Joins the naps of two transports.
+    pub(super) fn and(self, other: Self) -> Self {
+        let descriptors = [self.descriptors[0], other.descriptors[0]];
+        Self { descriptors, ..self.at_most(other.limit) }
+    }
+
+    pub fn at_most(self, limit: Duration) -> Self {
+        Self { limit: self.limit.min(limit), ..self }
+    }
+
+    /// Returns when a descriptor or the `alarm` is readable, at the limit, or on a signal.
+    pub fn sleep(self, alarm: Option<RawFd>) {
+        let Self { descriptors: [first, second], limit } = self;
+        let timeout =
+            libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
+        let watch =
+            |fd: Option<_>| libc::pollfd { fd: fd.unwrap_or(-1), events: libc::POLLIN, revents: 0 };
+        let mut watched = [first, second, alarm].map(watch);
+        // SAFETY: the array and the timeout outlive the call, and the count is the array's.
+        unsafe {
+            libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &timeout, std::ptr::null())
+        };
+    }
+
+    /// Adds its descriptors to an epoll set, unless that has them. Returns the longest sleep on the
+    /// set which misses nothing.
+    pub fn include_in(self, set: &OwnedFd) -> Result<Duration, Errno> {
+        self.descriptors.into_iter().flatten().try_fold(self.limit, |limit, descriptor| {
+            // SAFETY: it stays open as long as its transport, which has just given it.
+            match add_to_set(set, unsafe { BorrowedFd::borrow_raw(descriptor) }) {
+                // Linux nests only five sets, and a layered provider has several of its own.
+                Err(Errno::LOOP) => Ok(limit.min(BLIND_SLEEP)),
+                added => added.map(|()| limit),
+            }
+        })
     }
 }
 
@@ -85,6 +109,6 @@ impl Idleness {
             Sight::NotEvenProgress if idle < TRANSFER_TIME => Duration::ZERO,
             _ => (idle / 8).clamp(FIRST_NAP, Duration::from_micros(2500)),
         };
-        Nap { descriptor: Some(descriptor), limit }
+        Nap::on(descriptor, limit)
     }
 }

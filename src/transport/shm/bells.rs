@@ -65,7 +65,7 @@ impl Shm {
             self.withdraw_requests();
             return None;
         }
-        Some(Nap { descriptor: Some(self.alarm.descriptor()), limit })
+        Some(Nap::on(self.alarm.descriptor(), limit))
     }
 
     fn ask_hot_rings_for_bells(&mut self, wanted: bool) {

@@ -138,13 +138,7 @@ impl Shm {
         self.only_hot = if let [only] = self.hot[..] { only } else { NOBODY };
     }
 
-    pub fn end_nap(&mut self) {
-        self.doorbell.wake();
-        self.alarm.silence();
-        self.withdraw_requests();
-    }
-
-    /// As [`poll_peer`](Self::poll_peer), for callers that are not worth a copy of its code.
+    /// As [`poll_peer`](Transport::poll_peer), for callers that are not worth a copy of its code.
     #[inline(never)]
     fn drain(&mut self, peer: Rank, events: &mut impl Events) -> bool {
         self.poll_peer(peer, events)
@@ -272,6 +266,12 @@ impl Transport for Shm {
 
     fn prepare_nap(&mut self) -> Option<Nap> {
         self.arm_doorbell()
+    }
+
+    fn end_nap(&mut self) {
+        self.doorbell.wake();
+        self.alarm.silence();
+        self.withdraw_requests();
     }
 
     /// The peer hears at its next tick.

@@ -13,7 +13,7 @@ use super::{Dial, Socket, Tcp};
 use crate::Rank;
 use crate::transport::liveness::Action;
 use crate::transport::wire::record::Control;
-use crate::transport::{Awaited, Departure, Events, Nap, Transport, sleep};
+use crate::transport::{Awaited, Departure, Events, Nap, Transport};
 
 /// How long a rank waits for a descriptor that it cannot do without.
 const DESCRIPTOR_PATIENCE: Duration = Duration::from_secs(3);
@@ -182,7 +182,7 @@ impl Tcp {
             if undelivered.is_empty() && !heard && self.detector.may_leave(now) {
                 return self.shut_down();
             } else if !heard {
-                sleep([Nap::NONE; 2], Some(self.descriptor().as_raw_fd()), CLOSING_NAP);
+                Nap::on(self.descriptor().as_raw_fd(), CLOSING_NAP).sleep(None);
             }
         }
     }

@@ -138,7 +138,7 @@ fn a_frame_wakes_a_sleeping_rank() {
         };
         let mut quiet = None;
         run(&mut job, |job| {
-            let descriptor = job[1].wire().prepare_nap().and_then(|nap| nap.descriptor);
+            let descriptor = job[1].wire().prepare_nap().and_then(|nap| nap.descriptors[0]);
             quiet = descriptor.filter(|&descriptor| !readable(descriptor, 0));
             quiet.is_some()
         });
