@@ -3,8 +3,8 @@
 //! A frame is in flight until the kernel has put it on the wire. What waits for the peer's window
 //! does not count as sent, because the kernel discards it if this process ends.
 //!
-//! A started send that closely follows another is left to Nagle's algorithm. The kernel joins such
-//! frames while a segment is unacknowledged, and sends them with no further call.
+//! A short started send that closely follows another is left to Nagle's algorithm. The kernel
+//! joins such frames while a segment is unacknowledged, and sends them with no further call.
 //!
 //! If both ranks connect at once, each sends on the connection that it made. The higher rank closes
 //! its own once all of that is acknowledged, and goes on with the other. So a rank that has two
@@ -37,6 +37,9 @@ const RESERVE: usize = 64 << 10;
 
 /// Frames that follow each other closer than this come faster than the kernel can send them.
 const BURST_GAP: Duration = Duration::from_micros(5);
+
+/// A longer frame fills segments by itself, and Nagle's algorithm would only hold up its end.
+const JOIN_LEN: usize = 32 << 10;
 
 /// From this length on, the kernel takes a payload straight from its owner's memory.
 const DIRECT_LEN: usize = 4 << 10;
@@ -212,7 +215,9 @@ impl Stream {
         };
 
         let is_started = class == Class::Started;
-        let joins = is_started && self.last_started.is_some_and(|it| it.elapsed() < BURST_GAP);
+        let joins = is_started
+            && frame.len() < JOIN_LEN
+            && self.last_started.is_some_and(|it| it.elapsed() < BURST_GAP);
         if joins {
             self.set_nagle(true);
         }
