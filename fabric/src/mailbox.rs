@@ -166,8 +166,8 @@ impl Mailbox {
         start.map(|start| unsafe { std::slice::from_raw_parts_mut(start, self.packet_len) })
     }
 
-    /// Sends this `part` of what has just been [staged](Self::stage), if any. Returns false if the provider
-    /// cannot take it yet, as happens until a new peer polls.
+    /// Sends this `part` of what has just been [staged](Self::stage), if any. Returns false if the
+    /// provider cannot take it yet, as happens until a new peer polls.
     ///
     /// [`Self::next_sent`] gives `token` back if the send fails. If the provider
     /// [holds sends](crate::Profile::holds_sends), it also does once the packet has left.

@@ -89,7 +89,7 @@ impl Engine {
         self.start_send(to, payload, mode, None)
     }
 
-    /// The first step of every send: completes a short one to a rank of this node here and now, or else does nothing.
+    /// The first step of every send: completes a short one within the node, or else does nothing.
     #[inline(always)]
     pub fn inject(&mut self, to: &Address, payload: &Region) -> bool {
         self.protocol.inject_local(&mut self.wire, to, payload)

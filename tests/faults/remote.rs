@@ -56,6 +56,28 @@ fn completed_sends_arrive_though_their_sender_is_killed_or_on_libfabric_a_prefix
     sends_outlive_their_sender(1300, true, || die());
 }
 
+#[test]
+fn an_exit_stays_for_the_sends_of_a_thread_that_has_panicked() {
+    Job::new(Layout::Fabric).run(2, &[0], |mut ep| {
+        let (sender, is_libfabric) = (Victim::all(&mut ep)?.remove(0), uses_libfabric(&mut ep)?);
+        if ep.rank() == Rank(0) {
+            cue::take("rank 1 is busy");
+            ep.send(Rank(1), DATA, &payload(0, 1300))?;
+            thread::spawn(move || {
+                let _dropped = ep;
+                panic!("on purpose")
+            });
+            thread::sleep(10 * MOMENT);
+            std::process::exit(1);
+        }
+        cue::give("rank 1 is busy");
+        // That is longer than an exit waits for a transport that another thread is using.
+        let has_ended = sender.ends_within(Duration::from_secs(2));
+        assert!(!(has_ended && is_libfabric), "it has left its message with the provider");
+        expect(&mut ep, Rank(0), DATA, 0, 1300)
+    });
+}
+
 /// Ranks 0 and 1 have each sent more than a provider holds, and read none of it, when 1 dies.
 #[test]
 fn a_peer_that_dies_with_messages_unread_on_both_sides_harms_no_other() {

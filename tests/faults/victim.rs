@@ -52,8 +52,12 @@ impl Victim {
     }
 
     pub fn await_end(&self) {
-        let limit = Timespec::try_from(deadline()).unwrap();
-        assert_eq!(poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&limit)), Ok(1));
+        assert!(self.ends_within(deadline()));
+    }
+
+    pub fn ends_within(&self, limit: Duration) -> bool {
+        let limit = Timespec::try_from(limit).unwrap();
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&limit)).unwrap() == 1
     }
 }
 

@@ -1,8 +1,8 @@
 //! Moves a frame's envelope into its packet's tag, where it repeats a recent one.
 //!
 //! A provider sends its shortest messages much faster, inline, and a header would use most of that room.
-//! An envelope has 120 bits, which no tag holds. So both ends of a link remember the *prefixes* of recent
-//! frames in a few slots, and four bits of the tag name one.
+//! An envelope has 120 bits, which no tag holds. So both ends of a link remember the *prefixes* of
+//! recent frames in a few slots, and four bits of the tag name one.
 #![forbid(unsafe_code)]
 
 use nearwire_fabric::HEADROOM;
