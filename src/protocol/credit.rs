@@ -198,7 +198,7 @@ impl Protocol {
     fn feed(&mut self, rank: Rank, mut extra: usize) -> bool {
         let had_any = !self.peers[rank.index()].starved.is_empty();
         while let Some(&(slot, send)) = self.peers[rank.index()].starved.front() {
-            let message = self.unexpected.get(slot);
+            let message = self.unexpected.get(slot).filter(|it| !self.is_being_fetched(it));
             if let Some(len) =
                 message.filter(|_| is_announced(message, rank, send)).map(|it| it.len)
             {
@@ -234,7 +234,14 @@ impl Protocol {
         let extra = self.ops.extra_mut(id);
         (extra.held, extra.remote) =
             (vector.map_or(Held::Nothing, Held::Vector), self.unexpected[slot].send);
+        if let Body::Announced(_, advance) = &mut self.unexpected[slot].body {
+            advance.get_or_insert_default().fetch = id;
+        }
         self.copy_out(id, slot);
+    }
+
+    fn is_being_fetched(&self, message: &Message) -> bool {
+        matches!(&message.body, Body::Announced(_, Some(advance)) if self.exists(advance.fetch))
     }
 
     pub(super) fn on_fetched(&mut self, receive: OpId) {
@@ -249,8 +256,8 @@ impl Protocol {
                 let message = &mut self.unexpected[slot];
                 let announced = std::mem::replace(&mut message.body, Body::Copied(payload));
                 message.send = OpId::NONE;
-                if let Body::Announced(_, Some(head)) = announced {
-                    self.free_head(from, *head);
+                if let Body::Announced(_, Some(advance)) = announced {
+                    self.free_advance(from, *advance);
                 }
                 if from != self.me {
                     self.acknowledge(from, send);

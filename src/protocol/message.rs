@@ -45,16 +45,23 @@ pub(crate) enum Body {
     Inline([u64; INLINE / 8]),
     Copied(Vec<u8>),
     Lent(Block),
-    /// With the sender, but for the head that its RTS may have carried, which takes budget.
-    Announced(Offer, Option<Box<Head>>),
+    /// With the sender, but for what has come in advance.
+    Announced(Offer, Option<Box<Advance>>),
     /// In the buffer of this transfer, which a task has started, or on its way there.
     Moving(OpId),
     /// It will never come, and the receive that matches it gets this.
     Lost(Box<Error>),
 }
 
-/// The first bytes of an announced payload.
-pub(crate) struct Head(pub Vec<u8>);
+/// What has come of an announced payload, or is coming, before its receive. It takes budget, and ends
+/// when its message leaves the queue.
+#[derive(Default)]
+pub(crate) struct Advance {
+    /// The first bytes, if the RTS carried some.
+    pub head: Vec<u8>,
+    /// The budget's operation that copies all of it, if there is one.
+    pub fetch: OpId,
+}
 
 impl Message {
     #[inline(always)]

@@ -3,7 +3,7 @@
 use super::Protocol;
 use super::frame::Header;
 use super::inbound::Violation;
-use super::message::{Body, Head, Message};
+use super::message::{Advance, Body, Message};
 use super::operation::{Held, Kind, Landing, OpId, State};
 use crate::buffer::{Part, Region};
 use crate::envelope::{Context, Envelope, Pattern};
@@ -297,10 +297,10 @@ impl Protocol {
     pub(super) fn copy_out(&mut self, id: OpId, slot: u32) {
         let message = &self.unexpected[slot];
         match &message.body {
-            Body::Announced(offer, head) => {
+            Body::Announced(offer, advance) => {
                 // A peek leaves its message on offer, and so asks for all that it wants.
-                let head = head.as_ref().filter(|_| self.ops[id].kind != Kind::Peek);
-                let head = head.map_or(&[][..], |head| &head.0);
+                let advance = advance.as_ref().filter(|_| self.ops[id].kind != Kind::Peek);
+                let head = advance.map_or(&[][..], |it| &it.head);
                 if !head.is_empty() {
                     self.ops[id].region.write(0, head);
                 }
@@ -334,7 +334,7 @@ impl Protocol {
         match body {
             Body::Inline(_) => {}
             Body::Copied(bytes) => self.spares.give_back(bytes),
-            Body::Announced(_, Some(head)) => return self.free_head(from, *head),
+            Body::Announced(_, Some(advance)) => return self.free_advance(from, *advance),
             // It may have been first in line for the budget.
             Body::Announced(..) if self.budget.is_scarce() => return self.settle(from),
             Body::Moving(transfer) => return self.forget_transfer(transfer),
@@ -344,9 +344,16 @@ impl Protocol {
     }
 
     #[cold]
-    pub(super) fn free_head(&mut self, from: Rank, Head(bytes): Head) {
-        self.release(from, bytes.len());
-        self.spares.give_back(bytes);
+    pub(super) fn free_advance(&mut self, from: Rank, Advance { head, fetch }: Advance) {
+        if !self.is_finished(fetch) {
+            self.fail(fetch, Error::Cancelled);
+        }
+        if head.is_empty() {
+            self.settle(from);
+        } else {
+            self.release(from, head.len());
+            self.spares.give_back(head);
+        }
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::frame::{Delivery, Header, Offer, Withdrawal};
 use super::inbound::{Violation, withdrawn_by};
-use super::message::{Body, Head, Message, cost};
+use super::message::{Advance, Body, Message, cost};
 use super::operation::{Kind, Listener, OpId, State};
 use super::peer::Stream;
 use super::{Chore, Protocol};
@@ -50,7 +50,7 @@ impl Protocol {
             self.hold(from, head.len())?;
             let mut bytes = self.spares.take(head.len()).ok_or("more than there is memory for")?;
             bytes.extend_from_slice(head);
-            kept = Some(Box::new(Head(bytes)));
+            kept = Some(Box::new(Advance { head: bytes, fetch: OpId::NONE }));
         }
         let envelope = self.begin_message(from, label)?;
         let body =

@@ -11,10 +11,10 @@ use proptest::test_runner::RngSeed;
 use super::job::{Job, Setup};
 use super::plan::{Call, Plan, pattern};
 use super::reference::Reference;
-use super::wire::Wire;
+use super::wire::{Wire, deliver};
 use crate::buffer::Region;
-use crate::envelope::{Context, Label};
-use crate::protocol::{Mode, Protocol};
+use crate::envelope::{Context, Label, Pattern};
+use crate::protocol::{Landing, Mode, Protocol};
 use crate::{Rank, Tag, Tags};
 
 /// What an unexpected message costs at the least.
@@ -259,4 +259,25 @@ fn a_rank_whose_frames_wait_only_for_the_transport_is_not_stalled() {
         has_sent
     });
     assert_eq!(sends_token, [false, true]);
+}
+
+#[test]
+fn a_message_that_is_matched_while_the_budget_fetches_it_frees_its_room_at_once() {
+    const BUDGET: u64 = 2000;
+    let ([from, to], payload, mut buffer) = ([Rank(0), Rank(1)], [7u8; 400], [0u8; 400]);
+    let [(mut out, mut sender), (mut back, mut receiver)] =
+        [from, to].map(|me| (Wire::new(2, BUDGET, false, 9), Protocol::new(me, 2, BUDGET, 500)));
+    // SAFETY: both arrays outlive the protocols, and nothing else touches them.
+    let (payload, buffer) = unsafe { (Region::of(&payload), Region::of_mut(&mut buffer)) };
+    // It costs more than the allowance, so it is announced.
+    let label = Label { context: Context::WORLD, tag: Tag(0), len: payload.len() };
+    super::send(&mut sender, &mut out, (from, to), label, Mode::Standard, &payload);
+    sender.flush(&mut out);
+    deliver(&mut receiver, from, &out.take_frame(to).expect("an announcement"), label.len);
+    receiver.flush(&mut back);
+    assert!(receiver.snapshot(|_| None).unexpected_bytes >= charge(label.len));
+
+    receiver.post_recv(&Pattern::from(label.sent_by(from)).into(), Landing::buffer(buffer));
+    receiver.flush(&mut back);
+    assert_eq!(receiver.snapshot(|_| None).unexpected_bytes, 0);
 }
