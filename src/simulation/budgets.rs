@@ -14,6 +14,7 @@ use super::reference::Reference;
 use super::wire::{Wire, deliver};
 use crate::buffer::Region;
 use crate::envelope::{Context, Label, Pattern};
+use crate::group::Selector;
 use crate::protocol::{Landing, Mode, Protocol};
 use crate::{Rank, Tag, Tags};
 
@@ -261,23 +262,40 @@ fn a_rank_whose_frames_wait_only_for_the_transport_is_not_stalled() {
     assert_eq!(sends_token, [false, true]);
 }
 
-#[test]
-fn a_message_that_is_matched_while_the_budget_fetches_it_frees_its_room_at_once() {
-    const BUDGET: u64 = 2000;
-    let ([from, to], payload, mut buffer) = ([Rank(0), Rank(1)], [7u8; 400], [0u8; 400]);
+/// Rank 1, with its wire, once its budget has asked for the payload of the message that this selects.
+fn fetching_a_message() -> (Protocol, Wire, Selector<'static>) {
+    // With a third rank, there is room to fetch it twice.
+    const BUDGET: u64 = 8000;
+    static PAYLOAD: [u8; 600] = [7; 600];
+    let [from, to] = [Rank(0), Rank(1)];
     let [(mut out, mut sender), (mut back, mut receiver)] =
-        [from, to].map(|me| (Wire::new(2, BUDGET, false, 9), Protocol::new(me, 2, BUDGET, 500)));
-    // SAFETY: both arrays outlive the protocols, and nothing else touches them.
-    let (payload, buffer) = unsafe { (Region::of(&payload), Region::of_mut(&mut buffer)) };
+        [from, to].map(|me| (Wire::new(3, BUDGET, true, 9), Protocol::new(me, 3, BUDGET, 1000)));
+    // SAFETY: the array lasts for ever, and nothing writes to it.
+    let payload = unsafe { Region::of(&PAYLOAD) };
     // It costs more than the allowance, so it is announced.
     let label = Label { context: Context::WORLD, tag: Tag(0), len: payload.len() };
     super::send(&mut sender, &mut out, (from, to), label, Mode::Standard, &payload);
     sender.flush(&mut out);
     deliver(&mut receiver, from, &out.take_frame(to).expect("an announcement"), label.len);
     receiver.flush(&mut back);
-    assert!(receiver.snapshot(|_| None).unexpected_bytes >= charge(label.len));
+    assert_eq!(receiver.snapshot(|_| None).unexpected_bytes, charge(label.len));
+    (receiver, back, Pattern::from(label.sent_by(from)).into())
+}
 
-    receiver.post_recv(&Pattern::from(label.sent_by(from)).into(), Landing::buffer(buffer));
-    receiver.flush(&mut back);
+#[test]
+fn a_message_that_is_matched_while_the_budget_fetches_it_frees_its_room_at_once() {
+    let (mut receiver, mut wire, message) = fetching_a_message();
+    receiver.post_recv(&message, Landing::vector::<u8>());
+    receiver.flush(&mut wire);
     assert_eq!(receiver.snapshot(|_| None).unexpected_bytes, 0);
+}
+
+#[test]
+fn a_message_that_is_given_back_while_the_budget_fetches_it_is_fetched_once() {
+    let (mut receiver, mut wire, message) = fetching_a_message();
+    let held = receiver.snapshot(|_| None).unexpected_bytes;
+    let reservation = receiver.post_recv(&message, Landing::RESERVE);
+    receiver.give_back(reservation);
+    receiver.flush(&mut wire);
+    assert_eq!(receiver.snapshot(|_| None).unexpected_bytes, held);
 }
