@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::system;
+
 /// Until when an idle wait spins, and until when it yields, if there is a CPU for every rank.
 const ROOMY: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(5));
 /// The same if there is not.
@@ -42,9 +44,9 @@ impl Competition {
 
     /// Yields, and returns what that has shown.
     pub fn give_way(self) -> Self {
-        let before = Instant::now();
-        std::thread::yield_now();
-        self.after_yield(before, before.elapsed())
+        let before = system::now();
+        system::yield_now();
+        self.after_yield(before, system::now() - before)
     }
 
     fn after_yield(mut self, before: Instant, away: Duration) -> Self {
@@ -120,7 +122,7 @@ mod tests {
 
     #[test]
     fn only_slices_that_are_lost_again_and_again_stop_the_yielding_for_long() {
-        let (start, slice) = (Instant::now(), Duration::from_millis(3));
+        let (start, slice) = (system::now(), Duration::from_millis(3));
         let lose = |it: Competition, _| it.after_yield(start, slice);
         let yields_soon = |it: Competition| it.may_yield(start + slice + 10 * YIELDLESS.0);
         assert!(yields_soon(lose(Competition::new(true), 0)));
@@ -132,7 +134,7 @@ mod tests {
 
     #[test]
     fn a_slice_among_long_turns_is_not_lost_unless_slices_keep_going() {
-        let (start, slice) = (Instant::now(), Duration::from_millis(3));
+        let (start, slice) = (system::now(), Duration::from_millis(3));
         let after = |it: Competition, count: u32, away: Duration| {
             (0..count).fold(it, |it, _| it.after_yield(start, away))
         };

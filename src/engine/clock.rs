@@ -6,9 +6,9 @@
 use std::mem::take;
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, Timespec, clock_gettime};
+use rustix::time::Timespec;
 
-use super::Engine;
+use super::{Engine, system};
 use crate::Rank;
 use crate::transport::{Awaited, TICK, Transport};
 
@@ -58,9 +58,9 @@ impl Clock {
             fruitless_looks: 0,
             yielded: Duration::ZERO,
             slept: false,
-            coarse_time: clock_gettime(ClockId::MonotonicCoarse),
-            next_tick: Instant::now(),
-            next_read: Instant::now(),
+            coarse_time: system::coarse_now(),
+            next_tick: system::now(),
+            next_read: system::now(),
             ticks: 0,
             last_activity: (0, 0),
             probed: vec![false; size as usize + 1],
@@ -155,7 +155,7 @@ impl Engine {
     /// Looks at the coarse clock, and returns whether it still stands where it did.
     #[inline(always)]
     pub(super) fn may_put_off_slow_work(&mut self) -> bool {
-        let stands = clock_gettime(ClockId::MonotonicCoarse) == self.clock.coarse_time;
+        let stands = system::coarse_now() == self.clock.coarse_time;
         self.clock.restart(if stands { POLLS_PER_LOOK } else { 0 });
         stands
     }
@@ -163,7 +163,7 @@ impl Engine {
     /// Returns whether anything moved.
     #[inline]
     pub(super) fn look_at_clock(&mut self) -> bool {
-        let (clock, coarse_time) = (&mut self.clock, clock_gettime(ClockId::MonotonicCoarse));
+        let (clock, coarse_time) = (&mut self.clock, system::coarse_now());
         if std::mem::replace(&mut clock.coarse_time, coarse_time) == coarse_time {
             clock.restart(POLLS_PER_LOOK);
             return false;
@@ -171,7 +171,7 @@ impl Engine {
         // Polls may be far apart, so the next one looks too.
         clock.restart(0);
         self.wire.hurry();
-        self.do_what_is_due(Instant::now()) | self.poll()
+        self.do_what_is_due(system::now()) | self.poll()
     }
 
     /// How long the rank may sleep before slow work is due.

@@ -7,11 +7,11 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
-use super::{Engine, Handle, OpId};
+use super::{Engine, Handle, OpId, system};
 use crate::transport::Transport;
 use crate::{Error, Result};
 
@@ -68,7 +68,7 @@ impl Engine {
     fn arm(&mut self, reads_completions: bool) -> Result<Option<Duration>> {
         let set = self.threads.descriptor.open()?.clone();
         self.disarm();
-        let moved = self.do_what_is_due(Instant::now()) | self.poll();
+        let moved = self.do_what_is_due(system::now()) | self.poll();
         if moved || reads_completions && self.protocol.has_completions() {
             return Ok(None);
         }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use shm_ring::Origin;
 
 use super::threads::{Shared, Signals};
-use super::{Engine, Hooks, OpId};
+use super::{Engine, Hooks, OpId, system};
 use crate::bootstrap::{self, Bootstrap};
 use crate::{Error, Rank, Result, Settings};
 
@@ -155,9 +155,9 @@ impl Handle {
 
     #[cold]
     fn yield_between_polls(&mut self) -> Result<()> {
-        let before = std::time::Instant::now();
-        std::thread::yield_now();
-        self.with(|engine| engine.clock.yielded += before.elapsed())
+        let before = system::now();
+        system::yield_now();
+        self.with(|engine| engine.clock.yielded += system::now() - before)
     }
 
     /// Another handle to the same engine.

@@ -15,6 +15,7 @@ mod inspect;
 mod probe;
 pub(crate) mod schedule;
 pub(crate) mod startup;
+mod system;
 mod tasks;
 mod threads;
 mod wait;

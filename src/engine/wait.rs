@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::backoff::{Backoff, Competition, Pause};
 use super::clock::PATIENCE;
 use super::threads::{STANDBY, Waiter};
-use super::{Engine, Handle, Hooks, OpId, SPINS};
+use super::{Engine, Handle, Hooks, OpId, SPINS, system};
 use crate::transport::{Nap, TICK, Transport};
 use crate::{Error, Result};
 
@@ -89,7 +89,7 @@ impl Handle {
                 .poll_with(|engine| ready(engine) || engine.progress() && ready(engine))
                 .map(drop);
         }
-        let deadline = wait.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline = wait.timeout.and_then(|timeout| system::now().checked_add(timeout));
         let (backoff, hooks) = (Backoff::default(), self.hooks);
         let (waiter, [moved, stays_awake, slept]) = (None, [false; 3]);
         let state =
@@ -105,11 +105,7 @@ impl Handle {
                 Next::Poll => it.handle.signals.let_contenders_in(),
                 Next::Callbacks => it.state.moved = it.handle.run_callbacks()?,
                 Next::Park(limit) => {
-                    std::thread::park_timeout(if wait_hook.is_some() {
-                        limit.min(TICK)
-                    } else {
-                        limit
-                    });
+                    system::park_timeout(if wait_hook.is_some() { limit.min(TICK) } else { limit });
                     continue;
                 }
                 Next::Yield(competition) => {
@@ -120,7 +116,7 @@ impl Handle {
                     })?;
                 }
                 Next::Sleep(nap, alarm) => {
-                    nap.sleep(alarm);
+                    system::sleep(nap, alarm);
                     it.state.slept = true;
                     // If another thread is busy, waking this one for each of its calls would slow it.
                     it.state.moved = it.handle.lock(false, |engine| {
@@ -184,7 +180,7 @@ impl State<'_> {
             return Ok(Next::Return);
         }
 
-        let now = Instant::now();
+        let now = system::now();
         let mut limit = self.deadline.map_or(Duration::MAX, |deadline| deadline - now);
         if is_due && !(limit.is_zero() && called) {
             // A callback may take any time, so another thread must become the poller.
@@ -265,7 +261,7 @@ impl State<'_> {
             ));
         }
         // A wait that soon ends by itself is no part of a deadlock, unless it is repeated.
-        let is_blocked = self.deadline.is_none_or(|deadline| deadline > Instant::now() + PATIENCE);
+        let is_blocked = self.deadline.is_none_or(|deadline| deadline > system::now() + PATIENCE);
         engine.clock.slept = is_blocked && !engine.threads.has_company();
         if is_blocked && engine.protocol.suspects_deadlock() && engine.is_stalled(0) {
             let all = engine.threads.has_company().then(|| engine.protocol.pending());

@@ -3,12 +3,12 @@
 #![forbid(unsafe_code)]
 
 use std::mem::take;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Tasks;
 use crate::Result;
-use crate::engine::Engine;
 use crate::engine::backoff::{Backoff, Competition, Pause};
+use crate::engine::{Engine, system};
 
 /// The most polls in one turn.
 const POLLS_PER_TURN: u32 = 64;
@@ -86,7 +86,7 @@ impl Engine {
         }
         let tokens = self.protocol.tokens_seen();
         let moved = self.poll_for_tasks() && self.protocol.tokens_seen() == tokens;
-        let now = Instant::now();
+        let now = system::now();
         let busy = moved | active | self.do_what_is_due(now);
         if let Pause::Report =
             pacing.stall.after(busy, now, self.competition, self.settings.stall_report)
