@@ -106,8 +106,6 @@ impl Context {
     pub const WORLD: Self = Self(0);
     /// Every node's own group. No two of them share a rank.
     pub const NODE: Self = Self(2);
-    /// Where a message is hidden while a task's receive has reserved it. Nothing searches there.
-    pub const RESERVED: Self = Self(Self::CLAIMED | 1 << 62);
     const COLLECTIVE: u64 = 1;
     const SERIAL_SHIFT: u32 = 1;
     const FOUNDER_SHIFT: u32 = 35;
@@ -243,11 +241,25 @@ impl Pattern {
         Shape { mask: self.tags.mask, has_source: self.source.is_some() }
     }
 
+    /// The same for two patterns only if they are equal.
+    pub fn key(&self) -> Key {
+        (self.context.0, self.tags.mask, self.tags.value, self.source)
+    }
+
     /// An envelope that this matches. Unless this is a wildcard, it is the only one.
     #[inline]
     pub fn example(&self) -> Envelope {
         let (tag, source) = (Tag(self.tags.value), self.source.unwrap_or_default());
         Envelope { context: self.context, tag, source }
+    }
+}
+
+/// A [`Pattern`] in a form that can be sorted.
+pub(crate) type Key = (u64, u64, u64, Option<Rank>);
+
+impl Default for Pattern {
+    fn default() -> Self {
+        Self { context: Context::WORLD, tags: Tags::ANY, source: None }
     }
 }
 

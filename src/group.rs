@@ -186,17 +186,6 @@ pub(crate) struct Selector<'a> {
     pub group: Option<&'a Group>,
 }
 
-impl Selector<'_> {
-    /// The source in the status of a message from `sender`, a rank of the job.
-    #[inline(always)]
-    pub fn show(&self, sender: Rank) -> Rank {
-        match self.pattern.source {
-            Some(_) => self.shown,
-            None => self.group.and_then(|group| group.rank_of(sender)).unwrap_or(sender),
-        }
-    }
-}
-
 impl From<Pattern> for Selector<'_> {
     #[inline]
     fn from(pattern: Pattern) -> Self {

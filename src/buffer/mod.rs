@@ -13,7 +13,7 @@ pub(crate) use copy::{LINE, LONG_COPY, copy};
 pub(crate) use layout::{Consume, Layout};
 pub use layout::{Gather, Scatter, Strided};
 pub use memory::Memory;
-pub(crate) use region::{Allocate, Part, Region, adopt, allocate, set_len};
+pub(crate) use region::{Allocate, Part, Region, adopt, allocate};
 
 /// Memory that can be sent: a slice, array or vector of [`Pod`] items, a number, a [`Gather`] list
 /// or a [`Strided`] layout.

@@ -28,6 +28,12 @@ pub struct Region {
 // SAFETY: a region is plain bytes, borrowed from a thread that has promised to leave them alone.
 unsafe impl Send for Region {}
 
+impl Default for Region {
+    fn default() -> Self {
+        Self::EMPTY
+    }
+}
+
 impl Region {
     pub(crate) const EMPTY: Self = Self::for_items::<u8>();
 
@@ -214,7 +220,7 @@ pub(crate) type Allocate = fn(usize) -> Option<(Box<dyn Any + Send>, Region)>;
 
 /// The [`Allocate`] for items of type `T`.
 pub(crate) fn allocate<T: Pod + Send>(len: usize) -> Option<(Box<dyn Any + Send>, Region)> {
-    let count = len.checked_div(size_of::<T>()).unwrap_or(0);
+    let count = len.checked_div(size_of::<T>())?;
     bytemuck::try_zeroed_vec::<T>(count).ok().map(adopt)
 }
 
@@ -224,17 +230,4 @@ pub(crate) fn adopt<T: Pod + Send>(vector: Vec<T>) -> (Box<dyn Any + Send>, Regi
     // SAFETY: the operation owns the vector, and gives it up only once it has finished.
     let region = unsafe { Region::of_mut(vector.as_mut_slice()) };
     (vector, region)
-}
-
-/// Makes `vector` exactly `len` bytes long, with any contents, and returns whether that was possible.
-#[inline]
-pub(crate) fn set_len<T: Pod>(vector: &mut Vec<T>, len: usize) -> bool {
-    let count = len.checked_div(size_of::<T>()).unwrap_or(0);
-    if count * size_of::<T>() != len {
-        return false;
-    } else if count > vector.capacity() {
-        return bytemuck::try_zeroed_vec(count).map(|larger| *vector = larger).is_ok();
-    }
-    vector.resize(count, T::zeroed());
-    true
 }

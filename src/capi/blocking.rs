@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use super::envelope::{conclude, mode, nw_address, nw_match, nw_status, region, select};
 use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_AGAIN, NW_OK};
+use crate::engine::Target;
 
 /// Sends `len` bytes, and returns once they may be changed and need nothing more of this rank.
 /// A long message waits for its receive, and with `NW_SYNCHRONOUS` in `flags` so does any.
@@ -61,7 +62,7 @@ pub unsafe extern "C" fn nw_send_recv(
         let (to, from) = (to.resolve(handle)?, select(from, handle)?);
         let mut unsent = None;
         let code =
-            conclude(handle.exchange((&to, &payload), (&from, &buffer), &mut unsent), status);
+            conclude(handle.exchange((&to, &payload), (&from, &buffer), Some(&mut unsent)), status);
         unsent.map_or(Ok(code), Err)
     })
 }
@@ -96,8 +97,12 @@ pub unsafe extern "C" fn nw_try_recv(
     endpoint.enter(|handle| {
         // SAFETY: the bytes are only written during this call.
         let (buffer, from) = (unsafe { region(buffer, capacity) }?, select(from, handle)?);
-        let received =
-            handle.with(|engine| engine.try_recv(&from, buffer, if linger { 200 } else { 1 }))?;
+        let received = handle.with(|engine| {
+            (0..if linger { 200 } else { 1 }).find(|_| engine.look_for(&from))?;
+            engine.protocol.has_whole(&from.pattern, buffer.len()).then_some(())?;
+            let id = engine.post_recv(&from, Target::buffer(buffer));
+            engine.protocol.collect_plain(id)
+        })?;
         Ok(received.map_or(NW_AGAIN, |it| conclude(Ok(it), status)))
     })
 }

@@ -415,10 +415,9 @@ fn only_start(
     // SAFETY: the caller has a request there, unless it is null.
     let report = Report::new(start.user, unsafe { start.request.as_mut() }, None)?;
     let blank = nw_request::new(handle, Default::default());
-    // SAFETY: any thread may use C's operations, and its memory stays until the collective has ended.
-    unsafe {
-        collective::start(handle, group, call, extra, |engine, id| {
-            report.attach(engine, blank.naming(id))
-        })
-    }
+    handle.with(|engine| {
+        // SAFETY: any thread may use C's operations, and its memory stays until the collective has ended.
+        let id = unsafe { collective::start(engine, group, call, extra) }?;
+        Ok(report.attach(engine, blank.naming(id)))
+    })?
 }

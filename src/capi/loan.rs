@@ -10,7 +10,7 @@ use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_ERR_HANDLE, NW_OK};
 use super::result::{explain, guard, required};
 use crate::Status;
-use crate::engine::{Handle, Held, Landing};
+use crate::engine::{Handle, Held, Target};
 use crate::transport::Block;
 
 /// A loan, to be filled and sent; or a view of a message, to be read only.
@@ -68,8 +68,7 @@ pub extern "C" fn nw_recv_view(
     endpoint.enter(|handle| {
         let view = required(view, "view")?;
         *view = nw_memory::NULL;
-        let received =
-            handle.recv_held(&select(from, handle)?, Landing::view::<u8>(), "in a receive");
+        let received = handle.recv_held(&select(from, handle)?, Target::view::<u8>());
         Ok(conclude(received.map(|received| view.show(received)), status))
     })
 }

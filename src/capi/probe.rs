@@ -7,7 +7,7 @@ use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_AGAIN};
 use super::result::required;
 use crate::Result;
-use crate::engine::{Handle, Held, Landing};
+use crate::engine::{Handle, Held, Target};
 
 /// Waits for a message that a receive would match, and gives its source, tag and full length.
 #[unsafe(no_mangle)]
@@ -33,7 +33,7 @@ fn probe(
     timeout: u64,
     status: Option<&mut nw_status>,
 ) -> Result<nw_result> {
-    let found = handle.probe(&select(from, handle)?, Landing::PROBE, limit(timeout));
+    let found = handle.recv_within(&select(from, handle)?, Target::PROBE, limit(timeout));
     Ok(found.transpose().map_or(NW_AGAIN, |found| conclude(found.map(|it| it.1), status)))
 }
 
@@ -60,7 +60,7 @@ pub extern "C" fn nw_claim(
             }
             status
         };
-        let found = handle.probe(&selector, Landing::CLAIM, limit(timeout));
+        let found = handle.recv_within(&selector, Target::CLAIM, limit(timeout));
         Ok(found.transpose().map_or(NW_AGAIN, |found| conclude(found.map(keep), status)))
     })
 }
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn nw_peek(
     endpoint.enter(|handle| {
         // SAFETY: the operation ends before this call returns.
         let (buffer, from) = (unsafe { region(buffer, capacity) }?, select(from, handle)?);
-        let peeked = handle.recv_held(&from, Landing::peek(buffer), "in a probe");
+        let peeked = handle.recv_held(&from, Target::peek(buffer));
         Ok(conclude(peeked.map(|it| it.1), status))
     })
 }

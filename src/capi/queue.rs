@@ -11,7 +11,7 @@ use super::request::nw_request;
 use super::result::null;
 use super::result::nw_result::{self, NW_OK};
 use crate::Result;
-use crate::engine::{Completion, Engine, Handle, Hooks, Landing, OpId};
+use crate::engine::{Completion, Engine, Handle, Hooks, OpId, Target};
 
 /// What an operation that was started with a `user` pointer has to report.
 #[repr(C)]
@@ -135,10 +135,10 @@ impl<'a> Batch<'a> {
     #[inline(always)]
     fn fill(&mut self, engine: &mut Engine, hooks: Option<&dyn Hooks>) -> bool {
         let mut filled = 0;
-        while engine.has_completions()
+        while engine.protocol.has_completions()
             && let Some(room) = self.room.get_mut(filled)
         {
-            if let Some((word, status)) = engine.next_plain_completion() {
+            if let Some((word, status)) = engine.protocol.next_plain_completion() {
                 room.write(nw_completion::new(word, NW_OK, status.into()));
                 filled += 1;
             } else if let Some(result) = take_any(engine, hooks, room) {
@@ -162,7 +162,8 @@ fn take_any(
     hooks: Option<&dyn Hooks>,
     room: &mut MaybeUninit<nw_completion>,
 ) -> Option<nw_result> {
-    let Completion { word, outcome, pending } = engine.next_completion(hooks)?;
+    let Completion { word, outcome, pending } =
+        engine.next_completion(|word, rank| hooks.is_some_and(|hooks| hooks.ends(word, rank)))?;
     let (mut status, mut view) = (nw_status::default(), nw_memory::NULL);
     let result = conclude(outcome.map(|received| view.show(received)), Some(&mut status));
     room.write(nw_completion { pending, view, ..nw_completion::new(word, result, status) });
@@ -184,7 +185,7 @@ pub extern "C" fn nw_subscribe(
             return Err(null("user"));
         }
         let (from, word) = (select(from, handle)?, user.expose_provenance() as u64);
-        let id = handle.with(|engine| engine.subscribe(&from, Landing::view::<u8>(), word))?;
+        let id = handle.with(|engine| engine.subscribe(&from, Target::view::<u8>(), word))?;
         if let Some(request) = request {
             *request = nw_request::new(handle, id);
         }

@@ -6,10 +6,10 @@ use std::ffi::c_void;
 use super::envelope::{NW_MAY_FINISH, mode, nw_address, nw_match, region, select};
 use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_ERR_HANDLE, NW_FINISHED, NW_OK};
-use super::result::{explain, null};
-use crate::Result;
+use super::result::{explain, null, required};
 use crate::buffer::Region;
-use crate::engine::{Engine, Handle, Landing, OpId};
+use crate::engine::{Engine, Handle, Listener, OpId, Target};
+use crate::{Error, Result};
 
 /// A handle to a send or receive that has been started. All zeros is the null handle.
 #[repr(C)]
@@ -67,11 +67,36 @@ pub extern "C" fn nw_cancel(
 ) -> nw_result {
     endpoint.enter(|handle| {
         let Some(id) = request.live_id(handle)? else { return Ok(refuse()) };
-        let done = handle.with(|engine| engine.cancel(id))?;
+        let done = handle.with(|engine| engine.protocol.cancel(id))?;
         if let Some(cancelled) = cancelled {
             *cancelled = done;
         }
         Ok(NW_OK)
+    })
+}
+
+/// Gives up a receive that has not reported its end, even if it has matched, and makes `request`
+/// null. It reports nothing more and takes no message: one that it had goes back to its place in the
+/// queue, or to a later receive that has not reported its end either. The buffer is free, and may
+/// hold some of that message. A synchronous send that it had matched still completes.
+///
+/// This is `NW_ERR_INVALID`, and does nothing, for any other operation, for a receive that is
+/// truncated, and for one that has begun to unpack its message through a packer.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_put_back(
+    endpoint: nw_endpoint,
+    request: Option<&mut nw_request>,
+) -> nw_result {
+    endpoint.enter(|handle| {
+        let request = required(request, "request")?;
+        if let Some(id) = request.id_in(handle)
+            && handle.put_back(id)?
+        {
+            *request = nw_request::NULL;
+            return Ok(NW_OK);
+        }
+        let refusal = || Error::invalid("this is no receive, or its message cannot be put back");
+        request.live_id(handle)?.map_or_else(|| Ok(refuse()), |_| Err(refusal()))
     })
 }
 
@@ -84,7 +109,7 @@ pub extern "C" fn nw_cancel_receives(
 ) -> nw_result {
     endpoint.enter(|handle| {
         let pattern = select(from, handle)?.pattern;
-        let cancelled = handle.with(|engine| engine.cancel_receives(&pattern))?;
+        let cancelled = handle.with(|engine| engine.protocol.cancel_receives(&pattern))?;
         if let Some(count) = count {
             *count = cancelled;
         }
@@ -123,7 +148,7 @@ impl nw_request {
     /// As [`id_in`](Self::id_in), unless the operation has reported its end.
     pub(super) fn live_id(&self, handle: &mut Handle) -> Result<Option<OpId>> {
         let id = self.id_in(handle);
-        handle.with(|engine| id.filter(|&id| id == OpId::NONE || engine.exists(id)))
+        handle.with(|engine| id.filter(|&id| id == OpId::NONE || engine.protocol.exists(id)))
     }
 }
 
@@ -161,10 +186,10 @@ impl<'a> Report<'a> {
             *out = request;
         }
         if let Some(kept) = self.kept {
-            engine.keep_with(request.id(), kept);
+            engine.protocol.keep_with(request.id(), kept);
         }
         if self.word != 0 {
-            engine.report(request.id(), self.word);
+            engine.protocol.listen(request.id(), Listener::Queue(self.word));
         }
         NW_OK
     }
@@ -185,12 +210,12 @@ pub(super) fn start_send(
         |engine| {
             let mut id = engine.post_send(&to, &payload, mode);
             if flags & NW_MAY_FINISH != 0
-                && (id == OpId::NONE || engine.collect_plain(id).is_some())
+                && (id == OpId::NONE || engine.protocol.collect_plain(id).is_some())
             {
                 return NW_FINISHED;
             }
             if id == OpId::NONE && report.word != 0 {
-                id = engine.finished_send(&to, &payload);
+                id = engine.protocol.finished_send(&to, &payload);
             }
             report.attach(engine, nw_request { endpoint, id: id.0 })
         },
@@ -208,7 +233,7 @@ pub(super) fn start_recv(
     handle.with(
         #[inline(always)]
         |engine| {
-            let id = engine.post_recv(&from, Landing::buffer(buffer));
+            let id = engine.post_recv(&from, Target::buffer(buffer));
             report.attach(engine, nw_request { endpoint, id: id.0 })
         },
     )

@@ -6,7 +6,7 @@ use super::envelope::{NW_ANY_SOURCE, nw_match};
 use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_OK};
 use super::result::required;
-use crate::engine::{Handle, Hooks};
+use crate::engine::{Engine, Handle, Hooks};
 use crate::envelope::{Context, Pattern};
 use crate::{Error, Rank, Tag, Tags};
 
@@ -66,14 +66,16 @@ pub extern "C" fn nw_allow_threads(endpoint: nw_endpoint) -> nw_result {
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_close_context(endpoint: nw_endpoint, context: u32) -> nw_result {
     let context = Context::numbered(context);
-    endpoint.enter(|handle| handle.with(|engine| engine.close_context(context)).map(|()| NW_OK))
+    let close = |engine: &mut Engine| (engine.protocol.close_context(context), engine.flush());
+    endpoint.enter(|handle| handle.with(close).map(|_| NW_OK))
 }
 
 /// Keeps the messages that come for `context` from now on. It need not have been closed.
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_reopen_context(endpoint: nw_endpoint, context: u32) -> nw_result {
     let context = Context::numbered(context);
-    endpoint.enter(|handle| handle.with(|engine| engine.reopen_context(context)).map(|()| NW_OK))
+    let reopen = |engine: &mut Engine| (engine.protocol.reopen_context(context), engine.flush());
+    endpoint.enter(|handle| handle.with(reopen).map(|_| NW_OK))
 }
 
 struct Runtime {

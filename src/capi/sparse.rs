@@ -8,7 +8,7 @@ use super::group::nw_group;
 use super::handle::nw_endpoint;
 use super::result::{nw_result, required};
 use crate::collective::{Call, Kind, offers};
-use crate::engine::Landing;
+use crate::engine::Target;
 use crate::{Rank, Result};
 
 /// A message of a sparse exchange.
@@ -49,7 +49,7 @@ pub unsafe extern "C" fn nw_sparse_exchange(
         let messages = parcels.iter().map(message).collect::<Result<Vec<_>>>()?;
         *inbox = Box::into_raw(Box::new(nw_inbox(Vec::new())));
         // SAFETY: the box was just made, and the caller leaves it alone until the exchange has ended.
-        let offers = offers(group, messages.into_iter(), Landing::vector::<u8>(), unsafe {
+        let offers = offers(group, messages.into_iter(), Target::vector::<u8>(), unsafe {
             &mut (**inbox).0
         });
         make(handle, group, &Call::empty(Kind::SparseExchange, 1), offers, start)

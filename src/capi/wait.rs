@@ -113,14 +113,17 @@ fn wait_any(
     else {
         return Ok(NW_AGAIN);
     };
-    let news = match id {
+    let completion = match id {
         OpId::NONE => Some(Completion { word: 0, outcome: Ok(Default::default()), pending: false }),
-        id => handle.with(|engine| engine.take_news(id))?,
+        id => handle.with(|engine| engine.protocol.collect(id, false))?,
     };
-    let Some(news) = news else { return Ok(NW_AGAIN) };
+    // Another thread may have put an earlier message back, for which the receive now waits.
+    let Some(completion) = completion else {
+        return wait_any(handle, requests, timeout, index, status);
+    };
     *index = nth;
-    if !news.pending {
+    if !completion.pending {
         requests[nth] = nw_request::NULL;
     }
-    Ok(conclude(news.outcome.map(|it| it.1), status))
+    Ok(conclude(completion.outcome.map(|it| it.1), status))
 }

@@ -9,7 +9,7 @@ use super::shrink::Proposal;
 use super::{Call, Extra, Kind, run, start};
 use crate::buffer::Region;
 use crate::engine::schedule::Itemwise;
-use crate::engine::{Handle, OpId};
+use crate::engine::{Engine, Handle, OpId};
 use crate::envelope::Context;
 use crate::{Error, Group, Result};
 
@@ -45,11 +45,11 @@ pub(crate) fn of_members(
 }
 
 fn found(handle: &mut Handle, parent: &Group, recipe: Recipe) -> Result<Group> {
-    let mut founding = Founding::new(handle, parent, recipe)?;
+    let mut founding = handle.with(|engine| Founding::new(engine, parent, recipe))??;
     // SAFETY: the call ends before `founding` is used again.
     let (call, extra) = unsafe { founding.words.call() };
     run(handle, parent, &call, extra)?;
-    founding.finish(handle)
+    handle.with(|engine| founding.finish(engine))?
 }
 
 /// How a group is made from its parent.
@@ -75,10 +75,9 @@ enum Words {
 }
 
 impl Founding {
-    pub fn new(handle: &mut Handle, parent: &Group, recipe: Recipe) -> Result<Self> {
-        let (_making, context) =
-            handle.with(|engine| (engine.begin_group(), engine.found_context()))?;
-        let (context, size) = (context?, parent.members().len());
+    pub fn new(engine: &mut Engine, parent: &Group, recipe: Recipe) -> Result<Self> {
+        let (_making, context) = (engine.begin_group(), engine.found_context()?);
+        let size = parent.members().len();
         let words = match recipe {
             Recipe::Duplicate => Words::Context(vec![context.0]),
             Recipe::Split { colour, key } => {
@@ -93,16 +92,16 @@ impl Founding {
     ///
     /// # Safety
     /// `self` lasts, and is only moved, until the operation has ended.
-    pub unsafe fn start(&mut self, handle: &mut Handle) -> Result<OpId> {
+    pub unsafe fn start(&mut self, engine: &mut Engine) -> Result<OpId> {
         // SAFETY: the caller's promise.
         let (call, extra) = unsafe { self.words.call() };
         // SAFETY: `extra` is of an owned kind, and borrows nothing.
-        unsafe { start(handle, &self.parent, &call, extra, |_, id| id) }
+        unsafe { start(engine, &self.parent, &call, extra) }
     }
 
     /// Makes the group that the collective has agreed on, and tells the engine of it.
-    pub fn finish(self, handle: &mut Handle) -> Result<Group> {
-        let (parent, me) = (&self.parent, handle.rank());
+    pub fn finish(self, engine: &mut Engine) -> Result<Group> {
+        let (parent, me) = (&self.parent, engine.rank);
         let group = match &self.words {
             Words::Context(context) => parent.in_context(Context(context[0])),
             Words::Parts(own, all) => {
@@ -123,7 +122,7 @@ impl Founding {
                 Group::new(proposal.context(), members, me)
             }
         };
-        handle.with(|engine| engine.remember(&group))?;
+        engine.remember(&group);
         Ok(group)
     }
 }

@@ -27,7 +27,7 @@ pub(crate) use sparse::offers;
 use crate::engine::schedule::{Combine, Face, Offers, Run, Schedule};
 use crate::engine::{Engine, Handle, OpId};
 use crate::envelope::Context;
-use crate::{Error, Group, Result};
+use crate::{Error, Group, Rank, Result};
 
 /// Why a rank's arguments do not fit. It takes part all the same, to tell the others.
 pub(crate) type Refusal = Option<Box<Error>>;
@@ -56,7 +56,9 @@ pub(crate) fn run(
     call: &Call<'_>,
     extra: Extra<'_>,
 ) -> Result<()> {
-    check(handle, group, call)?;
+    if !is_possible(group, call, (handle.rank(), handle.size())) {
+        return Err(handle.with(|engine| refuse(engine, group, call))?);
+    }
     let mut extra = ManuallyDrop::new(extra);
     // SAFETY: the run ends before this returns or unwinds, and only this thread advances it.
     match handle.with(|engine| unsafe { begin_and_drive(engine, group, call, &mut extra) }) {
@@ -83,36 +85,37 @@ unsafe fn begin_and_drive(
     engine.drive(run)
 }
 
-/// Starts `call`, and gives its operation to `report` before any other thread can finish it.
+/// Starts `call`, and gives its operation.
 ///
 /// # Safety
 /// Any thread may use what `extra` holds, and what it borrows lasts as long as the operation.
-pub(crate) unsafe fn start<R>(
-    handle: &mut Handle,
+pub(crate) unsafe fn start(
+    engine: &mut Engine,
     group: &Group,
     call: &Call<'_>,
     mut extra: Extra<'_>,
-    report: impl FnOnce(&mut Engine, OpId) -> R,
-) -> Result<R> {
-    check(handle, group, call)?;
-    handle.with(|engine| {
-        // SAFETY: the caller's promise.
-        let run = unsafe { begin(engine, group, call, &mut extra) };
-        let id = engine.start_schedule(run, group);
-        report(engine, id)
-    })
+) -> Result<OpId> {
+    if !is_possible(group, call, (engine.rank, engine.protocol.size())) {
+        return Err(refuse(engine, group, call));
+    }
+    // SAFETY: the caller's promise.
+    let run = unsafe { begin(engine, group, call, &mut extra) };
+    Ok(engine.start_schedule(run, group))
 }
 
-/// Refuses a call in which this rank cannot even take part.
+/// Whether this rank of a job of this size can even take part.
 #[inline(always)]
-fn check(handle: &mut Handle, group: &Group, call: &Call<'_>) -> Result<()> {
-    if !group.is_of(handle.rank(), handle.size()) {
-        return Err(Error::invalid("this group belongs to another endpoint"));
-    } else if call.root.0 >= group.size() {
-        handle.with(|engine| engine.skip_call_in(group))?;
-        return Err(Error::RankOutOfRange { rank: call.root, size: group.size() });
+fn is_possible(group: &Group, call: &Call<'_>, (rank, size): (Rank, u32)) -> bool {
+    group.is_of(rank, size) && call.root.0 < group.size()
+}
+
+#[cold]
+fn refuse(engine: &mut Engine, group: &Group, call: &Call<'_>) -> Error {
+    if !group.is_of(engine.rank, engine.protocol.size()) {
+        return Error::invalid("this group belongs to another endpoint");
     }
-    Ok(())
+    engine.skip_call_in(group);
+    Error::RankOutOfRange { rank: call.root, size: group.size() }
 }
 
 /// # Safety

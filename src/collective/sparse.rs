@@ -10,7 +10,7 @@ use super::Extra;
 use super::plan::Plan;
 use crate::buffer::Region;
 use crate::engine::schedule::{Offers, Span, Step};
-use crate::engine::{Held, Landing, Mode};
+use crate::engine::{Held, Mode, Target};
 use crate::{Error, Group, Rank, Result};
 
 /// Up to this many ranks of one node, each tells each.
@@ -31,11 +31,11 @@ impl Plan<'_> {
     }
 }
 
-/// What an exchange needs that sends `messages`, and fills `received` with vectors from `landing`.
+/// What an exchange needs that sends `messages`, and fills `received` with vectors from `target`.
 pub(crate) fn offers<'a, T: Pod + Send>(
     group: &Group,
     messages: impl Iterator<Item = (Rank, Region)>,
-    landing: Landing,
+    target: Target,
     received: &'a mut Vec<(Rank, Vec<T>)>,
 ) -> Extra<'a> {
     let address = |(rank, payload): (Rank, Region)| match group.members().get(rank.index()) {
@@ -49,7 +49,7 @@ pub(crate) fn offers<'a, T: Pod + Send>(
     received.clear();
     let mut inbox = Inbox { group: group.clone(), received };
     let deliver = Box::new(move |sender, held| inbox.add(sender, held));
-    Extra::Offers(Box::new(Offers { outgoing, landing, deliver }), refusal)
+    Extra::Offers(Box::new(Offers { outgoing, target, deliver }), refusal)
 }
 
 /// Sorts its messages at the end of the call, so that their order does not depend on timing.

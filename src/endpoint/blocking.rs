@@ -6,9 +6,9 @@
 use bytemuck::Pod;
 
 use super::Endpoint;
-use crate::engine::{Handle, Landing, Mode};
+use crate::engine::{Handle, Mode, Target};
 use crate::group::{Address, Selector};
-use crate::{Error, Peer, RecvBuffer, Result, SendBuffer, Source, Status, Tag, Tags};
+use crate::{Peer, RecvBuffer, Result, SendBuffer, Source, Status, Tag, Tags};
 
 impl Endpoint {
     /// Sends `data`, and returns once it may be changed and needs nothing more of this rank.
@@ -64,13 +64,12 @@ impl Endpoint {
         tags: impl Into<Tags>,
     ) -> Result<(Vec<T>, Status)> {
         let from = select(&self.handle, from, tags)?;
-        let (held, status) =
-            self.handle.recv_held(&from, Landing::vector::<T>(), "in a receive")?;
+        let (held, status) = self.handle.recv_held(&from, Target::vector::<T>())?;
         Ok((held.into_vec(), status))
     }
 
     /// Sends and receives at once, so that ranks in a ring cannot block each other. Returns the
-    /// receive's status. If the send fails, a receive that has not matched yet is cancelled.
+    /// receive's status. If the send fails, the receive takes no message.
     ///
     /// ```
     /// # use nearwire::{Endpoint, Rank, Tag};
@@ -94,12 +93,7 @@ impl Endpoint {
         let (to, from) = (address(&self.handle, to, tag)?, select(&self.handle, from, tags)?);
         // SAFETY: both are borrowed until this call returns, and the operations end before that.
         let (payload, buffer) = unsafe { (data.readable(), buffer.writable()) };
-        let mut unsent = None;
-        let received = self.handle.exchange((&to, &payload), (&from, &buffer), &mut unsent);
-        match unsent {
-            Some(error) if matches!(received, Ok(_) | Err(Error::Cancelled)) => Err(error),
-            _ => received,
-        }
+        self.handle.exchange((&to, &payload), (&from, &buffer), None)
     }
 }
 

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use super::Endpoint;
 use super::blocking::{address, select};
 use crate::buffer::Region;
-use crate::engine::{Completion, Handle, Landing};
+use crate::engine::{Completion, Handle, Target};
 use crate::{Rank, Request, Result, Source, Status, Tag, Tags, Ticket, View};
 
 /// What a callback may do with its endpoint: send, post and cancel, but never wait.
@@ -103,8 +103,11 @@ impl Poster<'_> {
         };
         self.0.with(|engine| {
             // A request that has finished has its outcome, and only needs a turn on the queue.
-            let id =
-                if engine.exists(id) { id } else { engine.finished_send(&nowhere, &Region::EMPTY) };
+            let id = if engine.protocol.exists(id) {
+                id
+            } else {
+                engine.protocol.finished_send(&nowhere, &Region::EMPTY)
+            };
             engine.call_when_finished(id, Box::new(run));
             ticket
         })
@@ -125,7 +128,7 @@ impl Poster<'_> {
         };
         let id = self
             .0
-            .with(|engine| engine.call_for_each(&from, Landing::view::<T>(), Box::new(run)))?;
+            .with(|engine| engine.call_for_each(&from, Target::view::<T>(), Box::new(run)))?;
         Ok(Ticket::new(self.0, id, Status::default()))
     }
 }

@@ -7,7 +7,7 @@ use super::{AsyncEndpoint, Endpoint, Scope};
 use crate::buffer::Region;
 use crate::collective::{self, Call, Extra, Kind};
 use crate::engine::schedule::Itemwise;
-use crate::engine::{Handle, Landing};
+use crate::engine::{Engine, Target};
 use crate::{Group, Rank, Result, Status, Ticket};
 
 /// # Safety
@@ -89,13 +89,13 @@ macro_rules! collectives {
                 $($got: &[usize],)?
                 $($combine: impl Fn(T, T) -> T + Send + 'static,)?
             ) -> impl Future<Output = Result<($(vector!($input),)? Vec<T>)>> + Send {
-                let post = |handle: &mut Handle, ($($input,)? $output): &mut ($(vector!($input),)? Vec<T>)| {
+                let post = |engine: &mut Engine, ($($input,)? $output): &mut ($(vector!($input),)? Vec<T>)| {
                     // SAFETY: a started operation keeps its vectors alive and hidden until it ends.
                     let call = unsafe { call(Kind::$kind, or!($($input,)? &[]), $output) };
                     let call = call$(.rooted($root))?.counted(or!($($($sent,)?)? &[]), or!($($got,)? &[]));
                     let extra = or!($(Extra::OwnedOperation(Box::new(Itemwise::new($combine))),)? Extra::Nothing);
                     // SAFETY: `extra` is of an owned kind, and borrows nothing.
-                    unsafe { collective::start(handle, group, &call, extra, |_, id| id) }
+                    unsafe { collective::start(engine, group, &call, extra) }
                 };
                 self.start(size_of_val(&$output[..]), ($($input,)? $output), post, |vectors, _| vectors)
             }
@@ -247,9 +247,8 @@ impl AsyncEndpoint {
     pub fn barrier(&self, group: &Group) -> impl Future<Output = Result<()>> + Send {
         let call = Call::empty(Kind::Barrier, 1);
         // SAFETY: there is nothing extra.
-        let post = |it: &mut _, _: &mut _| unsafe {
-            collective::start(it, group, &call, Extra::Nothing, |_, id| id)
-        };
+        let post =
+            |it: &mut _, _: &mut _| unsafe { collective::start(it, group, &call, Extra::Nothing) };
         self.start(0, (), post, |(), _| ())
     }
 
@@ -272,13 +271,13 @@ impl AsyncEndpoint {
     ) -> impl Future<Output = Result<Vec<(Rank, Vec<T>)>>> + Send {
         // The call holds on to the list of received messages, which is the one item of a vector so
         // that it does not move with the future.
-        let post = |handle: &mut Handle,
+        let post = |engine: &mut Engine,
                     (messages, received): &mut (Vec<(Rank, Vec<T>)>, Vec<_>)| {
             let offers =
                 offers(group, messages.iter().map(|(to, it)| (*to, &it[..])), &mut received[0]);
             let call = Call::empty(Kind::SparseExchange, size_of::<T>());
             // SAFETY: a started operation keeps its vectors alive and hidden until it ends.
-            unsafe { collective::start(handle, group, &call, offers, |_, id| id) }
+            unsafe { collective::start(engine, group, &call, offers) }
         };
         self.start(0, (messages, vec![Vec::new()]), post, |(_, mut received), _| received.remove(0))
     }
@@ -309,7 +308,8 @@ impl<'buffers> Scope<'_, 'buffers> {
     ) -> Result<Ticket> {
         let handle = &mut self.endpoint.handle;
         // SAFETY: `extra` is of an owned kind, and its borrows outlive the scope, which ends the call.
-        let id = unsafe { collective::start(handle, group, call, extra, |_, id| id) }?;
+        let id =
+            handle.with(|engine| unsafe { collective::start(engine, group, call, extra) })??;
         Ok(self.enlist(id, Status::default()))
     }
 }
@@ -322,5 +322,5 @@ fn offers<'a, 'm: 'a, T: Pod + Send, M: AsRef<[T]> + ?Sized + 'm>(
     // SAFETY: the messages are borrowed for as long as the result, which the call uses up.
     let regions =
         messages.into_iter().map(|(to, items)| (to, unsafe { Region::of(items.as_ref()) }));
-    collective::offers(group, regions, Landing::vector::<T>(), received)
+    collective::offers(group, regions, Target::vector::<T>(), received)
 }

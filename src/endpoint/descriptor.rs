@@ -58,4 +58,10 @@ impl Endpoint {
         let id = request.as_ref().id_in(&self.handle)?;
         self.handle.is_ready(id)
     }
+
+    /// As [`is_ready`](Self::is_ready), but only if that wait would give an error.
+    pub fn has_failed(&mut self, request: impl AsRef<super::Ticket>) -> Result<bool> {
+        let id = request.as_ref().id_in(&self.handle)?;
+        self.handle.has_failed(id)
+    }
 }

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use super::Endpoint;
 use super::blocking::{address, select};
-use crate::engine::{Held, Landing};
+use crate::engine::{Held, Target};
 use crate::transport::loans::{ALIGNMENT, Block};
 use crate::{Error, Peer, Result, Source, Status, Tag, Tags};
 
@@ -163,7 +163,7 @@ impl Endpoint {
         tags: impl Into<Tags>,
     ) -> Result<View<T>> {
         let from = select(&self.handle, from, tags)?;
-        self.handle.recv_held(&from, Landing::view::<T>(), "in a receive").map(View::new)
+        self.handle.recv_held(&from, Target::view::<T>()).map(View::new)
     }
 
     #[inline]

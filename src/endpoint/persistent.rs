@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use super::Endpoint;
 use super::blocking::{address, select};
 use crate::buffer::Region;
-use crate::engine::{Mode, OpId, Signals};
+use crate::engine::{Mode, OpId, Orphaned, Signals, Target};
 use crate::envelope::Pattern;
 use crate::group::{Address, Selector};
 use crate::{Error, Group, Peer, Rank, Result, Source, Status, Tag, Tags, Ticket};
@@ -77,7 +77,8 @@ impl<T: Pod + Send> AsRef<Ticket> for Persistent<T> {
 impl<T: Pod + Send> Drop for Persistent<T> {
     fn drop(&mut self) {
         if self.ticket.id != OpId::NONE {
-            self.signals.leave_orphan(self.ticket.id, Box::new(std::mem::take(&mut self.buffer)));
+            let buffer = Orphaned::Vector(Box::new(std::mem::take(&mut self.buffer)));
+            self.signals.leave_orphan(self.ticket.id, buffer);
         }
     }
 }
@@ -126,9 +127,10 @@ impl Endpoint {
         let region = unsafe { Region::of_mut(it.buffer.as_mut_slice()) };
         it.ticket.id = match &it.route {
             Route::To(to) => self.handle.post_send(to, &region, Mode::Standard)?,
-            &Route::From { pattern, shown, ref group } => self
-                .handle
-                .post_recv(&Selector { pattern, shown, group: group.as_ref() }, &region)?,
+            &Route::From { pattern, shown, ref group } => self.handle.post_recv(
+                &Selector { pattern, shown, group: group.as_ref() },
+                Target::buffer(region),
+            )?,
         };
         it.is_started = true;
         Ok(())

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Endpoint;
 use super::blocking::select;
-use crate::engine::{Held, Landing};
+use crate::engine::{Held, Target};
 use crate::{Claim, Error, RecvBuffer, Result, Source, Status, Tags};
 
 impl Endpoint {
@@ -14,7 +14,7 @@ impl Endpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<Status> {
-        let found = self.look(from.into(), tags.into(), Landing::PROBE, None)?;
+        let found = self.look(from.into(), tags.into(), Target::PROBE, None)?;
         Ok(found.ok_or(Error::Cancelled)?.1)
     }
 
@@ -29,7 +29,7 @@ impl Endpoint {
         if self.handle.has_nothing_for(&select(&self.handle, from, tags)?)? {
             return Ok(None);
         }
-        Ok(self.look(from, tags, Landing::PROBE, Some(Duration::ZERO))?.map(|(_, status)| status))
+        Ok(self.look(from, tags, Target::PROBE, Some(Duration::ZERO))?.map(|(_, status)| status))
     }
 
     /// As [`probe`](Self::probe), and sets the message aside for a receive of any kind that gives
@@ -52,7 +52,7 @@ impl Endpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<Claim> {
-        claim_in(self.look(from.into(), tags.into(), Landing::CLAIM, None)?).ok_or(Error::Cancelled)
+        claim_in(self.look(from.into(), tags.into(), Target::CLAIM, None)?).ok_or(Error::Cancelled)
     }
 
     /// As [`claim`](Self::claim), but polls only once.
@@ -65,7 +65,7 @@ impl Endpoint {
         if self.handle.has_nothing_for(&select(&self.handle, from, tags)?)? {
             return Ok(None);
         }
-        self.look(from, tags, Landing::CLAIM, Some(Duration::ZERO)).map(claim_in)
+        self.look(from, tags, Target::CLAIM, Some(Duration::ZERO)).map(claim_in)
     }
 
     /// As [`probe`](Self::probe), and copies as much of the message's start as fits in `buffer`.
@@ -77,8 +77,8 @@ impl Endpoint {
         buffer: &mut B,
     ) -> Result<Status> {
         // SAFETY: `buffer` is borrowed until this call returns, and the operation ends before that.
-        let landing = Landing::peek(unsafe { buffer.writable() });
-        Ok(self.handle.recv_held(&select(&self.handle, from, tags)?, landing, "in a probe")?.1)
+        let target = Target::peek(unsafe { buffer.writable() });
+        Ok(self.handle.recv_held(&select(&self.handle, from, tags)?, target)?.1)
     }
 
     #[inline(always)]
@@ -86,10 +86,10 @@ impl Endpoint {
         &mut self,
         from: Source<'_>,
         tags: Tags,
-        landing: Landing,
+        target: Target,
         timeout: Option<Duration>,
     ) -> Result<Found> {
-        self.handle.probe(&select(&self.handle, from, tags)?, landing, timeout)
+        self.handle.recv_within(&select(&self.handle, from, tags)?, target, timeout)
     }
 }
 

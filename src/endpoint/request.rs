@@ -13,7 +13,7 @@ use bytemuck::Pod;
 use super::blocking::{address, select};
 use super::{Endpoint, Poster};
 use crate::buffer::Region;
-use crate::engine::{Handle, Held, Landing, Mode, OpId, Signals, Wait};
+use crate::engine::{Handle, Held, Mode, OpId, Orphaned, Signals, Target, Wait};
 use crate::{Error, Peer, Result, Source, Status, Tag, Tags};
 
 /// Names an operation, to wait for it or to cancel it. The engine owns the operation itself, so a
@@ -54,8 +54,8 @@ impl AsRef<Ticket> for Ticket {
 
 /// A send or a receive that owns its buffer, and so may outlive any scope.
 ///
-/// If it is dropped unfinished, a send goes on, and a receive is cancelled or, if it has
-/// matched already, discards its message.
+/// If it is dropped before a wait or a test has given its outcome, a send goes on, and a receive
+/// takes no message: one that it has matched goes to the next receive, unless it is truncated.
 ///
 /// ```
 /// # use nearwire::{Endpoint, Rank, Source, Tag};
@@ -116,7 +116,7 @@ impl<T: Pod + Send> Request<T> {
         let cancelled = Progress::Finished(Err(Error::Cancelled));
         if let Progress::Pending(signals) = std::mem::replace(&mut self.progress, cancelled) {
             let buffer = std::mem::take(&mut self.buffer);
-            signals.leave_orphan(self.ticket.id, Box::new((buffer, owner)));
+            signals.leave_orphan(self.ticket.id, Orphaned::Other(Box::new((buffer, owner))));
         }
     }
 
@@ -157,7 +157,14 @@ impl<T: Pod + Send> AsRef<Ticket> for Request<T> {
 impl<T: Pod + Send> Drop for Request<T> {
     fn drop(&mut self) {
         if let Progress::Pending(signals) = &self.progress {
-            signals.leave_orphan(self.ticket.id, Box::new(std::mem::take(&mut self.buffer)));
+            let buffer = std::mem::take(&mut self.buffer);
+            // A raw request has an empty vector, and its memory is its caller's.
+            let memory = if buffer.is_empty() {
+                Orphaned::Other(Box::new(()))
+            } else {
+                Orphaned::Vector(Box::new(buffer))
+            };
+            signals.leave_orphan(self.ticket.id, memory);
         }
     }
 }
@@ -302,11 +309,13 @@ impl Endpoint {
         match self.handle.begin_wait(id, timeout)? {
             Break(None) => Ok(None),
             Break(Some(status)) => request.settle(Ok((Held::Nothing, status))).map(Some),
-            Continue(()) => match self.handle.end_wait(id, timeout)? {
-                None => Ok(None),
-                Some(news) if news.pending => news.outcome.map(|_| None),
-                Some(news) => request.settle(news.outcome).map(Some),
-            },
+            Continue(()) => {
+                match self.handle.end_wait(id, Wait::new("for a request", timeout), false)? {
+                    None => Ok(None),
+                    Some(completion) if completion.pending => completion.outcome.map(|_| None),
+                    Some(completion) => request.settle(completion.outcome).map(Some),
+                }
+            }
         }
     }
 }
@@ -341,7 +350,8 @@ impl Poster<'_> {
     ) -> Request<T> {
         // SAFETY: the request keeps the vector's memory alive and hidden until the operation ends.
         let region = unsafe { Region::of_mut(buffer.as_mut_slice()) };
-        let id = select(self.0, from, tags).and_then(|from| self.0.post_recv(&from, &region));
+        let id = select(self.0, from, tags)
+            .and_then(|from| self.0.post_recv(&from, Target::buffer(region)));
         Request::new(self.0, id.map(|id| (id, Status::default())), buffer)
     }
 
@@ -350,14 +360,14 @@ impl Poster<'_> {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Request<T> {
-        let id =
-            select(self.0, from, tags).and_then(|from| self.0.post(&from, Landing::vector::<T>()));
+        let id = select(self.0, from, tags)
+            .and_then(|from| self.0.post_recv(&from, Target::vector::<T>()));
         Request::new(self.0, id.map(|id| (id, Status::default())), Vec::new())
     }
 
     pub fn cancel(&mut self, request: impl AsRef<Ticket>) -> Result<bool> {
         let id = request.as_ref().id_in(self.0)?;
-        self.0.with(|engine| engine.cancel(id))
+        self.0.with(|engine| engine.protocol.cancel(id))
     }
 
     pub fn cancel_receives<'a>(
@@ -366,7 +376,7 @@ impl Poster<'_> {
         tags: impl Into<Tags>,
     ) -> Result<usize> {
         let pattern = select(self.0, from, tags)?.pattern;
-        self.0.with(|engine| engine.cancel_receives(&pattern))
+        self.0.with(|engine| engine.protocol.cancel_receives(&pattern))
     }
 
     #[inline]

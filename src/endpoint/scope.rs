@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::Endpoint;
 use super::blocking::{address, select};
-use crate::engine::{Mode, OpId};
+use crate::engine::{Mode, OpId, Target, Wait};
 use crate::{Error, Peer, RecvBuffer, Result, SendBuffer, Source, Status, Tag, Tags, Ticket};
 
 /// Starts operations whose buffers stay borrowed until [`Endpoint::scope`] returns.
@@ -63,7 +63,8 @@ impl Endpoint {
     ///
     /// If an operation fails, the others still finish, and the first error is returned. If `body`
     /// fails, unmatched receives are cancelled, unmatched sends are withdrawn, and matched
-    /// transfers finish. If it panics, everything is withdrawn at once.
+    /// transfers finish. If it panics, or a wait hook ends the scope's own wait, sends are withdrawn
+    /// at once, and receives that have not finished take no message.
     ///
     /// ```
     /// # use nearwire::{Endpoint, Rank, Tag};
@@ -94,7 +95,7 @@ impl Endpoint {
         let finished = if scoped.is_empty() {
             Ok(())
         } else {
-            handle.complete_all(scoped, "at the end of a scope")
+            handle.complete_all(scoped, "at the end of a scope").flatten()
         };
         if finished.is_ok() {
             scoped.clear();
@@ -136,7 +137,7 @@ impl<'buffers> Scope<'_, 'buffers> {
         // SAFETY: `buffer` is borrowed for longer than the scope, which ends the operation.
         let buffer = unsafe { buffer.writable() };
         let handle = &mut self.endpoint.handle;
-        let id = handle.post_recv(&select(handle, from, tags)?, &buffer)?;
+        let id = handle.post_recv(&select(handle, from, tags)?, Target::buffer(buffer))?;
         Ok(self.enlist(id, Status::default()))
     }
 
@@ -165,7 +166,9 @@ impl<'buffers> Scope<'_, 'buffers> {
     /// As [`Endpoint::cancel`]. A cancelled operation does not fail the scope.
     pub fn cancel(&mut self, ticket: Ticket) -> Result<bool> {
         let id = self.own(&ticket)?;
-        self.endpoint.handle.with(|engine| engine.cancel(id) && engine.take_news(id).is_some())
+        self.endpoint.handle.with(|engine| {
+            engine.protocol.cancel(id) && engine.protocol.collect(id, true).is_some()
+        })
     }
 
     /// As [`Endpoint::progress`]. Call it during long work, to keep large transfers moving.
@@ -196,7 +199,10 @@ impl<'buffers> Scope<'_, 'buffers> {
         }
         match handle.begin_wait(id, timeout)? {
             Break(status) => Ok(status),
-            Continue(()) => handle.end_wait(id, timeout)?.map(|it| Ok(it.outcome?.1)).transpose(),
+            Continue(()) => handle
+                .end_wait(id, Wait::new("for a request", timeout), false)?
+                .map(|it| Ok(it.outcome?.1))
+                .transpose(),
         }
     }
 
@@ -226,7 +232,7 @@ impl<'buffers> Scope<'_, 'buffers> {
     #[cold]
     fn make_room(&mut self) {
         let Endpoint { handle, scoped, .. } = self.endpoint;
-        let _ = handle.with(|engine| scoped.retain(|&id| engine.exists(id)));
+        let _ = handle.with(|engine| scoped.retain(|&id| engine.protocol.exists(id)));
         scoped.reserve(scoped.len());
     }
 }

@@ -5,7 +5,7 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
-use super::{Completion, Engine, Handle, Held, Landing, Mode, OpId, SPINS, Wait};
+use super::{Completion, Engine, Handle, Held, Mode, OpId, Target, Wait};
 use crate::buffer::Region;
 use crate::group::{Address, Selector};
 use crate::transport::Block;
@@ -15,10 +15,10 @@ impl Handle {
     #[inline(always)]
     pub fn send(&mut self, to: &Address, payload: &Region, mode: Mode) -> Result<()> {
         let mode = if mode == Mode::Standard { Mode::Blocking } else { mode };
-        match self.post_send(to, payload, mode)? {
-            OpId::NONE => Ok(()),
-            id => self.complete_send(id),
-        }
+        self.post_send(to, payload, mode).and_then(
+            #[inline(always)]
+            |id| if id == OpId::NONE { Ok(()) } else { self.complete_send(id) },
+        )
     }
 
     #[inline(never)]
@@ -34,19 +34,12 @@ impl Handle {
         )
     }
 
-    /// Posts a receive into `buffer`.
     #[inline(always)]
-    pub fn post_recv(&mut self, from: &Selector<'_>, buffer: &Region) -> Result<OpId> {
+    pub fn post_recv(&mut self, from: &Selector<'_>, target: Target) -> Result<OpId> {
         self.with(
             #[inline(always)]
-            |engine| engine.post_recv(from, Landing::buffer(*buffer)),
+            |engine| engine.post_recv(from, target),
         )
-    }
-
-    /// Posts a receive of any kind.
-    #[inline(never)]
-    pub fn post(&mut self, from: &Selector<'_>, landing: Landing) -> Result<OpId> {
-        self.with(|engine| engine.post_recv(from, landing))
     }
 
     #[inline(always)]
@@ -55,42 +48,55 @@ impl Handle {
             #[inline(always)]
             |engine| engine.recv(from, buffer),
         );
-        received?.or_else(|id| self.conclude_recv(id, "in a receive"))
+        received?.or_else(|id| self.conclude_plain(id, "in a receive"))
     }
 
     /// A blocking receive of any kind.
-    pub fn recv_held(
-        &mut self,
-        from: &Selector<'_>,
-        landing: Landing,
-        what: &'static str,
-    ) -> Result<(Held, Status)> {
-        let id = self.post(from, landing)?;
-        self.wait_under_hook(id, what)?;
-        self.conclude(id, Wait::new(what, None))?.ok_or(Error::Cancelled)
+    pub fn recv_held(&mut self, from: &Selector<'_>, target: Target) -> Result<(Held, Status)> {
+        self.recv_within(from, target, None)?.ok_or(Error::Cancelled)
     }
 
-    /// Sends and receives at once, and gives the receive's outcome. If the send fails, its error is
-    /// left in `unsent`, and a receive that has not matched is cancelled.
+    /// The same, but `None` after the timeout.
+    #[inline(never)]
+    pub fn recv_within(
+        &mut self,
+        from: &Selector<'_>,
+        target: Target,
+        timeout: Option<Duration>,
+    ) -> Result<Option<(Held, Status)>> {
+        let is_single_poll = timeout == Some(Duration::ZERO);
+        if is_single_poll && !self.poll_with(|engine| engine.look_for(from))?.0 {
+            return Ok(None);
+        }
+        let (id, completion) = self.with(|engine| {
+            let id = engine.post_recv(from, target);
+            (id, engine.spin_and_collect(id, !is_single_poll))
+        })?;
+        let what = if target.takes_payload() { "in a receive" } else { "in a probe" };
+        match completion {
+            Some(completion) => completion.outcome.map(Some),
+            None => self.conclude(id, Wait::new(what, timeout))?.transpose(),
+        }
+    }
+
+    /// Sends and receives at once, and gives the receive's outcome. If the send fails, the receive is
+    /// given up. But if there is room for that error in `unsent`, a receive that has matched goes on.
     #[inline(always)]
     pub fn exchange(
         &mut self,
         (to, payload): (&Address, &Region),
         (from, buffer): (&Selector<'_>, &Region),
-        unsent: &mut Option<Error>,
+        unsent: Option<&mut Option<Error>>,
     ) -> Result<Status> {
-        let id = self.post_recv(from, buffer)?;
-        let guard = Abandon { handle: self, id };
+        let id = self.post_recv(from, Target::buffer(*buffer))?;
+        let guard = GiveUp { handle: self, id };
         if let Err(error) = guard.handle.send(to, payload, Mode::Standard) {
-            // The error may be the hook's, which ends the whole call.
-            if guard.handle.wait_hook.is_some() {
-                return guard.interrupt(error);
-            }
+            let Some(unsent) = unsent else { return Err(error) };
             *unsent = Some(error);
-            guard.handle.with(|engine| engine.cancel(id))?;
+            guard.handle.with(|engine| engine.protocol.cancel(id))?;
         }
         std::mem::forget(guard);
-        self.spin_for(id)?.map_or_else(|| self.conclude_recv(id, "in an exchange"), Ok)
+        self.complete(id, "in an exchange")
     }
 
     /// Whether a probe that does not wait is known to find nothing, and so need not be made.
@@ -105,93 +111,39 @@ impl Handle {
         )
     }
 
-    /// A probe or a claim. `None` after the timeout.
-    #[inline]
-    pub fn probe(
-        &mut self,
-        from: &Selector<'_>,
-        landing: Landing,
-        timeout: Option<Duration>,
-    ) -> Result<Option<(Held, Status)>> {
-        if timeout == Some(Duration::ZERO) && !self.poll_with(|engine| engine.look_for(from))?.0 {
-            return Ok(None);
-        }
-        let polls = if timeout == Some(Duration::ZERO) { 0 } else { SPINS };
-        if let Some(found) = self.with(|engine| engine.probe(from, landing.is_claim(), polls))? {
-            return Ok(Some(found));
-        }
-        let id = self.post(from, landing)?;
-        if timeout.is_none() {
-            self.wait_under_hook(id, "in a probe")?;
-        }
-        self.conclude(id, Wait::new("in a probe", timeout))
-    }
-
     /// Waits for an operation that nobody else will, and gives its status.
     #[inline(always)]
     pub fn complete(&mut self, id: OpId, what: &'static str) -> Result<Status> {
-        match self.spin_for(id)? {
-            Some(status) => Ok(status),
-            None => self.conclude_plain(id, what),
-        }
+        self.with(|engine| engine.spin_on(id))?.map_or_else(|| self.conclude_plain(id, what), Ok)
     }
 
     #[inline(never)]
     fn conclude_plain(&mut self, id: OpId, what: &'static str) -> Result<Status> {
-        Ok(self.conclude(id, Wait::new(what, None))?.ok_or(Error::Cancelled)?.1)
-    }
-
-    #[inline(never)]
-    fn conclude_recv(&mut self, id: OpId, what: &'static str) -> Result<Status> {
-        self.wait_under_hook(id, what)?;
-        self.conclude_plain(id, what)
-    }
-
-    /// If there is a wait hook, waits for the receive `id`, and gives the hook the last word. A
-    /// receive that the hook ends takes no message.
-    #[inline]
-    fn wait_under_hook(&mut self, id: OpId, what: &'static str) -> Result<()> {
-        let is_ready = |engine: &mut Engine| {
-            engine.watch_and_spin(id);
-            engine.protocol.watch(id)
+        let outcome = match self.with(|engine| engine.spin_and_collect(id, false))? {
+            Some(completion) => completion.outcome,
+            None => self.conclude(id, Wait::new(what, None))?.ok_or(Error::Cancelled)?,
         };
-        if self.wait_hook.is_none() || self.with(is_ready)? {
-            return Ok(());
-        }
-        let (hook, guard) = (self.wait_hook.clone(), Abandon { handle: self, id });
-        let waited = guard.handle.wait_any([id].into_iter(), Wait::new(what, None));
-        if let Err(error) = waited.and_then(|_| hook.map_or(Ok(()), |it| it(guard.handle, true))) {
-            return guard.interrupt(error);
-        }
-        std::mem::forget(guard);
-        Ok(())
+        outcome.map(|(_, status)| status)
     }
 
-    /// As [`complete`](Self::complete), with all that the operation has to give. A receive from any
-    /// source ends with a failure that it reports. `None` if it was cancelled at its timeout.
+    /// Waits for `id`, and collects it. A receive from any source ends with a failure that it reports.
+    /// If the wait itself fails or unwinds, or gives `None` at its timeout, the operation is given up.
     #[inline(never)]
-    fn conclude(&mut self, id: OpId, wait: Wait) -> Result<Option<(Held, Status)>> {
-        let take = |engine: &mut Engine| {
-            if wait.timeout.is_none() {
-                engine.watch_and_spin(id);
+    fn conclude(&mut self, id: OpId, wait: Wait) -> Result<Option<Result<(Held, Status)>>> {
+        let (hook, guard) = (self.wait_hook.clone(), GiveUp { handle: self, id });
+        while guard.handle.wait_any([id].into_iter(), wait)?.is_some() {
+            // The hook has the last word, while the message can still be put back.
+            if let Some(hook) = &hook
+                && guard.handle.with(|engine| engine.protocol.is_receive(id))?
+            {
+                hook(guard.handle, true)?;
             }
-            if engine.has_callbacks_due() { None } else { engine.protocol.take_news(id, true) }
-        };
-        if let Some(news) = self.with(take)? {
-            return news.outcome.map(Some);
+            if let Some(completion) = guard.handle.with(|it| it.protocol.collect(id, true))? {
+                std::mem::forget(guard);
+                return Ok(Some(completion.outcome));
+            }
         }
-        let guard = Abandon { handle: self, id };
-        if let Err(error) = guard.handle.wait_any([id].into_iter(), wait) {
-            return guard.interrupt(error);
-        }
-        // Under one lock, or another thread could match the operation in between.
-        let news = guard.handle.with(|engine| {
-            let news = engine.protocol.take_news(id, true);
-            engine.abandon(&[id], false);
-            news
-        });
-        std::mem::forget(guard);
-        news?.map(|it| it.outcome).transpose()
+        Ok(None)
     }
 
     /// The start of a wait, which is all that most need. It ends with a plain success, or with
@@ -211,42 +163,44 @@ impl Handle {
         {
             return Ok(Break(None));
         }
-        Ok(self.spin_for(id)?.map_or(Continue(()), |status| Break(Some(status))))
-    }
-
-    #[inline(always)]
-    fn spin_for(&mut self, id: OpId) -> Result<Option<Status>> {
-        self.with(|engine| engine.spin_on(id))
+        let status = self.with(|engine| engine.spin_on(id))?;
+        Ok(status.map_or(Continue(()), |status| Break(Some(status))))
     }
 
     /// The rest of a wait. Gives the outcome of `id`, or a failure that it outlives, or `None`
-    /// after the timeout.
-    pub fn end_wait(&mut self, id: OpId, timeout: Option<Duration>) -> Result<Option<Completion>> {
-        self.wait_any([id].into_iter(), Wait::new("for a request", timeout))?;
-        self.with(|engine| engine.take_news(id))
+    /// after the timeout. With `last`, it does not outlive the failure.
+    pub fn end_wait(&mut self, id: OpId, wait: Wait, last: bool) -> Result<Option<Completion>> {
+        // A receive that was ready waits again if another thread has put an earlier message back.
+        while self.wait_any([id].into_iter(), wait)?.is_some() {
+            if let Some(completion) = self.with(|engine| engine.protocol.collect(id, last))? {
+                return Ok(Some(completion));
+            }
+        }
+        Ok(None)
     }
 
-    /// Completes each of `ops` that has not been collected, and returns the first error.
+    /// Collects each of `ops` that has not been, and returns the first error among them. If a wait
+    /// itself fails, that is the outer error, and the rest are left as they are.
     #[inline(never)]
-    pub fn complete_all(&mut self, mut ops: &[OpId], what: &'static str) -> Result<()> {
+    pub fn complete_all(&mut self, mut ops: &[OpId], what: &'static str) -> Result<Result<()>> {
         let mut outcome = Ok(());
         loop {
             let pending = self.with(|engine| {
                 // Messages tend to come in the order of their receives, so one poll may do for all.
                 engine.watch_and_spin(*ops.last()?);
                 ops.iter().position(|&id| {
-                    let is_done = engine.protocol.collect_plain(id).is_some() || !engine.exists(id);
-                    !is_done && {
+                    engine.protocol.collect_plain(id).is_none() && engine.protocol.exists(id) && {
                         engine.watch_and_spin(id);
                         engine.protocol.collect_plain(id).is_none()
                     }
                 })
             })?;
-            let Some(nth) = pending else { return outcome.and(self.run_callbacks().map(drop)) };
-            match self.conclude(ops[nth], Wait::new(what, None)) {
-                Err(error @ Error::Deadlock(_)) => return Err(error),
-                concluded => outcome = outcome.and(concluded.map(drop)),
-            }
+            let Some(nth) = pending else { return self.run_callbacks().map(|_| outcome) };
+            let completion = match self.with(|engine| engine.spin_and_collect(ops[nth], false))? {
+                None => self.end_wait(ops[nth], Wait::new(what, None), true)?,
+                ready => ready,
+            };
+            outcome = outcome.and(completion.map_or(Ok(()), |it| it.outcome.map(drop)));
             ops = &ops[nth + 1..];
         }
     }
@@ -254,7 +208,7 @@ impl Handle {
     /// A block of `len` bytes from this rank's loan pool. If that is full, this may `wait`.
     #[inline]
     pub fn lend(&mut self, len: usize, wait: bool) -> Result<Block> {
-        match self.with(|engine| engine.lend(len))?? {
+        match self.with(|engine| engine.wire.pools().lend(len))?? {
             Some(block) => Ok(block),
             None => self.wait_for_block(len, wait),
         }
@@ -266,7 +220,7 @@ impl Handle {
         let guard = WantingLoan(self);
         let lent = guard.0.wait_until(
             Wait::new("for room in its loan pool", (!wait).then_some(Duration::ZERO)),
-            |engine| engine.lend(needed).transpose(),
+            |engine| engine.wire.pools().lend(needed).transpose(),
             |engine| !engine.wire.has_borrowers(),
         );
         drop(guard);
@@ -289,26 +243,15 @@ impl Handle {
     }
 }
 
-/// Ends an operation that is still there, even after a callback's panic.
-struct Abandon<'a> {
+/// Gives up an operation whose call ends early, even by a callback's panic.
+struct GiveUp<'a> {
     handle: &'a mut Handle,
     id: OpId,
 }
 
-impl Abandon<'_> {
-    /// Ends the operation with `error`. A receive leaves its message for the next one, if that is possible.
-    #[cold]
-    fn interrupt<T>(self, error: Error) -> Result<T> {
-        if self.handle.with(|engine| engine.put_back(self.id))? {
-            std::mem::forget(self);
-        }
-        Err(error)
-    }
-}
-
-impl Drop for Abandon<'_> {
+impl Drop for GiveUp<'_> {
     fn drop(&mut self) {
-        let _ = self.handle.with(|engine| engine.abandon(&[self.id], false));
+        let _ = self.handle.with(|engine| engine.give_up(self.id));
     }
 }
 

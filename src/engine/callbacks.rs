@@ -3,7 +3,7 @@
 
 use slab::Slab;
 
-use super::{Completion, Engine, Handle, Landing, Listener, OpId};
+use super::{Completion, Engine, Handle, Listener, OpId, Target};
 use crate::Result;
 use crate::group::Selector;
 use crate::protocol::is_oversized;
@@ -33,18 +33,18 @@ impl Engine {
     /// Has `callback` run once `id` has finished.
     pub fn call_when_finished(&mut self, id: OpId, callback: Callback) {
         let word = self.callbacks.table.insert(Some(callback));
-        self.protocol.listen(id, Listener::Callback, word as u64);
+        self.protocol.listen(id, Listener::Queue(word as u64));
     }
 
     /// Starts a persistent receive, whose completions go to `callback`.
     pub fn call_for_each(
         &mut self,
         selector: &Selector<'_>,
-        landing: Landing,
+        target: Target,
         callback: Callback,
     ) -> OpId {
         let word = self.callbacks.table.insert(Some(callback));
-        self.subscribe(selector, landing, word as u64)
+        self.subscribe(selector, target, word as u64)
     }
 
     #[inline(always)]
@@ -54,7 +54,7 @@ impl Engine {
     }
 
     fn next_call(&mut self) -> Option<(Callback, Completion)> {
-        let completion = self.next_completion(None)?;
+        let completion = self.next_completion(|_, _| true)?;
         let (table, word) = (&mut self.callbacks.table, completion.word as usize);
         let callback = if completion.pending { table[word].take() } else { table.remove(word) };
         if table.is_empty() && is_oversized(0, table.capacity()) {

@@ -10,6 +10,7 @@ use rustix::time::Timespec;
 
 use super::{Engine, system};
 use crate::Rank;
+use crate::protocol::PATIENT_TICKS;
 use crate::transport::{Awaited, TICK, Transport};
 
 /// A sender that has streamed nothing for this long is away, and its payloads are read directly.
@@ -20,9 +21,6 @@ const POLLS_PER_LOOK: i32 = 64;
 const POLLS_PER_CALL: i32 = 8;
 /// A program with less time than this between its fruitless looks does nothing but poll.
 const SPINNING_LOOK: Duration = Duration::from_micros(80);
-/// A rank that does more than wait may be about to receive. Only after this many ticks in which
-/// nothing has finished is it taken to be stalled all the same.
-const PATIENT_TICKS: u64 = 20;
 pub(super) const PATIENCE: Duration = TICK.saturating_mul(PATIENT_TICKS as u32);
 
 pub(super) struct Clock {
@@ -46,6 +44,8 @@ pub(super) struct Clock {
     last_activity: (u64, u64),
     /// Whether the program has asked since the last tick about any rank, and then about each.
     probed: Vec<bool>,
+    /// The last tick before which it had asked about none.
+    last_without_probe: u64,
 }
 
 impl Clock {
@@ -64,6 +64,7 @@ impl Clock {
             ticks: 0,
             last_activity: (0, 0),
             probed: vec![false; size as usize + 1],
+            last_without_probe: 0,
         }
     }
 
@@ -118,9 +119,7 @@ impl Engine {
     /// Whether a call that does not wait would find nothing to do. If so, this counts as its poll.
     #[inline(always)]
     pub(super) fn is_quiet(&mut self) -> bool {
-        let is_idle =
-            !self.protocol.has_work() && !self.signals.has_orphans() && self.wire.is_idle();
-        is_idle && {
+        !self.protocol.has_work() && self.wire.is_idle() && {
             self.clock.countdown -= POLLS_PER_CALL;
             self.clock.countdown > 0 || self.is_quiet_after_look()
         }
@@ -154,7 +153,7 @@ impl Engine {
 
     /// Looks at the coarse clock, and returns whether it still stands where it did.
     #[inline(always)]
-    pub(super) fn may_put_off_slow_work(&mut self) -> bool {
+    fn may_put_off_slow_work(&mut self) -> bool {
         let stands = system::coarse_now() == self.clock.coarse_time;
         self.clock.restart(if stands { POLLS_PER_LOOK } else { 0 });
         stands
@@ -194,22 +193,35 @@ impl Engine {
         self.flush() | moved
     }
 
-    #[cold]
-    fn tick(&mut self, now: Instant) -> bool {
-        self.adopt_orphans();
-        let (probed, before) =
-            (self.clock.take_probed(), (self.protocol.finished(), self.protocol.failures().len()));
-        if self.clock.count_tick(self.protocol.activity())
-            && self.protocol.suspects_deadlock()
-            && self.is_stalled(1)
-        {
+    /// Tells the protocol if the rank is stalled: in all that it does, or in calls that have lasted.
+    fn look_for_deadlock(&mut self, probed: &[Option<Rank>]) {
+        let is_idle = self.clock.count_tick(self.protocol.activity());
+        let Clock { ticks, ref mut last_without_probe, .. } = self.clock;
+        if probed.is_empty() {
+            *last_without_probe = ticks;
+        }
+        let is_probing = ticks - *last_without_probe >= PATIENT_TICKS;
+        let blocked = self.protocol.long_blocked(!self.callbacks.is_empty(), is_probing);
+        if is_idle && self.protocol.suspects_deadlock() && self.is_stalled(1) {
+            self.protocol.on_stall(&mut self.wire, &self.protocol.pending(), probed, ticks);
+        } else if let Some(blocked) = blocked.filter(|_| !self.callbacks.is_running()) {
             self.protocol.on_stall(
                 &mut self.wire,
-                &self.protocol.pending(),
-                &probed,
-                self.clock.ticks,
+                &blocked,
+                if is_probing { probed } else { &[] },
+                ticks,
             );
         }
+    }
+
+    #[cold]
+    fn tick(&mut self, now: Instant) -> bool {
+        if self.protocol.is_wanting_loan() {
+            self.clock.note_probe(None);
+        }
+        let probed = self.clock.take_probed();
+        let before = (self.protocol.finished(), self.protocol.failures().len());
+        self.look_for_deadlock(&probed);
 
         let mut awaited = Awaited::default();
         if self.wire.network().is_some() {
@@ -225,6 +237,7 @@ impl Engine {
         self.tick_schedules();
         self.protocol.drop_closed_messages();
         self.protocol.trim();
+        self.wakers.trim();
         before != (self.protocol.finished(), self.protocol.failures().len())
     }
 }

@@ -1,22 +1,71 @@
 //! Waiting for sends to complete, and leaving the job.
 
-use super::{Engine, Handle, OpId, Wait};
+use super::{Engine, Handle, OpId, Wait, wakers};
 use crate::log::{log, print};
 use crate::transport::Transport;
 use crate::{Error, Result};
 
+pub(super) struct Closing {
+    /// Finishes once the peers have all that this rank has sent.
+    id: OpId,
+    /// How many peers had failed as the close began.
+    known_failures: usize,
+}
+
+impl Engine {
+    /// Starts an operation that finishes once every send so far has completed.
+    pub fn start_flush(&mut self) -> OpId {
+        let world = self.world();
+        self.protocol.start_flush(&world)
+    }
+
+    /// Ends all but the sends, unless that has been done. Gives the operation that
+    /// [`is_delivered`](Self::is_delivered) finishes.
+    pub fn begin_close(&mut self) -> OpId {
+        if self.closing.is_none() {
+            self.callbacks.disabled = true;
+            self.abandon_schedules(|_| true);
+            self.protocol.begin_close(&mut self.wire);
+            let (world, known_failures) = (self.world(), self.protocol.failures().len());
+            self.closing =
+                Some(Closing { id: self.protocol.start_compound(&world), known_failures });
+        }
+        self.closing.as_ref().map_or(OpId::NONE, |closing| closing.id)
+    }
+
+    /// Finishes the flushes that can finish, and returns whether the rank is closing and may leave.
+    pub(super) fn is_delivered(&mut self) -> bool {
+        let (None, Some(Closing { id, .. })) = (self.protocol.oldest_send(), &self.closing) else {
+            return false;
+        };
+        let id = *id;
+        self.protocol.leave(&mut self.wire);
+        self.flush();
+        let is_delivered = !self.protocol.has_output() && self.wire.settled();
+        if is_delivered && !self.protocol.is_finished(id) {
+            self.protocol.finish(id);
+        }
+        is_delivered
+    }
+
+    /// Tells the peers that this rank has closed, and reports what may not have reached them.
+    fn end_close(&mut self) -> Result<()> {
+        let Self { protocol, wire, rank, closing, .. } = self;
+        wire.close();
+        log!(INFO, rank = rank.0, "left the job");
+        protocol.take_undelivered()?;
+        let mut lost =
+            protocol.failures()[closing.as_ref().map_or(0, |it| it.known_failures)..].iter();
+        let lost = lost.find(|it| !wire.is_local(it.rank) && protocol.has_sent_to(it.rank));
+        lost.map_or(Ok(()), |failure| Err(Error::PeerFailed(failure.clone())))
+    }
+}
+
 impl Handle {
     /// Waits until every send so far has completed, and reports those that have failed unseen.
     pub fn flush(&mut self) -> Result<()> {
-        let sends = self.with(|engine| {
-            engine.adopt_orphans();
-            engine.protocol.unfinished_sends()
-        })?;
-        self.wait_for_each(sends, "in a flush")?;
-        self.with(|engine| {
-            engine.adopt_orphans();
-            engine.protocol.take_undelivered()
-        })?
+        self.wait_for_sends("in a flush")?;
+        self.with(|engine| engine.protocol.take_undelivered())?
     }
 
     /// Gives up this handle. With the last, the rank delivers its sends and leaves the job.
@@ -31,7 +80,7 @@ impl Handle {
             return Ok(());
         }
         let outcome = if cleanly { self.deliver_and_leave() } else { Ok(()) };
-        self.with(|engine| {
+        let due = self.with(|engine| {
             engine.protocol.leave(&mut engine.wire);
             // A schedule may use memory that its operation keeps, which is dropped before it.
             engine.abandon_schedules(|_| true);
@@ -40,39 +89,30 @@ impl Handle {
                 let (shm, fabric) = (snapshot.shm.sent, snapshot.fabric.sent);
                 print(&format!("nearwire: rank {rank} sent shm={shm} fabric={fabric}\n"));
             }
+            engine.wakers.make_all_due();
+            std::mem::take(&mut engine.wakers.due)
         })?;
         self.sole = None;
+        due.into_iter().for_each(wakers::wake);
         outcome
     }
 
     fn deliver_and_leave(&mut self) -> Result<()> {
         const WHAT: &str = "to deliver its last messages";
-        let (sends, known_failures) = self.with(|engine| {
-            engine.callbacks.disabled = true;
-            engine.adopt_orphans();
-            engine.abandon_schedules(|_| true);
-            (engine.protocol.begin_close(&mut engine.wire), engine.protocol.failures().len())
-        })?;
-        self.wait_for_each(sends, WHAT)?;
-        let is_settled = |engine: &mut Engine| {
-            engine.protocol.leave(&mut engine.wire);
-            engine.flush();
-            (!engine.protocol.has_output() && engine.wire.settled()).then_some(())
-        };
-        self.wait_until(Wait::new(WHAT, None), is_settled, |_| false)?;
-        self.with(|engine| {
-            let Engine { protocol, wire, rank, .. } = engine;
-            wire.close();
-            log!(INFO, rank = rank.0, "left the job");
-            protocol.take_undelivered()?;
-            let mut lost = protocol.failures()[known_failures..].iter();
-            let lost = lost.find(|it| !wire.is_local(it.rank) && protocol.has_sent_to(it.rank));
-            lost.map_or(Ok(()), |failure| Err(Error::PeerFailed(failure.clone())))
-        })?
+        self.with(Engine::begin_close)?;
+        self.wait_for_sends(WHAT)?;
+        self.wait_until(Wait::new(WHAT, None), |it| it.is_delivered().then_some(()), |_| false)?;
+        self.with(Engine::end_close)?
     }
 
-    fn wait_for_each(&mut self, ops: Vec<OpId>, what: &'static str) -> Result<()> {
-        ops.into_iter()
-            .try_for_each(|id| self.wait_any([id].into_iter(), Wait::new(what, None)).map(drop))
+    /// It waits for one at a time, so that a deadlock shows whom it waits for.
+    fn wait_for_sends(&mut self, what: &'static str) -> Result<()> {
+        let (flush, mut outcome) = (self.with(Engine::start_flush)?, Ok(()));
+        while outcome.is_ok()
+            && let Some(send) = self.with(|engine| engine.protocol.awaited_by_flush(flush))?
+        {
+            outcome = self.wait_any([send].into_iter(), Wait::new(what, None)).map(drop);
+        }
+        self.with(|engine| engine.withdraw(flush)).and(outcome)
     }
 }

@@ -64,8 +64,9 @@ fn refused(error: rustix::io::Errno) -> Error {
 }
 
 impl Engine {
-    /// Returns the longest sleep that misses nothing, or `None` if there is work.
-    fn arm(&mut self, reads_completions: bool) -> Result<Option<Duration>> {
+    /// Returns the longest sleep that misses nothing, or `None` if there is work. Completions that are
+    /// queued count as work only for a caller that reads them.
+    pub(super) fn arm(&mut self, reads_completions: bool) -> Result<Option<Duration>> {
         let set = self.threads.descriptor.open()?.clone();
         self.disarm();
         let moved = self.do_what_is_due(system::now()) | self.poll();
@@ -78,7 +79,8 @@ impl Engine {
         Ok(Some(limit))
     }
 
-    fn disarm(&mut self) {
+    pub(super) fn disarm(&mut self) {
+        self.threads.rouse_poller();
         self.threads.descriptor.reset();
         self.wire.end_nap();
     }
@@ -90,15 +92,10 @@ impl Handle {
     }
 
     pub fn arm(&mut self) -> Result<Option<Duration>> {
-        self.arm_for(true)
-    }
-
-    /// Completions that are queued count as work only for a caller that reads them.
-    pub(super) fn arm_for(&mut self, reads_completions: bool) -> Result<Option<Duration>> {
-        let limit = self.with(|engine| engine.arm(reads_completions))??;
+        let limit = self.with(|engine| engine.arm(true))??;
         if limit.is_some() {
             // Only calls that take the lock look for a sleeper.
-            self.put_under_lock();
+            self.put_under_lock()?;
         }
         Ok(limit)
     }
@@ -108,11 +105,13 @@ impl Handle {
         self.lock(false, |engine| engine.protocol.watch(id))
     }
 
+    /// Whether that wait would give an error.
+    pub fn has_failed(&mut self, id: OpId) -> Result<bool> {
+        self.lock(false, |engine| engine.protocol.has_failed(id))
+    }
+
     pub fn disarm(&mut self) -> Result<()> {
-        self.lock(false, |engine| {
-            engine.threads.rouse_poller();
-            engine.disarm();
-        })?;
+        self.lock(false, Engine::disarm)?;
         self.take_from_under_lock();
         Ok(())
     }

@@ -5,8 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use shm_ring::Origin;
 
-use super::threads::{Shared, Signals};
-use super::{Engine, Hooks, OpId, system};
+use super::{Engine, Hooks, OpId, Shared, Signals, system};
 use crate::bootstrap::{self, Bootstrap};
 use crate::{Error, Rank, Result, Settings};
 
@@ -40,21 +39,34 @@ impl Handle {
     }
 
     pub fn with_bootstrap(settings: Settings, bootstrap: Box<dyn Bootstrap>) -> Result<Self> {
-        let size = bootstrap.size();
         let engine = Box::new(Engine::start(settings, bootstrap)?);
-        Ok(Self {
+        let mut handle = Self::to(&engine);
+        handle.sole = Some(engine);
+        Ok(handle)
+    }
+
+    /// Another handle to an engine that is under its lock.
+    pub fn join(shared: &Arc<Shared>) -> Result<Self> {
+        let add = |engine: &mut Engine| engine.threads.add_handle().map(|()| Self::to(engine));
+        let mut handle = shared.with(add)??;
+        handle.shared = Some(shared.clone());
+        Ok(handle)
+    }
+
+    fn to(engine: &Engine) -> Self {
+        Self {
+            sole: None,
+            shared: None,
             origin: Origin::here(),
             rank: engine.rank,
-            size,
-            number: Self::fresh_number(),
+            size: engine.protocol.size(),
+            number: engine.signals.number,
             signals: engine.signals.clone(),
             scratch: Vec::new(),
-            sole: Some(engine),
-            shared: None,
             is_concurrent: false,
             hooks: None,
             wait_hook: None,
-        })
+        }
     }
 
     /// A number that is not zero, and that this process has not had before.
@@ -85,13 +97,10 @@ impl Handle {
         &self.signals
     }
 
-    /// Runs `work` on the engine.
+    /// Runs `work` on the engine, once that has dealt with the receives which were given up.
     #[inline(always)]
     pub fn with<R>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {
-        match &mut self.sole {
-            Some(engine) if self.origin.is_here() => Ok(work(engine)),
-            _ => self.lock(true, work),
-        }
+        self.lock(true, work)
     }
 
     /// As [`with`](Self::with). A thread that sleeps on the transports wakes only with `rouse`.
@@ -101,20 +110,25 @@ impl Handle {
         rouse: bool,
         work: impl FnOnce(&mut Engine) -> R,
     ) -> Result<R> {
-        let mut guard;
-        let engine = match (&mut self.sole, &self.shared) {
-            _ if !self.origin.is_here() => return Err(Error::Forked),
-            (Some(engine), _) => engine,
-            (None, Some(shared)) => {
-                guard = shared.lock(&self.signals);
-                if rouse {
-                    guard.threads.rouse();
-                }
-                &mut *guard
-            }
-            (None, None) => return Err(Error::Forked),
-        };
-        Ok(work(engine))
+        match (&mut self.sole, &self.shared) {
+            (Some(engine), _) if self.origin.is_here() => Ok(work(engine.settled())),
+            (_, Some(shared)) => shared.lock(
+                rouse,
+                #[inline(always)]
+                |engine| work(engine.settled()),
+            ),
+            _ => Err(Error::Forked),
+        }
+    }
+
+    /// Ends a receive so that it takes no message, even one that it has matched, if that is possible.
+    /// The next call of any other kind finds the message a receive, so that a series costs no more than one.
+    pub fn put_back(&mut self, id: OpId) -> Result<bool> {
+        match (&mut self.sole, &self.shared) {
+            (Some(engine), _) if self.origin.is_here() => Ok(engine.put_back(id)),
+            (_, Some(shared)) => shared.lock(true, |engine| engine.put_back(id)),
+            _ => Err(Error::Forked),
+        }
     }
 
     /// Polls once, and runs the callbacks that are due. Returns whether anything happened.
@@ -162,26 +176,14 @@ impl Handle {
 
     /// Another handle to the same engine.
     pub fn share(&mut self) -> Result<Self> {
-        self.with(|engine| engine.threads.add_handle())??;
-        self.put_under_lock();
-        Ok(Self {
-            sole: None,
-            shared: self.shared.clone(),
-            signals: self.signals.clone(),
-            scratch: Vec::new(),
-            is_concurrent: false,
-            hooks: None,
-            wait_hook: None,
-            ..*self
-        })
+        Self::join(self.put_under_lock()?)
     }
 
     /// Lets any number of threads use this handle at once, each through a [view](Self::view).
     #[cfg(feature = "capi")]
     pub fn make_concurrent(&mut self) -> Result<()> {
         if !self.is_concurrent {
-            drop(self.share()?);
-            self.with(|engine| engine.threads.expect_any_number())?;
+            self.put_under_lock()?.with(|engine| engine.threads.expect_any_number())??;
             (self.scratch, self.is_concurrent) = (Vec::new(), true);
         }
         Ok(())
@@ -203,18 +205,18 @@ impl Handle {
         std::mem::ManuallyDrop::new(unsafe { std::ptr::read(self) })
     }
 
-    pub(super) fn put_under_lock(&mut self) {
+    pub fn put_under_lock(&mut self) -> Result<&Arc<Shared>> {
         if let Some(engine) = self.sole.take() {
-            self.shared = Some(Arc::new(Shared::new(engine)));
+            self.shared = Some(Arc::new(Shared::new(engine, self.origin)));
         }
+        self.shared.as_ref().ok_or(Error::Forked)
     }
 
-    /// Undoes [`put_under_lock`](Self::put_under_lock), unless another handle or view may need the lock.
+    /// Undoes [`put_under_lock`](Self::put_under_lock), unless another thread or a waker needs the lock.
     pub(super) fn take_from_under_lock(&mut self) {
-        match self.shared.take_if(|_| !self.is_concurrent).map(Arc::try_unwrap) {
-            Some(Ok(shared)) => self.sole = Some(shared.into_engine()),
-            Some(Err(shared)) => self.shared = Some(shared),
-            None => {}
+        let is_free = |it: &mut Engine| !it.threads.has_company() && it.wakers.waiting() == 0;
+        if let Some(engine) = self.shared.as_ref().and_then(|shared| shared.take_if(is_free)) {
+            (self.sole, self.shared) = (Some(engine), None);
         }
     }
 
@@ -226,8 +228,7 @@ impl Handle {
             return Err(Error::Forked);
         }
         if let Some(shared) = self.shared.take() {
-            shared.lock(&self.signals).threads.remove_handle();
-            self.sole = Arc::into_inner(shared).map(Shared::into_engine);
+            self.sole = shared.take_if(|engine| !engine.threads.remove_handle());
         }
         Ok(())
     }
@@ -235,6 +236,6 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let _ = self.close();
+        let _ = self.leave(!self.signals.is_dropped_by_panic());
     }
 }

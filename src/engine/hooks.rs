@@ -2,7 +2,8 @@
 //! completion queue that it reads.
 #![cfg_attr(not(feature = "capi"), allow(dead_code))]
 
-use super::{Engine, Handle, OpId, SPINS, Wait};
+use super::poll::SPINS;
+use super::{Engine, Handle, OpId, Wait};
 use crate::envelope::Context;
 use crate::{Rank, Result, Tags};
 
@@ -41,23 +42,13 @@ impl Engine {
             }
         }
     }
-
-    pub fn close_context(&mut self, context: Context) {
-        self.protocol.close_context(context);
-        self.flush();
-    }
-
-    pub fn reopen_context(&mut self, context: Context) {
-        self.protocol.reopen_context(context);
-        self.flush();
-    }
 }
 
 impl Handle {
     /// Waits until there is a completion, or `is_over`, or `id` has ended if it is still pending.
     #[inline(never)]
     pub fn wait_for_completion(&mut self, id: OpId, is_over: &dyn Fn() -> bool) -> Result<()> {
-        let ops = &[id][..usize::from(self.with(|engine| engine.exists(id))?)];
+        let ops = &[id][..usize::from(self.with(|engine| engine.protocol.exists(id))?)];
         let mut ready = |engine: &mut Engine| {
             let has_ended = ops.iter().any(|&id| engine.protocol.watch(id));
             has_ended || engine.protocol.has_completions() || is_over()

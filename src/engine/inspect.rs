@@ -36,6 +36,13 @@ impl Engine {
         self.wire.network().map(|network| network.notices()).unwrap_or_default()
     }
 
+    /// Polls, and gives the peers known to have failed. All peers are then watched for a while.
+    pub fn failures(&mut self) -> Vec<Failure> {
+        self.clock.note_probe(None);
+        self.progress();
+        self.protocol.failures().iter().map(|it| Failure::clone(it)).collect()
+    }
+
     /// Whether no other member of `group` is left.
     pub fn is_alone_in(&self, group: &Group) -> bool {
         self.protocol.is_alone(None, Some(group))
@@ -60,10 +67,9 @@ impl Engine {
 }
 
 impl Handle {
-    /// Polls, and gives the peers known to have failed. All peers are then watched for a while.
+    /// As [`Engine::failures`], and runs the callbacks that are due.
     pub fn failures(&mut self) -> Result<Vec<Failure>> {
-        self.with(|engine| engine.clock.note_probe(None))?;
         self.progress()?;
-        self.with(|engine| engine.protocol.failures().iter().map(|it| Failure::clone(it)).collect())
+        self.with(Engine::failures)
     }
 }

@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 
 use super::backoff::{Backoff, Competition, Pause};
 use super::clock::PATIENCE;
+use super::poll::SPINS;
 use super::threads::{STANDBY, Waiter};
-use super::{Engine, Handle, Hooks, OpId, SPINS, system};
+use super::{Engine, Handle, Hooks, OpId, system};
 use crate::transport::{Nap, TICK, Transport};
 use crate::{Error, Result};
 
 /// The longest sleep while waiting for something that is no operation, and so wakes nobody.
-const SHORT_SLEEP: Duration = Duration::from_millis(2);
+pub(super) const SHORT_SLEEP: Duration = Duration::from_millis(2);
 /// How long a thread polls for itself before it leaves that to the poller. It outlasts the poller's
 /// standby, or two ranks that once parked could go on answering each other that slowly.
 const OWN_POLLING: Duration = STANDBY.saturating_mul(3);

@@ -2,10 +2,17 @@
 
 use super::Protocol;
 use super::frame::{Header, Withdrawal};
-use super::operation::{Kind, OpId, State};
-use crate::Error;
+use super::operation::{Held, Kind, Listener, OpId, State};
 use crate::envelope::Pattern;
 use crate::transport::Wire;
+use crate::{Error, Rank};
+
+/// The memory of an operation whose caller has gone.
+pub(crate) enum Orphaned {
+    /// A vector that nobody else can see, so that a transfer may keep it.
+    Vector(Box<dyn std::any::Any + Send>),
+    Other(Box<dyn Send>),
+}
 
 impl Protocol {
     /// Cancels an operation as if it had never been started, if that is still possible.
@@ -13,15 +20,18 @@ impl Protocol {
         let Some(op) = self.ops.get(id) else { return false };
         match (op.state, op.peer()) {
             (State::Posted, _) => {}
-            (State::Queued(position), Some(to)) => {
-                let peer = &mut self.peers[to.index()];
-                match &mut peer.queue[position.wrapping_sub(peer.dequeued) as usize] {
+            (State::Queued, Some(to)) => {
+                let queue = &mut self.peers[to.index()].queue;
+                let position = queue.partition_point(|it| it.number < op.number);
+                match &mut queue[position] {
                     queued if queued.sent == 0 => queued.op = OpId::NONE,
                     _ => return false,
                 }
             }
             // A claimed message is in another context, and past cancelling.
-            (State::Looped(slot), _) if !self.unexpected[slot].envelope.context.is_claimed() => {
+            (State::Unacknowledged, Some(to)) if to == self.me => {
+                let found = self.unexpected.search(op.pattern, |it| it.send == id);
+                let Some(slot) = found else { return false };
                 self.discard(slot);
             }
             _ => return false,
@@ -37,63 +47,70 @@ impl Protocol {
         ids.len()
     }
 
-    /// Cancels `id` if it is an unmatched receive. A send goes on.
-    pub fn cancel_receive(&mut self, id: OpId) -> bool {
-        self.ops.get(id).is_some_and(|op| op.state == State::Posted) && self.cancel(id)
+    /// Ends an operation that nobody will collect. A receive is [put back](Self::put_back) if it
+    /// can be, and anything else runs its course.
+    pub fn detach(&mut self, wire: &mut impl Wire, id: OpId, memory: Orphaned) {
+        let Some(op) = self.ops.get(id) else { return };
+        let may_keep = op.state == State::Filling;
+        let extra = self.ops.extra_mut(id);
+        match memory {
+            Orphaned::Vector(vector) if may_keep && matches!(extra.held, Held::Nothing) => {
+                extra.held = Held::Vector(vector)
+            }
+            Orphaned::Vector(vector) => extra.kept = Some(vector),
+            Orphaned::Other(memory) => extra.kept = Some(memory),
+        }
+        if !self.put_back(wire, id) {
+            self.listen(id, Listener::Detached);
+        }
     }
 
     /// Whether both sides are committed to `id`, so that it finishes if both keep polling.
     pub fn is_matched(&self, id: OpId) -> bool {
-        use State::{Announced, Looped, Posted, Queued, Unacknowledged};
-        let waiting =
-            |state| matches!(state, Posted | Queued(_) | Unacknowledged | Looped(_) | Announced);
-        self.ops.get(id).is_some_and(|op| !waiting(op.state))
+        use State::{Announced, Posted, Queued, Unacknowledged};
+        self.ops
+            .get(id)
+            .is_some_and(|op| !matches!(op.state, Posted | Queued | Unacknowledged | Announced))
     }
 
     /// Finishes `id` now, whatever its peer does. The other side, then or later, gets an error,
     /// unless it has the whole payload by then.
     pub fn withdraw(&mut self, wire: &mut impl Wire, id: OpId) {
-        if !self.is_finished(id) {
-            self.tell_peer_of_withdrawal(id);
-            self.take_back(wire, id, true);
-            self.fail(id, Error::Cancelled);
-        }
-    }
-
-    /// A send that has had no CTS needs no word, unless the receiver holds some of its payload: the
-    /// send queue, or the CTS, finds it gone.
-    fn tell_peer_of_withdrawal(&mut self, id: OpId) {
-        let (op, extra) = (&self.ops[id], self.ops.extra(id));
-        let (remote, head) = extra.map_or((OpId::NONE, 0), |it| (it.remote, it.missing.start));
-        let header = match op.state {
-            State::Unacknowledged => Header::Retract { label: op.label(), send: id },
-            State::Announced if head > 0 => Header::Retract { label: op.label(), send: id },
-            State::Serving | State::Served | State::Fetching | State::Placed
-                if op.kind != Kind::Peek =>
-            {
+        let Some(op) = self.ops.get(id).filter(|op| op.state != State::Done) else { return };
+        let extra = self.ops.extra(id);
+        let (partner, head) = extra.map_or((OpId::NONE, 0), |it| (it.partner, it.missing.start));
+        // A send that has had no CTS needs no word, unless the receiver holds some of its payload:
+        // the send queue, or the CTS, finds it gone.
+        let word = match op.state {
+            State::Filling if op.kind != Kind::Peek => return self.withdraw(wire, partner),
+            State::Unacknowledged => Some(Header::Retract { label: op.label(), send: id }),
+            State::Announced if head > 0 => Some(Header::Retract { label: op.label(), send: id }),
+            _ if partner == OpId::NONE || matches!(op.listener, Listener::Head(_)) => None,
+            State::Serving | State::Served | State::Fetching | State::Placed => {
                 let why = if self.is_closing() { Withdrawal::Closing } else { Withdrawal::Midway };
-                Header::Abandon { id: remote, why }
+                Some(Header::Abandon { id: partner, why })
             }
-            _ => return,
+            _ => None,
         };
-        if let Some(peer) = op.peer() {
+        if let Some((peer, header)) = op.peer().zip(word) {
             self.answer(peer, header);
         }
+        self.recall(wire, id, true);
+        self.fail(id, Error::Cancelled);
     }
 
-    pub(super) fn on_abandoned(&mut self, wire: &mut impl Wire, id: OpId, why: Withdrawal) {
-        use State::{Announced, Fetching, Filling, Placed, Served, Serving, Unacknowledged};
-        let in_transfer = |state| {
-            matches!(
-                state,
-                Unacknowledged | Announced | Serving | Served | Filling | Fetching | Placed
-            )
-        };
-        if let Some(rank) =
-            self.ops.get(id).filter(|op| in_transfer(op.state)).and_then(|op| op.peer())
-            && !self.peek_at_copy(id)
+    pub(super) fn on_abandoned(
+        &mut self,
+        wire: &mut impl Wire,
+        rank: Rank,
+        id: OpId,
+        why: Withdrawal,
+    ) {
+        use State::{Announced, Fetching, Placed, Served, Serving, Unacknowledged};
+        let state = self.ops.state_with(id, rank);
+        if matches!(state, Some(Unacknowledged | Announced | Serving | Served | Fetching | Placed))
         {
-            self.take_back(wire, id, why != Withdrawal::Early);
+            self.recall(wire, id, why != Withdrawal::Early);
             let error = match why {
                 Withdrawal::Closing => Error::PeerClosed { rank, host: wire.host(rank) },
                 _ => Error::Withdrawn { rank },

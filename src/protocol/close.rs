@@ -6,7 +6,8 @@
 
 use super::Protocol;
 use super::frame::{Header, Withdrawal};
-use super::operation::{Kind, OpId, State};
+use super::message::Body;
+use super::operation::{Kind, Listener, OpId, State};
 use crate::log::log;
 use crate::transport::Wire;
 use crate::{Error, FailedSend, Rank, Result};
@@ -36,36 +37,38 @@ impl Protocol {
         self.phase != Phase::Open
     }
 
-    /// Gives up every receive, and returns the sends that are still to be delivered.
-    pub fn begin_close(&mut self, wire: &mut impl Wire) -> Vec<OpId> {
+    /// Gives up every receive. The sends go on.
+    pub fn begin_close(&mut self, wire: &mut impl Wire) {
         for id in self.ops.select(|op| op.state == State::Unacknowledged) {
-            self.finish(id);
+            if self.ops[id].peer() == Some(self.me) {
+                self.fail(id, Error::PeerClosed { rank: self.me, host: wire.host(self.me) });
+            } else {
+                self.finish(id);
+            }
         }
-        for id in self.ops.select(|op| matches!(op.state, State::Looped(_))) {
-            self.fail(id, Error::PeerClosed { rank: self.me, host: wire.host(self.me) });
-        }
-        let sends = self.unfinished_sends();
-        self.phase = if sends.is_empty() { Phase::Leaving } else { Phase::Lingering };
-        for id in self.ops.select(|op| op.kind != Kind::Send) {
-            self.withdraw(wire, id);
-        }
+        self.phase = if self.oldest_send().is_none() { Phase::Leaving } else { Phase::Lingering };
         for slot in self.unexpected.iter().map(|(slot, _)| slot).collect::<Vec<_>>() {
             self.decline(slot);
         }
+        self.withdraw_where(wire, |kind| kind != Kind::Send);
         let announced = self.ops.unfinished().filter(|op| op.state == State::Announced);
         let mut peers: Vec<_> = announced.filter_map(|op| op.peer()).collect();
         peers.sort_unstable();
         peers.dedup();
         peers.into_iter().for_each(|peer| self.answer(peer, Header::Closing));
-        sends
+    }
+
+    fn withdraw_where(&mut self, wire: &mut impl Wire, chosen: impl Fn(Kind) -> bool) {
+        let all = self.ops.iter().filter(|op| op.kind != Kind::Compound && chosen(op.kind));
+        for id in all.map(|op| op.id).collect::<Vec<_>>() {
+            self.withdraw(wire, id);
+        }
     }
 
     /// Withdraws everything, and keeps only the output that a peer's send is waiting for.
     pub fn leave(&mut self, wire: &mut impl Wire) {
         self.phase = Phase::Leaving;
-        for id in self.ops.select(|_| true) {
-            self.withdraw(wire, id);
-        }
+        self.withdraw_where(wire, |_| true);
         for rank in &self.backlog {
             let peer = &mut self.peers[rank.index()];
             peer.queue.clear();
@@ -84,7 +87,9 @@ impl Protocol {
         if send != OpId::NONE && from != self.me && self.phase == Phase::Lingering {
             self.answer(from, Header::Abandon { id: send, why: Withdrawal::Closing });
         }
-        self.unexpected.remove(slot);
+        if let Body::Arriving(transfer) = self.unexpected.remove(slot).body {
+            self.ops[transfer].listener = Listener::Detached;
+        }
     }
 
     pub(super) fn on_closing(&mut self, from: Rank) {
@@ -94,15 +99,22 @@ impl Protocol {
         }
     }
 
+    /// Removes a finished operation that nobody will collect.
+    pub(super) fn forget(&mut self, id: OpId) {
+        self.note_if_undelivered(id);
+        self.ops.remove(id);
+    }
+
     /// Remembers the finished operation `id`, if it is a send that has failed without being cancelled.
-    pub(super) fn note_if_undelivered(&mut self, id: OpId) {
+    fn note_if_undelivered(&mut self, id: OpId) {
         let op = &self.ops[id];
         let error = self.ops.extra(id).and_then(|extra| extra.error.as_ref());
         if let Some((to, reason)) = op.peer().zip(error)
             && op.kind == Kind::Send
             && *reason != Error::Cancelled
         {
-            let send = FailedSend { to, tag: op.label().tag, len: op.len, reason: reason.clone() };
+            let send =
+                FailedSend { to, tag: op.message.tag, len: op.message.len, reason: reason.clone() };
             log!(WARN, rank = self.me.0, "a send was not delivered: {send}");
             self.undelivered.count += 1;
             if self.undelivered.first.len() < LISTED {

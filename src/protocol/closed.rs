@@ -9,9 +9,9 @@ use std::collections::HashSet;
 
 use super::Protocol;
 use super::frame::{Header, Withdrawal};
-use super::operation::OpId;
-use crate::Error;
-use crate::envelope::Context;
+use super::operation::{Listener, OpId, Target};
+use crate::buffer::Region;
+use crate::envelope::{Context, Pattern};
 
 /// At least this many closed contexts are remembered.
 const REMEMBERED: usize = 512;
@@ -71,10 +71,16 @@ impl Protocol {
     fn drop_message(&mut self, slot: u32) {
         let (from, send) = (self.unexpected[slot].envelope.source, self.unexpected[slot].send);
         self.discard(slot);
-        if from != self.me && send != OpId::NONE {
+        if send != OpId::NONE {
             self.answer(from, Header::Abandon { id: send, why: Withdrawal::Early });
-        } else if !self.is_finished(send) {
-            self.fail(send, Error::Withdrawn { rank: from });
+        }
+    }
+
+    /// Receives the unexpected messages that match `pattern` into nothing, so that their sends complete.
+    pub fn discard_all(&mut self, pattern: Pattern) {
+        while self.unexpected.find(&pattern).is_some() {
+            let id = self.post_recv(&pattern.into(), Target::buffer(Region::EMPTY));
+            self.listen(id, Listener::Detached);
         }
     }
 }

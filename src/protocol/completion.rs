@@ -1,16 +1,31 @@
 //! How an operation ends, and who hears of it.
 //!
-//! Completion is a state in the operation, which its caller collects. Operations that have a
-//! listener are also put on one queue, which callbacks and C programs both read.
+//! Completion is a state in the operation, which stays until its outcome is collected. Whoever must
+//! hear of it is told through one queue. The engine reads the entries at its front, for schedules
+//! and for sleeping threads and tasks. The rest are the program's, which reads them as callbacks or in C.
 
-use std::task::Waker;
-
+use super::Protocol;
+use super::frame::{Header, Notice};
 use super::operation::{Held, Kind, Listener, OpId, Operation, State};
-use super::{Chore, Protocol};
-use crate::{Error, Rank, Result, Status};
+use crate::buffer::Region;
+use crate::envelope::Pattern;
+use crate::{Error, Group, Rank, Result, Status};
+
+/// An entry of the completion queue.
+pub(crate) enum Event {
+    /// The operation in this slot has a waker, and something to report.
+    Wake(u32),
+    /// An operation of the schedule with this key has finished.
+    Resume(usize),
+    /// A peer has asked about a schedule, or answered.
+    Notice(Box<(Rank, Notice)>),
+    /// This operation may have a [`Completion`] for the program.
+    Report(OpId),
+}
 
 /// What an operation has to tell its listener.
 pub(crate) struct Completion {
+    /// What the program knows the operation by, if it reads the queue.
     pub word: u64,
     pub outcome: Result<(Held, Status)>,
     /// Whether the operation goes on: it is a subscription, or is only reporting a peer's failure.
@@ -31,35 +46,43 @@ impl Counts {
     pub fn finish(&mut self, op: &mut Operation) -> bool {
         op.state = State::Done;
         self.finished = self.finished.wrapping_add(1);
-        if op.watched {
-            self.served = self.served.wrapping_add(1);
-        }
-        op.has_extra || op.listener != Listener::Nobody
+        self.served = self.served.wrapping_add(op.flags.watched.into());
+        op.flags.must_notify
     }
 }
 
 impl Protocol {
     #[inline(always)]
-    pub(super) fn finish(&mut self, id: OpId) {
+    pub fn finish(&mut self, id: OpId) {
         if self.counts.finish(&mut self.ops[id]) {
             self.notify(id);
         }
     }
 
     #[cold]
-    pub(super) fn fail(&mut self, id: OpId, error: Error) {
+    pub fn fail(&mut self, id: OpId, error: Error) {
         self.unpost(id);
         self.detector.fruitless += u64::from(matches!(error, Error::Cancelled));
         self.ops.extra_mut(id).error = Some(error);
         self.finish(id);
     }
 
+    /// Fails a receive that has taken its message.
+    #[cold]
+    pub(super) fn lose(&mut self, id: OpId, error: Error) {
+        self.ops.extra_mut(id).is_lost = error != Error::Cancelled;
+        self.fail(id, error);
+    }
+
     /// Finishes a receive that has all the bytes it has room for.
     #[inline(always)]
     pub(super) fn finish_receive(&mut self, id: OpId) {
         let op = &self.ops[id];
-        if op.len > op.region.len() && op.kind == Kind::Receive {
-            self.fail(id, Error::Truncated { status: op.status(), capacity: op.region.len() });
+        if op.is_truncated() {
+            self.lose(
+                id,
+                Error::Truncated { status: self.ops.status(id), capacity: op.region.len() },
+            );
         } else {
             self.finish(id);
         }
@@ -68,35 +91,36 @@ impl Protocol {
     /// Tells those who wait or listen that `id` has finished, or has a failure to report.
     #[inline(never)]
     pub(super) fn notify(&mut self, id: OpId) {
-        match self.ops[id] {
-            Operation { listener: Listener::Queue, has_extra: false, .. } => {
-                self.completed.push_back(id)
+        let op = &mut self.ops[id];
+        if std::mem::take(&mut op.flags.has_waker) {
+            self.completions.push_front(Event::Wake(id.slot()));
+        }
+        let Operation { listener, kind, flags, .. } = *op;
+        if flags.has_extra {
+            self.ops.extra_mut(id).exposure = None;
+        }
+        match listener {
+            Listener::Caller => {}
+            Listener::Queue(_) | Listener::Subscription(_) => {
+                self.completions.push_back(Event::Report(id))
             }
-            _ => self.notify_any(id),
+            Listener::Schedule(key) => self.completions.push_front(Event::Resume(key)),
+            _ if kind == Kind::Transfer => self.end_transfer(id),
+            _ => self.forget(id),
         }
     }
 
-    /// Apart from the usual case, so that that saves no registers.
-    #[inline(never)]
-    fn notify_any(&mut self, id: OpId) {
-        if self.ops[id].has_extra {
-            let extra = self.ops.extra_mut(id);
-            extra.exposure = None;
-            extra.wakers.drain(..).for_each(Waker::wake);
-        }
-        match self.ops[id].listener {
-            Listener::Nobody => {}
-            Listener::Queue | Listener::Callback | Listener::Subscription => {
-                self.completed.push_back(id)
-            }
-            Listener::Budget => self.chores.push_back(Chore::Fetched(id)),
-            Listener::Schedule => self.make_due(self.ops[id].word),
-            Listener::Task => self.notify_task(id),
-            Listener::Detached => {
-                self.note_if_undelivered(id);
-                self.ops.remove(id);
-            }
-        }
+    /// An operation that stands for others of `group`, and that its caller finishes.
+    pub fn start_compound(&mut self, group: &Group) -> OpId {
+        let op = self.ops.start(Kind::Compound, Pattern::default(), Region::EMPTY);
+        op.message = Status { source: group.members()[group.rank().index()], ..Status::default() };
+        let id = op.id;
+        self.ops.extra_mut(id).group = Some(group.clone());
+        id
+    }
+
+    pub fn send_notice(&mut self, to: Rank, notice: Notice) {
+        self.answer(to, Header::Notice(notice));
     }
 
     /// Whether `id` has yet to be collected.
@@ -117,6 +141,16 @@ impl Protocol {
         !(self.is_finished(id) || self.any_departure)
     }
 
+    /// Whether `id` is a receive, a probe or a claim.
+    pub fn is_receive(&self, id: OpId) -> bool {
+        self.ops.get(id).is_some_and(|op| op.kind.is_receive())
+    }
+
+    /// Whether a wait for `id` would now give an error.
+    pub fn has_failed(&self, id: OpId) -> bool {
+        self.ops.extra(id).is_some_and(|it| it.error.is_some()) || self.has_failure_for(id)
+    }
+
     /// Whether a wait for `id` would return now. If not, a poll will stop once it finishes.
     #[inline(always)]
     pub fn watch(&mut self, id: OpId) -> bool {
@@ -128,9 +162,19 @@ impl Protocol {
     #[inline(always)]
     pub fn watch_peer(&mut self, id: OpId) -> Option<Option<Rank>> {
         let op = self.ops.get_mut(id).filter(|op| op.state != State::Done)?;
-        op.watched = true;
-        let peer = op.peer();
+        op.flags.watched = true;
+        let peer = op.pattern.source;
         (peer.is_some() || !self.has_failure_for(id)).then_some(peer)
+    }
+
+    /// Whether a wait for `id` would return now. If not, an [`Event::Wake`] will say when.
+    #[inline(always)]
+    pub fn wake_when_ready(&mut self, id: OpId) -> bool {
+        self.is_finished(id) || self.has_failure_for(id) || {
+            let flags = &mut self.ops[id].flags;
+            (flags.has_waker, flags.must_notify) = (true, true);
+            false
+        }
     }
 
     /// Changes whenever [`watch`](Self::watch) may have changed its answer.
@@ -150,62 +194,37 @@ impl Protocol {
         self.finished_at_stop = self.counts.finished.wrapping_sub(1);
     }
 
-    /// Has `waker` woken when [`watch`](Self::watch) changes its answer for `id`.
-    pub fn wake_on(&mut self, id: OpId, waker: &Waker) {
-        if !self.is_finished(id) {
-            let wakers = &mut self.ops.extra_mut(id).wakers;
-            if !wakers.iter().any(|other| other.will_wake(waker)) {
-                wakers.push(waker.clone());
-            }
-        }
-    }
-
-    /// Undoes [`wake_on`](Self::wake_on).
-    pub fn forget_waker(&mut self, id: OpId, waker: &Waker) {
-        if self.ops.extra(id).is_some() {
-            self.ops.extra_mut(id).wakers.retain(|other| !other.will_wake(waker));
-        }
-    }
-
     /// Collects `id` if it has succeeded, and has nothing to give but its status.
     #[inline(always)]
     pub fn collect_plain(&mut self, id: OpId) -> Option<Status> {
-        let status =
-            self.ops.get(id).filter(|op| op.state == State::Done && !op.has_extra)?.status();
-        self.ops.remove(id);
-        Some(status)
+        self.ops.remove_plain(id)
     }
 
-    /// The outcome of a finished operation, which is then forgotten.
-    pub fn collect(&mut self, id: OpId) -> Result<(Held, Status)> {
-        let op = self.ops.get(id).filter(|op| op.state == State::Done);
-        let taken = || Error::invalid("this operation's outcome has already been taken");
-        let status = op.ok_or_else(taken)?.status();
-        match self.ops.remove(id) {
-            None => Ok((Held::Nothing, status)),
-            Some(extra) => extra.error.map_or(Ok((extra.held, status)), Err),
-        }
-    }
-
-    /// The outcome of `id`, or else a failure that it has to report. With `last`, reporting that
-    /// failure ends the operation.
-    pub fn take_news(&mut self, id: OpId, last: bool) -> Option<Completion> {
-        let word = self.ops.get(id).map_or(0, |op| op.word);
-        if !self.is_finished(id) {
+    /// Collects the outcome of `id`, or else gives a failure that it has to report. With `last`,
+    /// reporting that failure ends the operation.
+    pub fn collect(&mut self, id: OpId, last: bool) -> Option<Completion> {
+        let Some(op) = self.ops.get(id) else {
+            let taken = Error::invalid("this operation's outcome has already been taken");
+            return Some(Completion { word: 0, outcome: Err(taken), pending: false });
+        };
+        let word = if let Listener::Queue(word) = op.listener { word } else { 0 };
+        if op.state != State::Done {
             let failure = self.take_failure_for(id)?;
             if !last {
                 return Some(Completion { word, outcome: Err(failure), pending: true });
             }
             self.fail(id, failure);
         }
-        Some(Completion { word, outcome: self.collect(id), pending: false })
+        let (status, extra) = (self.ops.status(id), self.ops.remove(id));
+        let outcome = extra.error.map_or(Ok((extra.held, status)), Err);
+        Some(Completion { word, outcome, pending: false })
     }
 
-    /// Hands an operation's outcome to `listener`, who knows the operation as `word`.
+    /// Hands an operation's outcome to `listener`.
     #[inline(always)]
-    pub fn listen(&mut self, id: OpId, listener: Listener, word: u64) {
+    pub fn listen(&mut self, id: OpId, listener: Listener) {
         let op = &mut self.ops[id];
-        (op.listener, op.word) = (listener, word);
+        (op.listener, op.flags.must_notify) = (listener, true);
         if op.state == State::Done || self.has_failure_for(id) {
             self.notify(id);
         }
@@ -213,69 +232,77 @@ impl Protocol {
 
     /// Keeps `memory` for as long as `id` exists.
     pub fn keep_with(&mut self, id: OpId, memory: Box<dyn Send>) {
-        self.ops.extra_mut(id).kept = Some(memory);
-    }
-
-    /// Lets an operation that nobody will collect run its course. A receive is cancelled if it can be.
-    pub fn detach(&mut self, id: OpId, buffer: Box<dyn Send>) {
         if self.exists(id) {
-            self.cancel_receive(id);
-            self.keep_with(id, buffer);
-            self.listen(id, Listener::Detached, 0);
+            self.ops.extra_mut(id).kept = Some(memory);
         }
     }
 
     /// Whether there is output or a completion.
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.backlog.len() | self.chores.len() | self.completed.len() != 0
+        self.backlog.len() | self.deferred.len() | self.completions.len() != 0
+    }
+
+    /// The next entry that is the engine's own.
+    #[inline(always)]
+    pub fn peek_event(&self) -> Option<&Event> {
+        self.completions.front().filter(|event| !matches!(event, Event::Report(_)))
     }
 
     #[inline(always)]
+    pub fn take_event_if(&mut self, chosen: impl FnOnce(&Event) -> bool) -> Option<Event> {
+        self.completions.front().is_some_and(chosen).then(|| self.completions.pop_front())?
+    }
+
+    /// Whether there are entries for the program.
+    #[inline(always)]
     pub fn has_completions(&self) -> bool {
-        !self.completed.is_empty()
+        matches!(self.completions.back(), Some(Event::Report(_)))
     }
 
     /// At least as many completions as there are without another poll or post.
     pub fn completions_due(&self) -> usize {
         let set_aside = if self.subscriptions.is_empty() { 0 } else { self.unexpected.len() };
-        self.completed.len() + set_aside + self.subscriptions.len() * (self.failures.len() + 2)
+        self.completions.len() + set_aside + self.subscriptions.len() * (self.failures.len() + 2)
     }
 
     /// Takes the word and the status of the next completion, if that is a plain success.
     #[cfg(feature = "capi")]
     #[inline(always)]
     pub fn next_plain_completion(&mut self) -> Option<(u64, Status)> {
-        let &id = self.completed.front()?;
-        let word = self.ops.get(id).filter(|op| op.listener == Listener::Queue)?.word;
+        let &Event::Report(id) = self.completions.front()? else { return None };
+        let Listener::Queue(word) = self.ops.get(id)?.listener else { return None };
         let status = self.collect_plain(id)?;
-        self.completed.pop_front();
+        self.completions.pop_front();
         Some((word, status))
     }
 
-    /// `ends` says whether a receive from any source, given its word, ends with a rank's failure.
+    /// The program's next completion, once the engine has taken its own. `ends` says whether a
+    /// receive from any source, given its word, ends with a rank's failure.
     #[inline]
     pub fn next_completion(&mut self, ends: impl Fn(u64, Rank) -> bool) -> Option<Completion> {
-        loop {
-            let id = self.completed.pop_front()?;
+        while let Some(&Event::Report(id)) = self.completions.front() {
+            self.completions.pop_front();
             let Some(op) = self.ops.get(id) else { continue };
-            let news = match (op.listener, op.kind, op.state) {
-                (Listener::Subscription, ..) => self.next_message_of_subscription(id),
-                (_, Kind::Subscribe, State::Done) => self.end_of_subscription(id),
-                (Listener::Callback, ..) => self.take_news(id, true),
-                (_, kind, _) => {
+            let completion = match (op.listener, op.kind) {
+                (Listener::Subscription(of), _) => self.next_message_of(of, id),
+                (_, Kind::Subscribe) if op.state == State::Done => self.end_of_subscription(id),
+                (Listener::Queue(word), kind) => {
                     let failed = self.unreported_by(id).map(|nth| self.failures[nth].rank);
-                    let last =
-                        kind != Kind::Subscribe && failed.is_some_and(|it| ends(op.word, it));
-                    self.take_news(id, last)
+                    self.collect(
+                        id,
+                        kind != Kind::Subscribe && failed.is_some_and(|it| ends(word, it)),
+                    )
                 }
+                _ => None,
             };
-            if let Some(news) = news {
+            if completion.is_some() {
                 if self.exists(id) {
-                    self.completed.push_back(id);
+                    self.completions.push_back(Event::Report(id));
                 }
-                return Some(news);
+                return completion;
             }
         }
+        None
     }
 }

@@ -12,9 +12,7 @@ use super::Protocol;
 use super::frame::Header;
 use super::inbound::Violation;
 use super::message::{Body, Message, cost};
-use super::operation::{Held, Kind, Listener, OpId};
 use crate::Rank;
-use crate::buffer::allocate;
 use crate::log::log;
 
 /// The credit that each peer has from the start. A quarter of the budget is divided in this way.
@@ -29,6 +27,8 @@ pub(super) struct Budget {
     pub free: i64,
     /// The peers with starved messages, in the order in which they are served.
     pub waiting: VecDeque<Rank>,
+    /// How many starved messages have stopped waiting.
+    pub served: u64,
     /// The peers that have been given credit beyond their allowance.
     may_have_spare: Vec<Rank>,
 }
@@ -37,7 +37,14 @@ impl Budget {
     pub fn new(total: u64, size: u32) -> Self {
         let allowance = allowance(total, size);
         let free = (total - allowance * u64::from(size - 1)) as i64;
-        Self { total, allowance, free, waiting: VecDeque::new(), may_have_spare: Vec::new() }
+        Self {
+            total,
+            allowance,
+            free,
+            waiting: VecDeque::new(),
+            served: 0,
+            may_have_spare: Vec::new(),
+        }
     }
 
     #[inline(always)]
@@ -56,6 +63,15 @@ impl Protocol {
             peer.held = held.ok_or("more than it had credit for")?;
         }
         Ok(())
+    }
+
+    /// Charges a message that this rank must keep, whether or not the budget has room.
+    pub(super) fn overdraw(&mut self, from: Rank, len: usize) {
+        if from != self.me {
+            let peer = &mut self.peers[from.index()];
+            (peer.window, peer.held) = (peer.window + cost(len), peer.held + cost(len));
+            self.budget.free -= cost(len) as i64;
+        }
     }
 
     /// Undoes [`hold`](Self::hold).
@@ -168,14 +184,13 @@ impl Protocol {
             return;
         };
         let from = envelope.source;
-        if from == self.me {
-            return self.start_fetch(slot);
-        }
         let starved = &mut self.peers[from.index()].starved;
         if starved.is_empty() {
             self.budget.waiting.push_back(from);
         } else if starved.len() > 2 * self.unexpected.len() {
-            starved.retain(|&(slot, send)| is_announced(self.unexpected.get(slot), from, send));
+            starved.retain(|&(slot, send)| {
+                self.unexpected.get(slot).is_some_and(|it| it.is_announced_by(from, send))
+            });
         }
         starved.push_back((slot, send));
         let is_first = starved.len() == 1;
@@ -196,77 +211,29 @@ impl Protocol {
     /// Fetches `rank`'s starved messages with what it is owed, and up to `extra` more of them with
     /// what is free. Returns whether it got that far, or has none left.
     fn feed(&mut self, rank: Rank, mut extra: usize) -> bool {
-        let had_any = !self.peers[rank.index()].starved.is_empty();
         while let Some(&(slot, send)) = self.peers[rank.index()].starved.front() {
-            let message = self.unexpected.get(slot).filter(|it| !self.is_being_fetched(it));
-            if let Some(len) =
-                message.filter(|_| is_announced(message, rank, send)).map(|it| it.len)
-            {
-                let lacking = cost(len).saturating_sub(self.peers[rank.index()].owed);
-                if lacking > 0 {
-                    if extra == 0 || lacking > self.budget.free.max(0) as u64 {
-                        return extra == 0;
-                    }
-                    extra -= 1;
-                    self.widen(rank, lacking);
+            let len = self.is_announced(slot, rank, send).then(|| self.unexpected[slot].len);
+            let lacking = len.map_or(0, cost).saturating_sub(self.peers[rank.index()].owed);
+            if lacking > 0 {
+                if extra == 0 || lacking > self.budget.free.max(0) as u64 {
+                    return extra == 0;
                 }
-                let peer = &mut self.peers[rank.index()];
-                (peer.owed, peer.held) = (peer.owed - cost(len), peer.held + cost(len));
-                self.start_fetch(slot);
+                extra -= 1;
+                self.widen(rank, lacking);
             }
-            self.peers[rank.index()].starved.pop_front();
-        }
-        if had_any {
-            let place = self.budget.waiting.iter().position(|&other| other == rank);
-            place.and_then(|place| self.budget.waiting.remove(place));
+            let peer = &mut self.peers[rank.index()];
+            peer.starved.pop_front();
+            self.budget.served += 1;
+            if peer.starved.is_empty() {
+                let place = self.budget.waiting.iter().position(|&other| other == rank);
+                place.and_then(|place| self.budget.waiting.remove(place));
+            }
+            if let Some(len) = len {
+                (peer.owed, peer.held) = (peer.owed - cost(len), peer.held + cost(len));
+                self.fetch_payload(slot);
+            }
         }
         true
-    }
-
-    /// Copies the payload as a peek does, so that a receive may still match the message meanwhile.
-    fn start_fetch(&mut self, slot: u32) {
-        let &Message { envelope, len, .. } = &self.unexpected[slot];
-        let (vector, region) = allocate::<u8>(len).unzip();
-        let region = region.unwrap_or(crate::buffer::Region::EMPTY);
-        let op = self.ops.start(Kind::Peek, envelope.into(), envelope.source, region);
-        (op.len, op.listener, op.word) = (len, Listener::Budget, slot.into());
-        let id = op.id;
-        let extra = self.ops.extra_mut(id);
-        (extra.held, extra.remote) =
-            (vector.map_or(Held::Nothing, Held::Vector), self.unexpected[slot].send);
-        if let Body::Announced(_, advance) = &mut self.unexpected[slot].body {
-            advance.get_or_insert_default().fetch = id;
-        }
-        self.copy_out(id, slot);
-    }
-
-    fn is_being_fetched(&self, message: &Message) -> bool {
-        matches!(&message.body, Body::Announced(_, Some(advance)) if self.exists(advance.fetch))
-    }
-
-    pub(super) fn on_fetched(&mut self, receive: OpId) {
-        let send = self.ops.extra_mut(receive).remote;
-        let op = &self.ops[receive];
-        let (from, len, slot) = (op.shown, op.len, op.word as u32);
-        let payload = self.collect(receive).map(|(held, _)| held.into_vec::<u8>());
-        match payload {
-            Ok(payload)
-                if payload.len() == len && is_announced(self.unexpected.get(slot), from, send) =>
-            {
-                let message = &mut self.unexpected[slot];
-                let announced = std::mem::replace(&mut message.body, Body::Copied(payload));
-                message.send = OpId::NONE;
-                if let Body::Announced(_, Some(advance)) = announced {
-                    self.free_advance(from, *advance);
-                }
-                if from != self.me {
-                    self.acknowledge(from, send);
-                } else if !self.is_finished(send) {
-                    self.finish(send);
-                }
-            }
-            _ => self.release(from, len),
-        }
     }
 
     /// Lets `rank` past the budget, because nothing else would end a deadlock.
@@ -296,9 +263,8 @@ impl Protocol {
                 && block.read(*len, |_, bytes| copy.extend_from_slice(bytes)).is_ok()
             {
                 *body = Body::Copied(copy);
-                let peer = &mut self.peers[from.index()];
-                (peer.window, peer.held) = (peer.window + cost(*len), peer.held + cost(*len));
-                self.budget.free -= cost(*len) as i64;
+                let len = *len;
+                self.overdraw(from, len);
             }
         }
     }
@@ -332,11 +298,4 @@ impl Protocol {
         self.settle(from);
         Ok(())
     }
-}
-
-/// Whether `message` is the one that `send` announced, and its payload is still with `from`.
-fn is_announced(message: Option<&Message>, from: Rank, send: OpId) -> bool {
-    message.is_some_and(|it| {
-        it.send == send && it.envelope.source == from && matches!(it.body, Body::Announced(..))
-    })
 }

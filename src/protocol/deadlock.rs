@@ -6,22 +6,29 @@
 //! and found each stalled. Each also adds in how many operations it has ever finished. If two laps
 //! give the same sum, none of them moved in between, and none will until the budget gives way.
 //!
+//! A rank that has other traffic, such as a heartbeat, counts as stalled once some of its calls have
+//! waited for [`PATIENT_TICKS`] in which its budget has served nobody. It then adds in which calls
+//! those are, so that the other traffic does not hide the cycle.
+//!
 //! A flood with no such cycle brings no token home, and stays within the budget.
 //!
 //! A rank that waits for room in its loan pool sends out tokens too. If they prove a deadlock, its
 //! peers copy the loans that they have queued, which returns them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::Protocol;
 use super::close::Phase;
 use super::frame::Header;
 use super::inbound::Violation;
-use super::operation::OpId;
+use super::operation::{Kind, Listener, OpId};
 use crate::Rank;
 use crate::buffer::Part;
 use crate::transport::{Class, Wire};
 
+/// A rank that does more than wait may be about to receive. Only after this many ticks is it taken
+/// to be stalled all the same.
+pub(crate) const PATIENT_TICKS: u64 = 20;
 /// The most ranks that a token lists, which fit in any link's frame. Past this it visits them all.
 const MAX_LISTED: usize = 1000;
 /// The most ticks between two tokens of a stalled rank. One is lost if its holder leaves.
@@ -57,6 +64,10 @@ pub(super) struct Detector {
     pub fruitless: u64,
     /// How many threads wait for room in this rank's loan pool.
     wanting_loans: usize,
+    /// At each of the latest ticks, how many operations had started and messages been served.
+    history: VecDeque<(u64, u64)>,
+    /// Stands for the calls that have waited for long, if the last tick has found any.
+    blocked: Option<u64>,
     serial: u64,
     /// This rank's activity at its last launch, the tick of the next, and the interval before it.
     launched: Option<(u64, u64, u64)>,
@@ -72,6 +83,10 @@ impl Protocol {
         !self.budget.waiting.is_empty() || self.detector.wanting_loans > 0
     }
 
+    pub fn is_wanting_loan(&self) -> bool {
+        self.detector.wanting_loans > 0
+    }
+
     /// Notes that a thread has begun, or has ceased, to wait for room in the loan pool.
     pub fn set_wanting_loan(&mut self, wanting: bool) {
         if wanting {
@@ -84,6 +99,35 @@ impl Protocol {
     /// Changes whenever an operation finishes that may let the program go on.
     pub fn activity(&self) -> u64 {
         self.counts.finished.wrapping_sub(self.detector.fruitless)
+    }
+
+    /// Counts a tick. If a deadlock is suspected, gives the operations that calls have waited for
+    /// through the whole of [`PATIENT_TICKS`], and those `with_callbacks` too. `None` unless there are
+    /// some, or the program has been `probing` in vain for as long.
+    pub fn long_blocked(&mut self, with_callbacks: bool, probing: bool) -> Option<Vec<OpId>> {
+        let (history, served) = (&mut self.detector.history, self.budget.served);
+        self.detector.blocked = None;
+        history.push_back((self.ops.count, served));
+        let (started, served_then) =
+            (history.len() as u64 > PATIENT_TICKS).then(|| history.pop_front())??;
+        (served == served_then && self.suspects_deadlock()).then_some(())?;
+        let blocked = self.ops.select(|op| {
+            let has_callback =
+                matches!(op.listener, Listener::Queue(_)) && op.kind != Kind::Subscribe;
+            let is_awaited =
+                op.flags.watched || op.flags.has_waker || with_callbacks && has_callback;
+            is_awaited && op.number <= started && !self.is_matched(op.id)
+        });
+        (probing || !blocked.is_empty()).then(|| {
+            self.detector.blocked =
+                Some(blocked.iter().fold(0, |sum: u64, id| sum.wrapping_add(id.0)));
+            blocked
+        })
+    }
+
+    /// What this rank adds to a token. It changes if a stall has ended meanwhile.
+    fn stall_mark(&self) -> u64 {
+        self.detector.blocked.unwrap_or(self.activity())
     }
 
     /// Changes whenever a token arrives, which is no sign of progress.
@@ -137,7 +181,7 @@ impl Protocol {
     }
 
     fn launch_if_due(&mut self, tick: u64) {
-        let activity = self.activity();
+        let activity = self.stall_mark();
         let interval = match self.detector.launched {
             _ if !self.is_short_of_room() => return,
             Some((last, due, _)) if last == activity && tick < due => return,
@@ -192,7 +236,7 @@ impl Protocol {
         awaited: Option<&[Rank]>,
     ) -> Option<()> {
         let (mut lap, mut route) = (token.lap, token.route.clone());
-        lap.activity = lap.activity.wrapping_add(self.activity());
+        lap.activity = lap.activity.wrapping_add(self.stall_mark());
         if !route.is_empty() {
             match awaited.filter(|ranks| route.len() + ranks.len() <= MAX_LISTED) {
                 Some(ranks) => {

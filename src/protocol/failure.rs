@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::Protocol;
-use super::message::cost;
 use super::operation::{OpId, Operation, State};
 use super::peer::{Peer, PeerState};
 use crate::envelope::Context;
@@ -32,8 +31,7 @@ impl Protocol {
             Departure::Closed => Error::PeerClosed { rank, host },
             Departure::Failed(cause) => Error::PeerFailed(Arc::new(Failure { rank, host, cause })),
         };
-        let Peer { window, in_backlog, messages_sent, messages_received, .. } = *peer;
-        let held = peer.held - peer.assembly.as_ref().map_or(0, |it| cost(it.label.len));
+        let Peer { window, held, in_backlog, messages_sent, messages_received, .. } = *peer;
         let (state, owed) = (PeerState::Gone(error.clone().into()), window - held);
         *peer = Peer {
             state,
@@ -48,10 +46,12 @@ impl Protocol {
         self.budget.waiting.retain(|&other| other != rank);
         self.settle(rank);
 
-        for id in self.ops.select(|op| op.peer() == Some(rank)) {
-            // The end of one may end another that follows it.
-            if !(self.is_finished(id) || self.peek_at_copy(id)) {
-                self.fail(id, error.clone());
+        for id in self.ops.of_peer(Some(rank)) {
+            match self.ops.get(id).map(|op| op.state) {
+                // A receive that is being filled ends with its transfer.
+                None | Some(State::Done | State::Filling) => {}
+                Some(State::Posted) => self.fail_unmatched(id, error.clone()),
+                Some(_) => self.fail(id, error.clone()),
             }
         }
         let Error::PeerFailed(failure) = error else {
@@ -60,15 +60,24 @@ impl Protocol {
         log!(ERROR, rank = self.me.0, "{failure}");
         self.failures.push(failure);
         self.counts.served = self.counts.served.wrapping_add(1);
-        for id in self.ops.select(is_pending_wildcard) {
-            self.notify(id);
+        for id in self.ops.of_peer(None) {
+            if self.has_failure_for(id) {
+                self.notify(id);
+            }
         }
+    }
+
+    /// Fails a receive as if it had met the last message of all, so that one which is put back still
+    /// comes before the error.
+    fn fail_unmatched(&mut self, id: OpId, error: Error) {
+        self.record_match(id, &self.ops[id].pattern.example(), 0, u64::MAX);
+        self.fail(id, error);
     }
 
     /// Treats a peer that the transport still has as failed.
     pub(super) fn expel(&mut self, wire: &mut impl Wire, rank: Rank, cause: &str) {
-        for id in self.ops.select(|op| op.peer() == Some(rank)) {
-            self.take_back(wire, id, true);
+        for id in self.ops.of_peer(Some(rank)) {
+            self.recall(wire, id, true);
         }
         wire.disown(rank);
         self.on_departure(rank, wire.host(rank), Departure::Failed(cause.into()));
@@ -81,14 +90,14 @@ impl Protocol {
         let pattern = self.ops[id].pattern;
         match pattern.source {
             _ if pattern.context.is_claimed() => {
-                self.fail(
+                self.fail_unmatched(
                     id,
                     Error::invalid("the claimed message was already received, or has another tag"),
                 );
             }
             Some(rank) => {
                 if let Some(error) = self.peers[rank.index()].error() {
-                    self.fail(id, error.clone());
+                    self.fail_unmatched(id, error.clone());
                 }
             }
             None if self.failures.is_empty() => {}
@@ -148,8 +157,13 @@ impl Protocol {
     }
 
     /// The peers that unfinished work depends on, with repeats. `None` stands for any rank.
-    pub fn awaited(&self) -> impl Iterator<Item = Option<Rank>> {
-        self.backlog.iter().copied().map(Some).chain(self.ops.unfinished().map(Operation::peer))
+    pub fn awaited(&mut self) -> impl Iterator<Item = Option<Rank>> {
+        self.backlog.iter().copied().map(Some).chain(self.ops.peers())
+    }
+
+    /// The peer of `id` if that is a receive or a probe with no message. It may be `None`, for any.
+    pub fn awaited_by(&self, id: OpId) -> Option<Option<Rank>> {
+        self.ops.get(id).filter(|op| op.state == State::Posted).map(Operation::peer)
     }
 
     /// Whether no other rank can ever finish `id`.

@@ -5,7 +5,6 @@
 
 use super::deadlock::Lap;
 use super::operation::OpId;
-use super::schedule::Notice;
 use crate::buffer::Part;
 use crate::envelope::{Context, Label, Tag};
 use crate::transport::{Frame, MAX_FRAME_HEADER, RemoteBuffer};
@@ -54,6 +53,15 @@ pub(crate) struct Offer {
     pub buffer: Option<RemoteBuffer>,
 }
 
+/// A question or an answer about the collective that is number `call` in `context`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Notice {
+    pub context: Context,
+    pub call: u64,
+    pub word: u32,
+    pub is_answer: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Header {
     /// A message with all of its payload.
@@ -72,9 +80,9 @@ pub(crate) enum Header {
     /// A message whose payload is in the sender's loan pool.
     Loan { label: Label, offset: u64 },
     /// Asks for bytes `start..end` of an announced message. They are none if its head has them all.
-    Cts { send: OpId, receive: OpId, start: usize, end: usize, delivery: Delivery },
+    Cts { send: OpId, transfer: OpId, start: usize, end: usize, delivery: Delivery },
     /// The next bytes that a CTS has asked for.
-    Data { receive: OpId },
+    Data { transfer: OpId },
     /// The receiver needs nothing more of `send`, which is complete.
     Ack { send: OpId },
     /// The sender has withdrawn a message that `Sync` carried, or one that has a head.
@@ -140,15 +148,15 @@ impl Header {
                 [kind, tag, send, len, flags, payload, guard]
             }
             Self::Loan { label, offset } => begin(kind::LOAN, label, offset),
-            Self::Cts { send, receive, start, end, delivery } => {
+            Self::Cts { send, transfer, start, end, delivery } => {
                 let (way, tag) = match delivery {
                     Delivery::Stream => (0, 0),
                     Delivery::Place(tag) => (1, tag),
                     Delivery::Peek => (2, 0),
                 };
-                [kind::CTS, receive.0, send.0, end as u64, way, start as u64, tag]
+                [kind::CTS, transfer.0, send.0, end as u64, way, start as u64, tag]
             }
-            Self::Data { receive } => plain(kind::DATA, receive.0, 0),
+            Self::Data { transfer } => plain(kind::DATA, transfer.0, 0),
             Self::Ack { send } => plain(kind::ACK, send.0, 0),
             Self::Retract { label, send } => begin(kind::RETRACT, label, send.0),
             Self::Abandon { id, why } => plain(kind::ABANDON, id.0, why as u64),
@@ -214,7 +222,7 @@ impl Header {
         let header = match first & 0xff {
             kind::FIRST if payload.len() < len => return Some((Self::First(label), payload)),
             kind::MORE => return Some((Self::More, payload)),
-            kind::DATA => return Some((Self::Data { receive: id }, payload)),
+            kind::DATA => return Some((Self::Data { transfer: id }, payload)),
             kind::TOKEN => {
                 let origin = crate::Rank(second.try_into().ok()?);
                 let lap =
@@ -235,7 +243,7 @@ impl Header {
                 let start = (sixth <= len as u64).then_some(sixth as usize)?;
                 Self::Cts {
                     send,
-                    receive: id,
+                    transfer: id,
                     start,
                     end: len,
                     delivery: *ways.get(fifth as usize)?,

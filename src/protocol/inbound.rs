@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use super::frame::{Header, Withdrawal};
-use super::message::{Body, Message};
-use super::operation::{OpId, State};
-use super::peer::{Assembly, PeerState, Sink};
-use super::{Chore, Protocol};
+use super::completion::Event;
+use super::frame::Header;
+use super::message::Body;
+use super::operation::{Listener, OpId, State};
+use super::peer::PeerState;
+use super::{Deferred, Protocol};
 use crate::buffer::Part;
 use crate::envelope::{Envelope, Label};
-use crate::transport::{Departure, Events, MAX_FRAME_HEADER, Pools};
+use crate::transport::{Departure, Events, MAX_FRAME_HEADER, Pools, Wire};
 use crate::{Error, Rank, Result};
 
 /// What a peer sent that broke the protocol.
@@ -24,13 +25,29 @@ impl Events for Protocol {
         !self.on_frame(from, frame, pools)
     }
 
+    /// A long frame is taken while it arrives, so that a stream can be read straight into a
+    /// receive's buffer. It becomes two frames: one for its start, and one for the rest.
     fn begin_frame(
         &mut self,
         from: Rank,
         start: &[u8],
         missing: usize,
     ) -> Option<[u8; MAX_FRAME_HEADER]> {
-        let rest = self.on_frame_start(from, start, missing)?.unwrap_or_else(|violation| {
+        let (header, payload) = Header::read_start(start, missing)?;
+        let (len, more) = (payload.len() + missing, |_| Header::More);
+        let rest = match header {
+            _ if self.peers[from.index()].is_ignored() => Ok(Header::More),
+            Header::Eager(label) => self.on_first(from, Label { len, ..label }, payload).map(more),
+            Header::First(label) => self.on_first(from, label, payload).map(more),
+            Header::More => self.on_more(from, payload).map(more),
+            Header::Data { transfer } => self.on_data(from, transfer, payload).map(|()| header),
+            // A head that no receive waits for is kept in the budget, once it is whole.
+            Header::Rts { label, send, offer } => self
+                .match_head(from, (label, send, offer), payload, len)?
+                .map(|transfer| Header::Data { transfer }),
+            _ => return None,
+        };
+        let rest = rest.unwrap_or_else(|violation| {
             self.on_violation(from, violation);
             Header::More
         });
@@ -46,7 +63,20 @@ impl Events for Protocol {
         len: usize,
         fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) {
-        self.fill_in_place(from, header, len, fill);
+        let peer = &mut self.peers[from.index()];
+        let (transfer, is_eager) = match Header::read_start(header, len) {
+            _ if peer.is_ignored() => return,
+            Some((Header::More, _)) if len <= peer.unassembled => (peer.assembly, true),
+            Some((Header::Data { transfer }, _)) => (transfer, false),
+            _ => return,
+        };
+        if let Some((region, at, room)) = self.next_part(from, transfer)
+            && len <= room
+            && let Some(filled) = region.fill(at, len, fill)
+        {
+            self.peers[from.index()].unassembled -= if is_eager { filled } else { 0 };
+            self.advance_transfer(transfer, filled);
+        }
     }
 
     fn placed(&mut self, token: u64, is_whole: bool) {
@@ -112,7 +142,7 @@ impl Protocol {
             Header::Cts { send, .. } | Header::Ack { send }
                 if self.ops.state_with(send, from) == Some(State::Placed) =>
             {
-                self.chores.push_back(Chore::Answered(send, header));
+                self.deferred.push_back(Deferred::Frame(from, header));
             }
             Header::Eager(_) => return Err("a message inside another"),
             Header::Sync { label, send } => {
@@ -129,12 +159,12 @@ impl Protocol {
                 let envelope = self.begin_message(from, label)?;
                 let block = pools.ok_or("a loan from another node")?.open(from, offset, label.len);
                 let body = block.map_or_else(|error| Body::Lost(error.into()), Body::Lent);
-                self.arrive(Message::new(envelope, label.len, OpId::NONE, body));
+                self.arrive(envelope, label.len, OpId::NONE, body);
             }
-            Header::Cts { send, receive, start, end, delivery } => {
-                self.on_cts(from, (send, receive), start..end, delivery)?
+            Header::Cts { send, transfer, start, end, delivery } => {
+                self.on_cts(from, (send, transfer), start..end, delivery)?
             }
-            Header::Data { receive } => self.on_data(from, receive, payload)?,
+            Header::Data { transfer } => self.on_data(from, transfer, payload)?,
             Header::Ack { send } => {
                 use State::{Announced, Served, Serving, Unacknowledged};
                 let state = self.ops.state_with(send, from);
@@ -142,21 +172,43 @@ impl Protocol {
                     self.finish(send);
                 }
             }
-            Header::Retract { label, send } => self.on_retract(label.sent_by(from), send),
-            Header::Abandon { id, why } => {
-                if self.ops.state_with(id, from).is_some() {
-                    self.chores.push_back(Chore::Abandoned(id, why));
+            Header::Retract { label, send } => {
+                // A message that a receive has matched, or a claim set aside, is past taking back.
+                let pattern = label.sent_by(from).into();
+                if let Some(slot) = self.unexpected.search(pattern, |it| it.send == send) {
+                    self.lose_message(slot, Error::Withdrawn { rank: from });
                 }
             }
+            Header::Abandon { .. } => self.deferred.push_back(Deferred::Frame(from, header)),
             Header::Credit(bytes) => self.on_credit(from, bytes),
             Header::Reclaim => self.on_reclaim(from),
             Header::Return(bytes) => self.on_return(from, bytes)?,
             Header::Closing => self.on_closing(from),
             Header::PoolFull => self.on_pool_full(from),
-            Header::Notice(notice) => self.on_notice(from, notice),
+            Header::Notice(notice) => {
+                // Like a token, a notice is no sign of progress.
+                self.detector.arrivals += 1;
+                self.completions.push_front(Event::Notice(Box::new((from, notice))));
+            }
             Header::Token(lap) => self.on_token(lap, payload)?,
         }
         Ok(self.counts.served != served)
+    }
+
+    /// Acts on a frame that needs the transport, or that this rank has sent to itself.
+    pub(super) fn on_deferred_frame(&mut self, wire: &mut impl Wire, from: Rank, header: Header) {
+        match header {
+            Header::Abandon { id, why } => return self.on_abandoned(wire, from, id, why),
+            // The receiver's answer has overtaken the transport's own report.
+            Header::Cts { send, .. } | Header::Ack { send } => {
+                self.recall(wire, send, true);
+                self.on_placed(send, false);
+            }
+            _ => {}
+        }
+        if let Err(violation) = self.on_header(from, header, &[], None) {
+            self.on_violation(from, violation);
+        }
     }
 
     #[inline(always)]
@@ -166,115 +218,57 @@ impl Protocol {
         label: Label,
     ) -> Result<Envelope, Violation> {
         let peer = &mut self.peers[from.index()];
-        if peer.assembly.is_some() {
+        if peer.unassembled > 0 {
             return Err("a message inside another");
         }
         peer.messages_received += 1;
         Ok(label.sent_by(from))
     }
 
-    pub(super) fn on_first(
-        &mut self,
-        from: Rank,
-        label: Label,
-        payload: &[u8],
-    ) -> Result<(), Violation> {
-        let envelope = self.begin_message(from, label)?;
-        self.hold(from, label.len)?;
-        let into = match self
-            .posted
-            .find(&self.ops.all, &envelope)
-            .map(|slot| self.ops.all[slot as usize].id)
-        {
-            Some(id) if self.bind(id, &envelope, label.len, false) => {
-                self.ops[id].state = State::Filling;
-                Sink::Receive(id)
-            }
-            _ => Sink::Buffer(self.spares.take(label.len).ok_or("more than there is memory for")?),
-        };
-        self.peers[from.index()].assembly = Some(Assembly { label, arrived: 0, into }.into());
+    fn on_first(&mut self, from: Rank, label: Label, payload: &[u8]) -> Result<(), Violation> {
+        let (envelope, len) = (self.begin_message(from, label)?, label.len);
+        self.hold(from, len)?;
+        let found = self.posted.find(&self.ops.all, &envelope);
+        let transfer;
+        if let Some(receive) = found.and_then(|slot| self.bind_on_arrival(slot, &envelope, len)) {
+            transfer = self.transfer_to_receive(receive, OpId::NONE, len);
+            self.release(from, len);
+        } else {
+            let store = self.transfer_to_store(envelope, OpId::NONE, len);
+            transfer = store.ok_or("more than there is memory for")?;
+            let slot = self.enqueue(envelope, len, OpId::NONE, Body::Arriving(transfer));
+            self.ops[transfer].listener = Listener::Message(slot);
+            self.offer(slot);
+        }
+        let peer = &mut self.peers[from.index()];
+        (peer.assembly, peer.unassembled) = (transfer, len);
         self.on_more(from, payload)
     }
 
-    pub(super) fn on_more(&mut self, from: Rank, payload: &[u8]) -> Result<(), Violation> {
-        let slot = &mut self.peers[from.index()].assembly;
-        let assembly = slot.as_mut().ok_or("a fragment of no message")?;
-        if payload.len() > assembly.label.len - assembly.arrived {
-            return Err("more bytes than its message has");
-        }
-        let is_filling = |id| self.ops.state_with(id, from) == Some(State::Filling);
-        match &mut assembly.into {
-            Sink::Buffer(buffer) => buffer.extend_from_slice(payload),
-            &mut Sink::Receive(id) if is_filling(id) => {
-                self.ops[id].region.write(assembly.arrived, payload)
-            }
-            Sink::Receive(_) => {}
-        }
-        self.advance_assembly(from, payload.len());
-        Ok(())
-    }
-
-    /// Notes that `len` more bytes of the message that `First` began have been stored.
-    pub(super) fn advance_assembly(&mut self, from: Rank, len: usize) {
-        let slot = &mut self.peers[from.index()].assembly;
-        slot.iter_mut().for_each(|assembly| assembly.arrived += len);
-        match slot.take_if(|it| it.arrived == it.label.len).map(|it| *it) {
-            None => {}
-            Some(Assembly { label, into: Sink::Buffer(buffer), .. }) => {
-                self.arrive(Message::new(
-                    label.sent_by(from),
-                    label.len,
-                    OpId::NONE,
-                    Body::Copied(buffer),
-                ));
-            }
-            Some(Assembly { label, into: Sink::Receive(id), .. }) => {
-                if self.ops.state_with(id, from) == Some(State::Filling) {
-                    self.finish_receive(id);
-                }
-                self.release(from, label.len);
-            }
-        }
+    fn on_more(&mut self, from: Rank, payload: &[u8]) -> Result<(), Violation> {
+        let peer = &mut self.peers[from.index()];
+        let left = peer.unassembled.checked_sub(payload.len()).filter(|_| peer.unassembled > 0);
+        peer.unassembled = left.ok_or("more bytes than its message has")?;
+        let transfer = peer.assembly;
+        self.on_data(from, transfer, payload)
     }
 
     fn on_abort(&mut self, from: Rank) -> Result<(), Violation> {
-        let assembly = self.peers[from.index()].assembly.take();
-        let Assembly { label, into, .. } = *assembly.ok_or("the end of no message")?;
-        self.release(from, label.len);
-        match into {
-            Sink::Receive(id) => self.chores.push_back(Chore::Abandoned(id, Withdrawal::Midway)),
-            Sink::Buffer(_) => {
-                self.arrive(Message::new(
-                    label.sent_by(from),
-                    label.len,
-                    OpId::NONE,
-                    withdrawn_by(from),
-                ));
-            }
+        let peer = &mut self.peers[from.index()];
+        let transfer = peer.assembly;
+        if std::mem::take(&mut peer.unassembled) == 0 {
+            return Err("the end of no message");
+        } else if !self.is_finished(transfer) {
+            self.fail(transfer, Error::Withdrawn { rank: from });
         }
         Ok(())
-    }
-
-    /// A message that a receive has matched, or a claim set aside, is past taking back.
-    fn on_retract(&mut self, envelope: Envelope, send: OpId) {
-        if let Some(slot) = self.unexpected.search(envelope.into(), |it| it.send == send) {
-            let message = &mut self.unexpected[slot];
-            let (len, body) =
-                (message.len, std::mem::replace(&mut message.body, withdrawn_by(envelope.source)));
-            message.send = OpId::NONE;
-            self.free_body(envelope.source, len, body);
-        }
     }
 
     #[cold]
     pub(super) fn on_violation(&mut self, from: Rank, violation: Violation) -> bool {
         let peer = &mut self.peers[from.index()];
         (peer.state, peer.inject_below) = (PeerState::Expelled, 0);
-        self.chores.push_back(Chore::Expel(from, format!("it sent {violation}")));
+        self.deferred.push_back(Deferred::Expel(from, format!("it sent {violation}")));
         true
     }
-}
-
-pub(super) fn withdrawn_by(rank: Rank) -> Body {
-    Body::Lost(Error::Withdrawn { rank }.into())
 }

@@ -5,10 +5,10 @@ use bytemuck::{bytes_of, bytes_of_mut};
 use super::frame::Offer;
 use super::matcher::Links;
 use super::operation::OpId;
-use crate::Error;
-use crate::buffer::Part;
+use crate::buffer::{Part, Region};
 use crate::envelope::Envelope;
 use crate::transport::Block;
+use crate::{Error, Rank, Result};
 
 /// Payloads up to this length are kept in the queue's own entry.
 const INLINE: usize = 32;
@@ -33,6 +33,8 @@ fn capacity_for(len: usize) -> usize {
 pub(crate) struct Message {
     pub envelope: Envelope,
     pub len: usize,
+    /// Its place in the order of arrival, to which it returns if its receive is given up.
+    pub arrival: u64,
     /// The sender's operation, if that is waiting to hear of this message.
     pub send: OpId,
     pub body: Body,
@@ -45,28 +47,63 @@ pub(crate) enum Body {
     Inline([u64; INLINE / 8]),
     Copied(Vec<u8>),
     Lent(Block),
-    /// With the sender, but for what has come in advance.
-    Announced(Offer, Option<Box<Advance>>),
-    /// In the buffer of this transfer, which a task has started, or on its way there.
-    Moving(OpId),
+    /// With the sender, but for its head.
+    Announced(Offer, Head),
+    /// On its way into the memory of this transfer.
+    Arriving(OpId),
     /// It will never come, and the receive that matches it gets this.
     Lost(Box<Error>),
 }
 
-/// What has come of an announced payload, or is coming, before its receive. It takes budget, and ends
-/// when its message leaves the queue.
+/// The first bytes of an announced payload, which its RTS has carried or a peek has fetched.
 #[derive(Default)]
-pub(crate) struct Advance {
-    /// The first bytes, if the RTS carried some.
-    pub head: Vec<u8>,
-    /// The budget's operation that copies all of it, if there is one.
-    pub fetch: OpId,
+#[expect(clippy::box_collection, reason = "most messages have none, and all are kept small")]
+pub(crate) struct Head(Option<Box<Vec<u8>>>);
+
+impl Head {
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self(Some(bytes.into()))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.0.as_deref().map_or(&[], |bytes| bytes)
+    }
+
+    pub fn into_vec(self) -> Vec<u8> {
+        *self.0.unwrap_or_default()
+    }
+}
+
+impl Body {
+    #[inline(always)]
+    pub fn block(&mut self) -> Option<&mut Block> {
+        if let Self::Lent(block) = self { Some(block) } else { None }
+    }
+
+    /// Stores all that is here of a payload of `len` bytes, as far as it fits.
+    pub fn copy_to(&self, region: &Region, len: usize) -> Result<()> {
+        match self {
+            Self::Inline(words) => region.write(0, &bytes_of(words)[..len]),
+            Self::Copied(bytes) => region.write(0, bytes),
+            Self::Lent(block) => block.read(region.len(), |at, bytes| region.write(at, bytes))?,
+            Self::Announced(_, head) => region.write(0, head.bytes()),
+            Self::Arriving(_) => {}
+            Self::Lost(error) => return Err(Error::clone(error)),
+        }
+        Ok(())
+    }
 }
 
 impl Message {
     #[inline(always)]
-    pub fn new(envelope: Envelope, len: usize, send: OpId, body: Body) -> Self {
-        Self { envelope, len, send, body, links: Links::NONE }
+    pub fn new(envelope: Envelope, len: usize, arrival: u64, send: OpId, body: Body) -> Self {
+        Self { envelope, len, arrival, send, body, links: Links::NONE }
+    }
+
+    /// Whether `send` has announced it, and `from` still has its payload.
+    pub fn is_announced_by(&self, from: Rank, send: OpId) -> bool {
+        (self.envelope.source, self.send) == (from, send)
+            && matches!(self.body, Body::Announced(..))
     }
 
     /// Stores the payload. Doing so once the entry is in its queue saves moving it there.
@@ -89,7 +126,7 @@ impl Message {
         match &self.body {
             Body::Inline(words) => Some(&bytes_of(words)[..self.len]),
             Body::Copied(bytes) => Some(bytes),
-            Body::Lent(_) | Body::Announced(..) | Body::Moving(_) | Body::Lost(_) => None,
+            Body::Lent(_) | Body::Announced(..) | Body::Arriving(_) | Body::Lost(_) => None,
         }
     }
 }
@@ -123,6 +160,16 @@ impl Spares {
         }
         let mut buffer = Vec::new();
         buffer.try_reserve_exact(capacity).ok().map(|()| buffer)
+    }
+
+    /// The same, with that length.
+    pub fn take_zeroed(&mut self, len: usize) -> Option<Vec<u8>> {
+        if len > LARGEST_SPARE {
+            return bytemuck::try_zeroed_vec(len).ok();
+        }
+        let mut buffer = self.take(len)?;
+        buffer.resize(len, 0);
+        Some(buffer)
     }
 
     pub fn give_back(&mut self, mut buffer: Vec<u8>) {

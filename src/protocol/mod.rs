@@ -18,12 +18,10 @@ mod deadlock;
 mod failure;
 mod frame;
 mod inbound;
-mod inline;
 mod matcher;
 mod message;
 mod operation;
 mod outbound;
-mod partial;
 mod peer;
 mod peers;
 mod placement;
@@ -31,28 +29,28 @@ mod put_back;
 mod receive;
 mod rendezvous;
 mod report;
-mod reservation;
-mod schedule;
 mod send;
 mod subscription;
+mod table;
+mod transfer;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use completion::Completion;
+pub(crate) use cancel::Orphaned;
+pub(crate) use completion::{Completion, Event};
 pub(crate) use credit::allowance;
-pub(crate) use frame::Header;
-pub(crate) use inline::{Glance, InlineReceive};
-pub(crate) use operation::{Held, Landing, Listener, OpId};
+pub(crate) use deadlock::PATIENT_TICKS;
+pub(crate) use frame::{Header, Notice};
+pub(crate) use operation::{Held, Listener, OpId, Target};
 pub use report::{Activity, Pending, Snapshot, Traffic, Waiting};
-pub(crate) use schedule::Notice;
 pub(crate) use send::Mode;
 
 use crate::envelope::Context;
 use crate::{Failure, Rank};
-use operation::Operations;
 use peers::Peers;
+use table::Operations;
 
 pub(crate) struct Protocol {
     me: Rank,
@@ -60,22 +58,26 @@ pub(crate) struct Protocol {
     eager_below: usize,
     peers: Peers,
     ops: Operations,
-    /// Every unfinished send, and some that have finished.
+    /// Every unfinished send and flush in order, and some that have finished.
     sends: VecDeque<OpId>,
     posted: matcher::Posted,
     unexpected: matcher::Unexpected,
+    /// How many messages have arrived.
+    arrivals: u64,
+    rematch: put_back::Rematch,
+    /// The peeks that wait for a transfer.
+    peeks: Vec<OpId>,
     spares: message::Spares,
     budget: credit::Budget,
     /// The peers with output.
     backlog: Vec<Rank>,
-    chores: VecDeque<Chore>,
-    /// The operations that may have something to tell their listener.
-    completed: VecDeque<OpId>,
+    deferred: VecDeque<Deferred>,
+    completions: VecDeque<Event>,
     counts: completion::Counts,
     /// How many operations had finished when a poll last stopped at an unexpected message.
     finished_at_stop: u64,
     subscriptions: HashMap<OpId, subscription::Subscription>,
-    /// The receives that could read their payloads themselves, and for how many looks each has waited.
+    /// The transfers that could read their payloads themselves, and for how many looks each has waited.
     readable: Vec<(OpId, u32)>,
     detector: deadlock::Detector,
     /// Whether any peer has closed or failed.
@@ -89,29 +91,24 @@ pub(crate) struct Protocol {
     closed: closed::Closed,
     phase: close::Phase,
     undelivered: close::Undelivered,
-    agenda: schedule::Agenda,
-    tasks: reservation::Tasks,
 }
 
 /// Work that needs the transport, left for the next flush.
-enum Chore {
-    /// Send a CTS for the message that this receive has matched.
-    Request(OpId, frame::Offer),
-    /// Give the transport this part of a send's payload, for the receive that has `tag`.
+enum Deferred {
+    /// Send the CTS of this transfer.
+    Request {
+        transfer: OpId,
+        may_place: bool,
+    },
+    /// Give the transport this part of a send's payload, for the transfer that has `tag`.
     Place {
         send: OpId,
         part: Range<usize>,
         tag: u64,
     },
-    /// Take the buffer of a send back from the transport, and then act on the receiver's answer.
-    Answered(OpId, Header),
-    /// The other side has withdrawn from this operation's transfer.
-    Abandoned(OpId, frame::Withdrawal),
-    /// This receive, which was fetching a payload into the budget, has finished.
-    Fetched(OpId),
+    /// Act on a frame that may take a buffer back from the transport, or is from this rank itself.
+    Frame(Rank, Header),
     Expel(Rank, String),
-    /// Stays for as long as the engine has schedules to attend to.
-    Remind,
 }
 
 impl Protocol {
@@ -129,11 +126,14 @@ impl Protocol {
             sends: VecDeque::new(),
             posted: Default::default(),
             unexpected: Default::default(),
+            arrivals: 0,
+            rematch: Default::default(),
+            peeks: Vec::new(),
             spares: Default::default(),
             budget,
             backlog: Vec::new(),
-            chores: VecDeque::new(),
-            completed: VecDeque::new(),
+            deferred: VecDeque::new(),
+            completions: VecDeque::new(),
             counts: Default::default(),
             finished_at_stop: 0,
             subscriptions: HashMap::new(),
@@ -147,8 +147,6 @@ impl Protocol {
             closed: Default::default(),
             phase: close::Phase::Open,
             undelivered: Default::default(),
-            agenda: Default::default(),
-            tasks: Default::default(),
         }
     }
 
@@ -163,11 +161,11 @@ impl Protocol {
         self.posted.trim();
         self.unexpected.trim();
         self.forget_finished_sends();
-        self.trim_ready();
+        self.rematch.trim(&self.ops);
         trim(&mut self.sends);
         peers::trim(&mut self.peers);
-        trim(&mut self.chores);
-        trim(&mut self.completed);
+        trim(&mut self.deferred);
+        trim(&mut self.completions);
         if is_oversized(self.readable.len(), self.readable.capacity()) {
             self.readable.shrink_to_fit();
         }
@@ -179,12 +177,11 @@ impl Protocol {
     /// Starts every counter that may wrap at `start`.
     #[cfg(test)]
     pub fn wind_to(&mut self, start: u64) {
-        self.ops.serial = start << 32;
+        self.ops.count = start & u64::from(u32::MAX);
         self.counts = completion::Counts { finished: start, served: start };
         self.claims = start;
         for index in 0..self.peers.len() {
-            let peer = &mut self.peers[index];
-            (peer.frames_sent, peer.dequeued) = (start, start as u32);
+            self.peers[index].frames_sent = start;
         }
     }
 
@@ -196,7 +193,9 @@ impl Protocol {
 
     /// Queues a control frame.
     fn answer(&mut self, to: Rank, header: Header) {
-        if self.peers[to.index()].error().is_none() {
+        if to == self.me {
+            self.deferred.push_back(Deferred::Frame(to, header));
+        } else if self.peers[to.index()].error().is_none() {
             self.peers[to.index()].control.push_back(header);
             self.add_to_backlog(to);
         }

@@ -5,7 +5,7 @@ use super::message::cost;
 use super::operation::{Held, OpId, State};
 use super::peer::{PeerState, Queued};
 use super::send::Mode;
-use super::{Chore, Protocol};
+use super::{Deferred, Protocol};
 use crate::Rank;
 use crate::buffer::Part;
 use crate::transport::{Class, Frame, Wire};
@@ -23,26 +23,20 @@ impl Protocol {
 
     #[inline(always)]
     pub fn has_output(&self) -> bool {
-        self.backlog.len() | self.chores.len() != 0
+        self.backlog.len() | self.deferred.len() != 0
     }
 
     #[inline(never)]
     fn flush_output(&mut self, wire: &mut impl Wire) -> bool {
-        let mut moved = !self.chores.is_empty();
-        if moved {
-            while let Some(chore) = self.chores.pop_front() {
-                match chore {
-                    Chore::Request(receive, offer) => self.request(wire, receive, offer),
-                    Chore::Place { send, part, tag } => self.place_send(wire, send, part, tag),
-                    Chore::Answered(send, answer) => self.on_answer_to_placed(wire, send, answer),
-                    Chore::Abandoned(id, why) => self.on_abandoned(wire, id, why),
-                    Chore::Fetched(receive) => self.on_fetched(receive),
-                    Chore::Expel(rank, cause) => self.expel(wire, rank, &cause),
-                    Chore::Remind => {}
+        let mut moved = !self.deferred.is_empty();
+        while let Some(work) = self.deferred.pop_front() {
+            match work {
+                Deferred::Request { transfer, may_place } => {
+                    self.request(wire, transfer, may_place)
                 }
-            }
-            if self.has_agenda() {
-                self.chores.push_back(Chore::Remind);
+                Deferred::Place { send, part, tag } => self.place_send(wire, send, part, tag),
+                Deferred::Frame(from, header) => self.on_deferred_frame(wire, from, header),
+                Deferred::Expel(rank, cause) => self.expel(wire, rank, &cause),
             }
         }
         let mut nth = 0;
@@ -95,12 +89,12 @@ impl Protocol {
     #[inline]
     fn advance_queue(&mut self, wire: &mut impl Wire, to: Rank) -> Option<()> {
         let peer = &self.peers[to.index()];
-        let &Queued { op: id, label, mode, sent } = peer.queue.front()?;
+        let &Queued { op: id, label, mode, sent, .. } = peer.queue.front()?;
         if id == OpId::NONE {
             self.dequeue(to, 0);
             return Some(());
         }
-        if !matches!(self.ops.state_with(id, to), Some(State::Queued(_))) {
+        if self.ops.state_with(id, to) != Some(State::Queued) {
             let withdrawn = Header::Rts { label, send: OpId::NONE, offer: Offer::default() };
             return self.end_message(wire, to, if sent == 0 { withdrawn } else { Header::Abort });
         }
@@ -174,7 +168,6 @@ impl Protocol {
     fn dequeue(&mut self, to: Rank, messages_sent: u64) {
         let peer = &mut self.peers[to.index()];
         peer.queue.pop_front();
-        peer.dequeued = peer.dequeued.wrapping_add(1);
         peer.messages_sent += messages_sent;
     }
 

@@ -27,6 +27,8 @@ pub(super) enum PeerState {
 pub(super) struct Queued {
     /// `OpId::NONE` once it is cancelled, which the receiver never hears of.
     pub op: OpId,
+    /// That of its operation, by which the queue is sorted.
+    pub number: u64,
     pub label: Label,
     pub mode: Mode,
     /// How much of an eager payload has gone.
@@ -37,23 +39,10 @@ pub(super) struct Queued {
 #[derive(Clone, Copy)]
 pub(super) struct Stream {
     pub send: OpId,
-    pub receive: OpId,
+    pub transfer: OpId,
     pub sent: usize,
     pub len: usize,
     pub peek: bool,
-}
-
-/// An eager message of several frames on its way in.
-pub(super) struct Assembly {
-    pub label: Label,
-    pub arrived: usize,
-    pub into: Sink,
-}
-
-pub(super) enum Sink {
-    Receive(OpId),
-    /// It was unexpected when it began. It is matched again once it is whole.
-    Buffer(Vec<u8>),
 }
 
 #[derive(Default)]
@@ -83,15 +72,15 @@ pub(super) struct Peer {
     pub is_away: bool,
     /// Messages in the order sent. A new one never passes them.
     pub queue: VecDeque<Queued>,
-    /// How many messages have left the queue, and so the position of its first.
-    pub dequeued: u32,
     pub control: VecDeque<Header>,
     pub streams: VecDeque<Stream>,
     /// Counts frames, on a link that is not instant.
     pub frames_sent: u64,
     /// Sends that finish when the frame with this count is transmitted.
     pub in_flight: VecDeque<(u64, OpId)>,
-    pub assembly: Option<Box<Assembly>>,
+    /// The transfer of the eager message that is on its way in, and how many of its bytes are to come.
+    pub assembly: OpId,
+    pub unassembled: usize,
     /// Its starved messages, by slot and send, in order. Some may have been matched since.
     pub starved: VecDeque<(u32, OpId)>,
 }
@@ -117,7 +106,7 @@ impl Peer {
     /// Whether its next frame may begin a message.
     #[inline(always)]
     pub fn is_between_messages(&self) -> bool {
-        !self.is_ignored() && self.assembly.is_none()
+        !self.is_ignored() && self.unassembled == 0
     }
 
     /// Notes that a message of `len` bytes no longer needs its credit. That goes back in batches,

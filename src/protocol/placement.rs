@@ -8,9 +8,8 @@
 
 use std::ops::Range;
 
-use super::frame::{Header, Offer};
 use super::operation::{Kind, OpId, State};
-use super::{Chore, Protocol};
+use super::{Deferred, Protocol};
 use crate::transport::{Placement, Wire};
 
 impl Protocol {
@@ -19,15 +18,15 @@ impl Protocol {
         Placement::of(op.peer()?, id.0, &op.region, part)
     }
 
-    /// Returns the tag for the CTS, if the transport has taken this `part` of the receive's buffer.
-    pub(super) fn place_receive(
+    /// Returns the tag for the CTS, if the transport has taken this `part` of the transfer's buffer.
+    pub(super) fn place_transfer(
         &mut self,
         wire: &mut impl Wire,
-        receive: OpId,
+        transfer: OpId,
         part: Range<usize>,
     ) -> Option<u64> {
-        let tag = self.placement(receive, part)?.receive(wire)?;
-        self.ops[receive].state = State::Placed;
+        let tag = self.placement(transfer, part)?.receive(wire)?;
+        self.ops[transfer].state = State::Placed;
         Some(tag)
     }
 
@@ -51,29 +50,16 @@ impl Protocol {
         if op.kind == Kind::Send {
             op.state = State::Served;
         } else if is_whole {
-            self.stop_fetching(id);
+            self.finish_unseen(id);
         } else {
             op.state = State::Fetching;
-            self.chores.push_back(Chore::Request(id, Offer::default()));
+            self.deferred.push_back(Deferred::Request { transfer: id, may_place: false });
         }
     }
 
-    /// Acts on a receiver's `answer` that has overtaken the transport's own report.
-    pub(super) fn on_answer_to_placed(&mut self, wire: &mut impl Wire, send: OpId, answer: Header) {
-        let Some(op) = self.ops.get(send).filter(|op| op.kind == Kind::Send) else { return };
-        let from = op.peer().expect("a send has a peer");
-        if op.state == State::Placed {
-            wire.recall(send.0, true);
-            self.ops[send].state = State::Served;
-        }
-        if let Err(violation) = self.on_header(from, answer, &[], None) {
-            self.on_violation(from, violation);
-        }
-    }
-
-    /// Takes the buffer of `id` back, if the transport has it. The operation must end next.
-    pub(super) fn take_back(&mut self, wire: &mut impl Wire, id: OpId, is_under_way: bool) {
-        if self.ops[id].state == State::Placed {
+    /// Takes the buffer of `id` back, if the transport has it. The operation must leave that state next.
+    pub(super) fn recall(&mut self, wire: &mut impl Wire, id: OpId, is_under_way: bool) {
+        if self.ops.get(id).is_some_and(|op| op.state == State::Placed) {
             wire.recall(id.0, is_under_way);
         }
     }

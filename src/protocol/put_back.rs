@@ -1,74 +1,165 @@
-//! Undoing a receive that has matched already, for a caller that is interrupted or gives up.
+//! Giving up on a receive: *one whose outcome the program never took has taken no message.*
 //!
-//! The message returns to the front of the unexpected queue. Several that are put back keep the order
-//! of the receives that first matched them. The operation becomes a transfer into memory of its own,
-//! like one whose task has [given up](super::reservation), and the next receive follows it.
+//! Its message returns to its place in the order of arrival. There it goes to the receive that
+//! would have had it: the first posted of those that match it, and that have no message or a later
+//! one. Such a later message is put back in turn. A receive that has been collected is final.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap};
 
 use super::Protocol;
 use super::message::{Body, Message};
-use super::operation::{Held, Kind, Listener, OpId, State};
-use crate::buffer::allocate;
+use super::operation::{Held, Listener, OpId, Operation, State};
+use super::table::Operations;
+use crate::Error;
+use crate::buffer::Region;
+use crate::envelope::{Envelope, Key, Shape};
+use crate::transport::Wire;
+
+#[derive(Default)]
+pub(super) struct Rematch {
+    /// The messages that have been put back and not yet offered again, by arrival and slot.
+    returned: BinaryHeap<Reverse<(u64, u32)>>,
+    /// The receives that an earlier message would displace, and some that are past that.
+    matched: BTreeSet<Match>,
+    /// The shapes of their patterns.
+    shapes: Vec<Shape>,
+}
+
+/// A receive's pattern, the arrival of its message, and its own number and name.
+type Match = (Key, u64, u64, OpId);
+
+impl Rematch {
+    pub fn trim(&mut self, ops: &Operations) {
+        if self.matched.len() > 2 * ops.all.len() {
+            self.matched.retain(|it| is_current(ops, it));
+        }
+        if self.matched.is_empty() {
+            self.shapes.clear();
+        }
+    }
+
+    fn catch_up(&mut self, ops: &mut Operations) {
+        self.trim(ops);
+        for id in ops.take_matched().into_iter().filter(|&id| can_change(ops, id)) {
+            let op = &ops[id];
+            self.matched.insert((op.pattern.key(), op.arrival, op.number, id));
+            if !self.shapes.contains(&op.pattern.shape()) {
+                self.shapes.push(op.pattern.shape());
+            }
+        }
+    }
+
+    /// For each shape, the first receive that matches `envelope` and has a later message. Those
+    /// with one pattern have their messages in the order in which they were posted.
+    fn rivals(&mut self, ops: &Operations, envelope: &Envelope, arrival: u64) -> Vec<OpId> {
+        let first_of = |shape: &Shape| loop {
+            let key = shape.around(envelope).key();
+            let later = (key, arrival + 1, 0, OpId(0))..;
+            let first = *self.matched.range(later).next().filter(|it| it.0 == key)?;
+            if is_current(ops, &first) {
+                return Some(first.3);
+            }
+            self.matched.remove(&first);
+        };
+        self.shapes.iter().filter_map(first_of).collect()
+    }
+}
 
 impl Protocol {
-    /// Ends the receive or claim `id` so that it takes no message, and returns whether that was
-    /// possible. If so, its buffer is free, and `id` is no longer the caller's.
+    /// Ends the receive, probe or claim `id` so that it takes no message, and frees its buffer. Returns
+    /// false, and does nothing, for any other operation, and for a receive that cannot give back
+    /// what it has taken: it is truncated, or its bytes have been consumed.
     ///
-    /// It is not if the receive has failed or will be truncated, or while an adapter has its buffer.
-    #[cold]
-    pub fn put_back(&mut self, id: OpId) -> bool {
-        if self.cancel_receive(id) {
-            self.ops.remove(id);
-            return true;
+    /// [`rematch`](Self::rematch) must follow before anything else is posted, polled or collected.
+    pub fn put_back(&mut self, wire: &mut impl Wire, id: OpId) -> bool {
+        let is_possible = self.ops.get(id).is_some_and(|op| can_give_up(&self.ops, op));
+        if is_possible {
+            self.take_message_from(wire, id);
+            self.ops[id].listener = Listener::Detached;
+            self.fail(id, Error::Cancelled);
         }
-        let has_failed = self.ops.extra(id).is_some_and(|it| it.error.is_some());
-        if has_failed || !self.exists(id) {
-            return false;
+        is_possible
+    }
+
+    /// Offers the messages that have been put back to the receives that are left, oldest first.
+    pub fn rematch(&mut self, wire: &mut impl Wire) {
+        while let Some(Reverse((arrival, slot))) = self.rematch.returned.pop() {
+            // A probe leaves it queued, and a subscription moves it to a queue of its own.
+            while let Some(message) = self.unexpected.get(slot).filter(|it| it.arrival == arrival) {
+                let envelope = message.envelope;
+                self.rematch.catch_up(&mut self.ops);
+                let rivals = self.rematch.rivals(&self.ops, &envelope, arrival);
+                let posted = self.posted.find(&self.ops.all, &envelope);
+                let all = rivals.into_iter().chain(posted.map(|it| self.ops.all[it as usize].id));
+                let Some(first) = all.min_by_key(|&id| self.ops[id].number) else { break };
+                self.take_message_from(wire, first);
+                self.meet(first, slot);
+            }
         }
-        let first = self.ops.first_receive(id);
-        let slot = match self.ops[id].kind {
-            Kind::Claim => self.unclaim(id),
-            Kind::Receive => self.move_off_buffer(id).map(|()| self.requeue(id)),
-            Kind::Vector | Kind::View => Some(self.requeue(id)),
-            _ => None,
+    }
+
+    /// Undoes the match of `id`, if it has had one, and queues the message that it has taken.
+    fn take_message_from(&mut self, wire: &mut impl Wire, id: OpId) {
+        let op = &self.ops[id];
+        if op.state == State::Posted {
+            return;
+        }
+        let (envelope, has_message) = (op.envelope(), has_message(&self.ops, op));
+        let Operation { state, region, arrival, message: crate::Status { len, .. }, .. } = *op;
+        let extra = self.ops.extra_mut(id);
+        let (held, error, transfer) =
+            (std::mem::take(&mut extra.held), extra.error.take(), extra.partner);
+        extra.is_lost = false;
+        if matches!(held, Held::Vector(_)) {
+            self.ops[id].region = Region::EMPTY.with_item(region.item());
+        }
+        self.ops[id].state = State::Starting;
+
+        let body = match (held, error) {
+            (Held::Claim(claimed), _) => {
+                let Some(slot) = self.unexpected.find(&claimed.into()) else { return };
+                self.unexpected.move_back(slot, envelope.context);
+                return self.rematch.returned.push(Reverse((arrival, slot)));
+            }
+            _ if !has_message => return,
+            (_, Some(error)) => Body::Lost(error.into()),
+            (Held::Block(block), _) => Body::Lent(block),
+            (held, _) if state == State::Filling => self.leave_receive(wire, transfer, held),
+            (held, _) => {
+                let payload = self.payload_of(held, region, len);
+                payload.map_or_else(|error| Body::Lost(error.into()), Body::Copied)
+            }
         };
-        let Some(slot) = slot else { return false };
-        let is_older = |it: &Message| matches!(it.body, Body::Moving(other) if self.ops.first_receive(other).0 < first.0);
-        self.unexpected.move_to_front(slot, is_older);
-        self.offer_again(slot);
-        true
-    }
-
-    fn unclaim(&mut self, id: OpId) -> Option<u32> {
-        let Held::Claim(claimed) = self.ops.extra(id)?.held else { return None };
-        let slot = self.unexpected.find(&claimed.into())?;
-        self.unexpected[slot].envelope.context = self.ops[id].pattern.context;
-        self.ops.remove(id);
-        Some(slot)
-    }
-
-    /// Gives the receive a vector in place of its caller's buffer, with all that has come so far.
-    fn move_off_buffer(&mut self, id: OpId) -> Option<()> {
-        let op = &mut self.ops[id];
-        if op.state == State::Placed || op.len > op.region.len() || op.region.is_consumed() {
-            return None;
+        if matches!(body, Body::Copied(_) | Body::Arriving(_)) {
+            self.overdraw(envelope.source, len);
         }
-        let (vector, region) = allocate::<u8>(op.len)?;
-        region.write_part(op.region.part(0, op.len));
-        op.region = region;
-        self.ops.extra_mut(id).held = Held::Vector(vector);
-        Some(())
-    }
-
-    fn requeue(&mut self, id: OpId) -> u32 {
-        let (envelope, len) = (self.ops[id].pattern.example(), self.ops[id].len);
-        let slot = self.unexpected.push(Message::new(envelope, len, OpId::NONE, Body::Moving(id)));
-        let op = &mut self.ops[id];
-        (op.kind, op.listener, op.word) = (Kind::Receive, Listener::Task, slot.into());
-        if matches!(self.ops.extra_mut(id).held, Held::Block(_))
-            && let Ok((Held::Block(block), _)) = self.collect(id)
-        {
-            self.unexpected[slot].body = Body::Lent(block);
+        let slot = self.unexpected.put_back(Message::new(envelope, len, arrival, OpId::NONE, body));
+        if let Body::Arriving(transfer) = self.unexpected[slot].body {
+            self.ops[transfer].listener = Listener::Message(slot);
         }
-        slot
+        self.rematch.returned.push(Reverse((arrival, slot)));
     }
+}
+
+/// Whether `op` is a receive that has taken a message out of the queue.
+fn has_message(ops: &Operations, op: &Operation) -> bool {
+    let is_refused = ops.extra(op.id).is_some_and(|it| it.error.is_some() && !it.is_lost);
+    op.kind.takes_payload() && op.state != State::Posted && !is_refused
+}
+
+fn can_give_up(ops: &Operations, op: &Operation) -> bool {
+    let is_spent = has_message(ops, op) && (op.is_truncated() || op.region.is_consumed());
+    op.kind.is_receive() && !is_spent
+}
+
+/// Whether `id` has met a message, or the news that none will come, and could take an earlier one.
+fn can_change(ops: &Operations, id: OpId) -> bool {
+    let is_cancelled = ops.extra(id).is_some_and(|it| matches!(it.error, Some(Error::Cancelled)));
+    let has_met = |op: &&Operation| matches!(op.state, State::Filling | State::Done);
+    ops.get(id).filter(has_met).is_some_and(|op| can_give_up(ops, op) && !is_cancelled)
+}
+
+fn is_current(ops: &Operations, &(_, arrival, _, id): &Match) -> bool {
+    can_change(ops, id) && ops[id].arrival == arrival
 }

@@ -3,80 +3,52 @@
 use super::Protocol;
 use super::frame::Header;
 use super::inbound::Violation;
-use super::message::{Advance, Body, Message};
-use super::operation::{Held, Kind, Landing, OpId, State};
-use crate::buffer::{Part, Region};
+use super::message::{Body, Message};
+use super::operation::{Held, Kind, Listener, OpId, State, Target};
+use crate::buffer::Part;
 use crate::envelope::{Context, Envelope, Pattern};
 use crate::group::Selector;
-use crate::{Error, Rank, Status};
+use crate::{Error, Rank};
 
 impl Protocol {
     /// Starts a receive, a probe or a claim.
     #[inline(always)]
-    pub fn post_recv(&mut self, selector: &Selector<'_>, landing: Landing) -> OpId {
-        let pattern = &selector.pattern;
-        let op = self.ops.start(landing.kind, *pattern, selector.shown, landing.region);
-        let (id, found) = (op.id, self.unexpected.find(pattern));
-        if found.is_none() {
-            (op.state, op.links) = (State::Posted, self.posted.links_of_last());
-            self.posted.push(&mut self.ops.all, id);
+    pub fn post_recv(&mut self, selector: &Selector<'_>, target: Target) -> OpId {
+        let op = self.ops.start(target.kind, selector.pattern, target.region);
+        (op.shown, op.allocate) = (selector.shown, target.allocate);
+        let id = op.id;
+        if let Some(group) = selector.group {
+            self.ops.extra_mut(id).group = Some(group.clone());
         }
-        if landing.allocate.is_some() || selector.group.is_some() {
-            let extra = self.ops.extra_mut(id);
-            (extra.allocate, extra.group) = (landing.allocate, selector.group.cloned());
-        }
-        if let Some(slot) = found {
-            self.meet(id, slot);
-        } else if self.may_fail(pattern) {
-            self.check_new_receive(id);
-        }
+        self.seek(id, &selector.pattern);
         id
+    }
+
+    /// Has `id` meet the oldest message that matches its `pattern`, or else wait for one.
+    #[inline(always)]
+    pub(super) fn seek(&mut self, id: OpId, pattern: &Pattern) {
+        if let Some(slot) = self.unexpected.find(pattern) {
+            self.meet(id, slot);
+        } else {
+            self.posted.push(&mut self.ops.all, id);
+            if self.may_fail(pattern) {
+                self.check_new_receive(id);
+            }
+        }
     }
 
     /// Whether a receive that was posted now would have something to say at once.
     #[inline(always)]
-    pub fn has_answer_for(&mut self, selector: &Selector<'_>) -> bool {
-        self.unexpected.find(&selector.pattern).is_some()
-            || self.may_fail(&selector.pattern)
-                && self.has_error_for(
-                    selector.pattern.context,
-                    selector.pattern.source,
-                    selector.group,
-                )
+    pub fn has_answer_for(&mut self, Selector { pattern, group, .. }: &Selector<'_>) -> bool {
+        self.unexpected.find(pattern).is_some()
+            || self.may_fail(pattern) && self.has_error_for(pattern.context, pattern.source, *group)
     }
 
-    /// Receives the oldest unexpected message that matches, if all of it is here and fits.
-    #[inline(never)]
-    pub fn take_unexpected(&mut self, selector: &Selector<'_>, buffer: &Region) -> Option<Status> {
-        let slot = self.unexpected.find(&selector.pattern)?;
-        let message @ &Message { envelope, len, send, .. } = &self.unexpected[slot];
-        buffer.write(0, message.payload().filter(|_| buffer.can_hold(len))?);
-        self.acknowledge(envelope.source, send);
-        self.discard(slot);
-        self.counts.finished = self.counts.finished.wrapping_add(1);
-        Some(Status { source: selector.show(envelope.source), tag: envelope.tag, len })
-    }
-
-    /// Answers a probe, or a `claim`, if an unexpected message matches.
-    #[inline(always)]
-    pub fn probe_unexpected(
-        &mut self,
-        selector: &Selector<'_>,
-        claim: bool,
-    ) -> Option<(Held, Status)> {
-        let slot = self.unexpected.find(&selector.pattern)?;
-        let Message { envelope, len, .. } = self.unexpected[slot];
-        let held = if claim { self.set_aside(slot) } else { Held::Nothing };
-        self.counts.finished = self.counts.finished.wrapping_add(claim.into());
-        Some((held, Status { source: selector.show(envelope.source), tag: envelope.tag, len }))
-    }
-
-    /// Hides a queued message from all but the receive that names the claim which this returns.
-    #[inline(always)]
-    pub(super) fn set_aside(&mut self, slot: u32) -> Held {
-        let context = self.private_context();
-        self.unexpected.move_to(slot, context);
-        Held::Claim(self.unexpected[slot].envelope)
+    /// Whether a receive that was posted now would find all of its message here, and have room for it.
+    #[cfg(feature = "capi")]
+    pub fn has_whole(&mut self, pattern: &Pattern, room: usize) -> bool {
+        let found = self.unexpected.find(pattern);
+        found.and_then(|slot| self.unexpected[slot].payload()).is_some_and(|it| it.len() <= room)
     }
 
     /// Whether a receive with this pattern may have an error to report from the start.
@@ -110,14 +82,15 @@ impl Protocol {
         let (ops, len) = (&mut self.ops.all[..], payload.len());
         let slot = self.posted.find(ops, &envelope).ok_or(None)?;
         let op = &ops[slot as usize];
-        if !(op.kind == Kind::Receive && !op.has_extra && op.region.can_hold(len)) {
+        if !(op.kind.takes_payload() && op.region.can_hold(len)) {
             return Err(Some(slot));
         }
         op.region.write_part(payload);
         self.posted.remove(ops, slot);
         let op = &mut ops[slot as usize];
-        op.record_match(&envelope, len);
-        let (id, served) = (op.id, op.watched);
+        self.arrivals += 1;
+        self.ops.changes.record_match(op, &envelope, len, self.arrivals);
+        let (id, served) = (op.id, op.flags.watched);
         if self.counts.finish(op) {
             self.notify(id);
         }
@@ -136,11 +109,7 @@ impl Protocol {
         payload: Part<'_>,
     ) -> Result<bool, Violation> {
         let (source, len, served) = (envelope.source, payload.len(), self.counts.served);
-        let receive = found.map(|slot| self.ops.all[slot as usize].id);
-        let reservation = receive.filter(|&id| self.ops[id].kind == Kind::Reserve);
-        if let Some(id) =
-            receive.filter(|&id| reservation.is_none() && self.bind(id, &envelope, len, false))
-        {
+        if let Some(id) = found.and_then(|slot| self.bind_on_arrival(slot, &envelope, len)) {
             self.ops[id].region.write_part(payload);
             self.finish_receive(id);
             self.acknowledge(source, send);
@@ -149,14 +118,9 @@ impl Protocol {
         }
         self.hold(source, len)?;
         let body = self.spares.body_for(len).ok_or("more than there is memory for")?;
-        let slot = self.unexpected.push(Message::new(envelope, len, send, body));
+        let slot = self.enqueue(envelope, len, send, body);
         self.unexpected[slot].fill(payload);
-        if let Some(id) = reservation {
-            self.record_match(id, &envelope, len);
-            self.reserve(id, slot);
-            // A task is woken for it, so the poll goes on to the messages of other tasks.
-            return Ok(self.posted.is_empty());
-        } else if receive.is_some() || self.is_closing() {
+        if found.is_some() || self.is_closing() {
             self.offer(slot);
         }
         // If something has finished since the last stop, the caller has work of its own to do.
@@ -165,9 +129,21 @@ impl Protocol {
     }
 
     /// Takes any other message. Returns its slot if it stays in the unexpected queue.
-    pub(super) fn arrive(&mut self, message: Message) -> Option<u32> {
-        let slot = self.unexpected.push(message);
+    pub(super) fn arrive(
+        &mut self,
+        it: Envelope,
+        len: usize,
+        send: OpId,
+        body: Body,
+    ) -> Option<u32> {
+        let slot = self.enqueue(it, len, send, body);
         (!self.offer(slot)).then_some(slot)
+    }
+
+    #[inline(always)]
+    pub(super) fn enqueue(&mut self, it: Envelope, len: usize, send: OpId, body: Body) -> u32 {
+        self.arrivals += 1;
+        self.unexpected.push(Message::new(it, len, self.arrivals, send, body))
     }
 
     /// Shows a new message to the receives that match it, oldest first. Returns whether one took it.
@@ -188,83 +164,62 @@ impl Protocol {
     /// message. If not, it matches nothing more, and the message is left for another.
     #[inline(never)]
     pub(super) fn meet(&mut self, id: OpId, slot: u32) -> bool {
-        let message = &mut self.unexpected[slot];
-        let (envelope, len) = (message.envelope, message.len);
-        let in_place = match &mut message.body {
-            Body::Lent(block) => self.ops[id].kind == Kind::View && block.try_map(),
-            _ => false,
-        };
-        if self.bind(id, &envelope, len, in_place) {
-            self.deliver(id, slot, in_place);
-            return true;
-        }
-        let (kind, region) = (self.ops[id].kind, self.ops[id].region);
-        if kind == Kind::Subscribe && region.divides(len) {
+        let Message { envelope, len, arrival, ref mut body, .. } = self.unexpected[slot];
+        let op = &self.ops[id];
+        let (kind, item, divides) = (op.kind, op.region.item(), op.region.divides(len));
+        let in_place = kind == Kind::View && body.block().is_some_and(|block| block.try_map());
+        if kind == Kind::Subscribe && divides {
             self.set_aside_for(id, slot);
             return true;
         }
-        self.record_match(id, &envelope, len);
-        self.detector.fruitless += u64::from(kind == Kind::Peek);
+        self.record_match(id, &envelope, len, arrival);
         match kind {
+            Kind::Peek => self.peek(id, slot),
             Kind::Claim => {
-                self.ops.extra_mut(id).held = self.set_aside(slot);
+                let context = self.private_context();
+                self.unexpected.move_to(slot, context);
+                self.ops.extra_mut(id).held = Held::Claim(Envelope { context, ..envelope });
                 self.finish(id);
+                return true;
             }
-            Kind::Reserve => self.reserve(id, slot),
-            Kind::Peek if region.len().min(len) == 0 => self.finish(id),
-            Kind::Peek => self.copy_out(id, slot),
-            _ if region.divides(len) => self.fail(id, Error::no_memory_for(len)),
-            _ => self
-                .fail(id, Error::ItemSize { status: self.ops[id].status(), item: region.item() }),
+            _ if !divides => self.fail(id, Error::ItemSize { status: self.ops.status(id), item }),
+            _ if in_place || self.make_room(id, len) => {
+                self.deliver(id, slot, in_place);
+                return true;
+            }
+            _ => self.fail(id, Error::no_memory_for(len)),
         }
-        matches!(kind, Kind::Claim | Kind::Reserve)
+        false
     }
 
-    /// Matches a receive with a message, if it wants the bytes and has somewhere to put them.
+    /// Matches the posted receive in `slot` with a message that is arriving, if it wants the bytes
+    /// and has somewhere to put them.
     #[inline(always)]
-    pub(super) fn bind(
-        &mut self,
-        id: OpId,
-        envelope: &Envelope,
-        len: usize,
-        in_place: bool,
-    ) -> bool {
-        let op = &self.ops[id];
-        let ready = op.region.divides(len)
-            && (op.kind == Kind::Receive || self.make_room(id, len, in_place));
-        if ready {
-            self.record_match(id, envelope, len);
-        }
-        ready
+    pub(super) fn bind_on_arrival(&mut self, slot: u32, it: &Envelope, len: usize) -> Option<OpId> {
+        let op = &self.ops.all[slot as usize];
+        let id = op.id;
+        (op.kind.takes_payload() && op.region.divides(len) && self.make_room(id, len)).then(|| {
+            self.arrivals += 1;
+            self.record_match(id, it, len, self.arrivals);
+            id
+        })
     }
 
-    #[inline(never)]
-    fn make_room(&mut self, id: OpId, len: usize, in_place: bool) -> bool {
-        match self.ops[id].kind {
-            Kind::View if in_place => true,
-            Kind::View | Kind::Vector => {
-                let extra = self.ops.extra_mut(id);
-                let Some((vector, region)) = extra.allocate.and_then(|allocate| allocate(len))
-                else {
-                    return false;
-                };
-                extra.held = Held::Vector(vector);
-                self.ops[id].region = region;
-                true
-            }
-            _ => false,
-        }
+    /// Gives a receive a vector, if it needs one and may have one. Fails only for want of memory.
+    #[inline(always)]
+    fn make_room(&mut self, id: OpId, len: usize) -> bool {
+        let op = &mut self.ops[id];
+        let Some(allocate) = op.allocate.filter(|_| op.region.len() < len) else { return true };
+        let Some((vector, region)) = allocate(len) else { return false };
+        op.region = region.with_item(op.region.item());
+        self.ops.extra_mut(id).held = Held::Vector(vector);
+        true
     }
 
     #[inline(always)]
-    pub(super) fn record_match(&mut self, id: OpId, envelope: &Envelope, len: usize) {
+    pub(super) fn record_match(&mut self, id: OpId, it: &Envelope, len: usize, arrival: u64) {
         self.unpost(id);
-        self.ops[id].record_match(envelope, len);
-        if let Some(rank) =
-            self.ops.extra(id).and_then(|it| it.group.as_ref()?.rank_of(envelope.source))
-        {
-            self.ops[id].shown = rank;
-        }
+        self.ops.changes.record_match(&mut self.ops.all[id.slot() as usize], it, len, arrival);
     }
 
     /// Takes a receive out of the matcher's queue, if it is there.
@@ -275,50 +230,58 @@ impl Protocol {
         }
     }
 
-    /// Gives a queued message to the receive that is bound to it.
+    /// Gives a queued message to the receive that has matched it.
     #[inline(always)]
     fn deliver(&mut self, id: OpId, slot: u32, in_place: bool) {
         let message = &self.unexpected[slot];
-        if in_place {
-            if let Body::Lent(block) = self.unexpected.remove(slot).body {
-                self.ops.extra_mut(id).held = Held::Block(block);
-            }
-            return self.finish(id);
-        }
-        if message.payload().is_some() {
+        if let Some(payload) = message.payload() {
+            self.ops[id].region.write(0, payload);
             self.acknowledge(message.envelope.source, message.send);
+            self.discard(slot);
+            return self.finish_receive(id);
         }
-        self.copy_out(id, slot);
-        self.discard(slot);
+        let Message { envelope, len, send, body, .. } = self.unexpected.remove(slot);
+        match body {
+            Body::Lent(block) if in_place => {
+                self.ops.extra_mut(id).held = Held::Block(block);
+                self.finish(id);
+            }
+            Body::Arriving(transfer) => {
+                self.attach(id, transfer);
+                self.release(envelope.source, len);
+            }
+            Body::Announced(offer, ref head) => {
+                self.fetch_for(id, (send, offer), head.bytes());
+                self.free_body(envelope.source, len, body);
+            }
+            _ => match body.copy_to(&self.ops[id].region, len) {
+                Ok(()) => self.finish_receive(id),
+                Err(error) => self.lose(id, error),
+            },
+        }
     }
 
-    /// Copies a queued message's payload into a matched receive, or starts to fetch it.
-    #[inline(always)]
-    pub(super) fn copy_out(&mut self, id: OpId, slot: u32) {
-        let message = &self.unexpected[slot];
-        match &message.body {
-            Body::Announced(offer, advance) => {
-                // A peek leaves its message on offer, and so asks for all that it wants.
-                let advance = advance.as_ref().filter(|_| self.ops[id].kind != Kind::Peek);
-                let head = advance.map_or(&[][..], |it| &it.head);
-                if !head.is_empty() {
-                    self.ops[id].region.write(0, head);
-                }
-                self.fetch(id, (message.send, *offer), head.len());
+    /// Copies the start of a queued message, or has the peek look again once that has come.
+    fn peek(&mut self, id: OpId, slot: u32) {
+        let (message, region) = (&self.unexpected[slot], self.ops[id].region);
+        let wanted = region.len().min(message.len);
+        let outcome = match &message.body {
+            _ if wanted == 0 => Ok(None),
+            &Body::Arriving(transfer) => Ok(Some(transfer)),
+            Body::Announced(_, head) if head.bytes().len() < wanted => {
+                self.fetch_head(slot, wanted).map(Some)
             }
-            Body::Lent(block) => {
-                let region = self.ops[id].region;
-                match block.read(region.len(), |at, bytes| region.write(at, bytes)) {
-                    Ok(()) => self.finish_receive(id),
-                    Err(error) => self.fail(id, error),
-                }
+            body => body.copy_to(&region, message.len).map(|()| None),
+        };
+        self.detector.fruitless += 1;
+        match outcome {
+            Ok(None) => self.finish(id),
+            Ok(Some(transfer)) => {
+                self.ops[id].state = State::Filling;
+                self.ops.extra_mut(id).partner = transfer;
+                self.peeks.push(id);
             }
-            &Body::Moving(transfer) => self.follow(id, transfer),
-            Body::Lost(error) => self.fail(id, Error::clone(error)),
-            _ => {
-                self.ops[id].region.write(0, message.payload().unwrap_or_default());
-                self.finish_receive(id);
-            }
+            Err(error) => self.fail(id, error),
         }
     }
 
@@ -330,30 +293,20 @@ impl Protocol {
     }
 
     #[inline(always)]
-    pub(super) fn free_body(&mut self, from: Rank, len: usize, body: Body) {
+    pub(super) fn free_body(&mut self, from: Rank, mut len: usize, body: Body) {
         match body {
             Body::Inline(_) => {}
             Body::Copied(bytes) => self.spares.give_back(bytes),
-            Body::Announced(_, Some(advance)) => return self.free_advance(from, *advance),
+            Body::Arriving(transfer) => self.ops[transfer].listener = Listener::Detached,
+            Body::Announced(_, head) if !head.bytes().is_empty() => {
+                len = head.bytes().len();
+                self.spares.give_back(head.into_vec());
+            }
             // It may have been first in line for the budget.
             Body::Announced(..) if self.budget.is_scarce() => return self.settle(from),
-            Body::Moving(transfer) => return self.forget_transfer(transfer),
             _ => return,
         }
         self.release(from, len);
-    }
-
-    #[cold]
-    pub(super) fn free_advance(&mut self, from: Rank, Advance { head, fetch }: Advance) {
-        if !self.is_finished(fetch) {
-            self.fail(fetch, Error::Cancelled);
-        }
-        if head.is_empty() {
-            self.settle(from);
-        } else {
-            self.release(from, head.len());
-            self.spares.give_back(head);
-        }
     }
 
     #[inline(always)]

@@ -10,15 +10,15 @@
 use std::ops::Range;
 
 use super::frame::{Delivery, Header, Offer, Withdrawal};
-use super::inbound::{Violation, withdrawn_by};
-use super::message::{Advance, Body, Message, cost};
-use super::operation::{Kind, Listener, OpId, State};
+use super::inbound::Violation;
+use super::message::{Body, Head, Message, cost};
+use super::operation::{Listener, OpId, State};
 use super::peer::Stream;
-use super::{Chore, Protocol};
+use super::{Deferred, Protocol};
 use crate::buffer::Part;
 use crate::envelope::Label;
 use crate::transport::{Class, Wire};
-use crate::{Error, Rank};
+use crate::{Error, Rank, Result};
 
 /// The most bytes that one call reads from senders that are away.
 const LONGEST_READ: usize = 4 << 20;
@@ -42,7 +42,7 @@ impl Protocol {
         rts @ (label, send, offer): (Label, OpId, Offer),
         head: &[u8],
     ) -> Result<(), Violation> {
-        let mut kept = None;
+        let mut kept = Head::default();
         if !head.is_empty() {
             if let Some(matched) = self.match_head(from, rts, head, head.len()) {
                 return matched.map(drop);
@@ -50,12 +50,14 @@ impl Protocol {
             self.hold(from, head.len())?;
             let mut bytes = self.spares.take(head.len()).ok_or("more than there is memory for")?;
             bytes.extend_from_slice(head);
-            kept = Some(Box::new(Advance { head: bytes, fetch: OpId::NONE }));
+            kept = Head::new(bytes);
         }
         let envelope = self.begin_message(from, label)?;
-        let body =
-            if send == OpId::NONE { withdrawn_by(from) } else { Body::Announced(offer, kept) };
-        let slot = self.arrive(Message::new(envelope, label.len, send, body));
+        let body = match send {
+            OpId::NONE => Body::Lost(Error::Withdrawn { rank: from }.into()),
+            _ => Body::Announced(offer, kept),
+        };
+        let slot = self.arrive(envelope, label.len, send, body);
         if offer.starved {
             self.on_starved(from, label.len, slot);
         }
@@ -63,7 +65,7 @@ impl Protocol {
     }
 
     /// Takes an RTS with a head of `head_len` bytes, of which the `start` has come, if a receive
-    /// waits that has room for the whole message. Returns that receive.
+    /// waits that has room for the whole message. Returns the transfer for the rest.
     pub(super) fn match_head(
         &mut self,
         from: Rank,
@@ -71,91 +73,128 @@ impl Protocol {
         start: &[u8],
         head_len: usize,
     ) -> Option<Result<OpId, Violation>> {
-        if head_len > label.len || send == OpId::NONE || self.peers[from.index()].assembly.is_some()
-        {
+        if head_len > label.len || send == OpId::NONE || self.peers[from.index()].unassembled > 0 {
             return Some(Err("the head of no message"));
         }
         let envelope = label.sent_by(from);
-        let op = &self.ops.all[self.posted.find(&self.ops.all, &envelope)? as usize];
-        let (receive, is_cut) = (op.id, op.kind == Kind::Receive && op.region.len() < label.len);
-        if is_cut || !self.bind(receive, &envelope, label.len, false) {
-            return None;
-        }
+        let slot = self.posted.find(&self.ops.all, &envelope)?;
+        let op = &self.ops.all[slot as usize];
+        (op.allocate.is_some() || op.region.len() >= label.len).then_some(())?;
+        let receive = self.bind_on_arrival(slot, &envelope, label.len)?;
         self.peers[from.index()].messages_received += 1;
         self.owe(from, head_len);
         if start.len() == head_len {
-            self.ops[receive].region.write(0, start);
-            self.fetch(receive, (send, offer), head_len);
-            return Some(Ok(receive));
+            return Some(Ok(self.fetch_for(receive, (send, offer), start)));
         }
         // The rest of the head comes as if it had been asked for, and the CTS need not wait for it.
-        self.ops[receive].state = State::Fetching;
-        let extra = self.ops.extra_mut(receive);
-        (extra.remote, extra.missing) = (send, 0..label.len);
+        let transfer = self.transfer_to_receive(receive, send, label.len);
         let delivery = Delivery::Stream;
-        self.answer(from, Header::Cts { send, receive, start: head_len, end: label.len, delivery });
-        Some(self.on_data(from, receive, start).map(|()| receive))
+        self.answer(
+            from,
+            Header::Cts { send, transfer, start: head_len, end: label.len, delivery },
+        );
+        Some(self.on_data(from, transfer, start).map(|()| transfer))
     }
 
-    /// Starts to get the payload that `send` has announced, for the receive that has matched it and
-    /// has its first `head_len` bytes.
+    /// Starts to get an announced payload for the receive that has matched it.
     #[inline(never)]
-    pub(super) fn fetch(&mut self, receive: OpId, (send, offer): (OpId, Offer), head_len: usize) {
-        let op = &mut self.ops[receive];
-        let from = op.peer().expect("a matched receive has a peer");
-        let (buffer, wanted, peek) = (op.region, op.wanted(), op.kind == Kind::Peek);
-        if let Some(error) = self.peers[from.index()].error() {
-            self.fail(receive, error.clone());
-        } else if from != self.me {
-            op.state = State::Fetching;
-            let extra = self.ops.extra_mut(receive);
-            (extra.remote, extra.missing) = (send, head_len.min(wanted)..wanted);
-            extra.remote_buffer = offer.buffer.filter(|_| !buffer.is_consumed());
-            self.chores.push_back(Chore::Request(receive, offer));
-        } else if matches!(self.ops.state_with(send, from), Some(State::Looped(_))) {
-            buffer.write_part(self.ops[send].region.part(0, wanted));
-            if !peek {
-                self.finish(send);
+    pub(super) fn fetch_for(
+        &mut self,
+        id: OpId,
+        (send, offer): (OpId, Offer),
+        head: &[u8],
+    ) -> OpId {
+        let op = &self.ops[id];
+        let transfer = self.transfer_to_receive(id, send, op.message.len.min(op.region.len()));
+        self.fetch(transfer, offer, head);
+        transfer
+    }
+
+    /// Starts to get the payload of a queued message, for which the budget has been charged.
+    pub(super) fn fetch_payload(&mut self, slot: u32) {
+        let Message { envelope, len, send, .. } = self.unexpected[slot];
+        let Some(transfer) = self.transfer_to_store(envelope, send, len) else {
+            return self.release(envelope.source, len);
+        };
+        self.ops[transfer].listener = Listener::Message(slot);
+        let message = &mut self.unexpected[slot];
+        message.send = OpId::NONE;
+        let body = std::mem::replace(&mut message.body, Body::Arriving(transfer));
+        if let Body::Announced(offer, head) = &body {
+            self.fetch(transfer, *offer, head.bytes());
+            if !head.bytes().is_empty() {
+                self.free_body(envelope.source, len, body);
             }
-            self.finish_receive(receive);
-        } else {
-            self.fail(receive, Error::Withdrawn { rank: from });
         }
     }
 
-    /// Sends the CTS for all that `receive` lacks.
-    pub(super) fn request(&mut self, wire: &mut impl Wire, receive: OpId, offer: Offer) {
-        let from =
-            self.ops.get(receive).filter(|op| op.state == State::Fetching).and_then(|op| op.peer());
-        let Some(from) = from.filter(|&from| self.connect_or_expel(wire, from)) else { return };
-        let extra = self.ops.extra_mut(receive);
-        let (send, Range { start, end }) = (extra.remote, extra.missing.clone());
-        if start == end {
-            return self.stop_fetching(receive);
+    /// Starts to get the first `len` bytes of an announced message, which stays on offer.
+    pub(super) fn fetch_head(&mut self, slot: u32, len: usize) -> Result<OpId> {
+        let Message { envelope, send, body: Body::Announced(offer, _), .. } = self.unexpected[slot]
+        else {
+            unreachable!("only an announced message has a head")
+        };
+        let transfer = self.transfer_to_store(envelope, send, len);
+        let transfer = transfer.ok_or_else(|| Error::no_memory_for(len))?;
+        self.ops[transfer].listener = Listener::Head(slot);
+        self.fetch(transfer, offer, &[]);
+        Ok(transfer)
+    }
+
+    fn fetch(&mut self, transfer: OpId, offer: Offer, head: &[u8]) {
+        let region = self.ops[transfer].region;
+        if !head.is_empty() {
+            region.write(0, head);
         }
-        let delivery = if self.ops[receive].kind == Kind::Peek {
+        let extra = self.ops.extra_mut(transfer);
+        extra.missing.start = head.len().min(extra.missing.end);
+        extra.remote_buffer = offer.buffer.filter(|_| !region.is_consumed());
+        self.deferred.push_back(Deferred::Request { transfer, may_place: offer.contiguous });
+    }
+
+    /// Whether the message in `slot` is the one that `send` announced, and `from` still has its payload.
+    pub(super) fn is_announced(&self, slot: u32, from: Rank, send: OpId) -> bool {
+        self.unexpected.get(slot).is_some_and(|it| it.is_announced_by(from, send))
+    }
+
+    /// Sends the CTS for all that `transfer` lacks.
+    pub(super) fn request(&mut self, wire: &mut impl Wire, transfer: OpId, may_place: bool) {
+        let op = self.ops.get(transfer).filter(|op| op.state == State::Fetching);
+        let Some((from, listener)) = op.and_then(|op| Some((op.peer()?, op.listener))) else {
+            return;
+        };
+        if let Some(error) = self.peers[from.index()].error() {
+            return self.fail(transfer, error.clone());
+        } else if !self.connect_or_expel(wire, from) {
+            return;
+        }
+        let extra = self.ops.extra_mut(transfer);
+        let (send, Range { start, end }) = (extra.partner, extra.missing.clone());
+        if start == end {
+            return self.finish_unseen(transfer);
+        } else if extra.remote_buffer.is_some() {
+            self.readable.push((transfer, 0));
+        }
+        let delivery = if matches!(listener, Listener::Head(_)) {
             Delivery::Peek
         } else {
-            let tag = offer.contiguous.then(|| self.place_receive(wire, receive, start..end));
+            let tag = may_place.then(|| self.place_transfer(wire, transfer, start..end));
             tag.flatten().map_or(Delivery::Stream, Delivery::Place)
         };
-        if offer.buffer.is_some() {
-            self.readable.push((receive, 0));
-        }
-        self.answer(from, Header::Cts { send, receive, start, end, delivery });
+        self.answer(from, Header::Cts { send, transfer, start, end, delivery });
     }
 
     /// A send that has been served gets a second CTS if its placement has failed.
     pub(super) fn on_cts(
         &mut self,
         from: Rank,
-        (send, receive): (OpId, OpId),
+        (send, transfer): (OpId, OpId),
         part: Range<usize>,
         delivery: Delivery,
     ) -> Result<(), Violation> {
         let state = self.ops.state_with(send, from);
         if !matches!(state, Some(State::Announced | State::Served)) {
-            self.answer(from, Header::Abandon { id: receive, why: Withdrawal::Early });
+            self.answer(from, Header::Abandon { id: transfer, why: Withdrawal::Early });
             return Ok(());
         }
         let (region, peek) = (self.ops[send].region, delivery == Delivery::Peek);
@@ -167,17 +206,17 @@ impl Protocol {
         }
         if !peek {
             self.ops[send].state = State::Serving;
-            self.ops.extra_mut(send).remote = receive;
+            self.ops.extra_mut(send).partner = transfer;
         }
         if let Delivery::Place(tag) = delivery {
             self.ops[send].state = State::Placed;
-            self.chores.push_back(Chore::Place { send, part, tag });
+            self.deferred.push_back(Deferred::Place { send, part, tag });
             return Ok(());
         } else if part.is_empty() {
             let rts_frame = self.ops.extra_mut(send).rts_frame;
             self.sent_by(from, send, rts_frame);
         } else {
-            let stream = Stream { send, receive, sent: part.start, len: part.end, peek };
+            let stream = Stream { send, transfer, sent: part.start, len: part.end, peek };
             self.peers[from.index()].streams.push_back(stream);
         }
         self.add_to_backlog(from);
@@ -187,7 +226,7 @@ impl Protocol {
     /// Sends the next frame of the oldest requested payload. `None` if there is none, or no room.
     #[inline]
     pub(super) fn advance_stream(&mut self, wire: &mut impl Wire, to: Rank) -> Option<()> {
-        let &Stream { send, receive, sent, len: total, peek } =
+        let &Stream { send, transfer, sent, len: total, peek } =
             self.peers[to.index()].streams.front()?;
         if matches!(self.ops.state_with(send, to), Some(State::Announced | State::Serving)) {
             let (payload, len) = (self.ops[send].region, self.fragment(wire, to, total, sent));
@@ -195,7 +234,7 @@ impl Protocol {
                 wire,
                 to,
                 Class::Data,
-                Header::Data { receive }.with(payload.part(sent, len)),
+                Header::Data { transfer }.with(payload.part(sent, len)),
             )?;
             if sent + len < total {
                 self.peers[to.index()].streams[0].sent += len;
@@ -205,65 +244,10 @@ impl Protocol {
                 self.sent(to, send);
             }
         } else {
-            let abandon = Header::Abandon { id: receive, why: Withdrawal::Midway };
+            let abandon = Header::Abandon { id: transfer, why: Withdrawal::Midway };
             self.emit(wire, to, Class::Control, abandon.with(Part::EMPTY))?;
         }
         self.peers[to.index()].streams.pop_front().map(drop)
-    }
-
-    pub(super) fn on_data(
-        &mut self,
-        from: Rank,
-        receive: OpId,
-        payload: &[u8],
-    ) -> Result<(), Violation> {
-        let peer = &mut self.peers[from.index()];
-        (peer.streaming, peer.is_away) = (true, false);
-        if self.ops.state_with(receive, from) != Some(State::Fetching) {
-            return Ok(());
-        }
-        let (region, wanted) = (self.ops[receive].region, self.ops[receive].wanted());
-        let missing = &mut self.ops.extra_mut(receive).missing;
-        if payload.len() > wanted - missing.start {
-            return Err("more bytes than were requested");
-        }
-        region.write(missing.start, payload);
-        self.advance_fetch(receive, payload.len());
-        Ok(())
-    }
-
-    /// Notes that `len` more bytes of a requested payload have been stored.
-    #[inline]
-    pub(super) fn advance_fetch(&mut self, receive: OpId, len: usize) {
-        let wanted = self.ops[receive].wanted();
-        let missing = &mut self.ops.extra_mut(receive).missing;
-        missing.start += len;
-        if missing.start == wanted {
-            self.finish_receive(receive);
-        } else if missing.start >= missing.end {
-            self.stop_fetching(receive);
-        }
-    }
-
-    /// Finishes `id` if it is a peek whose message the budget has fetched meanwhile, so that its
-    /// sender no longer has the payload. Returns whether it was.
-    pub(super) fn peek_at_copy(&mut self, id: OpId) -> bool {
-        let op = &self.ops[id];
-        let is_peek = op.kind == Kind::Peek && op.listener != Listener::Budget;
-        let found = is_peek.then(|| self.unexpected.find(&op.pattern)).flatten();
-        let copy = found.filter(|&slot| self.unexpected[slot].payload().is_some());
-        copy.map(|slot| self.meet(id, slot)).is_some()
-    }
-
-    /// Finishes a receive that has all it wants, and tells its sender, which may not know.
-    pub(super) fn stop_fetching(&mut self, receive: OpId) {
-        let send = self.ops.extra_mut(receive).remote;
-        if let Some(from) =
-            self.ops[receive].peer().filter(|_| self.ops[receive].kind != Kind::Peek)
-        {
-            self.acknowledge(from, send);
-        }
-        self.finish_receive(receive);
     }
 
     /// Whether [`read_from_absent_senders`](Self::read_from_absent_senders) may have work to do.
@@ -288,7 +272,7 @@ impl Protocol {
             }
             let extra = self.ops.extra_mut(*id);
             let range = extra.missing.end - extra.missing.len().min(allowed)..extra.missing.end;
-            let read = |buffer| wire.read(from, extra.remote.0, buffer, range.clone(), &region);
+            let read = |buffer| wire.read(from, extra.partner.0, buffer, range.clone(), &region);
             if !extra.remote_buffer.is_some_and(read) {
                 return false;
             }
@@ -296,7 +280,7 @@ impl Protocol {
             (peer.was_away, peer.is_away) = (true, true);
             (extra.missing.end, allowed) = (range.start, allowed - range.len());
             if extra.missing.is_empty() {
-                self.stop_fetching(*id);
+                self.finish_unseen(*id);
             }
             true
         });

@@ -103,10 +103,8 @@ impl Protocol {
         let pending = self.ops.unfinished().map(|op| {
             let activity = match op.state {
                 State::Posted => Activity::AwaitingMessage,
-                State::Announced | State::Unacknowledged | State::Looped(_) => {
-                    Activity::AwaitingReceive
-                }
-                State::Queued(_) | State::InFlight => Activity::AwaitingRoom,
+                State::Announced | State::Unacknowledged => Activity::AwaitingReceive,
+                State::Queued | State::InFlight => Activity::AwaitingRoom,
                 _ if op.kind == Kind::Send => Activity::Sending,
                 _ => Activity::Receiving,
             };

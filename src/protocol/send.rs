@@ -1,8 +1,8 @@
 //! Posting a send: straight into the transport, into the peer's send queue, or to this rank itself.
 
 use super::Protocol;
-use super::frame::{Header, Offer};
-use super::message::{Body, Message, cost};
+use super::frame::Header;
+use super::message::{Body, cost};
 use super::operation::{Held, Kind, OpId, State};
 use super::peer::{PeerState, Queued};
 use crate::buffer::Region;
@@ -10,7 +10,7 @@ use crate::envelope::Label;
 use crate::group::Address;
 use crate::log::log;
 use crate::transport::{Block, Class, Frame, Wire};
-use crate::{Error, Rank, Result};
+use crate::{Error, Group, Rank, Result, Status};
 
 /// When a send may complete.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,10 +139,10 @@ impl Protocol {
         match self.connect(wire, to.to) {
             Ok(()) => {
                 let peer = &mut self.peers[to.to.index()];
-                self.ops[id].state =
-                    State::Queued(peer.dequeued.wrapping_add(peer.queue.len() as u32));
+                self.ops[id].state = State::Queued;
                 peer.queue.push_back(Queued {
                     op: id,
+                    number: self.ops[id].number,
                     label: to.label(payload.len()),
                     mode,
                     sent: 0,
@@ -184,15 +184,38 @@ impl Protocol {
             self.sends.reserve(self.sends.len().max(64));
         }
         let pattern = to.label(0).sent_by(to.to).into();
-        let op = self.ops.start(Kind::Send, pattern, to.shown, *payload);
-        op.len = payload.len();
+        let op = self.ops.start(Kind::Send, pattern, *payload);
+        (op.shown, op.message) =
+            (to.shown, Status { source: to.to, tag: to.tag, len: payload.len() });
         self.sends.push_back(op.id);
         op.id
     }
 
-    pub fn unfinished_sends(&mut self) -> Vec<OpId> {
-        self.forget_finished_sends();
-        self.sends.iter().copied().collect()
+    /// Starts an operation that [`oldest_send`](Self::oldest_send) finishes once every send so far
+    /// has completed. `OpId::NONE` if they have.
+    pub fn start_flush(&mut self, world: &Group) -> OpId {
+        let Some(_) = self.oldest_send() else { return OpId::NONE };
+        let id = self.start_compound(world);
+        self.sends.push_back(id);
+        id
+    }
+
+    /// The oldest unfinished send that is older than `flush`.
+    pub fn awaited_by_flush(&mut self, flush: OpId) -> Option<OpId> {
+        self.oldest_send().filter(|_| !self.is_finished(flush))
+    }
+
+    /// The oldest unfinished send. The flushes that are older finish.
+    pub fn oldest_send(&mut self) -> Option<OpId> {
+        loop {
+            let &id = self.sends.front()?;
+            match self.ops.get(id).filter(|op| op.state != State::Done).map(|op| op.kind) {
+                Some(Kind::Send) => return Some(id),
+                Some(_) => self.finish(id),
+                None => {}
+            }
+            self.sends.pop_front();
+        }
     }
 
     #[cold]
@@ -216,15 +239,14 @@ impl Protocol {
 
         let mut id = OpId::NONE;
         if let Some(block) = loan {
-            self.arrive(Message::new(envelope, len, id, Body::Lent(block)));
+            self.arrive(envelope, len, id, Body::Lent(block));
+            return id;
         } else if mode == Mode::Synchronous {
             id = self.new_send(to, payload);
-            let body = Body::Announced(Offer::default(), None);
-            let slot = self.unexpected.push(Message::new(envelope, len, id, body));
-            self.ops[id].state = State::Looped(slot);
-            self.offer(slot);
-        } else if let Err(refusal) = self.arrive_eager(envelope, id, payload.part(0, len)) {
-            id = self.new_send(to, payload);
+            self.ops[id].state = State::Unacknowledged;
+        }
+        if let Err(refusal) = self.arrive_eager(envelope, id, payload.part(0, len)) {
+            id = if id == OpId::NONE { self.new_send(to, payload) } else { id };
             self.fail(id, Error::system(format_args!("a send to self is {refusal}: {len} bytes")));
         }
         id

@@ -7,8 +7,8 @@
 use std::collections::HashSet;
 
 use super::Protocol;
-use super::completion::Completion;
-use super::operation::{Kind, Landing, Listener, OpId, State};
+use super::completion::{Completion, Event};
+use super::operation::{Kind, Listener, OpId, State, Target};
 use crate::envelope::{Context, Pattern};
 use crate::group::Selector;
 use crate::{Error, Group, Rank, Tags};
@@ -17,7 +17,7 @@ pub(super) struct Subscription {
     word: u64,
     context: Context,
     /// How each message is received.
-    landing: Landing,
+    target: Target,
     /// The rank that statuses show if the subscription names one, and otherwise its group.
     shown: Option<Rank>,
     group: Option<Group>,
@@ -27,24 +27,23 @@ pub(super) struct Subscription {
 
 impl Protocol {
     /// Starts a subscription, whose messages come to the completion queue under `word`.
-    pub fn subscribe(&mut self, selector: &Selector<'_>, landing: Landing, word: u64) -> OpId {
-        let id =
-            self.ops.start(Kind::Subscribe, selector.pattern, selector.shown, landing.region).id;
+    pub fn subscribe(&mut self, selector: &Selector<'_>, target: Target, word: u64) -> OpId {
+        let op = self.ops.start(Kind::Subscribe, selector.pattern, target.region);
+        op.shown = selector.shown;
+        let id = op.id;
         let (shown, group) =
             (selector.pattern.source.map(|_| selector.shown), selector.group.cloned());
         self.ops.extra_mut(id).group = group.clone();
         let (context, active) = (self.private_context(), HashSet::new());
-        self.subscriptions
-            .insert(id, Subscription { word, context, landing, shown, group, active });
+        self.subscriptions.insert(id, Subscription { word, context, target, shown, group, active });
         while let Some(slot) = self.unexpected.find(&selector.pattern)
             && self.meet(id, slot)
         {}
         if self.ops[id].state != State::Done {
-            (self.ops[id].state, self.ops[id].links) = (State::Posted, self.posted.links_of_last());
             self.posted.push(&mut self.ops.all, id);
             self.check_new_receive(id);
         }
-        self.listen(id, Listener::Queue, word);
+        self.listen(id, Listener::Queue(word));
         id
     }
 
@@ -69,17 +68,18 @@ impl Protocol {
         let pattern = Pattern { context: it.context, tags: Tags::ANY, source: Some(source) };
         if self.unexpected.find(&pattern).is_some() {
             let shown = it.shown.or_else(|| it.group.as_ref()?.rank_of(source)).unwrap_or(source);
-            let landing = it.landing;
-            let receive = self.post_recv(&Selector { pattern, shown, group: None }, landing);
-            self.listen(receive, Listener::Subscription, id.0);
+            let target = it.target;
+            let receive = self.post_recv(&Selector { pattern, shown, group: None }, target);
+            self.listen(receive, Listener::Subscription(id));
         } else if it.active.remove(&source) && it.active.is_empty() && self.is_finished(id) {
-            self.completed.push_back(id);
+            self.completions.push_back(Event::Report(id));
         }
     }
 
-    pub(super) fn next_message_of_subscription(&mut self, receive: OpId) -> Option<Completion> {
-        let (id, source) = (OpId(self.ops[receive].word), self.ops[receive].peer()?);
-        let (word, outcome) = (self.subscriptions[&id].word, self.collect(receive));
+    /// Collects `receive`, unless an earlier message has displaced its own and is still on its way.
+    pub(super) fn next_message_of(&mut self, id: OpId, receive: OpId) -> Option<Completion> {
+        let (word, source) = (self.subscriptions[&id].word, self.ops[receive].peer()?);
+        let outcome = self.collect(receive, true)?.outcome;
         self.receive_next(id, source);
         Some(Completion { word, outcome, pending: true })
     }
@@ -90,7 +90,7 @@ impl Protocol {
         match self.ops.extra_mut(id).error.replace(Error::Cancelled) {
             Some(Error::Cancelled) | None => {
                 self.subscriptions.remove(&id);
-                self.take_news(id, true)
+                self.collect(id, true)
             }
             Some(error) => Some(Completion { word, outcome: Err(error), pending: true }),
         }

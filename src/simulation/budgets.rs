@@ -15,7 +15,7 @@ use super::wire::{Wire, deliver};
 use crate::buffer::Region;
 use crate::envelope::{Context, Label, Pattern};
 use crate::group::Selector;
-use crate::protocol::{Landing, Mode, Protocol};
+use crate::protocol::{Mode, Protocol, Target};
 use crate::{Rank, Tag, Tags};
 
 /// What an unexpected message costs at the least.
@@ -285,7 +285,7 @@ fn fetching_a_message() -> (Protocol, Wire, Selector<'static>) {
 #[test]
 fn a_message_that_is_matched_while_the_budget_fetches_it_frees_its_room_at_once() {
     let (mut receiver, mut wire, message) = fetching_a_message();
-    receiver.post_recv(&message, Landing::vector::<u8>());
+    receiver.post_recv(&message, Target::vector::<u8>());
     receiver.flush(&mut wire);
     assert_eq!(receiver.snapshot(|_| None).unexpected_bytes, 0);
 }
@@ -294,8 +294,9 @@ fn a_message_that_is_matched_while_the_budget_fetches_it_frees_its_room_at_once(
 fn a_message_that_is_given_back_while_the_budget_fetches_it_is_fetched_once() {
     let (mut receiver, mut wire, message) = fetching_a_message();
     let held = receiver.snapshot(|_| None).unexpected_bytes;
-    let reservation = receiver.post_recv(&message, Landing::RESERVE);
-    receiver.give_back(reservation);
+    let receive = receiver.post_recv(&message, Target::vector::<u8>());
+    assert!(receiver.put_back(&mut wire, receive));
+    receiver.rematch(&mut wire);
     receiver.flush(&mut wire);
     assert_eq!(receiver.snapshot(|_| None).unexpected_bytes, held);
 }

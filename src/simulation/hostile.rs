@@ -4,7 +4,7 @@
 use super::wire::{Wire, deliver};
 use crate::buffer::Region;
 use crate::envelope::{Context, Label, Pattern};
-use crate::protocol::{Landing, Mode, Protocol};
+use crate::protocol::{Mode, Protocol, Target};
 use crate::{Rank, Tag, Tags};
 
 const BUDGET: u64 = 2048;
@@ -29,7 +29,7 @@ pub fn frames(mut bytes: &[u8]) -> bool {
             tags: Tags::masked(Tag(nth as u64), 3),
             source: None,
         };
-        protocol.post_recv(&pattern.into(), Landing::buffer(into));
+        protocol.post_recv(&pattern.into(), Target::buffer(into));
     }
     while let Some((&len, rest)) = bytes.split_first() {
         let frame;

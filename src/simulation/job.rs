@@ -10,7 +10,7 @@ use fastrand::Rng;
 use super::plan::{Call, Plan, pattern};
 use super::wire::{Wire, deliver};
 use crate::buffer::Region;
-use crate::protocol::{Landing, OpId, Protocol};
+use crate::protocol::{OpId, Orphaned, Protocol, Target};
 use crate::transport::{Departure, Events, Transport};
 use crate::{Error, Rank, Tag};
 
@@ -252,20 +252,25 @@ impl Job {
                 let receive = &self.plan.receives[nth];
                 let mut buffer = vec![0u8; self.plan.messages[receive.candidates.start].label.len];
                 // SAFETY: the job keeps the vector, and reads it only once the operation has finished.
-                let landing = Landing::buffer(unsafe { Region::of_mut(&mut buffer[..]) });
-                let op = protocol.post_recv(&receive.pattern.into(), landing);
+                let target = Target::buffer(unsafe { Region::of_mut(&mut buffer[..]) });
+                let op = protocol.post_recv(&receive.pattern.into(), target);
                 self.receives.insert(nth, (op, buffer));
             }
-            Call::DropSend(nth) => protocol.detach(self.sends[&nth].0, Box::new(())),
+            Call::DropSend(nth) => {
+                protocol.detach(wire, self.sends[&nth].0, Orphaned::Other(Box::new(())))
+            }
             Call::Compute(ticks) => it.computes_until = self.tick + ticks,
             Call::WaitSend(nth) => return vec![self.sends[&nth].0],
             Call::WaitReceive(nth) => return vec![self.receives[&nth].0],
             Call::Outlive(peer) => {
                 it.contacts.insert(peer);
                 let nothing = pattern(Some(peer), Tag(u64::MAX));
-                return vec![protocol.post_recv(&nothing.into(), Landing::PROBE)];
+                return vec![protocol.post_recv(&nothing.into(), Target::PROBE)];
             }
-            Call::Close => return protocol.begin_close(wire),
+            Call::Close => {
+                protocol.begin_close(wire);
+                return protocol.pending();
+            }
             Call::Die => {}
         }
         Vec::new()
@@ -276,12 +281,14 @@ impl Job {
         let it = &mut self.processes[rank.index()];
         let (protocol, messages) = (it.protocol.as_mut().unwrap(), &self.plan.messages);
         match call {
-            Call::WaitSend(nth) if op != OpId::NONE => match protocol.collect(op) {
-                Err(Error::PeerClosed { .. }) if !messages[nth].wanted => {}
-                outcome => assert_eq!(outcome.map(|it| it.1), Ok(messages[nth].status())),
-            },
+            Call::WaitSend(nth) if op != OpId::NONE => {
+                match protocol.collect(op, true).unwrap().outcome {
+                    Err(Error::PeerClosed { .. }) if !messages[nth].wanted => {}
+                    outcome => assert_eq!(outcome.map(|it| it.1), Ok(messages[nth].status())),
+                }
+            }
             Call::WaitReceive(nth) => {
-                let status = protocol.collect(op).unwrap().1;
+                let status = protocol.collect(op, true).unwrap().outcome.unwrap().1;
                 let is_next =
                     |&it: &usize| messages[it].from == status.source && !self.received[it];
                 let message = self.plan.receives[nth].candidates.clone().find(is_next);
@@ -291,7 +298,10 @@ impl Job {
                 self.received[message] = true;
             }
             Call::Outlive(peer) => {
-                let has_died = matches!(protocol.collect(op), Err(Error::PeerFailed(_)));
+                let has_died = matches!(
+                    protocol.collect(op, true).unwrap().outcome,
+                    Err(Error::PeerFailed(_))
+                );
                 let departure = self.processes[peer.index()].departure.as_ref().unwrap();
                 assert_eq!(has_died, *departure != Departure::Closed);
             }

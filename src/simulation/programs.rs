@@ -11,7 +11,7 @@ use super::wire::Wire;
 use crate::buffer::Region;
 use crate::envelope::{Context, Envelope, Label, Pattern};
 use crate::group::Selector;
-use crate::protocol::{Header, Held, Landing, Mode, OpId, Protocol};
+use crate::protocol::{Header, Held, Mode, OpId, Protocol, Target};
 use crate::transport::Events;
 use crate::{Claim, Error, Rank, Source, Status, Tag, Tags};
 
@@ -70,15 +70,15 @@ struct Job {
 
 impl Process {
     /// A probe or a claim that does not wait.
-    fn look(&mut self, pattern: Pattern, landing: Landing) -> Option<(Held, Status)> {
+    fn look(&mut self, pattern: Pattern, target: Target) -> Option<(Held, Status)> {
         self.protocol.has_answer_for(&pattern.into()).then(|| {
-            let id = self.protocol.post_recv(&pattern.into(), landing);
-            self.protocol.collect(id).unwrap()
+            let id = self.protocol.post_recv(&pattern.into(), target);
+            self.protocol.collect(id, true).unwrap().outcome.unwrap()
         })
     }
 
     fn outcome(&mut self, id: OpId) -> Option<crate::Result<Status>> {
-        self.protocol.take_news(id, false).map(|news| Ok(news.outcome?.1))
+        self.protocol.collect(id, false).map(|it| Ok(it.outcome?.1))
     }
 }
 
@@ -115,10 +115,10 @@ impl Job {
             }
             Step::Probe(pattern) => {
                 let expected = it.reference.probe(&pattern).map(|nth| self.messages[nth].status());
-                assert_eq!(it.look(pattern, Landing::PROBE).map(|found| found.1), expected);
+                assert_eq!(it.look(pattern, Target::PROBE).map(|found| found.1), expected);
             }
             Step::Claim(pattern) => {
-                let claim = it.look(pattern, Landing::CLAIM).map(|found| match found {
+                let claim = it.look(pattern, Target::CLAIM).map(|found| match found {
                     (Held::Claim(envelope), status) => Claim { envelope, status },
                     _ => panic!("a claim holds an envelope"),
                 });
@@ -203,7 +203,7 @@ impl Job {
         let mut buffer = vec![UNTOUCHED; capacity + 1];
         // SAFETY: the job keeps the vector, and reads it only once the operation has finished.
         let region = unsafe { Region::of_mut(&mut buffer[..capacity]) };
-        let op = self.processes[rank.index()].protocol.post_recv(selector, Landing::buffer(region));
+        let op = self.processes[rank.index()].protocol.post_recv(selector, Target::buffer(region));
         self.receives.push(Receive { rank, op, buffer });
     }
 

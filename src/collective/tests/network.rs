@@ -10,7 +10,7 @@ use fastrand::Rng;
 
 use crate::buffer::Region;
 use crate::engine::schedule::{OFFER, Port, Run};
-use crate::engine::{Completion, Held, Landing, Mode, OpId};
+use crate::engine::{Completion, Held, Mode, OpId, Target};
 use crate::envelope::{Envelope, Pattern};
 use crate::group::Address;
 use crate::{Error, Failure, Rank, Result, Status};
@@ -204,16 +204,16 @@ impl Port for Network {
         self.take_success(id).ok_or(id)
     }
 
-    fn recv_offer(&mut self, from: Pattern, _: Landing) -> OpId {
+    fn recv_offer(&mut self, from: Pattern, _: Target) -> OpId {
         self.post(from, None)
     }
 
     fn take_success(&mut self, id: OpId) -> Option<Status> {
         self.finished.get(&id)?.as_ref().ok()?;
-        self.take_news(id)?.outcome.ok().map(|(_, status)| status)
+        self.collect(id)?.outcome.ok().map(|(_, status)| status)
     }
 
-    fn take_news(&mut self, id: OpId) -> Option<Completion> {
+    fn collect(&mut self, id: OpId) -> Option<Completion> {
         let outcome = self.finished.remove(&id)?;
         self.events += 1;
         Some(Completion { word: 0, outcome, pending: false })

@@ -9,7 +9,7 @@ use crate::buffer::Region;
 use crate::collective::Kind::{self, *};
 use crate::collective::shrink::Proposal;
 use crate::collective::{Call, Extra, load, offers};
-use crate::engine::Landing;
+use crate::engine::Target;
 use crate::engine::schedule::{Itemwise, Run, Step};
 use crate::envelope::Context;
 use crate::{Error, Group, Rank, Result};
@@ -275,7 +275,7 @@ proptest! {
             // SAFETY: the messages are left alone until the runs have ended.
             let messages = messages.iter().map(|(to, bytes)| (*to, unsafe { Region::of(bytes) }));
             let group = Group::new(Context::WORLD, members.clone(), me);
-            (Call::empty(SparseExchange, 1), offers::<u8>(&group, messages, Landing::vector::<u8>(), received))
+            (Call::empty(SparseExchange, 1), offers::<u8>(&group, messages, Target::vector::<u8>(), received))
         });
         let (outcomes, _) = case.run(calls.collect());
         for (to, outcome) in outcomes.iter().enumerate() {

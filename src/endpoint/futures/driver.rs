@@ -9,23 +9,21 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use crate::engine::{Hub, NoDriver, Pacing, Tasks, Turn};
-use crate::{Error, Result};
+use crate::Result;
+use crate::engine::{Pacing, Shared, Turn};
 
 /// Polls an [`AsyncEndpoint`](crate::AsyncEndpoint) for all its futures, on the program's executor.
 ///
 /// Once it is dropped, futures that would have to wait end with an error.
 #[must_use = "nothing that waits moves unless the driver runs"]
 pub struct Driver {
-    hub: Arc<Hub<Tasks>>,
-    descriptor: Arc<OwnedFd>,
+    pub(super) shared: Arc<Shared>,
+    /// Names its async endpoint.
+    pub(super) owner: u64,
+    pub(super) descriptor: Arc<OwnedFd>,
 }
 
 impl Driver {
-    pub(super) fn new(hub: Arc<Hub<Tasks>>, descriptor: Arc<OwnedFd>) -> Self {
-        Self { hub, descriptor }
-    }
-
     /// The endpoint's [descriptor](crate::Endpoint::descriptor), for the executor's reactor.
     pub fn descriptor(&self) -> Arc<OwnedFd> {
         self.descriptor.clone()
@@ -54,16 +52,19 @@ impl Driver {
     ) -> Result<()> {
         let mut pacing = Pacing::default();
         loop {
-            let turn = self.hub.drive(|tasks, is_needed| tasks.drive(&mut pacing, is_needed));
+            let turn =
+                self.shared.lock(false, |it| it.settled().drive_tasks(self.owner, &mut pacing));
+            // The lock fails only once the endpoint has closed.
+            let (turn, _) = turn.unwrap_or(Ok((Turn::End, None)))?;
             let mut has_yielded = false;
-            match turn.transpose()?.unwrap_or(Turn::Spin) {
+            match turn {
                 Turn::End => return Ok(()),
                 Turn::Spin => {}
                 Turn::Yield => pacing.give_way(),
                 Turn::Sleep(limit) => {
                     let mut sleep = pin!(sleep(limit));
                     poll_fn(|cx| {
-                        if self.hub.rest(cx).is_ready() || sleep.as_mut().poll(cx).is_ready() {
+                        if self.is_summoned(cx) || sleep.as_mut().poll(cx).is_ready() {
                             return Poll::Ready(());
                         }
                         has_yielded = true;
@@ -77,11 +78,17 @@ impl Driver {
             }
         }
     }
+
+    /// Whether a task needs another turn. If not, the next that does wakes the driver.
+    fn is_summoned(&self, cx: &Context<'_>) -> bool {
+        let mut waker = Some(cx.waker().clone());
+        self.shared.lock(false, |engine| engine.is_summoned(self.owner, &mut waker)).unwrap_or(true)
+    }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.hub.lose_driver();
+        let _waker = self.shared.lock(false, |engine| engine.lose_driver(self.owner));
     }
 }
 
@@ -97,11 +104,6 @@ pub(super) fn yield_in<R>(cx: &Context<'_>) -> Poll<R> {
     Poll::Pending
 }
 
-#[cold]
-pub(super) fn no_driver<R>(_: NoDriver) -> Result<R> {
-    Err(Error::Deadlock("the endpoint's driver has been dropped".into()))
-}
-
 #[cfg(feature = "tokio")]
 impl crate::Endpoint {
     /// As [`into_async`](Self::into_async), and spawns the driver on the current tokio runtime.
@@ -110,6 +112,8 @@ impl crate::Endpoint {
     /// As tokio's own types do, if the runtime was built without I/O or timers.
     pub fn into_tokio(self) -> Result<crate::AsyncEndpoint> {
         use tokio::io::{Interest, unix::AsyncFd};
+
+        use crate::Error;
 
         let runtime = tokio::runtime::Handle::try_current().map_err(Error::invalid)?;
         // A runtime with no timers panics here, where the caller sees it, and not in the driver.

@@ -2,13 +2,13 @@
 
 use super::AsyncEndpoint;
 use crate::collective::{Founding, Recipe};
-use crate::engine::Handle;
+use crate::engine::Engine;
 use crate::{Group, Result};
 
 impl AsyncEndpoint {
     /// As [`Endpoint::node`](crate::Endpoint::node).
     pub fn node(&self) -> Result<Group> {
-        self.0.hub.with(|tasks| tasks.handle().with(|engine| engine.node()))
+        self.0.shared.with(|engine| engine.node())
     }
 
     /// As [`Endpoint::duplicate`](crate::Endpoint::duplicate).
@@ -36,15 +36,15 @@ impl AsyncEndpoint {
         parent: &Group,
         recipe: Recipe,
     ) -> impl Future<Output = Result<Group>> + Send + use<'_> {
-        let post = |handle: &mut Handle, founding: &mut Option<Founding>| {
-            let founding = founding.insert(Founding::new(handle, parent, recipe)?);
+        let post = |engine: &mut Engine, founding: &mut Option<Founding>| {
+            let founding = founding.insert(Founding::new(engine, parent, recipe)?);
             // SAFETY: a started operation keeps its buffers alive and hidden until it ends.
-            unsafe { founding.start(handle) }
+            unsafe { founding.start(engine) }
         };
         let agreed = self.start(0, None, post, |founding, _| founding.expect("it was started"));
         async {
             let founding = agreed.await?;
-            self.0.hub.with(|tasks| founding.finish(tasks.handle()))
+            self.0.shared.with(|engine| founding.finish(engine))?
         }
     }
 }

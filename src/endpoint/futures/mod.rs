@@ -6,7 +6,8 @@ mod receive;
 mod started;
 
 use std::fmt;
-use std::sync::Arc;
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::Pod;
 pub use driver::Driver;
@@ -15,7 +16,7 @@ pub(super) use receive::Messages;
 
 use super::Endpoint;
 use crate::buffer::Region;
-use crate::engine::{Handle, Hub, Landing, Mode, Tasks};
+use crate::engine::{Engine, Handle, Mode, OpId, Shared, Target};
 use crate::{Failure, Group, Peer, Rank, Result, Snapshot, Source, Status, Tag, Tags};
 
 /// An [`Endpoint`] whose calls are futures. They own their buffers, are `Send`, and work on any
@@ -26,14 +27,15 @@ use crate::{Failure, Group, Peer, Rank, Result, Snapshot, Source, Status, Tag, T
 /// | future | starts | if it is dropped |
 /// |---|---|---|
 /// | a send, or a collective | when it is made | it goes on, and [`flush`](Self::flush) or [`close`](Self::close) reports a send that failed |
-/// | a receive, a claim, or a stream | when it is first polled | its message stays queued, in its place, even if it had matched |
+/// | a receive, a claim, or a stream | when it is first polled | it takes no message, even if it had matched one |
 /// | a probe, or a flush | when it is made | nothing is changed |
 #[derive(Clone)]
 pub struct AsyncEndpoint(Arc<Owner>);
 
-/// Closes the endpoint, which the driver's share of the hub must not keep open.
 struct Owner {
-    hub: Arc<Hub<Tasks>>,
+    shared: Arc<Shared>,
+    /// Keeps the endpoint open, which the driver's share of the lock does not. Only closing uses it.
+    handle: Mutex<Handle>,
     world: Group,
 }
 
@@ -43,9 +45,11 @@ impl Endpoint {
     /// Other [shared](Self::share) handles go on as before, and only they run callbacks.
     pub fn into_async(mut self) -> Result<(AsyncEndpoint, Driver)> {
         let descriptor = self.descriptor()?;
-        let hub = Arc::new(Hub::new(Tasks::new(self.handle)?));
-        let driver = Driver::new(hub.clone(), descriptor);
-        Ok((AsyncEndpoint(Arc::new(Owner { hub, world: self.world })), driver))
+        let owner = self.handle.with(Engine::begin_tasks)??;
+        let shared = self.handle.put_under_lock()?.clone();
+        let driver = Driver { shared: shared.clone(), owner, descriptor };
+        let owner = Owner { shared, handle: self.handle.into(), world: self.world };
+        Ok((AsyncEndpoint(Arc::new(owner)), driver))
     }
 }
 
@@ -100,10 +104,10 @@ impl AsyncEndpoint {
             size_of_val(&data[..]),
             data,
             #[inline(always)]
-            |handle: &mut Handle, data: &mut Vec<T>| {
-                let to = to.address(tag, handle.rank(), handle.size())?;
+            |engine: &mut Engine, data: &mut Vec<T>| {
+                let to = to.address(tag, self.rank(), self.size())?;
                 // SAFETY: a started operation keeps its vector alive and unchanged until it ends.
-                handle.post_send(&to, &unsafe { Region::of(data) }, mode)
+                Ok(engine.post_send(&to, &unsafe { Region::of(data) }, mode))
             },
             |data, _| data,
         )
@@ -116,53 +120,101 @@ impl AsyncEndpoint {
         tags: impl Into<Tags>,
     ) -> impl Future<Output = Result<Status>> + Send {
         let from = from.into().select(tags.into(), self.size());
-        self.start(0, (), |handle, ()| handle.post(&from?, Landing::PROBE), |(), status| status)
+        self.start(
+            0,
+            (),
+            |engine, ()| Ok(engine.post_recv(&from?, Target::PROBE)),
+            |(), status| status,
+        )
     }
 
     /// As [`Endpoint::failures`].
     pub fn failures(&self) -> Result<Vec<Failure>> {
-        self.0.hub.with(|tasks| tasks.failures())
+        self.0.shared.with(Engine::failures)
     }
 
     /// As [`Endpoint::snapshot`].
     pub fn snapshot(&self) -> Result<Snapshot> {
-        self.0.hub.with(|tasks| tasks.handle().with(|engine| engine.snapshot()))
+        self.0.shared.with(|engine| engine.snapshot())
     }
 
     /// As [`Endpoint::flush`], for the sends that were made before this call.
     pub fn flush(&self) -> impl Future<Output = Result<()>> + Send {
-        let flush =
-            self.start_with(0, (), |tasks, ()| tasks.start_flush(&self.0.world), |(), _| ());
-        async { flush.await.and_then(|()| self.0.hub.with(Tasks::take_undelivered)) }
+        let shared = &*self.0.shared;
+        let mut flush = Flush { shared, id: shared.with(Engine::start_flush).unwrap_or_default() };
+        async move {
+            let flush = &mut flush;
+            if flush.id != OpId::NONE {
+                poll_fn(|cx| shared.poll(&mut flush.id, cx.waker())).await?;
+            }
+            shared.with(|engine| engine.protocol.take_undelivered())?
+        }
     }
 
     /// A blocking handle to the same endpoint, for a thread of its own. It has the calls that are
     /// no futures, such as [`loan`](Endpoint::loan) and [`subscribe`](Endpoint::subscribe).
     pub fn share(&self) -> Result<Endpoint> {
-        Ok(Endpoint::over(self.world(), self.0.hub.with(|tasks| tasks.handle().share())?))
+        Ok(Endpoint::over(self.world(), Handle::join(&self.0.shared)?))
     }
 
     /// Gives up this clone. With the last it is [`Endpoint::close`], and the driver ends.
     ///
     /// Like dropping the last clone, that blocks the thread while sends are still to be delivered,
-    /// and ends collectives that have not finished. A [`flush`](Self::flush) waits for the sends
-    /// without blocking.
+    /// and ends collectives that have not finished. [`shutdown`](Self::shutdown) does not block.
     pub fn close(self) -> Result<()> {
-        Arc::into_inner(self.0).map_or(Ok(()), |owner| owner.close())
+        self.into_last().map_or(Ok(()), |mut owner| owner.handle().close())
+    }
+
+    /// As [`close`](Self::close), but the thread runs other tasks while the sends are delivered.
+    /// If this future is dropped, or the driver is, the rest is done as `close` does it.
+    pub async fn shutdown(self) -> Result<()> {
+        let Some(mut owner) = self.into_last() else { return Ok(()) };
+        let begin = |engine: &mut Engine| engine.has_only_tasks().then(|| engine.begin_close());
+        if let Some(mut id) = owner.shared.with(begin)? {
+            let _ = poll_fn(|cx| owner.shared.poll(&mut id, cx.waker())).await;
+        }
+        owner.handle().close()
+    }
+
+    fn into_last(self) -> Option<Owner> {
+        let owner = self.0.clone();
+        drop(self);
+        Arc::into_inner(owner)
+    }
+}
+
+impl Drop for AsyncEndpoint {
+    fn drop(&mut self) {
+        self.0.shared.signals.is_dropped_by_panic();
     }
 }
 
 impl Owner {
-    fn close(&self) -> Result<()> {
-        let handle = self.hub.with(Tasks::take_handle);
-        self.hub.summon();
-        handle.map_or(Ok(()), |mut handle| handle.close())
+    /// Ends the driver, and gives the handle to close.
+    fn handle(&mut self) -> &mut Handle {
+        let handle = self.handle.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let _ = handle.with(Engine::end_tasks);
+        handle
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        let _ = self.close();
+        self.handle();
+    }
+}
+
+/// Forgets a flush whose future is dropped.
+struct Flush<'a> {
+    shared: &'a Shared,
+    id: OpId,
+}
+
+impl Drop for Flush<'_> {
+    fn drop(&mut self) {
+        if self.id != OpId::NONE {
+            self.shared.give_up(self.id, |engine| engine.give_up(self.id));
+        }
     }
 }
 

@@ -1,5 +1,4 @@
 //! Receives, claims and streams, none of which loses a message by being dropped.
-#![forbid(unsafe_code)]
 
 use std::future::poll_fn;
 use std::mem::take;
@@ -10,9 +9,10 @@ use bytemuck::Pod;
 use futures_core::Stream;
 
 use super::AsyncEndpoint;
-use super::driver::{no_driver, yield_in};
+use super::driver::yield_in;
+use crate::buffer::Region;
 use crate::endpoint::probe::claim_in;
-use crate::engine::{Attempt, Held, Hub, Landing, OpId, Tasks};
+use crate::engine::{Engine, Held, OpId, Orphaned, Shared, Target};
 use crate::group::Selector;
 use crate::{Claim, Error, Result, Source, Status, Tags};
 
@@ -28,15 +28,12 @@ impl AsyncEndpoint {
         &'a self,
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
-        mut buffer: Vec<T>,
+        buffer: Vec<T>,
     ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send {
-        let mut receive = Receive::new(self, from.into(), tags.into());
+        let mut receive = Receive::new(self, from.into(), tags.into(), buffer);
         poll_fn(
             #[inline(always)]
-            move |cx| match ready!(receive.poll_whole(cx, &mut buffer)) {
-                Some(status) => Poll::Ready(Ok((take(&mut buffer), status))),
-                None => receive.poll_into(cx, &mut buffer).map_ok(|it| (take(&mut buffer), it)),
-            },
+            move |cx| receive.poll_message(cx).map_ok(|status| (take(&mut receive.buffer), status)),
         )
     }
 
@@ -56,10 +53,9 @@ impl AsyncEndpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> impl Future<Output = Result<Claim>> + Send {
-        let mut receive = Receive::new(self, from.into(), tags.into());
+        let mut receive = Receive::new(self, from.into(), tags.into(), Vec::<u8>::new());
         poll_fn(move |cx| {
-            ready!(receive.begin(cx));
-            receive.poll(cx, Tasks::claim).map(|it| claim_in(Some(it?)).ok_or(Error::Cancelled))
+            receive.poll(cx, Target::CLAIM).map(|it| claim_in(Some(it?)).ok_or(Error::Cancelled))
         })
     }
 
@@ -69,7 +65,7 @@ impl AsyncEndpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<Option<Status>> {
-        Ok(self.look(from.into(), tags.into(), Landing::PROBE)?.map(|(_, status)| status))
+        Ok(self.look(from.into(), tags.into(), Target::PROBE)?.map(|(_, status)| status))
     }
 
     /// As [`Endpoint::try_claim`](crate::Endpoint::try_claim).
@@ -78,17 +74,16 @@ impl AsyncEndpoint {
         from: impl Into<Source<'a>>,
         tags: impl Into<Tags>,
     ) -> Result<Option<Claim>> {
-        self.look(from.into(), tags.into(), Landing::CLAIM).map(claim_in)
+        self.look(from.into(), tags.into(), Target::CLAIM).map(claim_in)
     }
 
-    fn look(
-        &self,
-        from: Source<'_>,
-        tags: Tags,
-        landing: Landing,
-    ) -> Result<Option<(Held, Status)>> {
+    fn look(&self, from: Source<'_>, tags: Tags, target: Target) -> Result<Option<(Held, Status)>> {
         let from = from.select(tags, self.size())?;
-        self.0.hub.with(|tasks| tasks.look(&from, landing))
+        let look = |engine: &mut Engine| {
+            let id = engine.look_for(&from).then(|| engine.post_recv(&from, target))?;
+            Some(engine.protocol.collect(id, true).expect("it has an answer").outcome)
+        };
+        self.0.shared.with(look)?.transpose()
     }
 
     /// Every message that matches, each source's in order. Those that the stream has not given yet
@@ -108,128 +103,95 @@ impl AsyncEndpoint {
 }
 
 /// One receive after another, for the same messages.
-struct Receive<'a> {
-    hub: &'a Hub<Tasks>,
+struct Receive<'a, T: Pod + Send> {
+    shared: &'a Shared,
     from: Result<Selector<'a>, Box<Error>>,
-    /// The operation of the receive that is under way, if it has needed one.
+    /// The receive that is under way. It may write to all of the buffer's capacity.
     id: OpId,
-    key: Option<usize>,
+    buffer: Vec<T>,
 }
 
-impl<'a> Receive<'a> {
+impl<'a, T: Pod + Send> Receive<'a, T> {
     #[inline(always)]
-    fn new(ep: &'a AsyncEndpoint, from: Source<'a>, tags: Tags) -> Self {
-        Self {
-            hub: &ep.0.hub,
-            from: from.select(tags, ep.size()).map_err(Box::new),
-            id: OpId::NONE,
-            key: None,
-        }
+    fn new(ep: &'a AsyncEndpoint, from: Source<'a>, tags: Tags, buffer: Vec<T>) -> Self {
+        let from = from.select(tags, ep.size()).map_err(Box::new);
+        Self { shared: &ep.0.shared, from, id: OpId::NONE, buffer }
     }
 
-    /// The first step of every poll, and the only one for a message that comes whole. Anything else
-    /// gives `None`, and is left to [`poll_into`](Self::poll_into).
+    /// Once it is ready, the buffer is the message.
     #[inline(always)]
-    fn poll_whole<T: Pod>(
-        &mut self,
-        cx: &Context<'_>,
-        buffer: &mut Vec<T>,
-    ) -> Poll<Option<Status>> {
-        if self.id != OpId::NONE {
-            return self.poll_reserved(cx, buffer);
+    fn poll_message(&mut self, cx: &Context<'_>) -> Poll<Result<Status>> {
+        let room =
+            std::ptr::slice_from_raw_parts_mut(self.buffer.as_mut_ptr(), self.buffer.capacity());
+        // SAFETY: the vector is left alone until the receive has ended, and a drop gives it to the engine.
+        let target = Target::buffer_or_vector::<T>(unsafe { Region::of_mut(room) });
+        let (held, status) = ready!(self.poll(cx, target))?;
+        if matches!(held, Held::Nothing) {
+            // SAFETY: a receive that has no vector of its own has stored that many items in this one.
+            unsafe { self.buffer.set_len(status.len / size_of::<T>().max(1)) };
+        } else {
+            self.buffer = held.into_vec();
         }
-        let Ok(from) = &self.from else { return Poll::Ready(None) };
-        match self.hub.with(
-            #[inline(always)]
-            |tasks| tasks.recv_at_once(from, buffer),
-        ) {
-            Some(status) => Poll::Ready(Some(status)),
-            None => self.begin(cx).map(|()| None),
-        }
+        Poll::Ready(Ok(status))
     }
 
-    #[inline(never)]
-    fn poll_reserved<T: Pod>(
-        &mut self,
-        cx: &Context<'_>,
-        buffer: &mut Vec<T>,
-    ) -> Poll<Option<Status>> {
-        self.hub.resume(
-            &mut self.key,
-            cx,
-            #[inline(always)]
-            |tasks| tasks.recv_reserved(&mut self.id, buffer),
-        )
-    }
-
-    /// Posts the receive, unless it has been. Ready if [`poll`](Self::poll) may have an outcome.
-    #[inline(never)]
-    fn begin(&mut self, cx: &Context<'_>) -> Poll<()> {
-        let Self { hub, from: Ok(from), id: id @ OpId::NONE, key } = self else {
-            return Poll::Ready(());
-        };
-        let must_yield = ready!(hub.wait(
-            key,
-            cx,
-            #[inline(always)]
-            |tasks| {
-                if tasks.must_yield() { Ok(true) } else { tasks.reserve(id, from).map(|()| false) }
+    /// Posts the receive, unless it has been, and collects it if it has finished.
+    #[inline(always)]
+    fn poll(&mut self, cx: &Context<'_>, target: Target) -> Poll<Result<(Held, Status)>> {
+        if self.id == OpId::NONE {
+            let from = self.from.as_ref().map_err(|error| Error::clone(error))?;
+            let posted = self.shared.with(
+                #[inline(always)]
+                |engine| {
+                    let id = (!engine.must_yield()).then(|| engine.post_recv(from, target))?;
+                    Some(engine.collect_at_once(id).ok_or(id))
+                },
+            );
+            match posted? {
+                None => return yield_in(cx),
+                Some(Ok(status)) => return Poll::Ready(Ok((Held::Nothing, status))),
+                Some(Err(id)) => self.id = id,
             }
-        ));
-        if must_yield == Ok(true) { yield_in(cx) } else { Poll::Ready(()) }
+        }
+        self.shared.poll(&mut self.id, cx.waker())
     }
 
     #[inline(never)]
-    fn poll_into<T: Pod + Send>(
-        &mut self,
-        cx: &Context<'_>,
-        buffer: &mut Vec<T>,
-    ) -> Poll<Result<Status>> {
-        self.poll(cx, |tasks, id, from| tasks.recv(id, from, buffer))
-    }
-
-    #[inline(always)]
-    fn poll<R>(
-        &mut self,
-        cx: &Context<'_>,
-        mut attempt: impl FnMut(&mut Tasks, &mut OpId, &Selector<'_>) -> Attempt<R>,
-    ) -> Poll<Result<R>> {
-        let Self { hub, from, id, key } = self;
-        let from = from.as_ref().map_err(|error| Error::clone(error))?;
-        hub.poll(key, cx, |tasks| attempt(tasks, id, from)).map(|it| it.unwrap_or_else(no_driver))
+    fn give_up(&mut self) {
+        let buffer = Orphaned::Vector(Box::new(take(&mut self.buffer)));
+        self.shared.give_up(self.id, |engine| engine.detach(self.id, buffer));
     }
 }
 
-impl Drop for Receive<'_> {
+impl<T: Pod + Send> Drop for Receive<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.id != OpId::NONE {
-            self.hub.give_up(&mut self.key, |tasks| tasks.give_back(self.id));
+            self.give_up();
         }
     }
 }
 
 /// A stream of what `read` makes of each message.
-pub(in crate::endpoint) struct Messages<'a, T, R> {
+pub(in crate::endpoint) struct Messages<'a, T: Pod + Send, R> {
     /// Absent once the stream has ended.
-    receive: Option<Receive<'a>>,
-    buffer: Vec<T>,
+    receive: Option<Receive<'a, T>>,
     read: fn(&mut Vec<T>, Status) -> Result<R>,
 }
 
-impl<'a, T, R> Messages<'a, T, R> {
+impl<'a, T: Pod + Send, R> Messages<'a, T, R> {
     pub fn new(
         ep: &'a AsyncEndpoint,
         from: Source<'a>,
         tags: Tags,
         read: fn(&mut Vec<T>, Status) -> Result<R>,
     ) -> Self {
-        Self { receive: Some(Receive::new(ep, from, tags)), buffer: Vec::new(), read }
+        Self { receive: Some(Receive::new(ep, from, tags, Vec::new())), read }
     }
 }
 
 /// Nothing in it is pinned.
-impl<T, R> Unpin for Messages<'_, T, R> {}
+impl<T: Pod + Send, R> Unpin for Messages<'_, T, R> {}
 
 impl<T: Pod + Send, R> Stream for Messages<'_, T, R> {
     type Item = Result<R>;
@@ -238,11 +200,8 @@ impl<T: Pod + Send, R> Stream for Messages<'_, T, R> {
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<R>>> {
         let this = self.get_mut();
         let Some(receive) = &mut this.receive else { return Poll::Ready(None) };
-        if let Some(status) = ready!(receive.poll_whole(cx, &mut this.buffer)) {
-            return Poll::Ready(Some((this.read)(&mut this.buffer, status)));
-        }
-        let error = match ready!(receive.poll_into(cx, &mut this.buffer)) {
-            Ok(status) => return Poll::Ready(Some((this.read)(&mut this.buffer, status))),
+        let error = match ready!(receive.poll_message(cx)) {
+            Ok(status) => return Poll::Ready(Some((this.read)(&mut receive.buffer, status))),
             Err(error) => error,
         };
         let is_any = receive.from.as_ref().is_ok_and(|from| from.pattern.source.is_none());

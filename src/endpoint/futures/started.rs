@@ -9,14 +9,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use super::AsyncEndpoint;
-use super::driver::{no_driver, yield_in};
-use crate::engine::{Handle, Hub, OpId, Tasks};
+use super::driver::yield_in;
+use crate::engine::{Engine, OpId, Orphaned, Shared};
 use crate::{Error, Result, Status};
 
 pub(in crate::endpoint) struct Started<'a, B: Send + 'static, F> {
-    hub: &'a Hub<Tasks>,
+    shared: &'a Shared,
     id: OpId,
-    key: Option<usize>,
     refusal: Option<Box<Error>>,
     must_yield: bool,
     /// The buffers, and what makes the outcome of them.
@@ -30,44 +29,25 @@ impl AsyncEndpoint {
     pub(in crate::endpoint) fn start<B: Send, R, F: FnOnce(B, Status) -> R>(
         &self,
         len: usize,
-        buffers: B,
-        post: impl FnOnce(&mut Handle, &mut B) -> Result<OpId>,
-        finish: F,
-    ) -> Started<'_, B, F> {
-        self.start_with(
-            len,
-            buffers,
-            #[inline(always)]
-            |tasks, buffers| post(tasks.handle(), buffers),
-            finish,
-        )
-    }
-
-    #[inline(always)]
-    pub(super) fn start_with<B: Send, R, F: FnOnce(B, Status) -> R>(
-        &self,
-        len: usize,
         mut buffers: B,
-        post: impl FnOnce(&mut Tasks, &mut B) -> Result<OpId>,
+        post: impl FnOnce(&mut Engine, &mut B) -> Result<OpId>,
         finish: F,
     ) -> Started<'_, B, F> {
-        let hub = &*self.0.hub;
-        let (mut id, mut refusal) = (OpId::NONE, None);
-        let must_yield = hub.with(
+        let (shared, mut id, mut must_yield) = (&*self.0.shared, OpId::NONE, false);
+        let posted = shared.with(
             #[inline(always)]
-            |tasks| {
-                match post(tasks, &mut buffers) {
-                    Ok(posted) => id = posted,
-                    Err(error) => refusal = Some(Box::new(error)),
+            |engine| {
+                engine.spend(len);
+                must_yield = engine.must_yield();
+                id = post(engine, &mut buffers).map_err(Box::new)?;
+                if id != OpId::NONE {
+                    engine.summon_driver();
                 }
-                tasks.spend(len);
-                tasks.must_yield()
+                Ok(())
             },
         );
-        if id != OpId::NONE {
-            hub.summon();
-        }
-        Started { hub, id, key: None, refusal, must_yield, parts: Some((buffers, finish)) }
+        let refusal = posted.unwrap_or_else(|error| Err(Box::new(error))).err();
+        Started { shared, id, refusal, must_yield, parts: Some((buffers, finish)) }
     }
 }
 
@@ -79,7 +59,7 @@ impl<B: Send, R, F: FnOnce(B, Status) -> R> Future for Started<'_, B, F> {
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<R>> {
-        let Self { hub, id, key, refusal, must_yield, parts } = self.get_mut();
+        let Self { shared, id, refusal, must_yield, parts } = self.get_mut();
         if take(must_yield) {
             return yield_in(cx);
         }
@@ -87,28 +67,18 @@ impl<B: Send, R, F: FnOnce(B, Status) -> R> Future for Started<'_, B, F> {
         if let Some(refusal) = refusal.take() {
             return Poll::Ready(Err(*refusal));
         } else if *id != OpId::NONE {
-            status = ready!(collect(hub, id, key, cx))?;
+            status = ready!(shared.poll(id, cx.waker()))?.1;
         }
         let (buffers, finish) = parts.take().expect("a future is not polled after its end");
         Poll::Ready(Ok(finish(buffers, status)))
     }
 }
 
-#[inline(never)]
-fn collect(
-    hub: &Hub<Tasks>,
-    id: &mut OpId,
-    key: &mut Option<usize>,
-    cx: &Context<'_>,
-) -> Poll<Result<Status>> {
-    hub.poll(key, cx, |tasks| tasks.collect(id)).map(|it| it.unwrap_or_else(no_driver))
-}
-
 impl<B: Send, F> Started<'_, B, F> {
     #[inline(never)]
     fn detach(&mut self) {
-        let buffers = Box::new(self.parts.take().map(|(buffers, _)| buffers));
-        self.hub.give_up(&mut self.key, |tasks| tasks.detach(self.id, buffers));
+        let buffers = Orphaned::Other(Box::new(self.parts.take().map(|(buffers, _)| buffers)));
+        self.shared.give_up(self.id, |engine| engine.detach(self.id, buffers));
     }
 }
 

@@ -103,10 +103,10 @@ impl Endpoint {
         call: &Call<'_>,
     ) -> Result<Request<u8>> {
         // SAFETY: the caller's promise. An `Operation` is static, and any thread may use it.
-        let id = unsafe {
+        let id = self.handle.with(|engine| unsafe {
             let (call, extra) = call.parts();
-            collective::start(&mut self.handle, group, &call, extra, |_, id| id)
-        }?;
+            collective::start(engine, group, &call, extra)
+        })??;
         Ok(Request::new(&self.handle, Ok((id, Status::default())), Vec::new()))
     }
 }

@@ -20,7 +20,7 @@ pub use collective::{Call, Collective, Operation};
 use super::blocking::select;
 use super::{Endpoint, Loan, Request, Scope, Ticket, View};
 pub use crate::buffer::Memory;
-use crate::engine::{Handle, Landing};
+use crate::engine::{Handle, Target};
 pub use crate::transport::loans::Pin;
 use crate::{Error, Result, Source, Tags};
 
@@ -66,13 +66,12 @@ impl Endpoint {
     /// It does not poll.
     pub fn wake_when_ready(&mut self, request: impl AsRef<Ticket>, waker: &Waker) -> Result<bool> {
         let id = request.as_ref().id_in(&self.handle)?;
-        self.handle.with(|engine| engine.watch_with(id, waker))
+        self.handle.wake_when_ready(id, waker)
     }
 
-    /// Cancels a receive that no wait has seen finish, even one that has matched, and says whether
-    /// that was possible. Its message goes back to the front of the queue, and its buffer may hold
-    /// some of it. This is not possible for one that fails or is truncated, nor while a network
-    /// adapter is filling its buffer. A synchronous send that it has matched still completes.
+    /// Gives up a receive as dropping its request would, but frees its buffer at once, and says whether
+    /// that was possible. It is, unless a wait has given the outcome, or the message is truncated.
+    /// The buffer may hold some of the message. A synchronous send that it has matched still completes.
     ///
     /// ```
     /// # use nearwire::{Endpoint, Error, Rank, Tag};
@@ -87,7 +86,7 @@ impl Endpoint {
     /// ```
     pub fn put_back(&mut self, receive: &mut Request<u8>) -> Result<bool> {
         let id = receive.ticket().id_in(&self.handle)?;
-        let is_back = receive.buffer().is_none() && self.handle.with(|it| it.put_back(id))?;
+        let is_back = receive.buffer().is_none() && self.handle.put_back(id)?;
         if is_back {
             let _ = receive.settle(Err(Error::Cancelled));
         }
@@ -101,8 +100,8 @@ impl Endpoint {
         tags: impl Into<Tags>,
         item: usize,
     ) -> Result<View<u8>> {
-        let (from, landing) = (select(&self.handle, from, tags)?, Landing::view::<u8>());
-        self.handle.recv_held(&from, landing.with_item(item), "in a receive").map(View::new)
+        let (from, target) = (select(&self.handle, from, tags)?, Target::view::<u8>());
+        self.handle.recv_held(&from, target.with_item(item)).map(View::new)
     }
 
     /// Keeps a loan's memory mapped, and from being lent again, for as long as the pin lasts.
@@ -118,7 +117,7 @@ impl Endpoint {
     /// # Ok::<(), nearwire::Error>(())
     /// ```
     pub fn pin<T>(&mut self, loan: &Loan<T>) -> Result<Pin> {
-        let pin = self.handle.with(|engine| engine.pin(&loan.block))?;
+        let pin = self.handle.with(|engine| engine.wire.pools().pin(&loan.block))?;
         pin.ok_or_else(|| Error::invalid("this loan is pinned already, or is another endpoint's"))
     }
 

@@ -118,7 +118,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn on_notice(&mut self, from: Rank, notice: Notice) {
+    pub(in crate::engine) fn on_notice(&mut self, from: Rank, notice: Notice) {
         let Notice { context, call, word, is_answer } = notice;
         let mut runs =
             self.schedules.table.iter().filter_map(|(key, it)| Some((key, it.run.as_ref()?)));

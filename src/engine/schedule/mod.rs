@@ -23,7 +23,7 @@ pub(crate) use step::{OnLoss, Reduction, Schedule, Space, Span, Step};
 #[cfg(test)]
 pub(crate) use tag::OFFER;
 
-use super::{Completion, Engine, Handle, Landing, Listener, Mode, OpId, Wait};
+use super::{Completion, Engine, Handle, Listener, Mode, OpId, Target, Wait};
 use crate::buffer::Region;
 use crate::envelope::{Context, Pattern};
 use crate::group::Address;
@@ -161,7 +161,7 @@ impl Engine {
 
     /// Leaves `run` to the polls, and returns the operation that finishes with it.
     pub fn start_schedule(&mut self, run: Box<Run>, group: &Group) -> OpId {
-        let id = self.protocol.start_schedule(group);
+        let id = self.protocol.start_compound(group);
         let key = self.schedules.park(run, id);
         self.resume(key);
         id
@@ -206,35 +206,13 @@ impl Engine {
         outcome
     }
 
-    /// As [`flush`](Self::flush), and advances the schedules that can go on.
-    #[inline(always)]
-    pub(super) fn flush_and_advance(&mut self) -> bool {
-        self.flush() && {
-            if self.protocol.has_agenda() {
-                self.follow_agenda();
-            }
-            true
-        }
-    }
-
-    #[inline(never)]
-    fn follow_agenda(&mut self) {
-        // A question about a run that is taking steps could not be answered.
-        while self.schedules.depth == 0
-            && let Some((from, notice)) = self.protocol.next_notice()
-        {
-            self.on_notice(from, notice);
-        }
-        while self.schedules.depth <= 1
-            && let Some(key) = self.protocol.next_due_schedule()
-        {
-            self.resume(key as usize);
-        }
-        self.flush();
+    /// Whether a run may be resumed now, and whether a question about one could be answered.
+    pub(super) fn may_resume_and_answer(&self) -> [bool; 2] {
+        [self.schedules.depth <= 1, self.schedules.depth == 0]
     }
 
     /// Advances a started schedule. It does no harm if `key` is stale.
-    fn resume(&mut self, key: usize) {
+    pub(super) fn resume(&mut self, key: usize) {
         let entry = self.schedules.table.get_mut(key).filter(|entry| entry.id != OpId::NONE);
         let Some(mut run) = entry.and_then(|entry| entry.run.take()) else { return };
         if self.take_steps::<false>(&mut run) {
@@ -243,10 +221,12 @@ impl Engine {
                 contain(|| drop(payload));
                 Err(run::panicked())
             };
-            let outcome = self.end_run(run).unwrap_or_else(panicked);
-            return self.protocol.finish_schedule(id, outcome);
+            return match self.end_run(run).unwrap_or_else(panicked) {
+                Ok(()) => self.protocol.finish(id),
+                Err(error) => self.protocol.fail(id, error),
+            };
         }
-        run.awaited().for_each(|id| self.protocol.listen(id, Listener::Schedule, key as u64));
+        run.awaited().for_each(|id| self.protocol.listen(id, Listener::Schedule(key)));
         self.schedules.table[key].put_back(run);
     }
 
@@ -263,12 +243,13 @@ impl Engine {
     fn abandon_schedule(&mut self, key: usize) {
         let Entry { run, id, .. } = self.schedules.table.remove(key);
         let mut run = run.expect("no step abandons a schedule");
-        self.withdraw_all(&run.take_operations(), false);
+        run.take_operations().into_iter().for_each(|id| self.withdraw(id));
+        self.flush();
         run.fail(Error::Withdrawn { rank: self.rank });
         let outcome = self.end_run(run);
         contain(|| drop(outcome));
         if id != OpId::NONE {
-            self.protocol.finish_schedule(id, Err(Error::Cancelled));
+            self.protocol.fail(id, Error::Cancelled);
         }
     }
 
@@ -287,8 +268,8 @@ struct Driver<'a, const BLOCKING: bool>(&'a mut Engine);
 
 impl<const BLOCKING: bool> Driver<'_, BLOCKING> {
     #[inline(always)]
-    fn post(&mut self, from: Pattern, landing: Landing) -> OpId {
-        let id = self.0.post_recv(&from.into(), landing);
+    fn post(&mut self, from: Pattern, target: Target) -> OpId {
+        let id = self.0.post_recv(&from.into(), target);
         self.0.protocol.watch(id);
         id
     }
@@ -305,15 +286,15 @@ impl<const BLOCKING: bool> Port for Driver<'_, BLOCKING> {
         if BLOCKING && is_last {
             return self.0.recv(&from.into(), buffer);
         }
-        let landing = Landing::buffer(*buffer);
+        let target = Target::buffer(*buffer);
         // Arguments that pass through memory would wait for the stores of the round's sends, which
         // a started call is meant to leave behind.
-        Err(if BLOCKING { self.recv_offer(from, landing) } else { self.post(from, landing) })
+        Err(if BLOCKING { self.recv_offer(from, target) } else { self.post(from, target) })
     }
 
     #[inline(never)]
-    fn recv_offer(&mut self, from: Pattern, landing: Landing) -> OpId {
-        self.post(from, landing)
+    fn recv_offer(&mut self, from: Pattern, target: Target) -> OpId {
+        self.post(from, target)
     }
 
     #[inline]
@@ -324,13 +305,16 @@ impl<const BLOCKING: bool> Port for Driver<'_, BLOCKING> {
         self.0.protocol.collect_plain(id)
     }
 
-    fn take_news(&mut self, id: OpId) -> Option<Completion> {
-        self.0.take_news(id)
+    fn collect(&mut self, id: OpId) -> Option<Completion> {
+        self.0.protocol.collect(id, false)
     }
 
     fn withdraw_unmatched(&mut self, id: OpId) -> bool {
-        self.0.withdraw_all(&[id], true);
-        !self.0.exists(id)
+        if !self.0.protocol.is_matched(id) {
+            self.0.withdraw(id);
+            self.0.flush();
+        }
+        !self.0.protocol.exists(id)
     }
 
     /// Any thread may poll a shared engine, and a blocking call's operation need not be `Send`.

@@ -15,7 +15,7 @@ use crate::buffer::Region;
 use crate::envelope::{Context, Pattern};
 use crate::group::Address;
 use crate::log::contain;
-use crate::protocol::{Completion, Held, Landing, Mode, OpId};
+use crate::protocol::{Completion, Held, Mode, OpId, Target};
 use crate::{Error, Rank, Result, Status, Tag};
 
 /// From this many bytes on, a message from the same node is combined straight out of its ring.
@@ -27,11 +27,11 @@ pub(crate) trait Port {
     fn send(&mut self, to: &Address, payload: &Region, mode: Mode) -> OpId;
     /// With `is_last`, nothing else is left to do in the round, so it may spin for the message.
     fn recv(&mut self, from: Pattern, buffer: &Region, is_last: bool) -> Result<Status, OpId>;
-    fn recv_offer(&mut self, from: Pattern, landing: Landing) -> OpId;
+    fn recv_offer(&mut self, from: Pattern, target: Target) -> OpId;
     /// The status of `id` if it has simply succeeded, for which it may spin.
     fn take_success(&mut self, id: OpId) -> Option<Status>;
     /// The outcome of `id`, or a failure that it outlives.
-    fn take_news(&mut self, id: OpId) -> Option<Completion>;
+    fn collect(&mut self, id: OpId) -> Option<Completion>;
     /// Ends `id` and forgets it, unless it has matched. Returns whether it did.
     fn withdraw_unmatched(&mut self, id: OpId) -> bool;
     /// Whether messages from `peer` come through a ring, and the operation may run as they do.
@@ -45,7 +45,7 @@ pub(crate) trait Port {
 /// The program's messages in a sparse exchange.
 pub(crate) struct Offers<'a> {
     pub outgoing: Vec<(Rank, Region)>,
-    pub landing: Landing,
+    pub target: Target,
     /// Is given each message that has come, with its sender's rank in the job.
     pub deliver: Box<dyn FnMut(Rank, Held) + Send + 'a>,
 }
@@ -325,7 +325,7 @@ impl Run {
             while self.listener != OpId::NONE && self.take_offer(port) {}
             let outcome = match port.take_success(id) {
                 Some(status) => Some(Ok(status)),
-                None => port.take_news(id).map(|news| news.outcome.map(|(_, status)| status)),
+                None => port.collect(id).map(|news| news.outcome.map(|(_, status)| status)),
             };
             match (outcome, expected) {
                 (Some(Ok(status) | Err(Error::Truncated { status, .. })), Some(len)) => {
@@ -447,14 +447,14 @@ impl Run {
     fn listen(&mut self, port: &mut impl Port) {
         let tags = tag::with_prefix(self.tag | OFFER);
         // After a fault, the items of an offer may be of any size.
-        let landing = self.offers.as_ref().filter(|_| !self.has_failed()).map(|it| it.landing);
+        let target = self.offers.as_ref().filter(|_| !self.has_failed()).map(|it| it.target);
         let pattern = Pattern { context: self.context, tags, source: None };
-        self.listener = port.recv_offer(pattern, landing.unwrap_or(Landing::buffer(Region::EMPTY)));
+        self.listener = port.recv_offer(pattern, target.unwrap_or(Target::buffer(Region::EMPTY)));
     }
 
     /// Returns whether the receive for offers had news. If that has ended it, it is posted again.
     fn take_offer(&mut self, port: &mut impl Port) -> bool {
-        let news = (self.listener != OpId::NONE).then(|| port.take_news(self.listener));
+        let news = (self.listener != OpId::NONE).then(|| port.collect(self.listener));
         let Some(news) = news.flatten() else { return false };
         match news.outcome {
             // The messages that follow tell everyone of a member's failure.

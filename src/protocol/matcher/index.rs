@@ -3,9 +3,6 @@
 use super::list::{Links, List, NIL, Table};
 use crate::envelope::Pattern;
 
-/// The bucket of a slot that counts as in the index, but that no search finds.
-const PASSED: u32 = NIL - 1;
-
 #[derive(Clone, Copy)]
 struct Node {
     links: Links,
@@ -44,18 +41,11 @@ impl Index {
         if self.len == self.buckets.len() {
             self.grow(&key_of);
         }
-        self.pass(slot);
-        self.link(slot, &key_of(slot));
-        self.len += 1;
-    }
-
-    /// Adds a slot that has no key, which saves hashing it.
-    #[inline(always)]
-    pub fn pass(&mut self, slot: u32) {
         if slot as usize >= self.nodes.len() {
             self.nodes.resize(slot as usize + 1, Node { links: Links::NONE, bucket: NIL });
         }
-        self.nodes[slot as usize].bucket = PASSED;
+        self.link(slot, &key_of(slot));
+        self.len += 1;
     }
 
     /// Returns whether the slot was in the index.
@@ -65,10 +55,8 @@ impl Index {
             return false;
         };
         let (links, bucket) = (node.links, std::mem::replace(&mut node.bucket, NIL));
-        if let Some(list) = self.buckets.get_mut(bucket as usize) {
-            list.unlink(&mut self.nodes, links);
-            self.len -= 1;
-        }
+        self.buckets[bucket as usize].unlink(&mut self.nodes, links);
+        self.len -= 1;
         true
     }
 

@@ -13,6 +13,12 @@ impl Links {
     pub const NONE: Self = Self { previous: NIL, next: NIL };
 }
 
+impl Default for Links {
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
 pub(super) trait Table {
     /// The links of the entry in `slot`, or `None` for [`NIL`].
     fn links(&mut self, slot: u32) -> Option<&mut Links>;
@@ -44,14 +50,6 @@ impl List {
             None => self.head = slot,
         }
         self.tail = slot;
-    }
-
-    /// Adds an entry behind `previous`, or at the head if that is [`NIL`].
-    pub fn insert_after(&mut self, table: &mut impl Table, previous: u32, slot: u32) {
-        let next = table.links(previous).map_or(&mut self.head, |it| &mut it.next);
-        let next = std::mem::replace(next, slot);
-        *table.links(next).map_or(&mut self.tail, |it| &mut it.previous) = slot;
-        *table.links(slot).expect("the entry is in the table") = Links { previous, next };
     }
 
     /// Removes the entry that has these links.

@@ -8,6 +8,7 @@
 mod index;
 mod list;
 mod posted;
+mod returned;
 mod unexpected;
 
 pub(super) use list::Links;

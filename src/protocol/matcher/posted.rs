@@ -52,18 +52,14 @@ impl Posted {
         self.recent.head == super::list::NIL && self.index.is_empty()
     }
 
-    /// The links to give a receive before it is [pushed](Self::push).
-    #[inline(always)]
-    pub fn links_of_last(&self) -> Links {
-        self.recent.links_of_last()
-    }
-
     #[inline(always)]
     pub fn push(&mut self, ops: &mut Operations, id: OpId) {
+        let op = &mut ops[id.slot() as usize];
+        (op.state, op.links) = (State::Posted, self.recent.links_of_last());
         self.recent.append(ops, id.slot());
     }
 
-    /// Removes a receive, whose pattern has not changed yet.
+    /// Removes a receive.
     #[inline(always)]
     pub fn remove(&mut self, ops: &mut Operations, slot: u32) {
         let op = &ops[slot as usize];

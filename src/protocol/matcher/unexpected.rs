@@ -7,6 +7,7 @@ use slab::Slab;
 
 use super::index::Index;
 use super::list::{Links, List, NIL, Table};
+use super::returned::Returned;
 use super::{MAX_SHAPES, SHALLOW};
 use crate::envelope::{Context, Pattern, Rank, Shape, Tags};
 use crate::protocol::is_oversized;
@@ -31,6 +32,8 @@ pub(crate) struct Unexpected {
     messages: Slab<Message>,
     order: List,
     indexes: Vec<ByShape>,
+    /// Those that have been put back are here, and not in the list or the indexes.
+    returned: Returned,
 }
 
 impl Unexpected {
@@ -54,48 +57,28 @@ impl Unexpected {
         self.messages.remove(slot as usize)
     }
 
-    /// Moves a message into another context, as its newest.
+    /// Queues a message that is older than the newest.
+    pub fn put_back(&mut self, message: Message) -> u32 {
+        let slot = self.messages.insert(message) as u32;
+        self.returned.insert(&self.messages[slot as usize], slot);
+        slot
+    }
+
+    /// Moves a message into a context that has none that came later, unless it has been put back.
     pub fn move_to(&mut self, slot: u32, context: Context) {
+        if self.returned.contains(&self[slot]) {
+            return self.move_back(slot, context);
+        }
         self.unlink(slot);
         self[slot].envelope.context = context;
         self.link(slot);
     }
 
-    /// Moves a message ahead of all but the first few, which are `older`. The indexes start afresh.
-    pub fn move_to_front(&mut self, slot: u32, older: impl Fn(&Message) -> bool) {
+    /// Moves a message into its place in any context.
+    pub fn move_back(&mut self, slot: u32, context: Context) {
         self.unlink(slot);
-        self.indexes.clear();
-        let previous = self.iter().take_while(|(_, it)| older(it)).last().map_or(NIL, |it| it.0);
-        self.order.insert_after(&mut self.messages, previous, slot);
-    }
-
-    /// Keeps a message from every search, and leaves it in its place in the queue.
-    #[inline]
-    pub fn hide(&mut self, slot: u32) {
-        self[slot].envelope.context = Context::RESERVED;
-        for ByShape { index, .. } in &mut self.indexes {
-            if index.remove(slot) {
-                index.pass(slot);
-            }
-        }
-    }
-
-    /// Undoes [`hide`](Self::hide). An index keeps the messages of one key in order, so if it has
-    /// others, it forgets all from this message on.
-    pub fn reveal(&mut self, slot: u32, context: Context) {
         self[slot].envelope.context = context;
-        for ByShape { shape, index, unindexed } in &mut self.indexes {
-            let key_of = |slot: u32| shape.around(&self.messages[slot as usize].envelope);
-            let key = key_of(slot);
-            if index.candidates(&key).all(|other| key_of(other) != key) && index.remove(slot) {
-                index.insert(slot, key_of);
-                continue;
-            }
-            let mut next = slot;
-            while index.remove(next) {
-                (*unindexed, next) = (slot, self.messages[next as usize].links.next);
-            }
-        }
+        self.returned.insert(&self.messages[slot as usize], slot);
     }
 
     pub fn get(&self, slot: u32) -> Option<&Message> {
@@ -105,27 +88,35 @@ impl Unexpected {
     /// The oldest message that matches.
     #[inline(always)]
     pub fn find(&mut self, pattern: &Pattern) -> Option<u32> {
-        let oldest = self.get(self.order.head)?;
-        if pattern.matches(&oldest.envelope) {
-            Some(self.order.head)
-        } else if self.len() == 1 {
-            None
-        } else {
-            self.find_later(pattern.context, pattern.tags, pattern.source)
+        if self.messages.is_empty() {
+            return None;
+        } else if self.returned.is_empty() {
+            if pattern.matches(&self[self.order.head].envelope) {
+                return Some(self.order.head);
+            } else if self.len() == 1 {
+                return None;
+            }
         }
+        self.find_later(pattern.context, pattern.tags, pattern.source)
     }
 
     /// The pattern comes in parts, so that the caller can keep it in registers.
     #[inline(never)]
     fn find_later(&mut self, context: Context, tags: Tags, source: Option<Rank>) -> Option<u32> {
         let pattern = Pattern { context, tags, source };
-        if self.len() > SHALLOW {
-            return self.search(pattern, |_| true);
+        let found = if self.len() > SHALLOW {
+            self.search(pattern, |_| true)
+        } else {
+            self.listed().find(|(_, it)| pattern.matches(&it.envelope)).map(|(slot, _)| slot)
+        };
+        if self.returned.is_empty() {
+            return found;
         }
-        self.iter().skip(1).find(|(_, it)| pattern.matches(&it.envelope)).map(|(slot, _)| slot)
+        let returned = self.returned.find(&pattern, &self.messages);
+        found.into_iter().chain(returned).min_by_key(|&slot| self[slot].arrival)
     }
 
-    /// The oldest message that matches and is `chosen`.
+    /// The oldest message that matches and is `chosen`, of those that have never been put back.
     #[inline]
     pub fn search(&mut self, pattern: Pattern, chosen: impl Fn(&Message) -> bool) -> Option<u32> {
         let shape = pattern.shape();
@@ -142,11 +133,7 @@ impl Unexpected {
         });
         let (ByShape { index, unindexed, .. }, messages) = (&mut self.indexes[nth], &self.messages);
         while let Some(message) = messages.get(*unindexed as usize) {
-            if message.envelope.context == Context::RESERVED {
-                index.pass(*unindexed);
-            } else {
-                index.insert(*unindexed, |slot| shape.around(&messages[slot as usize].envelope));
-            }
+            index.insert(*unindexed, |slot| shape.around(&messages[slot as usize].envelope));
             *unindexed = message.links.next;
         }
         if index.is_empty() {
@@ -158,8 +145,12 @@ impl Unexpected {
         })
     }
 
-    /// Every message and its slot, the oldest first.
+    /// Every message and its slot, first those that have been put back, and then the oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (u32, &Message)> {
+        self.returned.slots().map(|slot| (slot, &self[slot])).chain(self.listed())
+    }
+
+    fn listed(&self) -> impl Iterator<Item = (u32, &Message)> {
         let entry = |slot| Some((slot, self.get(slot)?));
         std::iter::successors(entry(self.order.head), move |(_, it)| entry(it.links.next))
     }
@@ -182,6 +173,9 @@ impl Unexpected {
 
     #[inline(always)]
     fn unlink(&mut self, slot: u32) {
+        if !self.returned.is_empty() && self.returned.remove(&self.messages[slot as usize]) {
+            return;
+        }
         let links = self[slot].links;
         for it in &mut self.indexes {
             if !it.index.remove(slot) && it.unindexed == slot {

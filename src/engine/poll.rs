@@ -1,0 +1,164 @@
+//! Polling the transports, spinning for a moment, and reading the engine's end of the completion queue.
+
+use super::{Completion, Engine, OpId, Target};
+use crate::buffer::Region;
+use crate::group::Selector;
+use crate::protocol::Event;
+use crate::transport::Transport;
+use crate::{Rank, Status};
+
+/// The most polls between two looks at a precise clock, while a wait spins.
+pub(super) const SPINS: u32 = 256;
+/// The most unwanted messages that one probe which does not wait goes past.
+const PROBE_DEPTH: usize = 64;
+
+impl Engine {
+    /// Whether a poll is known to have nothing to do.
+    #[inline(always)]
+    pub(super) fn is_idle(&mut self) -> bool {
+        !self.protocol.has_output() && self.protocol.peek_event().is_none() && self.wire.is_idle()
+    }
+
+    /// One bounded round of work on every transport. Returns whether anything moved.
+    #[inline(never)]
+    pub(super) fn poll(&mut self) -> bool {
+        self.wire.poll(&mut self.protocol) | self.follow_up()
+    }
+
+    /// As [`poll`](Self::poll), for a caller that may have been away for any length of time.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        let moved = !self.is_idle() && self.poll();
+        self.count_progress(moved)
+    }
+
+    /// Sends the answers to what has come, and tells the engine's own listeners.
+    #[inline(always)]
+    fn follow_up(&mut self) -> bool {
+        self.protocol.has_work() && self.flush() | self.dispatch()
+    }
+
+    /// Takes the engine's entries off the completion queue. Returns whether there were any.
+    #[inline(always)]
+    pub(super) fn dispatch(&mut self) -> bool {
+        self.protocol.peek_event().is_some() && self.dispatch_events()
+    }
+
+    #[inline(never)]
+    fn dispatch_events(&mut self) -> bool {
+        let ([may_resume, may_answer], mut any) = (self.may_resume_and_answer(), false);
+        while let Some(event) = self.protocol.take_event_if(|event| match event {
+            Event::Wake(_) => true,
+            Event::Resume(_) => may_resume,
+            Event::Notice(_) => may_answer,
+            Event::Report(_) => false,
+        }) {
+            match event {
+                Event::Wake(slot) => self.wakers.make_due(slot),
+                Event::Resume(key) => self.resume(key),
+                Event::Notice(notice) => self.on_notice(notice.0, notice.1),
+                Event::Report(_) => unreachable!("those are the program's"),
+            }
+            self.flush();
+            any = true;
+        }
+        any
+    }
+
+    /// The program's next completion. `ends` says whether a receive from any source, given its
+    /// word, ends with a rank's failure.
+    #[inline]
+    pub fn next_completion(&mut self, ends: impl Fn(u64, Rank) -> bool) -> Option<Completion> {
+        self.dispatch();
+        let completion = self.protocol.next_completion(ends);
+        self.flush();
+        completion
+    }
+
+    /// Polls up to `polls` times, until something that a caller waits for has finished. It tries
+    /// `peer`'s ring first, and goes no further if that is enough. Returns whether anything moved.
+    #[inline(never)]
+    pub(super) fn spin(&mut self, peer: Option<Rank>, mut polls: u32) -> bool {
+        let peer = peer.unwrap_or_else(|| self.wire.likely_sender());
+        let (served, mut moved) = (self.protocol.served(), false);
+        loop {
+            if self.clock.count_poll() {
+                moved |= self.look_at_clock() | self.poll();
+            } else if self.wire.poll_peer(peer, &mut self.protocol) {
+                moved = true;
+            }
+            if self.protocol.served() != served {
+                return self.follow_up() | moved;
+            }
+            moved |= !self.is_idle() && self.poll();
+            polls -= 1;
+            if polls == 0
+                || self.is_interrupted()
+                || self.has_callbacks_due()
+                || self.protocol.served() != served
+            {
+                return moved;
+            }
+        }
+    }
+
+    /// Whether something else needs this CPU or the lock, so that a wait should not spin.
+    #[inline(always)]
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.competition.contended || self.signals.is_lock_wanted()
+    }
+
+    /// Spins for a moment, unless `id` has something to report.
+    #[inline(always)]
+    pub(super) fn watch_and_spin(&mut self, id: OpId) {
+        if let Some(peer) = self.protocol.watch_peer(id) {
+            self.spin(peer, SPINS);
+        }
+    }
+
+    /// Spins for a moment, and collects `id` if that has led to its plain success.
+    #[inline(always)]
+    pub(super) fn spin_on(&mut self, id: OpId) -> Option<Status> {
+        self.watch_and_spin(id);
+        if self.has_callbacks_due() { None } else { self.protocol.collect_plain(id) }
+    }
+
+    /// The same for any outcome, which a failure that `id` reports counts as.
+    #[inline]
+    pub(super) fn spin_and_collect(&mut self, id: OpId, may_spin: bool) -> Option<Completion> {
+        if may_spin {
+            self.watch_and_spin(id);
+        }
+        // A program may do nothing but probe for one message that is here, again and again.
+        if self.clock.count_poll() {
+            self.look_at_clock();
+        }
+        if self.has_callbacks_due() { None } else { self.protocol.collect(id, true) }
+    }
+
+    /// Posts a receive into `buffer`, and gives its status if that takes only a moment.
+    #[inline(never)]
+    pub(super) fn recv(
+        &mut self,
+        selector: &Selector<'_>,
+        buffer: &Region,
+    ) -> Result<Status, OpId> {
+        let id = self.post_recv(selector, Target::buffer(*buffer));
+        self.spin_on(id).ok_or(id)
+    }
+
+    /// Polls until a probe would have an answer at once, or nothing moves. Returns whether it would.
+    pub fn look_for(&mut self, selector: &Selector<'_>) -> bool {
+        self.clock.note_probe(selector.pattern.source);
+        for _ in 0..PROBE_DEPTH {
+            if self.protocol.has_answer_for(selector) {
+                return true;
+            }
+            self.protocol.want_one_message();
+            if !self.progress() {
+                return false;
+            }
+        }
+        self.protocol.has_answer_for(selector)
+    }
+}
