@@ -236,8 +236,19 @@ impl Engine {
         self.wire.tick(now, &awaited, &mut self.protocol);
         self.tick_schedules();
         self.protocol.drop_closed_messages();
-        self.protocol.trim();
         self.wakers.trim();
+        if self.protocol.trim() {
+            release_free_memory();
+        }
         before != (self.protocol.finished(), self.protocol.failures().len())
     }
+}
+
+/// glibc keeps the small blocks that a flood has freed, hundreds of megabytes of them, unless it is asked.
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only returns pages that hold no allocation.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

@@ -30,8 +30,13 @@ impl Protocol {
             }
             // A claimed message is in another context, and past cancelling.
             (State::Unacknowledged, Some(to)) if to == self.me => {
-                let found = self.unexpected.search(op.pattern, |it| it.send == id);
-                let Some(slot) = found else { return false };
+                let slot = self.ops.extra_mut(id).slot;
+                let message = self.unexpected.get(slot).filter(|it| it.send == id);
+                if message
+                    .is_none_or(|it| it.envelope.source != to || it.envelope.context.is_claimed())
+                {
+                    return false;
+                }
                 self.discard(slot);
             }
             _ => return false,

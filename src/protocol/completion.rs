@@ -95,10 +95,10 @@ impl Protocol {
         if std::mem::take(&mut op.flags.has_waker) {
             self.completions.push_front(Event::Wake(id.slot()));
         }
-        let Operation { listener, kind, flags, .. } = *op;
-        if flags.has_extra {
-            self.ops.extra_mut(id).exposure = None;
+        if let Some(extra) = &mut op.extra {
+            extra.exposure = None;
         }
+        let Operation { listener, kind, .. } = *op;
         match listener {
             Listener::Caller => {}
             Listener::Queue(_) | Listener::Subscription(_) => {
@@ -215,8 +215,8 @@ impl Protocol {
             }
             self.fail(id, failure);
         }
-        let (status, extra) = (self.ops.status(id), self.ops.remove(id));
-        let outcome = extra.error.map_or(Ok((extra.held, status)), Err);
+        let (status, (error, held)) = (self.ops.status(id), self.ops.remove(id));
+        let outcome = error.map_or(Ok((held, status)), Err);
         Some(Completion { word, outcome, pending: false })
     }
 

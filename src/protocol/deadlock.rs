@@ -15,7 +15,7 @@
 //! A rank that waits for room in its loan pool sends out tokens too. If they prove a deadlock, its
 //! peers copy the loans that they have queued, which returns them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use super::Protocol;
 use super::close::Phase;
@@ -65,7 +65,7 @@ pub(super) struct Detector {
     /// How many threads wait for room in this rank's loan pool.
     wanting_loans: usize,
     /// At each of the latest ticks, how many operations had started and messages been served.
-    history: VecDeque<(u64, u64)>,
+    history: [(u64, u64); PATIENT_TICKS as usize],
     /// Stands for the calls that have waited for long, if the last tick has found any.
     blocked: Option<u64>,
     serial: u64,
@@ -106,10 +106,9 @@ impl Protocol {
     /// some, or the program has been `probing` in vain for as long.
     pub fn long_blocked(&mut self, with_callbacks: bool, probing: bool) -> Option<Vec<OpId>> {
         let (history, served) = (&mut self.detector.history, self.budget.served);
+        history.rotate_right(1);
+        let (started, served_then) = std::mem::replace(&mut history[0], (self.ops.count, served));
         self.detector.blocked = None;
-        history.push_back((self.ops.count, served));
-        let (started, served_then) =
-            (history.len() as u64 > PATIENT_TICKS).then(|| history.pop_front())??;
         (served == served_then && self.suspects_deadlock()).then_some(())?;
         let blocked = self.ops.select(|op| {
             let has_callback =

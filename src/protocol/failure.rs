@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Protocol;
+use super::frame::Header;
 use super::operation::{OpId, Operation, State};
 use super::peer::{Peer, PeerState};
+use super::{Deferred, Protocol};
 use crate::envelope::Context;
 use crate::log::log;
 use crate::transport::{Departure, Wire};
@@ -46,6 +47,17 @@ impl Protocol {
         self.budget.waiting.retain(|&other| other != rank);
         self.settle(rank);
 
+        // The transport has given its buffers back, so the sends that it has acknowledged can finish.
+        for work in std::mem::take(&mut self.deferred) {
+            match work {
+                Deferred::Frame(from, Header::Ack { send })
+                    if from == rank && !self.is_finished(send) =>
+                {
+                    self.finish(send)
+                }
+                _ => self.deferred.push_back(work),
+            }
+        }
         for id in self.ops.of_peer(Some(rank)) {
             match self.ops.get(id).map(|op| op.state) {
                 // A receive that is being filled ends with its transfer.

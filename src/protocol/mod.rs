@@ -78,7 +78,7 @@ pub(crate) struct Protocol {
     finished_at_stop: u64,
     subscriptions: HashMap<OpId, subscription::Subscription>,
     /// The transfers that could read their payloads themselves, and for how many looks each has waited.
-    readable: Vec<(OpId, u32)>,
+    readable: VecDeque<(OpId, u32)>,
     detector: deadlock::Detector,
     /// Whether any peer has closed or failed.
     any_departure: bool,
@@ -137,7 +137,7 @@ impl Protocol {
             counts: Default::default(),
             finished_at_stop: 0,
             subscriptions: HashMap::new(),
-            readable: Vec::new(),
+            readable: VecDeque::new(),
             detector: Default::default(),
             any_departure: false,
             failures: Vec::new(),
@@ -155,23 +155,23 @@ impl Protocol {
         self.peers.len() as u32
     }
 
-    /// Gives back the memory of a flood that has passed.
-    pub fn trim(&mut self) {
-        self.ops.trim();
+    /// Gives back the memory of a flood that has passed, and returns whether one has.
+    pub fn trim(&mut self) -> bool {
+        let has_shrunk = self.ops.trim() | self.unexpected.trim();
         self.posted.trim();
-        self.unexpected.trim();
-        self.forget_finished_sends();
+        if has_shrunk {
+            self.forget_finished_sends();
+        }
         self.rematch.trim(&self.ops);
         trim(&mut self.sends);
         peers::trim(&mut self.peers);
         trim(&mut self.deferred);
         trim(&mut self.completions);
-        if is_oversized(self.readable.len(), self.readable.capacity()) {
-            self.readable.shrink_to_fit();
-        }
+        trim(&mut self.readable);
         if is_oversized(self.subscriptions.len(), self.subscriptions.capacity()) {
             self.subscriptions.shrink_to_fit();
         }
+        has_shrunk
     }
 
     /// Starts every counter that may wrap at `start`.

@@ -201,6 +201,7 @@ pub(crate) struct Operation {
     pub number: u64,
     pub arrival: u64,
     pub listener: Listener,
+    pub(super) extra: Option<Box<Extra>>,
     pub links: Links,
     pub state: State,
     pub kind: Kind,
@@ -213,7 +214,6 @@ pub(crate) struct Operation {
 pub(crate) struct Flags {
     /// A caller has waited for it, so a poll should stop once it has finished.
     pub watched: bool,
-    pub has_extra: bool,
     pub has_waker: bool,
     /// Its end needs more than a change of state: it has a listener, a waker or an [`Extra`].
     pub must_notify: bool,
@@ -241,8 +241,8 @@ pub(super) struct Extra {
     pub rts_frame: u64,
     pub exposure: Option<Exposure>,
     pub remote_buffer: Option<RemoteBuffer>,
-    /// Its slot keeps the table from shrinking, and so is not handed to the next operation.
-    pub retire: bool,
+    /// For a synchronous send to this rank itself, where its message may be queued.
+    pub slot: u32,
 }
 
 impl Operation {

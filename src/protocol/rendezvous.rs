@@ -22,6 +22,8 @@ use crate::{Error, Rank, Result};
 
 /// The most bytes that one call reads from senders that are away.
 const LONGEST_READ: usize = 4 << 20;
+/// A read counts as at least this many, since it takes several system calls.
+const SHORTEST_READ: usize = LONGEST_READ / 64;
 /// How many looks for absent senders a peer is given until it has once been found away. The ring
 /// is faster for a sender that has only lost its CPU for a moment.
 const FIRST_LOOKS: u32 = 32;
@@ -172,8 +174,8 @@ impl Protocol {
         let (send, Range { start, end }) = (extra.partner, extra.missing.clone());
         if start == end {
             return self.finish_unseen(transfer);
-        } else if extra.remote_buffer.is_some() {
-            self.readable.push((transfer, 0));
+        } else if extra.remote_buffer.is_some() && !matches!(listener, Listener::Message(_)) {
+            self.readable.push_back((transfer, 0));
         }
         let delivery = if matches!(listener, Listener::Head(_)) {
             Delivery::Peek
@@ -258,36 +260,35 @@ impl Protocol {
     /// Reads the payloads of senders that have streamed nothing since the last call. Returns
     /// whether it read any.
     pub fn read_from_absent_senders(&mut self, wire: &impl Wire) -> bool {
-        let (mut readable, mut allowed) = (std::mem::take(&mut self.readable), LONGEST_READ);
-        readable.retain_mut(|(id, looks)| {
-            let op = self.ops.get(*id).filter(|op| op.state == State::Fetching);
+        let (mut waiting, mut allowed) = (Vec::new(), LONGEST_READ);
+        while allowed > 0
+            && let Some((id, looks)) = self.readable.pop_front()
+        {
+            let op = self.ops.get(id).filter(|op| op.state == State::Fetching);
             let Some((from, region)) = op.and_then(|op| Some((op.peer()?, op.region))) else {
-                return false;
+                continue;
             };
-            let peer = &self.peers[from.index()];
-            *looks = if peer.streaming { 1 } else { *looks + 1 };
-            let patience = if peer.was_away { u32::from(!peer.is_away) } else { FIRST_LOOKS };
-            if *looks <= patience || allowed == 0 {
-                return true;
+            let (peer, extra) = (&mut self.peers[from.index()], self.ops.extra_mut(id));
+            let looks = if peer.streaming { 1 } else { looks + 1 };
+            if looks > if peer.was_away { u32::from(!peer.is_away) } else { FIRST_LOOKS } {
+                let range = extra.missing.end - extra.missing.len().min(allowed)..extra.missing.end;
+                let read =
+                    |buffer| wire.read(from, extra.partner.0, buffer, range.clone(), &region);
+                if !extra.remote_buffer.is_some_and(read) {
+                    continue;
+                }
+                (peer.was_away, peer.is_away, extra.missing.end) = (true, true, range.start);
+                allowed = allowed.saturating_sub(range.len().max(SHORTEST_READ));
+                if extra.missing.is_empty() {
+                    self.finish_unseen(id);
+                }
             }
-            let extra = self.ops.extra_mut(*id);
-            let range = extra.missing.end - extra.missing.len().min(allowed)..extra.missing.end;
-            let read = |buffer| wire.read(from, extra.partner.0, buffer, range.clone(), &region);
-            if !extra.remote_buffer.is_some_and(read) {
-                return false;
-            }
-            let peer = &mut self.peers[from.index()];
-            (peer.was_away, peer.is_away) = (true, true);
-            (extra.missing.end, allowed) = (range.start, allowed - range.len());
-            if extra.missing.is_empty() {
-                self.finish_unseen(*id);
-            }
-            true
-        });
-        for from in readable.iter().filter_map(|&(id, _)| self.ops.get(id)?.peer()) {
-            self.peers[from.index()].streaming = false;
+            waiting.push((from, (id, looks)));
         }
-        self.readable = readable;
+        for (from, entry) in waiting.into_iter().rev() {
+            self.peers[from.index()].streaming = false;
+            self.readable.push_front(entry);
+        }
         allowed < LONGEST_READ
     }
 }

@@ -179,16 +179,22 @@ impl Protocol {
 
     #[inline]
     fn new_send(&mut self, to: &Address, payload: &Region) -> OpId {
-        if self.sends.len() == self.sends.capacity() {
-            self.forget_finished_sends();
-            self.sends.reserve(self.sends.len().max(64));
-        }
         let pattern = to.label(0).sent_by(to.to).into();
         let op = self.ops.start(Kind::Send, pattern, *payload);
         (op.shown, op.message) =
             (to.shown, Status { source: to.to, tag: to.tag, len: payload.len() });
-        self.sends.push_back(op.id);
-        op.id
+        let id = op.id;
+        self.add_to_sends(id)
+    }
+
+    #[inline(always)]
+    fn add_to_sends(&mut self, id: OpId) -> OpId {
+        if self.sends.len() == self.sends.capacity() {
+            self.forget_finished_sends();
+            self.sends.reserve(self.sends.len().max(64));
+        }
+        self.sends.push_back(id);
+        id
     }
 
     /// Starts an operation that [`oldest_send`](Self::oldest_send) finishes once every send so far
@@ -196,8 +202,7 @@ impl Protocol {
     pub fn start_flush(&mut self, world: &Group) -> OpId {
         let Some(_) = self.oldest_send() else { return OpId::NONE };
         let id = self.start_compound(world);
-        self.sends.push_back(id);
-        id
+        self.add_to_sends(id)
     }
 
     /// The oldest unfinished send that is older than `flush`.
@@ -248,6 +253,8 @@ impl Protocol {
         if let Err(refusal) = self.arrive_eager(envelope, id, payload.part(0, len)) {
             id = if id == OpId::NONE { self.new_send(to, payload) } else { id };
             self.fail(id, Error::system(format_args!("a send to self is {refusal}: {len} bytes")));
+        } else if id != OpId::NONE {
+            self.ops.extra_mut(id).slot = self.unexpected.newest();
         }
         id
     }

@@ -4,30 +4,68 @@
 //! that have matched. Most operations end before either happens, so they only note their slot, and
 //! are filed when somebody asks.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
 
-use super::is_oversized;
 use super::matcher::Links;
-use super::operation::{Extra, Flags, Kind, Listener, OpId, Operation, State};
+use super::operation::{Extra, Flags, Held, Kind, Listener, OpId, Operation, State};
 use crate::buffer::Region;
 use crate::envelope::{Envelope, Pattern};
-use crate::{Rank, Status};
+use crate::{Error, Rank, Status};
 
+/// The table always keeps this many slots, and as many spare extras.
+const KEPT: usize = 1 << 14;
 const STARTED: usize = 0;
 const MATCHED: usize = 1;
 
 /// A slab written by hand: a slot's name shows whether it is in use, which saves a test on each access.
 pub(super) struct Operations {
     pub all: Vec<Operation>,
-    /// By slot. Those of operations that do not claim one are at their default.
-    extras: Vec<Extra>,
-    /// The first vacant slot.
-    vacant: u32,
+    vacant: Vacant,
+    #[expect(clippy::vec_box, reason = "they move in and out of operations")]
+    spare_extras: Vec<Box<Extra>>,
     /// How many operations have started.
     pub count: u64,
     pub changes: Changes,
     /// The unfinished operations of each peer, and some that have finished. `None` is any peer.
     by_peer: BTreeMap<Option<Rank>, Vec<OpId>>,
+}
+
+/// Slots beyond those that are [kept](KEPT) are used last and lowest first, so that the table can shrink.
+struct Vacant {
+    /// The first of the kept ones, whose links lead to the others.
+    first: u32,
+    beyond: BinaryHeap<Reverse<u32>>,
+}
+
+impl Vacant {
+    #[inline(always)]
+    fn add(&mut self, op: &mut Operation) {
+        let slot = op.id.slot();
+        (op.id, op.state) = (OpId::NONE, State::Vacant);
+        if (slot as usize) < KEPT {
+            op.links.next = std::mem::replace(&mut self.first, slot);
+        } else {
+            self.add_beyond(slot);
+        }
+    }
+
+    #[cold]
+    fn add_beyond(&mut self, slot: u32) {
+        self.beyond.push(Reverse(slot));
+    }
+
+    /// Makes another slot the first, and gives it.
+    #[cold]
+    fn refill<'a>(&mut self, all: &'a mut Vec<Operation>) -> &'a mut Operation {
+        self.first = self.beyond.pop().map(|it| it.0).unwrap_or_else(|| {
+            all.push(Operation::default());
+            u32::try_from(all.len()).expect("fewer than 2^32 operations are pending") - 1
+        });
+        let op = &mut all[self.first as usize];
+        op.links = Links::NONE;
+        op
+    }
 }
 
 /// The slots whose operations have started, and have matched, since they were last filed.
@@ -58,20 +96,21 @@ impl Changes {
 
 impl Operations {
     pub fn new() -> Self {
-        let (all, extras, changes, by_peer) = Default::default();
-        Self { all, extras, vacant: Links::NONE.next, count: 0, changes, by_peer }
+        let (all, beyond, spare_extras, changes, by_peer) = Default::default();
+        let vacant = Vacant { first: Links::NONE.next, beyond };
+        Self { all, vacant, spare_extras, count: 0, changes, by_peer }
     }
 
     #[inline(always)]
     pub fn start(&mut self, kind: Kind, pattern: Pattern, region: Region) -> &mut Operation {
-        let slot = self.vacant as usize;
+        let slot = self.vacant.first as usize;
         let op = if slot < self.all.len() {
             &mut self.all[slot]
         } else {
-            grow(&mut self.all, &mut self.vacant)
+            self.vacant.refill(&mut self.all)
         };
         self.count += 1;
-        let slot = std::mem::replace(&mut self.vacant, op.links.next);
+        let slot = std::mem::replace(&mut self.vacant.first, op.links.next);
         (op.id, op.number) = (OpId(self.count << 32 | u64::from(slot)), self.count);
         (op.pattern, op.region, op.state, op.kind) = (pattern, region, State::Starting, kind);
         (op.listener, op.flags) = (Listener::Caller, Flags::default());
@@ -105,16 +144,15 @@ impl Operations {
 
     #[inline]
     pub fn extra(&self, id: OpId) -> Option<&Extra> {
-        self.get(id).filter(|op| op.flags.has_extra).map(|_| &self.extras[id.slot() as usize])
+        self.get(id)?.extra.as_deref()
     }
 
+    #[inline]
     pub fn extra_mut(&mut self, id: OpId) -> &mut Extra {
-        let (flags, slot) = (&mut self[id].flags, id.slot() as usize);
-        (flags.has_extra, flags.must_notify) = (true, true);
-        if slot >= self.extras.len() {
-            self.extras.resize_with(slot + 1, Extra::default);
-        }
-        &mut self.extras[slot]
+        let op = &mut self.all[id.slot() as usize];
+        assert!(op.id == id, "the operation exists");
+        op.flags.must_notify = true;
+        op.extra.get_or_insert_with(|| self.spare_extras.pop().unwrap_or_default())
     }
 
     /// The status of `id`, with the source as its caller numbers it.
@@ -129,22 +167,22 @@ impl Operations {
     #[inline(always)]
     pub fn remove_plain(&mut self, id: OpId) -> Option<Status> {
         let op = self.all.get_mut(id.slot() as usize)?;
-        (op.id == id && op.state == State::Done && !op.flags.has_extra).then(|| {
-            vacate(op, &mut self.vacant);
+        (op.id == id && op.state == State::Done && op.extra.is_none()).then(|| {
+            self.vacant.add(op);
             op.status()
         })
     }
 
-    /// Forgets an operation, and returns what it had out of line.
-    pub fn remove(&mut self, id: OpId) -> Extra {
-        let (has_extra, slot) = (self[id].flags.has_extra, id.slot() as usize);
-        let extra =
-            if has_extra { std::mem::take(&mut self.extras[slot]) } else { Extra::default() };
-        vacate(&mut self.all[slot], &mut self.vacant);
-        if extra.retire {
-            self.vacant = self.all[slot].links.next;
+    /// Forgets an operation, and gives its error and what it has held.
+    pub fn remove(&mut self, id: OpId) -> (Option<Error>, Held) {
+        let extra = self[id].extra.take();
+        self.vacant.add(&mut self.all[id.slot() as usize]);
+        let Some(mut extra) = extra else { return Default::default() };
+        let Extra { error, held, .. } = std::mem::take(&mut *extra);
+        if self.spare_extras.len() < KEPT {
+            self.spare_extras.push(extra);
         }
-        extra
+        (error, held)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Operation> {
@@ -208,55 +246,30 @@ impl Operations {
         ids.collect()
     }
 
-    /// Drops the vacant slots at the end, and has new operations take the lowest slots.
-    pub fn trim(&mut self) {
-        let slots = self.all.len();
-        let is_pinned =
-            self.all.last().and_then(|op| self.extra(op.id)).is_some_and(|it| it.retire);
-        if !is_oversized(0, slots) || is_pinned || self.iter().nth(slots / 16).is_some() {
-            return;
+    /// Drops the upper half of the table or more, if that is vacant. Returns whether it was.
+    pub fn trim(&mut self) -> bool {
+        let half = self.all.len() / 2;
+        let is_used = |op: &Operation| op.state != State::Vacant;
+        if self.vacant.beyond.len() <= half || self.all[half..].iter().rev().any(is_used) {
+            return false;
         }
-        let len =
-            self.all.iter().rposition(|op| op.state != State::Vacant).map_or(0, |last| last + 1);
+        let len = self.all.iter().rposition(is_used).map_or(0, |last| last + 1).max(KEPT);
         self.all.truncate(len);
         self.all.shrink_to_fit();
-        self.extras.truncate(len);
-        self.extras.shrink_to_fit();
+        self.vacant.beyond =
+            self.vacant.beyond.iter().copied().filter(|it| (it.0 as usize) < len).collect();
         for list in &mut self.changes.0 {
             *list = list.iter().copied().filter(|&slot| (slot as usize) < len).collect();
         }
         for ids in self.by_peer.values_mut() {
             *ids = ids.iter().copied().filter(|&id| is_unfinished(&self.all, id)).collect();
         }
-        self.vacant = Links::NONE.next;
-        for slot in (0..len).rev() {
-            let op = &mut self.all[slot];
-            if op.state == State::Vacant {
-                op.links.next = std::mem::replace(&mut self.vacant, slot as u32);
-            } else if slot > slots / 16 {
-                let id = op.id;
-                self.extra_mut(id).retire = true;
-            }
-        }
+        true
     }
 }
 
 fn is_unfinished(all: &[Operation], id: OpId) -> bool {
     all.get(id.slot() as usize).is_some_and(|op| op.id == id && op.state != State::Done)
-}
-
-#[inline(always)]
-fn vacate(op: &mut Operation, vacant: &mut u32) {
-    op.links.next = std::mem::replace(vacant, op.id.slot());
-    (op.id, op.state) = (OpId::NONE, State::Vacant);
-}
-
-/// Adds a vacant slot, and makes it the first.
-#[cold]
-fn grow<'a>(all: &'a mut Vec<Operation>, vacant: &mut u32) -> &'a mut Operation {
-    *vacant = u32::try_from(all.len() + 1).expect("fewer than 2^32 operations are pending") - 1;
-    all.push(Operation::default());
-    &mut all[*vacant as usize]
 }
 
 /// For names that the protocol knows to be good.

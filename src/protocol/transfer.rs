@@ -8,7 +8,7 @@
 use super::Protocol;
 use super::inbound::Violation;
 use super::message::{Body, Head};
-use super::operation::{Extra, Held, Kind, Listener, OpId, Operation, State};
+use super::operation::{Held, Kind, Listener, OpId, Operation, State};
 use crate::buffer::{Region, adopt};
 use crate::envelope::Envelope;
 use crate::transport::Wire;
@@ -49,7 +49,12 @@ impl Protocol {
     pub(super) fn attach(&mut self, receive: OpId, transfer: OpId) {
         self.ops[receive].state = State::Filling;
         self.ops.extra_mut(receive).partner = transfer;
-        self.ops[transfer].listener = Listener::Receive(receive);
+        // A receive that waits for what the budget has asked for need not wait for its sender.
+        let listener =
+            std::mem::replace(&mut self.ops[transfer].listener, Listener::Receive(receive));
+        if listener != Listener::Caller && self.ops.extra_mut(transfer).remote_buffer.is_some() {
+            self.readable.push_back((transfer, 0));
+        }
     }
 
     /// Frees the buffer of the receive that `transfer` was for, and gives the body of its message.
@@ -132,7 +137,7 @@ impl Protocol {
     pub(super) fn end_transfer(&mut self, id: OpId) {
         let Operation { listener, region, pattern, message, .. } = self.ops[id];
         let (from, len) = (pattern.example().source, message.len);
-        let Extra { error, held, partner: send, .. } = self.ops.remove(id);
+        let (send, (error, held)) = (self.ops.extra_mut(id).partner, self.ops.remove(id));
         match (listener, error) {
             (Listener::Receive(receive), Some(error)) => self.lose(receive, error),
             (Listener::Receive(receive), None) => {

@@ -56,9 +56,8 @@ struct Process {
     wire: Wire,
     reference: Reference,
     claims: Vec<(Claim, usize)>,
-    /// For each source: its messages that have not begun to arrive, and the bytes missing from the
-    /// one that has, which is named if it is still unmatched.
-    expected: Vec<(VecDeque<usize>, usize, Option<usize>)>,
+    /// For each source: its messages that have not begun to arrive.
+    expected: Vec<VecDeque<usize>>,
 }
 
 struct Job {
@@ -149,7 +148,7 @@ impl Job {
                 if self.processes[from.index()].protocol.cancel(op) {
                     self.messages[nth].cancelled = true;
                     let receiver = &mut self.processes[to.index()];
-                    receiver.expected[from.index()].0.retain(|&other| other != nth);
+                    receiver.expected[from.index()].retain(|&other| other != nth);
                     receiver.reference.recall(nth);
                 }
             }
@@ -195,7 +194,7 @@ impl Job {
         if from == to {
             receiver.reference.arrive(nth, envelope);
         } else {
-            receiver.expected[from.index()].0.push_back(nth);
+            receiver.expected[from.index()].push_back(nth);
         }
     }
 
@@ -207,29 +206,17 @@ impl Job {
         self.receives.push(Receive { rank, op, buffer });
     }
 
-    /// A message in fragments arrives with its first if it is expected, and else with its last.
+    /// A message in fragments arrives with its first.
     fn deliver(&mut self, from: Rank, to: Rank) {
         let Some(frame) = self.processes[from.index()].wire.take_frame(to) else {
             return;
         };
         let it = &mut self.processes[to.index()];
-        let (coming, missing, unmatched) = &mut it.expected[from.index()];
-        match Header::read(&frame).unwrap() {
-            (Header::Eager(_) | Header::Sync { .. } | Header::Rts { .. }, _) => {
-                *unmatched = coming.pop_front()
-            }
-            (Header::First(label), bytes) => {
-                (*unmatched, *missing) = (coming.pop_front(), label.len - bytes.len())
-            }
-            (Header::More, bytes) => *missing -= bytes.len(),
-            (Header::Abort, _) => *missing = 0,
-            _ => {}
-        }
-        let first = matches!(Header::read(&frame), Some((Header::First(_), _)));
-        let arrives = |nth: &mut usize| {
-            *missing == 0 || first && it.reference.expects(&self.messages[*nth].envelope)
-        };
-        if let Some(nth) = unmatched.take_if(arrives) {
+        let coming = &mut it.expected[from.index()];
+        if let Header::Eager(_) | Header::Sync { .. } | Header::Rts { .. } | Header::First(_) =
+            Header::read(&frame).unwrap().0
+        {
+            let nth = coming.pop_front().unwrap();
             it.reference.arrive(nth, self.messages[nth].envelope);
         }
         super::wire::deliver(&mut it.protocol, from, &frame, coming.len() * 23 % 150);

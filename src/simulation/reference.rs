@@ -13,10 +13,6 @@ pub struct Reference {
 }
 
 impl Reference {
-    pub fn expects(&self, envelope: &Envelope) -> bool {
-        self.posted.iter().any(|(_, pattern)| pattern.matches(envelope))
-    }
-
     pub fn arrive(&mut self, message: usize, envelope: Envelope) {
         match self.posted.iter().position(|(_, pattern)| pattern.matches(&envelope)) {
             Some(nth) => drop(self.matches.insert(self.posted.remove(nth).0, message)),

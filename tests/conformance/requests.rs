@@ -100,9 +100,10 @@ fn a_dropped_receive_is_cancelled_and_a_dropped_send_goes_on_and_neither_leaks(j
                 drop(ep.start_recv(from, DATA, vec![0u8; LARGE]));
                 signal(ep, from)?;
                 expect(ep, from, DATA, 0, LARGE)?;
-                // Once matched, a receive takes its message with it.
+                // Even one that has matched takes no message.
                 ep.probe(from, DATA)?;
                 drop(ep.start_recv(from, DATA, vec![0u8; LARGE]));
+                expect(ep, from, DATA, 1, LARGE)?;
                 expect(ep, from, DATA, 2, LARGE)
             })
         },

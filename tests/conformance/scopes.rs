@@ -157,7 +157,7 @@ fn nothing_is_written_after_a_panic_in_the_middle_of_a_receive(job: Job) {
             cue::give("it is under way");
             // The receiver must get its buffer back with no help from here.
             cue::take("the receiver has panicked");
-            assert!(matches!(ep.wait(&mut send), Ok(_) | Err(Error::Withdrawn { .. })));
+            ep.wait(&mut send)?;
             ep.send(to, DATA, &payload(1, LARGE))
         },
         |ep, from| {
@@ -172,6 +172,7 @@ fn nothing_is_written_after_a_panic_in_the_middle_of_a_receive(job: Job) {
             });
             buffer.fill(0);
             cue::give("the receiver has panicked");
+            expect(ep, from, DATA, 0, LONG)?;
             expect(ep, from, DATA, 1, LARGE)?;
             assert!(buffer == vec![0; LONG]);
             Ok(())

@@ -155,11 +155,19 @@ impl Unexpected {
         std::iter::successors(entry(self.order.head), move |(_, it)| entry(it.links.next))
     }
 
-    pub fn trim(&mut self) {
-        if is_oversized(self.len(), self.messages.capacity()) {
+    /// The slot of the message that came last.
+    pub fn newest(&self) -> u32 {
+        self.order.tail
+    }
+
+    /// Returns whether the table has shrunk.
+    pub fn trim(&mut self) -> bool {
+        let capacity = self.messages.capacity();
+        if is_oversized(self.len(), capacity) {
             self.messages.shrink_to_fit();
             self.indexes.retain(|it| !(it.index.is_oversized() || it.index.is_empty()));
         }
+        self.messages.capacity() <= capacity / 2 && capacity > 0
     }
 
     #[inline(always)]

@@ -99,14 +99,13 @@ fn a_message_that_is_given_back_goes_to_a_receive_that_waits() {
 fn a_later_receive_does_not_overtake_a_message_that_is_given_back(job: Job) {
     on_tokio(job, 2, async |ep| {
         let from = partner(ep);
-        for (len, starts_transfer) in [(8, false), (LARGE, false), (LARGE, true)] {
+        for len in [8, LARGE] {
             let first = begun(ep.recv_vec::<u8>(from, DATA)).await;
-            let mut second = begun(ep.recv_vec::<u8>(from, DATA)).await;
+            let second = begun(ep.recv_vec::<u8>(from, DATA)).await;
             let third = begun(ep.claim(from, DATA)).await;
             meet(ep).await?;
             (0..3).for_each(|seed| drop(ep.send(from, DATA, payload(seed, len))));
             meet(ep).await?;
-            assert!(!starts_transfer || poll_once(&mut second).await.is_none());
             drop(first);
             assert_payload(&second.await?.0, 0, len);
             assert_payload(&ep.recv_vec(&third.await?, DATA).await?.0, 1, len);
