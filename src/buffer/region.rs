@@ -82,10 +82,15 @@ impl Region {
         self.form / 2
     }
 
-    /// Whether a message of `len` bytes fits, as a whole number of items.
+    /// Stores a message if it fits, as a whole number of items. Returns whether it did.
     #[inline(always)]
-    pub(crate) fn can_hold(&self, len: usize) -> bool {
-        len == self.len || len < self.len && self.divides(len)
+    pub(crate) fn write_whole(&self, message: Part<'_>) -> bool {
+        let len = message.len();
+        let fits = len == self.len || len < self.len && self.divides(len);
+        if fits {
+            Self { len, ..*self }.write_part(message);
+        }
+        fits
     }
 
     /// Whether a message of `len` bytes is a whole number of items.

@@ -138,7 +138,8 @@ impl<'buffers> Scope<'_, 'buffers> {
         let buffer = unsafe { buffer.writable() };
         let handle = &mut self.endpoint.handle;
         let id = handle.post_recv(&select(handle, from, tags)?, Target::buffer(buffer))?;
-        Ok(self.enlist(id, Status::default()))
+        self.add(id);
+        Ok(self.ticket(id, Status::default()))
     }
 
     /// Waits for one operation now, and takes its outcome out of the scope's.
@@ -218,11 +219,21 @@ impl<'buffers> Scope<'_, 'buffers> {
     #[inline(always)]
     pub(super) fn enlist(&mut self, id: OpId, status: Status) -> Ticket {
         if id != OpId::NONE {
-            if self.endpoint.scoped.len() == self.endpoint.scoped.capacity() {
-                self.make_room();
-            }
-            self.endpoint.scoped.push(id);
+            self.add(id);
         }
+        self.ticket(id, status)
+    }
+
+    #[inline(always)]
+    fn add(&mut self, id: OpId) {
+        if self.endpoint.scoped.len() == self.endpoint.scoped.capacity() {
+            self.make_room();
+        }
+        self.endpoint.scoped.push(id);
+    }
+
+    #[inline(always)]
+    fn ticket(&self, id: OpId, status: Status) -> Ticket {
         let mut ticket = Ticket::new(&self.endpoint.handle, id, status);
         ticket.scope = self.endpoint.scope;
         ticket

@@ -28,7 +28,8 @@ impl Handle {
 
     #[inline(always)]
     pub fn post_send(&mut self, to: &Address, payload: &Region, mode: Mode) -> Result<OpId> {
-        self.with(
+        self.enter(
+            true,
             #[inline(always)]
             |engine| engine.post_send(to, payload, mode),
         )
@@ -188,12 +189,11 @@ impl Handle {
             let pending = self.with(|engine| {
                 // Messages tend to come in the order of their receives, so one poll may do for all.
                 engine.watch_and_spin(*ops.last()?);
-                ops.iter().position(|&id| {
-                    engine.protocol.collect_plain(id).is_none() && engine.protocol.exists(id) && {
-                        engine.watch_and_spin(id);
-                        engine.protocol.collect_plain(id).is_none()
-                    }
-                })
+                let mut nth = engine.protocol.collect_all_plain(ops);
+                while engine.spin_on(*ops.get(nth)?).is_some() {
+                    nth += 1 + engine.protocol.collect_all_plain(&ops[nth + 1..]);
+                }
+                Some(nth)
             })?;
             let Some(nth) = pending else { return self.run_callbacks().map(|_| outcome) };
             let completion = match self.with(|engine| engine.spin_and_collect(ops[nth], false))? {

@@ -153,7 +153,7 @@ impl Engine {
 
     /// Looks at the coarse clock, and returns whether it still stands where it did.
     #[inline(always)]
-    fn may_put_off_slow_work(&mut self) -> bool {
+    pub(super) fn may_put_off_slow_work(&mut self) -> bool {
         let stands = system::coarse_now() == self.clock.coarse_time;
         self.clock.restart(if stands { POLLS_PER_LOOK } else { 0 });
         stands

@@ -110,25 +110,30 @@ impl Handle {
         rouse: bool,
         work: impl FnOnce(&mut Engine) -> R,
     ) -> Result<R> {
+        self.enter(
+            rouse,
+            #[inline(always)]
+            |engine| work(engine.settled()),
+        )
+    }
+
+    /// As [`lock`](Self::lock), for `work` that settles the engine itself if it needs to.
+    #[inline(always)]
+    pub(super) fn enter<R>(
+        &mut self,
+        rouse: bool,
+        work: impl FnOnce(&mut Engine) -> R,
+    ) -> Result<R> {
         match (&mut self.sole, &self.shared) {
-            (Some(engine), _) if self.origin.is_here() => Ok(work(engine.settled())),
-            (_, Some(shared)) => shared.lock(
-                rouse,
-                #[inline(always)]
-                |engine| work(engine.settled()),
-            ),
+            (Some(engine), _) if self.origin.is_here() => Ok(work(engine)),
+            (_, Some(shared)) => shared.lock(rouse, work),
             _ => Err(Error::Forked),
         }
     }
 
     /// Ends a receive so that it takes no message, even one that it has matched, if that is possible.
-    /// The next call of any other kind finds the message a receive, so that a series costs no more than one.
     pub fn put_back(&mut self, id: OpId) -> Result<bool> {
-        match (&mut self.sole, &self.shared) {
-            (Some(engine), _) if self.origin.is_here() => Ok(engine.put_back(id)),
-            (_, Some(shared)) => shared.lock(true, |engine| engine.put_back(id)),
-            _ => Err(Error::Forked),
-        }
+        self.enter(true, |engine| engine.put_back(id))
     }
 
     /// Polls once, and runs the callbacks that are due. Returns whether anything happened.

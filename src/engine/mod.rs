@@ -77,6 +77,7 @@ impl Engine {
 
     #[inline(never)]
     fn post_any_send(&mut self, to: Address, payload: Region, mode: Mode) -> OpId {
+        self.settled();
         if mode != Mode::Synchronous
             && let Some(id) = self.protocol.inject(&mut self.wire, &to, &payload, mode)
         {
@@ -134,8 +135,11 @@ impl Engine {
     /// Posts a receive, a probe or a claim.
     #[inline(always)]
     pub fn post_recv(&mut self, selector: &Selector<'_>, target: Target) -> OpId {
-        let id = self.protocol.post_recv(selector, target);
-        self.flush();
+        let id = self.protocol.post(selector, target);
+        if self.protocol.is_eventful(&selector.pattern) {
+            self.protocol.seek(id, &selector.pattern);
+            self.flush();
+        }
         id
     }
 

@@ -84,7 +84,7 @@ impl Engine {
         loop {
             if self.clock.count_poll() {
                 moved |= self.look_at_clock() | self.poll();
-            } else if self.wire.poll_peer(peer, &mut self.protocol) {
+            } else if self.poll_peer(peer) {
                 moved = true;
             }
             if self.protocol.served() != served {
@@ -100,6 +100,25 @@ impl Engine {
                 return moved;
             }
         }
+    }
+
+    /// Takes frames from the ring of `peer`, if there is one. Returns whether anything moved.
+    #[inline(always)]
+    fn poll_peer(&mut self, peer: Rank) -> bool {
+        self.fill_receives(peer).unwrap_or_else(|| self.wire.poll_peer(peer, &mut self.protocol))
+    }
+
+    /// The same, for as long as they are messages whose receives are posted. `None` if the first is not.
+    #[inline(always)]
+    fn fill_receives(&mut self, peer: Rank) -> Option<bool> {
+        let mut filler = self.protocol.filler_if_between_messages(peer)?;
+        let moved = self.wire.take_frames(
+            peer,
+            #[inline(always)]
+            |frame| filler.take(frame),
+        );
+        self.protocol.return_credit(peer);
+        moved
     }
 
     /// Whether something else needs this CPU or the lock, so that a wait should not spin.
@@ -136,14 +155,41 @@ impl Engine {
         if self.has_callbacks_due() { None } else { self.protocol.collect(id, true) }
     }
 
-    /// Posts a receive into `buffer`, and gives its status if that takes only a moment.
+    /// Receives into `buffer` for a caller that waits, and gives the status if that takes only a
+    /// moment. As a send that the ring has room for needs no operation, nor does a receive whose
+    /// message is the ring's next frame.
     #[inline(never)]
-    pub(super) fn recv(
-        &mut self,
-        selector: &Selector<'_>,
-        buffer: &Region,
-    ) -> Result<Status, OpId> {
-        let id = self.post_recv(selector, Target::buffer(*buffer));
+    pub(super) fn recv(&mut self, from: &Selector<'_>, buffer: &Region) -> Result<Status, OpId> {
+        self.take_next_frame(from, buffer).map_or_else(|| self.post_and_spin(from, buffer), Ok)
+    }
+
+    #[inline(always)]
+    fn take_next_frame(&mut self, from: &Selector<'_>, buffer: &Region) -> Option<Status> {
+        let peer = from.pattern.source.unwrap_or_else(|| self.wire.likely_sender());
+        let has_other_work =
+            self.protocol.has_work() || self.clock.count_poll() && !self.may_put_off_slow_work();
+        if has_other_work || from.group.is_some() || self.protocol.has_answer_for(from) {
+            return None;
+        }
+        let (mut filler, mut status) = (self.protocol.filler_if_between_messages(peer)?, None);
+        self.wire.take_frames(
+            peer,
+            #[inline(always)]
+            |frame| {
+                status = filler.take_for(&from.pattern, buffer, frame);
+                status.map(|_| false)
+            },
+        );
+        let status = status?;
+        if self.protocol.return_credit(peer) {
+            self.flush();
+        }
+        Some(Status { source: from.pattern.source.map_or(peer, |_| from.shown), ..status })
+    }
+
+    #[inline(never)]
+    fn post_and_spin(&mut self, from: &Selector<'_>, buffer: &Region) -> Result<Status, OpId> {
+        let id = self.post_recv(from, Target::buffer(*buffer));
         self.spin_on(id).ok_or(id)
     }
 

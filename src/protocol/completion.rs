@@ -4,6 +4,8 @@
 //! hear of it is told through one queue. The engine reads the entries at its front, for schedules
 //! and for sleeping threads and tasks. The rest are the program's, which reads them as callbacks or in C.
 
+use std::collections::VecDeque;
+
 use super::Protocol;
 use super::frame::{Header, Notice};
 use super::operation::{Held, Kind, Listener, OpId, Operation, State};
@@ -46,8 +48,22 @@ impl Counts {
     pub fn finish(&mut self, op: &mut Operation) -> bool {
         op.state = State::Done;
         self.finished = self.finished.wrapping_add(1);
-        self.served = self.served.wrapping_add(op.flags.watched.into());
         op.flags.must_notify
+    }
+
+    /// Queues what those who wait or listen for `op` must hear, and returns whether a caller waits.
+    #[inline(always)]
+    pub fn tell(&mut self, op: &mut Operation, queue: &mut VecDeque<Event>) -> bool {
+        if std::mem::take(&mut op.flags.has_waker) {
+            queue.push_front(Event::Wake(op.id.slot()));
+        }
+        match op.listener {
+            Listener::Queue(_) | Listener::Subscription(_) => queue.push_back(Event::Report(op.id)),
+            Listener::Schedule(key) => queue.push_front(Event::Resume(key)),
+            _ => {}
+        }
+        self.served = self.served.wrapping_add(op.flags.watched.into());
+        op.flags.watched
     }
 }
 
@@ -92,21 +108,14 @@ impl Protocol {
     #[inline(never)]
     pub(super) fn notify(&mut self, id: OpId) {
         let op = &mut self.ops[id];
-        if std::mem::take(&mut op.flags.has_waker) {
-            self.completions.push_front(Event::Wake(id.slot()));
-        }
+        self.counts.tell(op, &mut self.completions);
         if let Some(extra) = &mut op.extra {
             extra.exposure = None;
         }
-        let Operation { listener, kind, .. } = *op;
-        match listener {
-            Listener::Caller => {}
-            Listener::Queue(_) | Listener::Subscription(_) => {
-                self.completions.push_back(Event::Report(id))
-            }
-            Listener::Schedule(key) => self.completions.push_front(Event::Resume(key)),
-            _ if kind == Kind::Transfer => self.end_transfer(id),
-            _ => self.forget(id),
+        if op.kind == Kind::Transfer {
+            self.end_transfer(id);
+        } else if op.listener == Listener::Detached {
+            self.forget(id);
         }
     }
 
@@ -138,7 +147,7 @@ impl Protocol {
     /// Whether `id` is unfinished, with no failure anywhere that it might have to report.
     #[inline(always)]
     pub fn is_surely_pending(&self, id: OpId) -> bool {
-        !(self.is_finished(id) || self.any_departure)
+        !(self.is_finished(id) || self.departures > 0)
     }
 
     /// Whether `id` is a receive, a probe or a claim.
@@ -162,7 +171,7 @@ impl Protocol {
     #[inline(always)]
     pub fn watch_peer(&mut self, id: OpId) -> Option<Option<Rank>> {
         let op = self.ops.get_mut(id).filter(|op| op.state != State::Done)?;
-        op.flags.watched = true;
+        (op.flags.watched, op.flags.must_notify) = (true, true);
         let peer = op.pattern.source;
         (peer.is_some() || !self.has_failure_for(id)).then_some(peer)
     }
@@ -198,6 +207,11 @@ impl Protocol {
     #[inline(always)]
     pub fn collect_plain(&mut self, id: OpId) -> Option<Status> {
         self.ops.remove_plain(id)
+    }
+
+    /// The same for as many of `ids` in turn as allow it, or have been collected. Returns how many.
+    pub fn collect_all_plain(&mut self, ids: &[OpId]) -> usize {
+        self.ops.remove_all_plain(ids)
     }
 
     /// Collects the outcome of `id`, or else gives a failure that it has to report. With `last`,

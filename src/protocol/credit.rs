@@ -80,7 +80,8 @@ impl Protocol {
         if from != self.me {
             let peer = &mut self.peers[from.index()];
             peer.held -= cost(len);
-            if peer.owe(len) || self.budget.is_scarce() {
+            peer.owe(len);
+            if peer.is_credit_due() || self.budget.is_scarce() {
                 self.settle(from);
             }
         }
@@ -89,8 +90,16 @@ impl Protocol {
     /// Notes that a matched message no longer needs its credit.
     #[inline(always)]
     pub(super) fn owe(&mut self, from: Rank, len: usize) {
-        if self.peers[from.index()].owe(len) {
+        self.peers[from.index()].owe(len);
+        self.return_credit(from);
+    }
+
+    /// Settles with `from` if that is due, and returns whether it was.
+    #[inline(always)]
+    pub fn return_credit(&mut self, from: Rank) -> bool {
+        self.peers[from.index()].is_credit_due() && {
             self.settle(from);
+            true
         }
     }
 
@@ -111,7 +120,7 @@ impl Protocol {
             (peer.owed, peer.window) = (peer.owed - surplus, peer.window - surplus);
             budget.free += surplus as i64;
         }
-        if peer.owed > peer.window / 4 {
+        if peer.is_credit_due() {
             self.send_credit(rank);
         }
         self.feed_in_turn();

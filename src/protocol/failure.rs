@@ -27,7 +27,7 @@ impl Protocol {
         if peer.error().is_some() {
             return;
         }
-        self.any_departure = true;
+        self.departures += 1;
         let error = match how {
             Departure::Closed => Error::PeerClosed { rank, host },
             Departure::Failed(cause) => Error::PeerFailed(Arc::new(Failure { rank, host, cause })),

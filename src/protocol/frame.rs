@@ -185,7 +185,11 @@ impl Header {
     #[inline(always)]
     pub fn read_eager(frame: &[u8]) -> Option<(Label, &[u8])> {
         let [first, tag] = words(frame.first_chunk::<SHORT>()?);
-        let payload = &frame[if frame.len() <= SHORT + PACKED { SHORT } else { LONG }..];
+        let mut payload = &frame[SHORT..];
+        if payload.len() > PACKED {
+            seldom();
+            payload = &frame[LONG..];
+        }
         let label = Label { context: Context(first >> 8), tag: Tag(tag), len: payload.len() };
         (first & 0xff == kind::EAGER).then_some((label, payload))
     }
@@ -268,6 +272,10 @@ impl Header {
         payload.is_empty().then_some((header, payload))
     }
 }
+
+/// Has the compiler branch round its caller's path, and not work out both answers.
+#[cold]
+fn seldom() {}
 
 #[inline(always)]
 fn words<const N: usize>(header: &[u8]) -> [u64; N] {

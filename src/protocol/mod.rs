@@ -16,6 +16,7 @@ mod completion;
 mod credit;
 mod deadlock;
 mod failure;
+mod fill;
 mod frame;
 mod inbound;
 mod matcher;
@@ -80,8 +81,8 @@ pub(crate) struct Protocol {
     /// The transfers that could read their payloads themselves, and for how many looks each has waited.
     readable: VecDeque<(OpId, u32)>,
     detector: deadlock::Detector,
-    /// Whether any peer has closed or failed.
-    any_departure: bool,
+    /// How many peers have closed or failed.
+    departures: usize,
     /// In the order noticed.
     failures: Vec<Arc<Failure>>,
     /// How many of `failures` the receives from any source in each context have reported.
@@ -139,7 +140,7 @@ impl Protocol {
             subscriptions: HashMap::new(),
             readable: VecDeque::new(),
             detector: Default::default(),
-            any_departure: false,
+            departures: 0,
             failures: Vec::new(),
             reported: HashMap::new(),
             // Far from any other rank's, so that a claim given to the wrong endpoint finds nothing.

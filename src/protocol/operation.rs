@@ -190,19 +190,19 @@ pub(crate) enum Listener {
 pub(crate) struct Operation {
     pub id: OpId,
     pub region: Region,
-    pub allocate: Option<Allocate>,
     /// What it has asked for. The source of a send's pattern is its destination.
     pub pattern: Pattern,
-    /// The rank that its status shows, if the pattern names one.
-    pub shown: Rank,
     /// Its message's source, tag and length, once it has one. A transfer's length is what it fetches.
     pub message: Status,
     /// Its place in the order of posting, and its message's in the order of arrival.
     pub number: u64,
     pub arrival: u64,
+    pub allocate: Option<Allocate>,
     pub listener: Listener,
     pub(super) extra: Option<Box<Extra>>,
     pub links: Links,
+    /// The rank that its status shows, if the pattern names one.
+    pub shown: Rank,
     pub state: State,
     pub kind: Kind,
     pub flags: Flags,
@@ -215,7 +215,7 @@ pub(crate) struct Flags {
     /// A caller has waited for it, so a poll should stop once it has finished.
     pub watched: bool,
     pub has_waker: bool,
-    /// Its end needs more than a change of state: it has a listener, a waker or an [`Extra`].
+    /// Its end needs more than a change of state: it has any of these, a listener or an [`Extra`].
     pub must_notify: bool,
 }
 

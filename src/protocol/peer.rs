@@ -109,11 +109,15 @@ impl Peer {
         !self.is_ignored() && self.unassembled == 0
     }
 
-    /// Notes that a message of `len` bytes no longer needs its credit. That goes back in batches,
-    /// and this returns whether one is due.
+    /// Notes that a message of `len` bytes no longer needs its credit.
     #[inline(always)]
-    pub fn owe(&mut self, len: usize) -> bool {
+    pub fn owe(&mut self, len: usize) {
         self.owed += cost(len);
+    }
+
+    /// Credit goes back in batches.
+    #[inline(always)]
+    pub fn is_credit_due(&self) -> bool {
         self.owed > self.window / 4
     }
 

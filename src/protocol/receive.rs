@@ -14,27 +14,51 @@ impl Protocol {
     /// Starts a receive, a probe or a claim.
     #[inline(always)]
     pub fn post_recv(&mut self, selector: &Selector<'_>, target: Target) -> OpId {
-        let op = self.ops.start(target.kind, selector.pattern, target.region);
-        (op.shown, op.allocate) = (selector.shown, target.allocate);
-        let id = op.id;
-        if let Some(group) = selector.group {
-            self.ops.extra_mut(id).group = Some(group.clone());
-        }
+        let id = self.post(selector, target);
         self.seek(id, &selector.pattern);
         id
     }
 
-    /// Has `id` meet the oldest message that matches its `pattern`, or else wait for one.
+    /// Adds a receive to the matcher's queue. It must [`seek`](Self::seek) next.
     #[inline(always)]
-    pub(super) fn seek(&mut self, id: OpId, pattern: &Pattern) {
-        if let Some(slot) = self.unexpected.find(pattern) {
-            self.meet(id, slot);
-        } else {
-            self.posted.push(&mut self.ops.all, id);
-            if self.may_fail(pattern) {
-                self.check_new_receive(id);
-            }
+    pub fn post(&mut self, selector: &Selector<'_>, target: Target) -> OpId {
+        let links = self.posted.links_of_last();
+        let op = self.ops.start_receive(selector, target);
+        let id = op.id;
+        op.links = links;
+        self.posted.append(&mut self.ops.all, id, links);
+        if let Some(group) = selector.group {
+            self.ops.extra_mut(id).group = Some(group.clone());
         }
+        id
+    }
+
+    /// Whether a new receive may have something to [`seek`](Self::seek), or there is output.
+    #[inline(always)]
+    pub fn is_eventful(&self, pattern: &Pattern) -> bool {
+        self.unexpected.len() | self.backlog.len() | self.deferred.len() | self.departures != 0
+            || pattern.context.is_claimed()
+    }
+
+    /// Has a posted receive meet the oldest message that matches its `pattern`, if there is one.
+    /// Returns whether it has taken it.
+    #[inline(always)]
+    pub fn seek(&mut self, id: OpId, pattern: &Pattern) -> bool {
+        if let Some(slot) = self.unexpected.find(pattern) {
+            return self.meet(id, slot);
+        } else if self.may_fail(pattern) {
+            self.check_new_receive(id);
+        }
+        false
+    }
+
+    /// Posts a peek again, whose message has changed or gone while it waited.
+    pub(super) fn repost(&mut self, id: OpId) {
+        let (links, op) = (self.posted.links_of_last(), self.ops.restart(id));
+        let pattern = op.pattern;
+        (op.state, op.links) = (State::Posted, links);
+        self.posted.append(&mut self.ops.all, id, links);
+        self.seek(id, &pattern);
     }
 
     /// Whether a receive that was posted now would have something to say at once.
@@ -54,7 +78,7 @@ impl Protocol {
     /// Whether a receive with this pattern may have an error to report from the start.
     #[inline(always)]
     fn may_fail(&self, pattern: &Pattern) -> bool {
-        self.any_departure | pattern.context.is_claimed()
+        (self.departures > 0) | pattern.context.is_claimed()
     }
 
     /// Takes a message whose payload is all here. `send` is its operation, if that wants an `Ack`.
@@ -79,24 +103,10 @@ impl Protocol {
         send: OpId,
         payload: Part<'_>,
     ) -> Result<bool, Option<u32>> {
-        let (ops, len) = (&mut self.ops.all[..], payload.len());
-        let slot = self.posted.find(ops, &envelope).ok_or(None)?;
-        let op = &ops[slot as usize];
-        if !(op.kind.takes_payload() && op.region.can_hold(len)) {
-            return Err(Some(slot));
-        }
-        op.region.write_part(payload);
-        self.posted.remove(ops, slot);
-        let op = &mut ops[slot as usize];
-        self.arrivals += 1;
-        self.ops.changes.record_match(op, &envelope, len, self.arrivals);
-        let (id, served) = (op.id, op.flags.watched);
-        if self.counts.finish(op) {
-            self.notify(id);
-        }
+        let is_served = self.filler(envelope.source).fill(&envelope, payload)?;
         self.acknowledge(envelope.source, send);
-        self.owe(envelope.source, len);
-        Ok(served || self.posted.is_empty())
+        self.return_credit(envelope.source);
+        Ok(is_served || self.posted.is_empty())
     }
 
     /// The second half, for a message that no receive matches, or whose receive needs more than a copy.

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use super::Protocol;
 use super::completion::{Completion, Event};
-use super::operation::{Kind, Listener, OpId, State, Target};
+use super::operation::{Kind, Listener, OpId, Target};
 use crate::envelope::{Context, Pattern};
 use crate::group::Selector;
 use crate::{Error, Group, Rank, Tags};
@@ -28,21 +28,12 @@ pub(super) struct Subscription {
 impl Protocol {
     /// Starts a subscription, whose messages come to the completion queue under `word`.
     pub fn subscribe(&mut self, selector: &Selector<'_>, target: Target, word: u64) -> OpId {
-        let op = self.ops.start(Kind::Subscribe, selector.pattern, target.region);
-        op.shown = selector.shown;
-        let id = op.id;
+        let id = self.post(selector, Target { kind: Kind::Subscribe, ..target });
         let (shown, group) =
             (selector.pattern.source.map(|_| selector.shown), selector.group.cloned());
-        self.ops.extra_mut(id).group = group.clone();
         let (context, active) = (self.private_context(), HashSet::new());
         self.subscriptions.insert(id, Subscription { word, context, target, shown, group, active });
-        while let Some(slot) = self.unexpected.find(&selector.pattern)
-            && self.meet(id, slot)
-        {}
-        if self.ops[id].state != State::Done {
-            self.posted.push(&mut self.ops.all, id);
-            self.check_new_receive(id);
-        }
+        while self.seek(id, &selector.pattern) {}
         self.listen(id, Listener::Queue(word));
         id
     }

@@ -8,9 +8,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
 use super::matcher::Links;
-use super::operation::{Extra, Flags, Held, Kind, Listener, OpId, Operation, State};
+use super::operation::{Extra, Flags, Held, Kind, Listener, OpId, Operation, State, Target};
 use crate::buffer::Region;
 use crate::envelope::{Envelope, Pattern};
+use crate::group::Selector;
 use crate::{Error, Rank, Status};
 
 /// The table always keeps this many slots, and as many spare extras.
@@ -50,6 +51,15 @@ impl Vacant {
         }
     }
 
+    #[inline(always)]
+    fn add_if_plain(&mut self, all: &mut [Operation], id: OpId) -> Option<Status> {
+        let op = all.get_mut(id.slot() as usize)?;
+        (op.id == id && op.state == State::Done && op.extra.is_none()).then(|| {
+            self.add(op);
+            op.status()
+        })
+    }
+
     #[cold]
     fn add_beyond(&mut self, slot: u32) {
         self.beyond.push(Reverse(slot));
@@ -83,14 +93,14 @@ impl Changes {
     #[inline(always)]
     fn note(&mut self, list: usize, op: &mut Operation) {
         if !op.is_listed[list] {
-            self.list(list, op);
+            op.is_listed[list] = true;
+            self.list(list, op.id.slot());
         }
     }
 
     #[cold]
-    fn list(&mut self, list: usize, op: &mut Operation) {
-        op.is_listed[list] = true;
-        self.0[list].push(op.id.slot());
+    fn list(&mut self, list: usize, slot: u32) {
+        self.0[list].push(slot);
     }
 }
 
@@ -112,18 +122,26 @@ impl Operations {
         self.count += 1;
         let slot = std::mem::replace(&mut self.vacant.first, op.links.next);
         (op.id, op.number) = (OpId(self.count << 32 | u64::from(slot)), self.count);
+        self.changes.note(STARTED, op);
         (op.pattern, op.region, op.state, op.kind) = (pattern, region, State::Starting, kind);
         (op.listener, op.flags) = (Listener::Caller, Flags::default());
-        self.changes.note(STARTED, op);
+        op
+    }
+
+    #[inline(always)]
+    pub fn start_receive(&mut self, from: &Selector<'_>, target: Target) -> &mut Operation {
+        let op = self.start(target.kind, from.pattern, target.region);
+        (op.shown, op.allocate, op.state) = (from.shown, target.allocate, State::Posted);
         op
     }
 
     /// Has an operation that starts again filed as a new one.
-    pub fn restart(&mut self, id: OpId) {
+    pub fn restart(&mut self, id: OpId) -> &mut Operation {
         let op = &mut self.all[id.slot() as usize];
         self.count += 1;
         op.number = self.count;
         self.changes.note(STARTED, op);
+        op
     }
 
     #[inline(always)]
@@ -166,11 +184,18 @@ impl Operations {
     /// Forgets `id` and gives its status, if it has finished and has no [`Extra`].
     #[inline(always)]
     pub fn remove_plain(&mut self, id: OpId) -> Option<Status> {
-        let op = self.all.get_mut(id.slot() as usize)?;
-        (op.id == id && op.state == State::Done && op.extra.is_none()).then(|| {
-            self.vacant.add(op);
-            op.status()
-        })
+        self.vacant.add_if_plain(&mut self.all, id)
+    }
+
+    /// The same for as many of `ids` in turn as are like that, or gone. Returns how many.
+    #[inline(never)]
+    pub fn remove_all_plain(&mut self, ids: &[OpId]) -> usize {
+        let (all, vacant) = (&mut self.all[..], &mut self.vacant);
+        let is_left = |&id: &OpId| {
+            vacant.add_if_plain(all, id).is_none()
+                && all.get(id.slot() as usize).is_some_and(|op| op.id == id)
+        };
+        ids.iter().position(is_left).unwrap_or(ids.len())
     }
 
     /// Forgets an operation, and gives its error and what it has held.

@@ -163,14 +163,11 @@ impl Protocol {
             _ => {}
         }
         for peek in std::mem::take(&mut self.peeks) {
-            let op = self.ops.get(peek).filter(|op| op.state == State::Filling);
-            match op.map(|op| op.pattern).zip(self.ops.extra(peek)) {
-                Some((pattern, extra)) if extra.partner == id => {
-                    self.ops.restart(peek);
-                    self.seek(peek, &pattern);
-                }
-                Some(_) => self.peeks.push(peek),
-                None => {}
+            let is_waiting = self.ops.get(peek).is_some_and(|op| op.state == State::Filling);
+            if is_waiting && self.ops.extra_mut(peek).partner == id {
+                self.repost(peek);
+            } else if is_waiting {
+                self.peeks.push(peek);
             }
         }
     }

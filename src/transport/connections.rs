@@ -58,6 +58,16 @@ impl Connections {
         self.shm.only_hot
     }
 
+    /// As [`Shm::take_frames`]. There are none from a peer on another node.
+    #[inline(always)]
+    pub fn take_frames(
+        &mut self,
+        peer: Rank,
+        take: impl FnMut(&[u8]) -> Option<bool>,
+    ) -> Option<bool> {
+        self.shm.take_frames(peer, take)
+    }
+
     /// Has the next poll cover the network, because more time has passed than the count shows.
     #[inline]
     pub fn hurry(&mut self) {

@@ -233,12 +233,15 @@ impl<M: Memory> Reader<M> {
     /// The oldest message. Its extent lies within the body, whatever the writer did.
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Extent>, BadLength> {
-        let Some(mut len) = self.length_at(self.position) else { return Ok(None) };
+        let extent =
+            |it: &Self, len| Extent { offset: offset(&it.memory, it.position) + PREFIX, len };
+        // Found before the load, after which the compiler would read the position again.
+        let here = extent(self, 0);
+        let Some(len) = self.length_at(self.position) else { return Ok(None) };
         if len > CELL - PREFIX && !self.fits(len) {
-            let Some(next) = self.skip_padding(len)? else { return Ok(None) };
-            len = next;
+            return Ok(self.skip_padding(len)?.map(|len| extent(self, len)));
         }
-        Ok(Some(Extent { offset: offset(&self.memory, self.position) + PREFIX, len }))
+        Ok(Some(Extent { len, ..here }))
     }
 
     /// The offset of the cell that is `cells` after the one at which the next message starts.

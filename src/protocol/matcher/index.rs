@@ -74,8 +74,9 @@ impl Index {
     fn link(&mut self, slot: u32, key: &Pattern) {
         let bucket = self.bucket_of(key);
         let list = &mut self.buckets[bucket];
-        self.nodes[slot as usize] = Node { links: list.links_of_last(), bucket: bucket as u32 };
-        list.append(&mut self.nodes, slot);
+        let links = list.links_of_last();
+        self.nodes[slot as usize] = Node { links, bucket: bucket as u32 };
+        list.append(&mut self.nodes, slot, links);
     }
 
     #[cold]

@@ -44,8 +44,8 @@ impl List {
     }
 
     #[inline(always)]
-    pub fn append(&mut self, table: &mut (impl Table + ?Sized), slot: u32) {
-        match table.links(self.tail) {
+    pub fn append(&mut self, table: &mut (impl Table + ?Sized), slot: u32, links: Links) {
+        match table.links(links.previous) {
             Some(tail) => tail.next = slot,
             None => self.head = slot,
         }

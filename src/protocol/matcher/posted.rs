@@ -52,11 +52,15 @@ impl Posted {
         self.recent.head == super::list::NIL && self.index.is_empty()
     }
 
+    /// The links to give a receive before it is [appended](Self::append).
     #[inline(always)]
-    pub fn push(&mut self, ops: &mut Operations, id: OpId) {
-        let op = &mut ops[id.slot() as usize];
-        (op.state, op.links) = (State::Posted, self.recent.links_of_last());
-        self.recent.append(ops, id.slot());
+    pub fn links_of_last(&self) -> Links {
+        self.recent.links_of_last()
+    }
+
+    #[inline(always)]
+    pub fn append(&mut self, ops: &mut Operations, id: OpId, links: Links) {
+        self.recent.append(ops, id.slot(), links);
     }
 
     /// Removes a receive.
@@ -73,8 +77,10 @@ impl Posted {
     #[inline(always)]
     pub fn find(&mut self, ops: &Operations, envelope: &Envelope) -> Option<u32> {
         let &Envelope { context, tag, source } = envelope;
+        // Checked here, the slot need not be checked again when it is one from the list.
+        let is_slot = |&slot: &u32| (slot as usize) < ops.len();
         if !self.index.is_empty()
-            && let Some(slot) = self.search(ops, context, tag, source)
+            && let Some(slot) = self.search(ops, context, tag, source).filter(is_slot)
         {
             return Some(slot);
         }
@@ -87,7 +93,7 @@ impl Posted {
             slot = op.links.next;
         }
         self.index_all(ops);
-        self.search(ops, context, tag, source)
+        self.search(ops, context, tag, source).filter(is_slot)
     }
 
     /// The receives that ask for nothing outside `pattern`.

@@ -172,8 +172,9 @@ impl Unexpected {
 
     #[inline(always)]
     fn link(&mut self, slot: u32) {
-        self[slot].links = self.order.links_of_last();
-        self.order.append(&mut self.messages, slot);
+        let links = self.order.links_of_last();
+        self[slot].links = links;
+        self.order.append(&mut self.messages, slot, links);
         for it in self.indexes.iter_mut().filter(|it| it.unindexed == NIL) {
             it.unindexed = slot;
         }

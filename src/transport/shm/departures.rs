@@ -9,7 +9,7 @@ use super::node::Standing;
 use super::{Shm, neighbour};
 use crate::Rank;
 use crate::buffer::LINE;
-use crate::transport::{Departure, Events};
+use crate::transport::{Departure, Events, Transport};
 
 /// How often the kernel is asked about members whose heartbeat has stopped.
 const ROLL_CALL: Duration = Duration::from_millis(250);
@@ -84,7 +84,7 @@ impl Shm {
             // A departure bell taken here may wait for the next tick.
             self.heat_rung_rings();
             for _ in 0..self.node.layout.ring_capacity / LINE {
-                if !self.drain(peer, events) {
+                if !self.poll_peer(peer, events) {
                     break;
                 }
             }

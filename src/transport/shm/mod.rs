@@ -138,10 +138,56 @@ impl Shm {
         self.only_hot = if let [only] = self.hot[..] { only } else { NOBODY };
     }
 
-    /// As [`poll_peer`](Transport::poll_peer), for callers that are not worth a copy of its code.
-    #[inline(never)]
-    fn drain(&mut self, peer: Rank, events: &mut impl Events) -> bool {
-        self.poll_peer(peer, events)
+    /// Shows `take` the frames from `peer`, until it has had enough or leaves one. `None` if it has
+    /// taken none although there is something to poll for.
+    #[inline(always)]
+    pub fn take_frames(
+        &mut self,
+        peer: Rank,
+        mut take: impl FnMut(&[u8]) -> Option<bool>,
+    ) -> Option<bool> {
+        self.read_ring(
+            peer,
+            #[inline(always)]
+            |frame, _| take(frame),
+        )
+        .ok()?
+    }
+
+    #[inline(always)]
+    fn read_ring(
+        &mut self,
+        peer: Rank,
+        mut take: impl FnMut(&[u8], &mut Pools) -> Option<bool>,
+    ) -> shm_ring::Result<Option<bool>> {
+        let Some(Some(from)) = self.neighbours.get_mut(peer.index()) else {
+            return Ok(Some(false));
+        };
+        let Neighbour { reader: Some(reader), writer, prefetcher, active, .. } = &mut **from else {
+            return Ok(Some(false));
+        };
+        let mut left = FRAMES_PER_POLL;
+        while left > 0 {
+            let Some(frame) = reader.peek()? else {
+                if left == FRAMES_PER_POLL {
+                    prefetcher.while_waiting(reader);
+                }
+                return Ok(Some(left < FRAMES_PER_POLL));
+            };
+            let (len, Some(wants_more)) = (frame.len(), take(&frame, &mut self.pools)) else {
+                return Ok((left < FRAMES_PER_POLL).then_some(true));
+            };
+            let wants_bell = frame.release();
+            prefetcher.after_receiving(len, reader, writer);
+            (*active, left) = (true, left - 1);
+            if wants_bell {
+                self.ring(peer, self.room_bell());
+                break;
+            } else if !wants_more {
+                break;
+            }
+        }
+        Ok(Some(true))
     }
 }
 
@@ -196,7 +242,7 @@ impl Transport for Shm {
         let mut moved =
             self.doorbell.has_rung() && self.heat_rung_rings() && self.report_departures(events);
         for nth in 0..self.hot.len() {
-            moved |= self.has_input(self.hot[nth]) && self.drain(self.hot[nth], events);
+            moved |= self.has_input(self.hot[nth]) && self.poll_peer(self.hot[nth], events);
         }
         if self.hot.len() > FEW_RINGS {
             self.polls += 1;
@@ -212,39 +258,18 @@ impl Transport for Shm {
         self.get(peer).and_then(|it| it.reader.as_ref()).is_some_and(|it| !it.is_idle())
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn poll_peer(&mut self, peer: Rank, events: &mut impl Events) -> bool {
-        let Some(Some(from)) = self.neighbours.get_mut(peer.index()) else { return false };
-        let Neighbour { reader: Some(reader), writer, prefetcher, active, .. } = &mut **from else {
-            return false;
-        };
-        let mut left = FRAMES_PER_POLL;
-        loop {
-            let frame = match reader.peek() {
-                Ok(Some(frame)) => frame,
-                Ok(None) if left < FRAMES_PER_POLL => return true,
-                Ok(None) => {
-                    prefetcher.while_waiting(reader);
-                    return false;
-                }
-                Err(error) => {
-                    let (host, how) = self.give_up_on(peer, error);
-                    events.departed(peer, host, how);
-                    return true;
-                }
-            };
-            let (len, wants_more) =
-                (frame.len(), events.frame(peer, &frame, Some(&mut self.pools)));
-            let wants_bell = frame.release();
-            prefetcher.after_receiving(len, reader, writer);
-            (*active, left) = (true, left - 1);
-            if wants_bell {
-                self.ring(peer, self.room_bell());
-                return true;
-            } else if !wants_more || left == 0 {
-                return true;
-            }
-        }
+        let read = self.read_ring(
+            peer,
+            #[inline(always)]
+            |frame, pools| Some(events.frame(peer, frame, Some(pools))),
+        );
+        read.map(|moved| moved == Some(true)).unwrap_or_else(|error| {
+            let (host, how) = self.give_up_on(peer, error);
+            events.departed(peer, host, how);
+            true
+        })
     }
 
     #[inline(always)]
