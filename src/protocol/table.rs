@@ -15,7 +15,7 @@ use crate::group::Selector;
 use crate::{Error, Rank, Status};
 
 /// The table always keeps this many slots, and as many spare extras.
-const KEPT: usize = 1 << 14;
+const KEPT: usize = 1 << 12;
 const STARTED: usize = 0;
 const MATCHED: usize = 1;
 
@@ -281,6 +281,7 @@ impl Operations {
         let len = self.all.iter().rposition(is_used).map_or(0, |last| last + 1).max(KEPT);
         self.all.truncate(len);
         self.all.shrink_to_fit();
+        self.spare_extras = Vec::new();
         self.vacant.beyond =
             self.vacant.beyond.iter().copied().filter(|it| (it.0 as usize) < len).collect();
         for list in &mut self.changes.0 {
