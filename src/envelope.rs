@@ -226,8 +226,8 @@ pub(crate) struct Pattern {
 impl Pattern {
     #[inline]
     pub fn matches(&self, envelope: &Envelope) -> bool {
-        self.context == envelope.context
-            && self.tags.contains(envelope.tag)
+        self.tags.contains(envelope.tag)
+            && self.context == envelope.context
             && self.source.is_none_or(|source| source == envelope.source)
     }
 

@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, BinaryHeap};
 
 use super::Protocol;
 use super::message::{Body, Message};
-use super::operation::{Held, Listener, OpId, Operation, State};
+use super::operation::{Held, Kind, Listener, OpId, Operation, State};
 use super::table::Operations;
 use crate::Error;
 use crate::buffer::Region;
@@ -102,7 +102,7 @@ impl Protocol {
     /// Undoes the match of `id`, if it has had one, and queues the message that it has taken.
     fn take_message_from(&mut self, wire: &mut impl Wire, id: OpId) {
         let op = &self.ops[id];
-        if op.state == State::Posted {
+        if op.state == State::Posted || op.kind == Kind::Subscribe {
             return;
         }
         let (envelope, has_message) = (op.envelope(), has_message(&self.ops, op));
@@ -154,10 +154,12 @@ fn can_give_up(ops: &Operations, op: &Operation) -> bool {
 }
 
 /// Whether `id` has met a message, or the news that none will come, and could take an earlier one.
+/// A subscription that has ended can, until its handler has heard why.
 fn can_change(ops: &Operations, id: OpId) -> bool {
     let is_cancelled = ops.extra(id).is_some_and(|it| matches!(it.error, Some(Error::Cancelled)));
     let has_met = |op: &&Operation| matches!(op.state, State::Filling | State::Done);
-    ops.get(id).filter(has_met).is_some_and(|op| can_give_up(ops, op) && !is_cancelled)
+    let is_open = |op: &Operation| op.kind == Kind::Subscribe || can_give_up(ops, op);
+    ops.get(id).filter(has_met).is_some_and(is_open) && !is_cancelled
 }
 
 fn is_current(ops: &Operations, &(_, arrival, _, id): &Match) -> bool {

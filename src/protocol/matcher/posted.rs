@@ -77,10 +77,8 @@ impl Posted {
     #[inline(always)]
     pub fn find(&mut self, ops: &Operations, envelope: &Envelope) -> Option<u32> {
         let &Envelope { context, tag, source } = envelope;
-        // Checked here, the slot need not be checked again when it is one from the list.
-        let is_slot = |&slot: &u32| (slot as usize) < ops.len();
         if !self.index.is_empty()
-            && let Some(slot) = self.search(ops, context, tag, source).filter(is_slot)
+            && let Some(slot) = self.search(ops, context, tag, source)
         {
             return Some(slot);
         }
@@ -93,7 +91,7 @@ impl Posted {
             slot = op.links.next;
         }
         self.index_all(ops);
-        self.search(ops, context, tag, source).filter(is_slot)
+        self.search(ops, context, tag, source)
     }
 
     /// The receives that ask for nothing outside `pattern`.
