@@ -208,6 +208,8 @@ pub(crate) struct Operation {
     pub flags: Flags,
     /// Whether its slot is on the table's list of those that have started, and of those that have matched.
     pub is_listed: [bool; 2],
+    /// Whether the next operation may take its slot with no further work.
+    pub is_usual: bool,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -32,11 +32,12 @@ pub(super) struct Operations {
     by_peer: BTreeMap<Option<Rank>, Vec<OpId>>,
 }
 
-/// Slots beyond those that are [kept](KEPT) are used last and lowest first, so that the table can shrink.
+/// The usual slot is among the first [`KEPT`], and has been noted already. The others are used last
+/// and lowest first, so that the table can shrink.
 struct Vacant {
-    /// The first of the kept ones, whose links lead to the others.
+    /// The first usual one, whose links lead to the rest.
     first: u32,
-    beyond: BinaryHeap<Reverse<u32>>,
+    others: BinaryHeap<Reverse<u32>>,
 }
 
 impl Vacant {
@@ -44,10 +45,10 @@ impl Vacant {
     fn add(&mut self, op: &mut Operation) {
         let slot = op.id.slot();
         (op.id, op.state) = (OpId::NONE, State::Vacant);
-        if (slot as usize) < KEPT {
+        if op.is_usual {
             op.links.next = std::mem::replace(&mut self.first, slot);
         } else {
-            self.add_beyond(slot);
+            self.add_others(slot);
         }
     }
 
@@ -61,19 +62,24 @@ impl Vacant {
     }
 
     #[cold]
-    fn add_beyond(&mut self, slot: u32) {
-        self.beyond.push(Reverse(slot));
+    fn add_others(&mut self, slot: u32) {
+        self.others.push(Reverse(slot));
     }
 
-    /// Makes another slot the first, and gives it.
+    /// Notes another slot and makes it the first, and gives it.
     #[cold]
-    fn refill<'a>(&mut self, all: &'a mut Vec<Operation>) -> &'a mut Operation {
-        self.first = self.beyond.pop().map(|it| it.0).unwrap_or_else(|| {
+    fn refill<'a>(
+        &mut self,
+        all: &'a mut Vec<Operation>,
+        changes: &mut Changes,
+    ) -> &'a mut Operation {
+        self.first = self.others.pop().map(|it| it.0).unwrap_or_else(|| {
             all.push(Operation::default());
             u32::try_from(all.len()).expect("fewer than 2^32 operations are pending") - 1
         });
         let op = &mut all[self.first as usize];
-        op.links = Links::NONE;
+        (op.links, op.is_usual) = (Links::NONE, (self.first as usize) < KEPT);
+        changes.note(STARTED, op, self.first);
         op
     }
 }
@@ -87,14 +93,14 @@ impl Changes {
     #[inline(always)]
     pub fn record_match(&mut self, op: &mut Operation, it: &Envelope, len: usize, arrival: u64) {
         (op.message, op.arrival) = (Status { source: it.source, tag: it.tag, len }, arrival);
-        self.note(MATCHED, op);
+        self.note(MATCHED, op, op.id.slot());
     }
 
     #[inline(always)]
-    fn note(&mut self, list: usize, op: &mut Operation) {
+    fn note(&mut self, list: usize, op: &mut Operation, slot: u32) {
         if !op.is_listed[list] {
             op.is_listed[list] = true;
-            self.list(list, op.id.slot());
+            self.list(list, slot);
         }
     }
 
@@ -106,8 +112,8 @@ impl Changes {
 
 impl Operations {
     pub fn new() -> Self {
-        let (all, beyond, spare_extras, changes, by_peer) = Default::default();
-        let vacant = Vacant { first: Links::NONE.next, beyond };
+        let (all, others, spare_extras, changes, by_peer) = Default::default();
+        let vacant = Vacant { first: Links::NONE.next, others };
         Self { all, vacant, spare_extras, count: 0, changes, by_peer }
     }
 
@@ -117,12 +123,11 @@ impl Operations {
         let op = if slot < self.all.len() {
             &mut self.all[slot]
         } else {
-            self.vacant.refill(&mut self.all)
+            self.vacant.refill(&mut self.all, &mut self.changes)
         };
         self.count += 1;
         let slot = std::mem::replace(&mut self.vacant.first, op.links.next);
         (op.id, op.number) = (OpId(self.count << 32 | u64::from(slot)), self.count);
-        self.changes.note(STARTED, op);
         (op.pattern, op.region, op.state, op.kind) = (pattern, region, State::Starting, kind);
         (op.listener, op.flags) = (Listener::Caller, Flags::default());
         op
@@ -140,7 +145,7 @@ impl Operations {
         let op = &mut self.all[id.slot() as usize];
         self.count += 1;
         op.number = self.count;
-        self.changes.note(STARTED, op);
+        self.changes.note(STARTED, op, id.slot());
         op
     }
 
@@ -249,6 +254,11 @@ impl Operations {
     }
 
     fn file_by_peer(&mut self) {
+        while let Some(op) = self.all.get(self.vacant.first as usize) {
+            self.vacant
+                .others
+                .push(Reverse(std::mem::replace(&mut self.vacant.first, op.links.next)));
+        }
         for id in self.take_changed(STARTED) {
             let op = &self[id];
             if op.state != State::Done && op.kind != Kind::Compound {
@@ -266,6 +276,7 @@ impl Operations {
         let ids = self.changes.0[list].drain(..).filter_map(|slot| {
             let op = &mut self.all[slot as usize];
             op.is_listed[list] = false;
+            op.is_usual &= list != STARTED;
             (op.state != State::Vacant).then_some(op.id)
         });
         ids.collect()
@@ -275,15 +286,18 @@ impl Operations {
     pub fn trim(&mut self) -> bool {
         let half = self.all.len() / 2;
         let is_used = |op: &Operation| op.state != State::Vacant;
-        if self.vacant.beyond.len() <= half || self.all[half..].iter().rev().any(is_used) {
+        if half < KEPT
+            || self.vacant.others.len() + KEPT <= half
+            || self.all[half..].iter().rev().any(is_used)
+        {
             return false;
         }
         let len = self.all.iter().rposition(is_used).map_or(0, |last| last + 1).max(KEPT);
         self.all.truncate(len);
         self.all.shrink_to_fit();
         self.spare_extras = Vec::new();
-        self.vacant.beyond =
-            self.vacant.beyond.iter().copied().filter(|it| (it.0 as usize) < len).collect();
+        self.vacant.others =
+            self.vacant.others.iter().copied().filter(|it| (it.0 as usize) < len).collect();
         for list in &mut self.changes.0 {
             *list = list.iter().copied().filter(|&slot| (slot as usize) < len).collect();
         }
