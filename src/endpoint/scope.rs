@@ -95,7 +95,7 @@ impl Endpoint {
         let finished = if scoped.is_empty() {
             Ok(())
         } else {
-            handle.complete_all(scoped, "at the end of a scope").flatten()
+            handle.complete_all(scoped, "at the end of a scope").and_then(|outcome| outcome)
         };
         if finished.is_ok() {
             scoped.clear();

@@ -24,13 +24,14 @@ mod message;
 mod operation;
 mod outbound;
 mod peer;
-mod peers;
 mod placement;
 mod put_back;
 mod receive;
 mod rendezvous;
 mod report;
 mod send;
+#[cfg(test)]
+mod simulation;
 mod subscription;
 mod table;
 mod transfer;
@@ -50,8 +51,13 @@ pub(crate) use send::Mode;
 
 use crate::envelope::Context;
 use crate::{Failure, Rank};
-use peers::Peers;
+#[cfg(test)]
+use simulation::Peers;
 use table::Operations;
+
+/// By rank.
+#[cfg(not(test))]
+type Peers = Vec<peer::Peer>;
 
 pub(crate) struct Protocol {
     me: Rank,
@@ -102,11 +108,7 @@ enum Deferred {
         may_place: bool,
     },
     /// Give the transport this part of a send's payload, for the transfer that has `tag`.
-    Place {
-        send: OpId,
-        part: Range<usize>,
-        tag: u64,
-    },
+    Place { send: OpId, part: Range<usize>, tag: u64 },
     /// Act on a frame that may take a buffer back from the transport, or is from this rank itself.
     Frame(Rank, Header),
     Expel(Rank, String),
@@ -116,7 +118,8 @@ impl Protocol {
     /// With an `eager_limit` of zero, every message is announced.
     pub fn new(me: Rank, size: u32, budget: u64, eager_limit: usize) -> Self {
         let budget = credit::Budget::new(budget, size);
-        let mut peers = peers::new(size, budget.allowance);
+        let mut peers = Peers::new();
+        peers.resize_with(size as usize, || peer::Peer::new(budget.allowance));
         // Sends to self are outside the budget.
         peers[me.index()].window = u64::MAX;
         Self {
@@ -165,7 +168,7 @@ impl Protocol {
         }
         self.rematch.trim(&self.ops);
         trim(&mut self.sends);
-        peers::trim(&mut self.peers);
+        peer::trim(&mut self.peers);
         trim(&mut self.deferred);
         trim(&mut self.completions);
         trim(&mut self.readable);
@@ -173,23 +176,6 @@ impl Protocol {
             self.subscriptions.shrink_to_fit();
         }
         has_shrunk
-    }
-
-    /// Starts every counter that may wrap at `start`.
-    #[cfg(test)]
-    pub fn wind_to(&mut self, start: u64) {
-        self.ops.count = start & u64::from(u32::MAX);
-        self.counts = completion::Counts { finished: start, served: start };
-        self.claims = start;
-        for index in 0..self.peers.len() {
-            self.peers[index].frames_sent = start;
-        }
-    }
-
-    /// How much more heap the table of peers would take outside a unit test.
-    #[cfg(test)]
-    pub fn heap_saved(&self) -> usize {
-        self.peers.heap_saved()
     }
 
     /// Queues a control frame.

@@ -10,6 +10,9 @@ use crate::Error;
 use crate::envelope::Label;
 use crate::transport::Link;
 
+/// Room for this many entries in a queue is no sign of a flood.
+const SHORT_QUEUE: usize = 8;
+
 #[derive(Default)]
 pub(super) enum PeerState {
     /// Nothing has been sent to it yet.
@@ -134,7 +137,7 @@ impl Peer {
     }
 
     /// How many entries its queues have, and how many they have room for.
-    pub fn occupancy(&self) -> [(usize, usize); 5] {
+    fn occupancy(&self) -> [(usize, usize); 5] {
         fn of<T>(queue: &VecDeque<T>) -> (usize, usize) {
             (queue.len(), queue.capacity())
         }
@@ -142,11 +145,22 @@ impl Peer {
         [of(queue), of(control), of(streams), of(in_flight), of(starved)]
     }
 
-    pub fn shrink_queues(&mut self) {
+    fn shrink_queues(&mut self) {
         self.queue.shrink_to_fit();
         self.control.shrink_to_fit();
         self.streams.shrink_to_fit();
         self.in_flight.shrink_to_fit();
         self.starved.shrink_to_fit();
+    }
+}
+
+/// Gives back the memory of a flood that has passed, however many peers it was spread over.
+pub(super) fn trim(peers: &mut super::Peers) {
+    let queues = peers.iter().flat_map(Peer::occupancy);
+    let (len, capacity) = queues.fold((0, 0), |(len, capacity), queue| {
+        (len + queue.0, capacity + queue.1.saturating_sub(SHORT_QUEUE))
+    });
+    if super::is_oversized(len, capacity) {
+        peers.iter_mut().for_each(Peer::shrink_queues);
     }
 }
