@@ -17,6 +17,7 @@ mod poll;
 pub(crate) mod schedule;
 mod shared;
 pub(crate) mod startup;
+#[cfg(not(test))]
 mod system;
 mod tasks;
 mod threads;
@@ -36,6 +37,8 @@ use crate::buffer::Region;
 use crate::group::{Address, Selector};
 use crate::protocol::Protocol;
 pub(crate) use crate::protocol::{Completion, Held, Listener, Mode, OpId, Orphaned, Target};
+#[cfg(test)]
+use crate::simulation::cluster::thread as system;
 use crate::transport::{Block, Connections};
 use crate::{Rank, Settings};
 

@@ -39,6 +39,9 @@ impl Engine {
                 .try_init();
         }
         let (job, [crowded, all_crowded]) = agree_on_job(&mut *bootstrap, &settings)?;
+        #[cfg(test)]
+        let [crowded, all_crowded] =
+            super::system::is_crowded().map_or([crowded, all_crowded], |it| [it; 2]);
         let (mut shm, mut nodes) = share_node(&mut *bootstrap, &job, &settings)?;
         nodes.is_crowded = all_crowded;
         let (node, rank, size) = (shm.node.ranks(), job.rank.0, job.size);

@@ -1,4 +1,6 @@
 //! All that the engine asks of the clock and the scheduler, so that the simulation can stand in for both.
+//!
+//! In unit tests, `simulation::cluster::thread` takes the place of this module.
 
 use std::os::fd::RawFd;
 pub(super) use std::thread::{park_timeout, yield_now};
@@ -17,6 +19,10 @@ pub(super) fn now() -> Instant {
 #[inline(always)]
 pub(super) fn coarse_now() -> Timespec {
     clock_gettime(ClockId::MonotonicCoarse)
+}
+
+pub(super) fn unpark(thread: &std::thread::Thread) {
+    thread.unpark();
 }
 
 /// Sleeps until a transport has work, the nap's time is over, or `alarm` is readable.

@@ -14,7 +14,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use slab::Slab;
 
 use super::descriptor::Descriptor;
-use super::{Engine, OpId};
+use super::{Engine, OpId, system};
 use crate::{Error, Result};
 
 /// How long the poller leaves the polling to other threads before it checks on them.
@@ -51,7 +51,7 @@ struct Unpark(Thread);
 
 impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
-        self.0.unpark();
+        system::unpark(&self.0);
     }
 }
 
@@ -130,7 +130,7 @@ impl Threads {
         if self.poller.is_none()
             && let Some((_, next)) = self.waiters.iter().next()
         {
-            next.unpark();
+            system::unpark(next);
         }
     }
 }

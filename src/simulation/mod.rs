@@ -3,6 +3,8 @@
 #[cfg(test)]
 mod budgets;
 #[cfg(test)]
+pub mod cluster;
+#[cfg(test)]
 mod heap;
 pub mod hostile;
 #[cfg(test)]

@@ -3,6 +3,7 @@
 //! [`shm`] serves the ranks of a node. Between nodes a job has one [`Network`]: [`tcp`], or [`ofi`]
 //! over libfabric. [`Connections`] gives each peer to the one that reaches it.
 
+mod clock;
 mod connections;
 mod exit;
 mod frame;

@@ -23,12 +23,26 @@ impl Network {
             if let Carrier::Ofi(ofi) = &*self.carrier.lock() { ofi.notice() } else { None };
         self.notices.iter().cloned().chain(latest).collect()
     }
+
+    /// The simulation's network, if the calling thread is simulated.
+    #[cfg(test)]
+    pub(super) fn simulated(job: &super::Job) -> Option<Self> {
+        let port = crate::simulation::cluster::thread::port(job)?;
+        Some(Self {
+            carrier: super::exit::share(Carrier::Simulated(port.into())),
+            provider: "simulated".into(),
+            device: Device { name: "simulated".into(), reason: "the job is simulated".into() },
+            notices: Vec::new(),
+        })
+    }
 }
 
 /// Whichever of the two transports it is.
 pub(super) enum Carrier {
     Tcp(Box<Tcp>),
     Ofi(Box<Ofi>),
+    #[cfg(test)]
+    Simulated(Box<crate::simulation::cluster::network::Port>),
 }
 
 impl Carrier {
@@ -37,6 +51,8 @@ impl Carrier {
         match self {
             Self::Tcp(tcp) => tcp.poll(events),
             Self::Ofi(ofi) => ofi.poll(events),
+            #[cfg(test)]
+            Self::Simulated(port) => port.poll(events),
         }
     }
 
@@ -44,6 +60,8 @@ impl Carrier {
         match self {
             Self::Tcp(tcp) => tcp.tick(now, awaited, events),
             Self::Ofi(ofi) => ofi.tick(now, awaited, events),
+            #[cfg(test)]
+            Self::Simulated(port) => port.tick(now, awaited, events),
         }
     }
 
@@ -53,6 +71,8 @@ impl Carrier {
         match self {
             Self::Tcp(tcp) => tcp.lingers(waited),
             Self::Ofi(ofi) => ofi.lingers(waited),
+            #[cfg(test)]
+            Self::Simulated(_) => false,
         }
     }
 }
@@ -65,6 +85,8 @@ impl Deref for Carrier {
         match self {
             Self::Tcp(tcp) => &**tcp,
             Self::Ofi(ofi) => &**ofi,
+            #[cfg(test)]
+            Self::Simulated(port) => &**port,
         }
     }
 }
@@ -75,6 +97,8 @@ impl DerefMut for Carrier {
         match self {
             Self::Tcp(tcp) => &mut **tcp,
             Self::Ofi(ofi) => &mut **ofi,
+            #[cfg(test)]
+            Self::Simulated(port) => &mut **port,
         }
     }
 }

@@ -3,6 +3,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::clock;
+
 /// While local peers are busy, it is polled about this often.
 const IDLE_PERIOD: Duration = Duration::from_micros(25);
 /// The same while they are idle too. A program that tests between short steps then pays little.
@@ -26,7 +28,7 @@ pub(super) struct Pace {
 
 impl Pace {
     pub fn new() -> Self {
-        let now = Instant::now();
+        let now = clock::now();
         Self { countdown: 0, stride: 1, used: false, fruitless: 0, last_poll: now, last_use: now }
     }
 
@@ -58,7 +60,7 @@ impl Pace {
     }
 
     fn restart(&mut self, period: Duration) {
-        let now = Instant::now();
+        let now = clock::now();
         if std::mem::take(&mut self.used) {
             self.last_use = now;
         }

@@ -20,13 +20,13 @@ const TRANSFER_TIME: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Nap {
     /// One becomes readable when there is work. They stay open as long as their transports do.
-    pub(super) descriptors: [Option<RawFd>; 2],
+    pub descriptors: [Option<RawFd>; 2],
     /// The longest sleep that misses nothing which they do not show.
-    limit: Duration,
+    pub limit: Duration,
 }
 
 impl Nap {
-    pub(super) fn on(descriptor: RawFd, limit: Duration) -> Self {
+    pub fn on(descriptor: RawFd, limit: Duration) -> Self {
         Self { descriptors: [Some(descriptor), None], limit }
     }
 

@@ -11,7 +11,7 @@ use shm_ring::raw::fence;
 
 use super::{Neighbour, Shm, neighbour};
 use crate::Rank;
-use crate::transport::{Nap, Transport};
+use crate::transport::{Nap, Transport, clock};
 
 /// The longest nap with no heavy fence before it, so that a bell may be missed.
 const UNFENCED_NAP: Duration = Duration::from_millis(2);
@@ -29,7 +29,7 @@ pub(super) struct FenceLimit {
 
 impl FenceLimit {
     pub fn new(members: usize, reaches_all: bool) -> Self {
-        Self { interval: FENCE_INTERVAL * members as u32, next: reaches_all.then(Instant::now) }
+        Self { interval: FENCE_INTERVAL * members as u32, next: reaches_all.then(clock::now) }
     }
 
     /// Whether a fence may be made `now`. If so, it is counted.
@@ -48,7 +48,7 @@ impl Shm {
         self.ask_for_room(true);
         let mut limit = if self.fences.next.is_some() { Duration::MAX } else { UNFENCED_NAP };
         let needs_fence = !(self.hot.is_empty() && self.blocked.is_empty());
-        if needs_fence && self.fences.allows(Instant::now()) {
+        if needs_fence && self.fences.allows(clock::now()) {
             self.cool(|_| true);
         } else if needs_fence {
             // The rings stay hot. Only a frame that is being written just now rings no bell.
@@ -139,7 +139,7 @@ impl Shm {
     pub(super) fn cool_idle_rings(&mut self) {
         self.polls = 0;
         let any_idle = self.hot.iter().any(|&peer| !neighbour(&mut self.neighbours, peer).active);
-        if any_idle && self.fences.allows(Instant::now()) {
+        if any_idle && self.fences.allows(clock::now()) {
             self.cool(|neighbour| !neighbour.active);
         }
         for &peer in &self.hot {

@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use shm_ring::raw::{Doorbell, Reader, Writer};
 
-use super::{Awaited, Class, Events, Frame, Job, Link, Nap, Transport};
+use super::{Awaited, Class, Events, Frame, Job, Link, Nap, Transport, clock};
 use crate::buffer::LINE;
 use crate::{Error, Rank, Result};
 use alarm::Alarm;
@@ -108,7 +108,7 @@ impl Shm {
             job: job.clone(),
             fences: FenceLimit::new(node.roster.len(), node.roster.iter().all(|it| it.fenced != 0)),
             polls: 0,
-            next_roll_call: Instant::now(),
+            next_roll_call: clock::now(),
             node,
         })
     }

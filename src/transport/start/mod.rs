@@ -59,6 +59,10 @@ impl Network {
         (node, left_out): (&[Rank], &[Rank]),
         settings: &Settings,
     ) -> Result<Self> {
+        #[cfg(test)]
+        if let Some(network) = Self::simulated(job) {
+            return Ok(network);
+        }
         let (bootstrap, stack) = (Arc::new(bootstrap.into()), interface::network_stack(&job.host));
         let start = Start { bootstrap, job, settings, stack, node, left_out };
         start.bootstrap().put(DISTANCES, &card::encode(&device::own_distances()))?;

@@ -113,6 +113,7 @@ impl Member {
         match &mut *self.wire() {
             Carrier::Tcp(tcp) => action(tcp),
             Carrier::Ofi(ofi) => action(&mut ofi.tcp),
+            Carrier::Simulated(_) => panic!("it has no sockets"),
         }
     }
 
