@@ -29,6 +29,7 @@ mod matching;
 mod misuse;
 mod persistent;
 mod probes;
+mod random;
 mod requests;
 mod scopes;
 mod tables;

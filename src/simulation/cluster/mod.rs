@@ -5,6 +5,7 @@
 //! timeouts and ticks take no real time, so a hang shows at once, as the clock passing its limit.
 
 pub mod network;
+mod programs;
 mod scheduler;
 mod tests;
 pub mod thread;
@@ -45,6 +46,7 @@ pub struct Run<R> {
 
 /// What the threads of a run share.
 struct Shared {
+    seed: u64,
     scheduler: Scheduler,
     switch: Switch,
     is_crowded: bool,
@@ -58,6 +60,7 @@ impl Cluster {
     ) -> anyhow::Result<Run<R>> {
         let mut rng = Rng::with_seed(self.seed);
         let shared = Arc::new(Shared {
+            seed: self.seed,
             scheduler: Scheduler::new(rng.u64(..), self.ranks, self.limit),
             switch: Switch::new(rng.fork(), self.ranks),
             is_crowded: rng.bool(),

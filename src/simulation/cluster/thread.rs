@@ -49,8 +49,9 @@ impl Simulated {
         body: impl FnOnce(S) -> R + Send + 'static,
     ) -> JoinHandle<R> {
         let number = self.number;
-        let thread = std::thread::Builder::new().name(format!("rank {}", self.rank));
-        let thread = thread.spawn(move || {
+        // A crash prints the thread's name, and nothing that the test has printed.
+        let name = format!("seed {} rank {}", self.cluster.seed, self.rank);
+        let thread = std::thread::Builder::new().name(name).spawn(move || {
             CURRENT.with(|current| _ = current.set(self.clone()));
             let ready = catch_unwind(AssertUnwindSafe(set_up));
             self.cluster.scheduler.arrive(number);

@@ -1,0 +1,129 @@
+//! The ranks that do as the subject orders. Orders and their answers travel in a group of their own.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::api::{Endpoint, Error, Group, Request, Tag};
+use super::program::Ending;
+use super::reference::Message;
+use super::{SUBJECT, drop_in_a_panic, system};
+
+/// The tag of orders and of their answers.
+pub const CONTROL: Tag = Tag(0);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Make no call for this long.
+    Sleep(Duration),
+    Send(Message, Style),
+    /// Wait until the send of this message has completed, if its request was kept.
+    Complete(Message),
+    Receive(Message),
+    /// Send an empty answer, which arrives after every earlier message.
+    Answer,
+    Close,
+    Panic,
+}
+
+/// What a peer does with a send that it has started.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Style {
+    Keep,
+    Drop,
+    /// It tries to cancel the send, and sends again if that works.
+    Cancel,
+}
+
+struct Peer {
+    ep: Endpoint,
+    control: Group,
+    sends: Vec<(Message, Request<u8>)>,
+}
+
+pub fn run(ending: Ending, ep: Endpoint, control: Group) -> Result<()> {
+    let mut peer = Peer { ep, control, sends: Vec::new() };
+    let is_subject_gone = |error: &Error| match error {
+        Error::PeerFailed(failure) => failure.rank == SUBJECT && ending == Ending::Panic,
+        Error::PeerClosed { rank, .. } => *rank == SUBJECT && ending != Ending::Panic,
+        _ => false,
+    };
+    // A subject that does not drain its messages fails the sends that it leaves.
+    let is_excused = |error: &Error| {
+        matches!(ending, Ending::Close | Ending::Panic)
+            && match error {
+                Error::Undelivered { first, .. } => {
+                    first.iter().all(|send| is_subject_gone(&send.reason))
+                }
+                error => is_subject_gone(error),
+            }
+    };
+
+    let mut outcomes = Vec::new();
+    match peer.obey() {
+        Ok(Order::Panic) => {
+            drop_in_a_panic(peer);
+            return Ok(());
+        }
+        Ok(_) => {}
+        Err(error) if error.downcast_ref().is_some_and(is_subject_gone) => {
+            outcomes.extend(peer.sends.iter_mut().map(|(_, send)| peer.ep.wait(send).map(drop)));
+        }
+        Err(error) => {
+            drop_in_a_panic(peer);
+            return Err(error);
+        }
+    }
+    outcomes.push(peer.ep.close());
+    let mut errors = outcomes.into_iter().filter_map(Result::err);
+    errors.find(|error| !is_excused(error)).map_or(Ok(()), |error| Err(error.into()))
+}
+
+impl Peer {
+    /// Returns the order to leave.
+    fn obey(&mut self) -> Result<Order> {
+        loop {
+            match self.ep.recv_value(self.control.at(SUBJECT), CONTROL)?.0 {
+                Order::Sleep(time) => system::poll([], time),
+                Order::Send(message, style) => self.send(message, style)?,
+                Order::Complete(message) => {
+                    for (_, send) in self.sends.iter_mut().filter(|send| send.0 == message) {
+                        self.ep.wait(send)?;
+                    }
+                }
+                Order::Receive(message) => {
+                    let bytes = match self.ep.recv_vec::<u8>(SUBJECT, Tag(message.tag)) {
+                        Err(error @ Error::PeerFailed(_)) => return Err(error.into()),
+                        received => received.map(|(bytes, _)| bytes),
+                    };
+                    ensure!(bytes == Ok(message.bytes()), "{message:?} is lost or damaged");
+                }
+                Order::Answer => self.ep.send(self.control.at(SUBJECT), CONTROL, b"")?,
+                order @ (Order::Close | Order::Panic) => return Ok(order),
+            }
+        }
+    }
+
+    fn send(&mut self, message: Message, style: Style) -> Result<()> {
+        let mut send = start_send(&mut self.ep, message);
+        match style {
+            Style::Drop => drop(send),
+            Style::Cancel if self.ep.cancel(&send)? => {
+                ensure!(self.ep.wait(&mut send) == Err(Error::Cancelled), "{message:?} goes on");
+                self.send(message, Style::Keep)?;
+            }
+            Style::Keep | Style::Cancel => self.sends.push((message, send)),
+        }
+        Ok(())
+    }
+}
+
+/// Starts to send `message` to the subject.
+pub fn start_send(ep: &mut Endpoint, message: Message) -> Request<u8> {
+    if message.is_synchronous {
+        ep.start_ssend(SUBJECT, Tag(message.tag), message.bytes())
+    } else {
+        ep.start_send(SUBJECT, Tag(message.tag), message.bytes())
+    }
+}
