@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::api::{Endpoint, Error, Group, Request, Tag};
@@ -21,6 +21,12 @@ pub enum Order {
     /// Wait until the send of this message has completed, if its request was kept.
     Complete(Message),
     Receive(Message),
+    /// Post a receive for a message that the subject may withdraw.
+    StartReceive(Message),
+    /// End that receive, which must get the message if its send has succeeded.
+    EndReceive {
+        is_sent: bool,
+    },
     /// Send an empty answer, which arrives after every earlier message.
     Answer,
     Close,
@@ -40,10 +46,11 @@ struct Peer {
     ep: Endpoint,
     control: Group,
     sends: Vec<(Message, Request<u8>)>,
+    receive: Option<(Message, Request<u8>)>,
 }
 
 pub fn run(ending: Ending, ep: Endpoint, control: Group) -> Result<()> {
-    let mut peer = Peer { ep, control, sends: Vec::new() };
+    let mut peer = Peer { ep, control, sends: Vec::new(), receive: None };
     let is_subject_gone = |error: &Error| match error {
         Error::PeerFailed(failure) => failure.rank == SUBJECT && ending == Ending::Panic,
         Error::PeerClosed { rank, .. } => *rank == SUBJECT && ending != Ending::Panic,
@@ -99,10 +106,27 @@ impl Peer {
                     };
                     ensure!(bytes == Ok(message.bytes()), "{message:?} is lost or damaged");
                 }
+                Order::StartReceive(message) => {
+                    let receive = self.ep.start_recv_vec(SUBJECT, Tag(message.tag));
+                    self.receive = Some((message, receive));
+                }
+                Order::EndReceive { is_sent } => self.end_receive(is_sent)?,
                 Order::Answer => self.ep.send(self.control.at(SUBJECT), CONTROL, b"")?,
                 order @ (Order::Close | Order::Panic) => return Ok(order),
             }
         }
+    }
+
+    fn end_receive(&mut self, is_sent: bool) -> Result<()> {
+        let (message, mut receive) = self.receive.take().expect("the subject has had one started");
+        self.ep.cancel(&receive)?;
+        match self.ep.wait(&mut receive) {
+            Ok(_) => ensure!(receive.buffer() == Some(&message.bytes()), "{message:?} is damaged"),
+            Err(Error::Cancelled | Error::Withdrawn { .. }) if !is_sent => {}
+            Err(error) if is_sent => bail!("{message:?} is lost: {error}"),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
     }
 
     fn send(&mut self, message: Message, style: Style) -> Result<()> {

@@ -9,6 +9,7 @@ mod futures;
 mod interruptions;
 mod requests;
 mod scopes;
+mod sends;
 mod threads;
 mod traffic;
 
@@ -30,6 +31,7 @@ pub const STEPS: &[Step] = &[
     Subject::poll,
     Subject::close_a_peer,
     Subject::send_to_a_peer,
+    Subject::withdraw_a_send,
     Subject::receive,
     Subject::receive_too_little,
     Subject::send_and_receive,
@@ -189,10 +191,13 @@ impl Subject {
         vec![0; self.longest + 1000]
     }
 
-    /// Keeps a buffer that a call has given back, to see whether the library still uses it.
+    /// Overwrites a buffer that a call has given back, so that any further use of it shows. Some are
+    /// kept to be checked, and the others are freed, for AddressSanitizer to watch.
     fn retire(&mut self, mut buffer: Vec<u8>) {
         buffer.fill(RETIRED);
-        self.retired.push(buffer);
+        if self.one_in(3) {
+            self.retired.push(buffer);
+        }
     }
 
     fn check_retired_buffers(&self) -> Result<()> {

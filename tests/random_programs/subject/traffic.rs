@@ -59,37 +59,6 @@ impl Subject {
         Ok(())
     }
 
-    pub(super) fn send_to_a_peer(&mut self) -> Result<()> {
-        let (peer, message) = self.announce_message()?;
-        let (tag, bytes) = (Tag(message.tag), message.bytes());
-        let call = self.pick(&["send", "ssend", "request", "scope", "persistent", "future"]);
-        log!(self, "send {} bytes to rank {peer}, by {call}", message.len);
-        match call {
-            "send" => self.ep.send(peer, tag, &bytes)?,
-            "ssend" => self.ep.ssend(peer, tag, &bytes)?,
-            "request" => drop(self.ep.start_send(peer, tag, bytes.clone())),
-            "scope" => self.ep.scope(|scope| scope.send(peer, tag, &bytes).map(drop))?,
-            "persistent" => {
-                let mut send = self.ep.persistent_send(peer, tag, bytes.clone())?;
-                self.ep.start(&mut send)?;
-                if self.rng.bool() {
-                    self.ep.finish(&mut send)?;
-                }
-            }
-            _ => self.send_in_a_task(peer, tag, bytes.clone())?,
-        }
-        self.retire(bytes);
-        Ok(())
-    }
-
-    /// Has a peer wait for a message, which the subject must send next.
-    pub(super) fn announce_message(&mut self) -> Result<(Rank, Message)> {
-        let (peer, number, len) = (self.any_peer(), self.rng.usize(..1000), self.any_length());
-        let message = Message { number, source: SUBJECT.0, tag: 0, len, is_synchronous: false };
-        self.order(peer, &Order::Receive(message))?;
-        Ok((peer, message))
-    }
-
     /// Posts a receive with a random pattern, so far only in the reference.
     pub(super) fn post(&mut self) -> Receive {
         let (source, tags) = self.any_pattern();
@@ -179,7 +148,7 @@ impl Subject {
     }
 
     /// A length that is inline, in one frame, in several, or over the eager limit.
-    fn any_length(&mut self) -> usize {
+    pub(super) fn any_length(&mut self) -> usize {
         let most = self.pick(&[0, 40, 40, 2000, 70_000, usize::MAX, usize::MAX]);
         self.rng.usize(..=most.min(self.longest))
     }
