@@ -29,10 +29,12 @@ impl Subject {
             return Ok(());
         }
         // Whichever handle closes last closes the endpoint.
-        if self.rng.bool() {
-            self.tasks.take().map_or(Ok(()), Tasks::close)?;
+        let is_awaited = self.rng.bool();
+        let close = |tasks: Option<Tasks>| tasks.map_or(Ok(()), |it| it.close(is_awaited));
+        if self.one_in(3) {
+            close(self.tasks.take())?;
         }
-        match self.ep.close().and(self.tasks.take().map_or(Ok(()), Tasks::close)) {
+        match self.ep.close().and(close(self.tasks)) {
             // A synchronous send to this rank itself can have no receive any more.
             Err(Error::Undelivered { first, .. })
                 if ending == Ending::Close && first.iter().all(|send| send.to == SUBJECT) =>

@@ -108,9 +108,13 @@ impl Tasks {
     }
 
     /// Drops the pending futures, and closes the handle.
-    pub fn close(self) -> api::Result<()> {
+    pub fn close(mut self, is_awaited: bool) -> api::Result<()> {
         drop(self.receives);
-        self.ep.close()
+        if is_awaited {
+            self.executor.block_on(Task::new(self.ep.shutdown()))
+        } else {
+            self.ep.close()
+        }
     }
 }
 
