@@ -13,7 +13,7 @@ use bytemuck::Pod;
 use super::blocking::{address, select};
 use super::{Endpoint, Poster};
 use crate::buffer::Region;
-use crate::engine::{Handle, Held, Mode, OpId, Orphaned, Signals, Target, Wait};
+use crate::engine::{Handle, Held, Mode, OpId, Orphaned, Signals, Target, Wait, now};
 use crate::{Error, Peer, Result, Source, Status, Tag, Tags};
 
 /// Names an operation, to wait for it or to cancel it. The engine owns the operation itself, so a
@@ -262,11 +262,10 @@ impl Endpoint {
         requests: &mut [Request<T>],
         timeout: Option<Duration>,
     ) -> Result<bool> {
-        let started = timeout.map(|_| std::time::Instant::now());
+        let started = timeout.map(|_| now());
         let mut outcome = Ok(true);
         for request in requests {
-            let left =
-                timeout.zip(started).map(|(timeout, at)| timeout.saturating_sub(at.elapsed()));
+            let left = timeout.zip(started).map(|(timeout, at)| timeout.saturating_sub(now() - at));
             match self.wait_for_request(request, left) {
                 Ok(Some(_)) => {}
                 Ok(None) => outcome = outcome.map(|_| false),

@@ -29,6 +29,7 @@ use std::sync::Arc;
 pub(crate) use handle::Handle;
 pub(crate) use hooks::Hooks;
 pub(crate) use shared::{Shared, Signals};
+pub(crate) use system::now;
 pub(crate) use tasks::{Pacing, Turn};
 pub(crate) use wait::Wait;
 

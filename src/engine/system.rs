@@ -11,7 +11,7 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 use crate::transport::Nap;
 
 #[inline]
-pub(super) fn now() -> Instant {
+pub(crate) fn now() -> Instant {
     Instant::now()
 }
 
