@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::api::{Endpoint, Error, Group, Request, Tag};
+use super::api::{Endpoint, Error, Group, Request, Tag, TransportKind};
 use super::program::Ending;
 use super::reference::Message;
 use super::{SUBJECT, drop_in_a_panic, system};
@@ -33,13 +33,15 @@ pub enum Order {
     Panic,
 }
 
-/// What a peer does with a send that it has started.
+/// What a peer does with a send.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Style {
     Keep,
     Drop,
     /// It tries to cancel the send, and sends again if that works.
     Cancel,
+    /// It sends a loan instead, if that completes at once.
+    Lend,
 }
 
 struct Peer {
@@ -130,6 +132,12 @@ impl Peer {
     }
 
     fn send(&mut self, message: Message, style: Style) -> Result<()> {
+        let is_local = self.ep.transport(SUBJECT)? == Some(TransportKind::Shm);
+        if matches!(style, Style::Lend) && is_local && !message.is_synchronous {
+            let mut loan = self.ep.loan(message.len)?;
+            loan.copy_from_slice(&message.bytes());
+            return Ok(self.ep.send_loan(SUBJECT, Tag(message.tag), loan)?);
+        }
         let mut send = start_send(&mut self.ep, message);
         match style {
             Style::Drop => drop(send),
@@ -137,7 +145,7 @@ impl Peer {
                 ensure!(self.ep.wait(&mut send) == Err(Error::Cancelled), "{message:?} goes on");
                 self.send(message, Style::Keep)?;
             }
-            Style::Keep | Style::Cancel => self.sends.push((message, send)),
+            Style::Keep | Style::Cancel | Style::Lend => self.sends.push((message, send)),
         }
         Ok(())
     }

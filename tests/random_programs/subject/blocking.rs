@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::super::api::{self, Claim, Error, Status, Tag, Tags};
+use super::super::api::{self, Claim, Error, Scatter, Status, Tag, Tags};
 use super::super::reference::Receive;
 use super::{Subject, log, take_any};
 
@@ -10,11 +10,16 @@ impl Subject {
     pub(super) fn receive(&mut self) -> Result<()> {
         let (receive, mut buffer) = (self.post(), self.buffer());
         let (from, tags) = (receive.from(), receive.tags);
-        let name = self.pick(&["recv", "recv", "recv_vec", "recv_view"]);
+        let name = self.pick(&["recv", "recv", "scattered recv", "recv_vec", "recv_view"]);
+        let cut = self.rng.usize(..self.longest);
         let outcome = self.wait_in(name, receive, |ep| {
             let status;
             (buffer, status) = match name {
                 "recv" => return ep.recv(from, tags, &mut buffer),
+                "scattered recv" => {
+                    let (front, back) = buffer.split_at_mut(cut);
+                    return ep.recv(from, tags, &mut Scatter::new().and(front).and(back));
+                }
                 "recv_vec" => ep.recv_vec(from, tags)?,
                 _ => ep.recv_view(from, tags).map(|view| (view.to_vec(), view.status()))?,
             };
@@ -26,27 +31,6 @@ impl Subject {
         }
         self.retire(buffer);
         Ok(())
-    }
-
-    /// A truncated message is gone, so its receive cannot be put back.
-    pub(super) fn receive_too_little(&mut self) -> Result<()> {
-        let Some(receive) = self.post_and_provide()? else { return Ok(()) };
-        let len = self.reference.match_of(receive).map_or(0, |message| message.len);
-        let mut buffer = vec![0; self.rng.usize(..=len)];
-        if self.rng.bool() {
-            log!(self, "recv {receive:?} into {} bytes", buffer.len());
-            let outcome = self.ep.recv(receive.from(), receive.tags, &mut buffer);
-            return self.collect(receive, outcome, &buffer);
-        }
-        log!(self, "start_recv {receive:?} into {} bytes, and put_back", buffer.len());
-        let is_short = buffer.len() < len;
-        let mut request = self.ep.start_recv(receive.from(), receive.tags, buffer);
-        if self.ep.put_back(&mut request)? {
-            return self.give_up(receive);
-        }
-        ensure!(is_short, "{receive:?} cannot be put back, and is not truncated");
-        let outcome = self.ep.wait(&mut request);
-        self.collect(receive, outcome, request.buffer().unwrap_or_default())
     }
 
     /// If the send fails, the receive is given up.

@@ -100,6 +100,9 @@ impl Subject {
         self.peers.clone().into_iter().try_for_each(|peer| self.await_peer(peer))?;
         let found = self.ep.try_probe(Source::Any, Tags::ANY)?;
         ensure!(found.is_none(), "{found:?} is left, which has been received already");
+        let snapshot = self.ep.snapshot()?;
+        let is_empty = snapshot.unexpected_count == 0 && snapshot.unexpected_bytes == 0;
+        ensure!(is_empty, "the budget is still in use:\n{snapshot}");
         self.judge_callbacks()
     }
 }

@@ -7,6 +7,7 @@ mod callbacks;
 mod endings;
 mod futures;
 mod interruptions;
+mod misfits;
 mod requests;
 mod scopes;
 mod sends;
@@ -34,6 +35,8 @@ pub const STEPS: &[Step] = &[
     Subject::withdraw_a_send,
     Subject::receive,
     Subject::receive_too_little,
+    Subject::displace_a_tight_receive,
+    Subject::receive_words,
     Subject::send_and_receive,
     Subject::probe,
     Subject::probe_without_waiting,
@@ -42,6 +45,7 @@ pub const STEPS: &[Step] = &[
     Subject::start_request,
     Subject::wait_for_request,
     Subject::test_request,
+    Subject::wait_for_all_requests,
     Subject::cancel_request,
     Subject::drop_request,
     Subject::put_back_request,

@@ -43,6 +43,21 @@ impl Subject {
         self.collect_or_keep(receive, request, outcome.transpose())
     }
 
+    /// It collects those that finish in time.
+    pub(super) fn wait_for_all_requests(&mut self) -> Result<()> {
+        let (receives, mut requests): (Vec<_>, Vec<_>) = self.requests.drain(..).unzip();
+        let timeout = self.short_time();
+        log!(self, "wait_all {receives:?}");
+        let summary = self.ep.wait_all(&mut requests, Some(timeout));
+        for (receive, mut request) in receives.into_iter().zip(requests) {
+            let outcome = request.buffer().is_some().then(|| self.ep.wait(&mut request));
+            self.collect_or_keep(receive, request, outcome)?;
+        }
+        let is_true = summary.as_ref().is_ok_and(|&all| all == self.requests.is_empty());
+        ensure!(is_true || self.closed.is_some(), "wait_all gives {summary:?}");
+        Ok(())
+    }
+
     pub(super) fn cancel_request(&mut self) -> Result<()> {
         let Some((receive, mut request)) = self.any_request() else { return Ok(()) };
         if !self.cancel(receive, request.ticket())? {

@@ -113,7 +113,7 @@ impl Subject {
             self.reference.note_arrival(message);
             return Ok(());
         }
-        let style = self.pick(&[Style::Keep, Style::Keep, Style::Drop, Style::Cancel]);
+        let style = self.pick(&[Style::Keep, Style::Lend, Style::Drop, Style::Cancel]);
         self.maybe_delay(source)?;
         self.order(source, &Order::Send(message, style))?;
         // A sender that is away leaves its long message under way.
