@@ -33,18 +33,28 @@ fn simulate(seed: u64, program: &Program) -> (String, anyhow::Result<u64>) {
     (lines.try_iter().collect(), run.map(|run| run.fingerprint))
 }
 
-/// Removes the steps that a program does not need in order to fail.
-fn shrink(seed: u64, mut program: Program) -> Program {
+/// Removes the steps that a program does not need in order to fail as it does.
+fn shrink(seed: u64, mut program: Program, fault: &anyhow::Error) -> Program {
     for span in [16, 4, 1, 1] {
         for start in (0..program.steps.len()).step_by(span).rev() {
             let mut shorter = program.clone();
             shorter.steps.drain(start..program.steps.len().min(start + span));
-            if simulate(seed, &shorter).1.is_err() {
+            if simulate(seed, &shorter).1.is_err_and(|other| kind_of(&other) == kind_of(fault)) {
                 program = shorter;
             }
         }
     }
     program
+}
+
+/// The capitals of a fault's first line. They name its outcomes and errors, and none of its numbers.
+fn kind_of(fault: &anyhow::Error) -> String {
+    fault
+        .to_string()
+        .chars()
+        .take_while(|&it| it != '\n')
+        .filter(char::is_ascii_uppercase)
+        .collect()
 }
 
 #[test]
@@ -53,7 +63,7 @@ fn random_programs_get_the_messages_that_the_reference_gives() {
         let program = Program::new(seed, MOST_STEPS);
         if let (_, Err(fault)) = simulate(seed, &program) {
             eprintln!("seed {seed} fails: {fault}");
-            let (transcript, outcome) = simulate(seed, &shrink(seed, program));
+            let (transcript, outcome) = simulate(seed, &shrink(seed, program, &fault));
             panic!("seed {seed} shrinks to this:\n{transcript}{}", outcome.unwrap_err());
         }
     }
