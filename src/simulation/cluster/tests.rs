@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::{Cluster, thread};
-use crate::{Endpoint, Error, Rank, Settings, Source, Tag};
+use crate::{Endpoint, Error, Rank, Settings, Source, Tag, Tags, View};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -23,7 +24,7 @@ fn clusters(ranks: u32, settings: Settings) -> impl Iterator<Item = Cluster> {
 fn race(mut ep: Endpoint) -> Result<Vec<(Rank, Tag)>> {
     if ep.rank() == Rank(0) {
         let count = 2 * 5 * (ep.size() - 1);
-        let receive = |_| ep.recv_vec::<u8>(Source::Any, crate::Tags::ANY);
+        let receive = |_| ep.recv_vec::<u8>(Source::Any, Tags::ANY);
         return (0..count)
             .map(receive)
             .map(|it| Ok(it.map(|(_, it)| (it.source, it.tag))?))
@@ -106,6 +107,28 @@ fn a_wait_that_outlasts_every_other_rank_is_a_deadlock() {
         });
         let outcome = run.unwrap().outcomes.remove(0);
         assert!(matches!(outcome, Some(Err(Error::Deadlock(_)))), "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_subscription_whose_peer_has_closed_gets_a_message_that_is_put_back_in_its_turn() {
+    for cluster in clusters(2, Settings::default()) {
+        let run = cluster.run(|mut ep| {
+            if ep.rank() == Rank(1) {
+                (0..3).try_for_each(|tag| ep.send(Rank(0), Tag(tag), b""))?;
+                return Ok(Vec::new());
+            }
+            let second = ep.start_recv_vec::<u8>(Rank(1), Tag(1));
+            assert!(matches!(ep.probe(Rank(1), Tag(9)), Err(Error::PeerClosed { .. })));
+            let (log, tags) = channel();
+            ep.subscribe(Rank(1), Tags::ANY, move |_, next: crate::Result<View<u8>>| {
+                log.send(next.ok().map(|view| view.status().tag.0)).unwrap();
+            })?;
+            drop(second);
+            while ep.progress()? {}
+            Ok(tags.try_iter().collect())
+        });
+        assert_eq!(run.unwrap().outcomes[0], [Some(0), Some(1), Some(2), None]);
     }
 }
 
