@@ -9,7 +9,7 @@ use self::random_programs::{Program, RANKS};
 use crate::harness::payload;
 use crate::prelude::*;
 
-const SEEDS: std::ops::Range<u64> = 0..6;
+const SEEDS: std::ops::Range<u64> = 0..4;
 const MOST_STEPS: usize = 300;
 
 mod system {

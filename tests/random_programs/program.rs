@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::api::Settings;
 use super::payload::KIB;
-use super::subject::{STEPS, Step};
+use super::subject::{BASIC_STEPS, STEPS, Step};
 
 #[derive(Clone)]
 pub struct Program {
@@ -32,8 +32,9 @@ impl Program {
     /// A program uses only some kinds of step, so that it repeats and combines those often.
     pub fn new(seed: u64, most_steps: usize) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let count = rng.usize(4..=STEPS.len());
-        let kinds = rng.choose_multiple(STEPS, count);
+        let count = [3, 6, 12, STEPS.len()][rng.usize(..4)];
+        let mut kinds = rng.choose_multiple(STEPS, count);
+        kinds.extend(BASIC_STEPS);
         let steps = (0..rng.usize(most_steps / 4..=most_steps))
             .map(|_| (*kinds[rng.usize(..kinds.len())], rng.u64(..)))
             .collect();

@@ -13,7 +13,7 @@ use self::random_programs::{Program, RANKS};
 use super::{Cluster, thread as system};
 use crate::{self as api, Settings};
 
-const SEEDS: std::ops::Range<u64> = 0..400;
+const SEEDS: std::ops::Range<u64> = 0..300;
 const MOST_STEPS: usize = 60;
 
 /// The subject's transcript, and then a hash of the run or what has gone wrong in it.

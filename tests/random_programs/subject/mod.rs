@@ -23,9 +23,15 @@ use super::{PEERS, Program, drop_in_a_panic};
 
 pub type Step = fn(&mut Subject) -> Result<()>;
 
-/// A kind of step that is listed twice is taken twice as often.
-pub const STEPS: &[Step] = &[
+/// Every program has these, so that its other steps meet messages that are being put back.
+pub const BASIC_STEPS: &[Step] = &[
     Subject::order_messages,
+    Subject::start_request,
+    Subject::start_request,
+    Subject::drop_request,
+];
+
+pub const STEPS: &[Step] = &[
     Subject::order_messages,
     Subject::await_arrivals,
     Subject::sleep,
@@ -41,13 +47,10 @@ pub const STEPS: &[Step] = &[
     Subject::probe,
     Subject::probe_without_waiting,
     Subject::receive_a_claim,
-    Subject::start_request,
-    Subject::start_request,
     Subject::wait_for_request,
     Subject::test_request,
     Subject::wait_for_all_requests,
     Subject::cancel_request,
-    Subject::drop_request,
     Subject::put_back_request,
     Subject::start_persistent,
     Subject::end_persistent,
