@@ -47,6 +47,7 @@ mod error;
 mod group;
 mod log;
 pub mod op;
+mod parallel;
 mod protocol;
 mod settings;
 #[cfg(any(test, fuzzing))]
@@ -57,14 +58,14 @@ mod transport;
 pub use buffer::{Gather, RecvBuffer, Scatter, SendBuffer, Strided};
 pub use bytemuck::Pod;
 pub use endpoint::{
-    AsyncEndpoint, Driver, Endpoint, Loan, Persistent, Poster, Request, Scope, Ticket, View,
-    WorkQueue, raw,
+    AsyncEndpoint, Driver, Endpoint, Loan, Persistent, Poster, Request, Scope, Ticket, View, raw,
 };
-#[cfg(feature = "ndarray")]
-pub use endpoint::{Grid, Halo, Stencil};
 pub use envelope::{Rank, Status, Tag, Tags};
 pub use error::{Error, FailedSend, Failure, Result};
 pub use group::{Claim, Group, Peer, Source};
+pub use parallel::WorkQueue;
+#[cfg(feature = "ndarray")]
+pub use parallel::{Grid, Halo, Stencil};
 pub use protocol::{Activity, Pending, Snapshot, Traffic, Waiting};
 pub use settings::{Origin, Setting, Settings, TransportKind};
 pub use transport::{Device, ProviderInfo, providers};

@@ -5,11 +5,7 @@ mod callback;
 mod collective;
 mod descriptor;
 mod futures;
-#[cfg(feature = "ndarray")]
-mod grid;
 mod group;
-#[cfg(feature = "ndarray")]
-mod halo;
 mod loan;
 mod persistent;
 mod probe;
@@ -18,21 +14,15 @@ mod request;
 mod scope;
 #[cfg(feature = "serde")]
 mod value;
-mod work_queue;
 
 use std::fmt;
 
 pub use callback::Poster;
 pub use futures::{AsyncEndpoint, Driver};
-#[cfg(feature = "ndarray")]
-pub use grid::Grid;
-#[cfg(feature = "ndarray")]
-pub use halo::{Halo, Stencil};
 pub use loan::{Loan, View};
 pub use persistent::Persistent;
 pub use request::{Request, Ticket};
 pub use scope::Scope;
-pub use work_queue::WorkQueue;
 
 use crate::bootstrap::Bootstrap;
 use crate::engine::{Handle, OpId};

@@ -6,16 +6,23 @@
 //! | start an operation on memory that the caller keeps alive | [`Endpoint::start_raw`], [`Request::drop_with`] |
 //! | choose a collective and its operation at run time | [`Call`] |
 //! | release a lock during a wait, or interrupt it | [`Endpoint::set_wait_hook`] |
+//! | trade boxes of an array with neighbours | with the feature `ndarray`, `Faces` |
+//! | wait for something that is no operation | [`Endpoint::wait_until`] |
 //! | give up a receive that may have matched | [`Endpoint::put_back`] |
 //! | go on referring to a loan that has been sent | [`Endpoint::pin`] |
 //! | leave as a failed rank | [`Endpoint::abort`] |
 
 mod collective;
+mod condition;
+#[cfg(feature = "ndarray")]
+mod faces;
 
 use std::sync::Arc;
 use std::task::Waker;
 
 pub use collective::{Call, Collective, Operation};
+#[cfg(feature = "ndarray")]
+pub use faces::Faces;
 
 use super::blocking::select;
 use super::{Endpoint, Loan, Request, Scope, Ticket, View};

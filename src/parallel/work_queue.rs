@@ -1,6 +1,7 @@
 //! A queue of tasks that the ranks of a node share: an MPMC ring, with waits that drive the engine.
 #![forbid(unsafe_code)]
 
+use std::fmt::Display;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
@@ -11,9 +12,8 @@ use bytemuck::Pod;
 use rustix::rand::{GetRandomFlags, getrandom};
 use shm_ring::{Consumer, Mpmc, Producer, RecvError, Ring, SendError, descriptor};
 
-use super::Endpoint;
-use crate::engine::Wait;
-use crate::{Error, Group, Rank, Result};
+use super::invalid;
+use crate::{Endpoint, Error, Group, Rank, Result};
 
 /// No wait, but unlike a `try_` call it always looks whether it is time to check for the dead.
 const GLANCE: Option<Duration> = Some(Duration::ZERO);
@@ -79,7 +79,7 @@ impl Endpoint {
 impl<T: Pod> WorkQueue<T> {
     fn join(ring: &Ring<T, Mpmc>, capacity: usize, node: Group) -> Result<Self> {
         if ring.capacity() != capacity {
-            return Err(Error::invalid(format_args!(
+            return Err(invalid(format_args!(
                 "this rank asks for a work queue of {capacity} tasks, and its node's first for {}",
                 ring.capacity()
             )));
@@ -127,7 +127,7 @@ impl<T: Pod> WorkQueue<T> {
     }
 
     fn producer(&mut self) -> Result<&mut Producer<T, Mpmc>> {
-        self.producer.as_mut().ok_or_else(|| Error::invalid("a push after `finish_pushing`"))
+        self.producer.as_mut().ok_or_else(|| invalid("a push after `finish_pushing`"))
     }
 
     fn wait<R>(
@@ -138,11 +138,7 @@ impl<T: Pod> WorkQueue<T> {
     ) -> Result<R> {
         // A rank that has finished pushing always gets an answer, once the others have gone.
         let node = self.producer.is_some().then(|| self.node.clone());
-        let outcome = ep.handle.wait_until(
-            Wait::new(what, None),
-            |_| attempt(self),
-            |engine| node.as_ref().is_some_and(|node| engine.is_alone_in(node)),
-        );
+        let outcome = ep.wait_until(what, node.as_ref(), || attempt(self));
         if let Err(Error::Deadlock(_)) = outcome {
             // The last of the others may have just pushed, popped, or died with a slot.
             self.producer()?.recover();
@@ -150,7 +146,7 @@ impl<T: Pod> WorkQueue<T> {
                 return late;
             }
         }
-        outcome?.unwrap_or(Err(Error::Cancelled))
+        outcome?
     }
 }
 
@@ -159,7 +155,7 @@ fn pushed(outcome: Result<(), SendError>) -> Result<bool> {
         Ok(()) => Ok(true),
         Err(SendError::Full) => Ok(false),
         Err(SendError::Forked) => Err(Error::Forked),
-        Err(error) => Err(Error::system(error)),
+        Err(error) => Err(system(error)),
     }
 }
 
@@ -168,7 +164,7 @@ fn popped<T>(outcome: Result<T, RecvError>) -> Result<Option<T>> {
         Ok(task) => Ok(Some(task)),
         Err(RecvError::Empty | RecvError::Gone) => Ok(None),
         Err(RecvError::Forked) => Err(Error::Forked),
-        Err(error) => Err(Error::system(error)),
+        Err(error) => Err(system(error)),
     }
 }
 
@@ -238,6 +234,10 @@ fn address(name: [u8; 16]) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("nearwire/queue/{:032x}", u128::from_le_bytes(name)))
 }
 
-fn cannot_open(reason: impl std::fmt::Display) -> Error {
-    Error::system(format_args!("cannot open a work queue: {reason}"))
+fn system(what: impl Display) -> Error {
+    Error::System(what.to_string().into())
+}
+
+fn cannot_open(reason: impl Display) -> Error {
+    system(format_args!("cannot open a work queue: {reason}"))
 }

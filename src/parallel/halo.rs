@@ -9,11 +9,9 @@ use std::ops::Range;
 use bytemuck::Pod;
 use ndarray::{ArrayView, ArrayViewMut, Dim, Dimension, RawArrayViewMut, Slice};
 
-use super::{Endpoint, Grid, Scope};
-use crate::buffer::{Layout, Region};
-use crate::collective::{self, Call, Extra, Kind};
-use crate::engine::schedule::Face;
-use crate::{Error, Group, Rank, Result};
+use super::{Grid, invalid};
+use crate::raw::Faces;
+use crate::{Endpoint, Result, Scope};
 
 type Cells<const N: usize> = [Range<usize>; N];
 type View<'a, T, const N: usize> = ArrayView<'a, T, Dim<[usize; N]>>;
@@ -51,29 +49,12 @@ pub enum Stencil {
 /// # Ok::<(), nearwire::Error>(())
 /// ```
 pub struct Halo<const N: usize> {
-    group: Group,
+    faces: Faces<N>,
     width: usize,
-    shape: [usize; N],
     /// The cells that no receive touches.
     settled: Cells<N>,
     /// The owned cells whose stencils reach beyond those.
     rim: Vec<Cells<N>>,
-    /// Two ranks may be neighbours in several directions, so both list those in the sender's order.
-    outgoing: Vec<Part<N>>,
-    incoming: Vec<Part<N>>,
-    /// The strides and the item size for which the parts are laid out.
-    laid_out_for: Option<([isize; N], usize)>,
-    /// The parts of the array in hand, the outgoing ones first.
-    faces: Vec<Face>,
-}
-
-struct Part<const N: usize> {
-    /// Its rank in the job.
-    peer: Rank,
-    cells: Cells<N>,
-    /// How many items its first cell lies from the array's.
-    offset: isize,
-    layout: Layout,
 }
 
 impl<const N: usize> Halo<N> {
@@ -83,7 +64,7 @@ impl<const N: usize> Halo<N> {
         let (Stencil::Star(width) | Stencil::Box(width)) = stencil;
         let fewest: [_; N] = array::from_fn(|axis| grid.cells[axis] / grid.ranks[axis]);
         if fewest.iter().any(|&cells| cells < width || cells > usize::MAX / 4) {
-            return Err(Error::invalid(format_args!(
+            return Err(invalid(format_args!(
                 "a halo of {width} does not fit ranks with {fewest:?} cells"
             )));
         }
@@ -95,8 +76,7 @@ impl<const N: usize> Halo<N> {
                 ..0 => depth..depth + width,
                 1.. => shape[axis] - depth - width..shape[axis] - depth,
             });
-            let peer = grid.group.members()[grid.neighbour(direction)?.index()];
-            Some(Part { peer, cells, offset: 0, layout: Layout::default() })
+            Some((grid.neighbour(direction)?, cells))
         };
         let most_axes = if matches!(stencil, Stencil::Star(_)) { 1 } else { N };
         let directions = (0..3isize.pow(N as u32))
@@ -111,22 +91,18 @@ impl<const N: usize> Halo<N> {
             };
             side(-1)..shape[axis] - side(1)
         });
-        Ok(Self {
-            group: grid.group.clone(),
-            width,
-            shape,
-            rim: rim(shape.map(|len| width..len - width), &settled, width),
-            settled,
-            outgoing: directions.clone().filter_map(|it| part(it, false)).collect(),
-            incoming: directions.filter_map(|it| part(it.map(|step| -step), true)).collect(),
-            laid_out_for: None,
-            faces: Vec::new(),
-        })
+        // Two ranks may be neighbours in several directions, so both list those in the sender's order.
+        let outgoing = directions.clone().filter_map(|it| part(it, false));
+        let incoming = directions.filter_map(|it| part(it.map(|step| -step), true));
+        // SAFETY: the outgoing boxes are owned cells, and each incoming one is its own part of the frame.
+        let faces = unsafe { Faces::new(&grid.group, shape, outgoing, incoming) };
+        let rim = rim(shape.map(|len| width..len - width), &settled, width);
+        Ok(Self { faces, width, settled, rim })
     }
 
     /// The shape of the arrays that it exchanges.
     pub fn shape(&self) -> [usize; N] {
-        self.shape
+        self.faces.shape()
     }
 }
 
@@ -147,64 +123,11 @@ where
         view.slice_each_axis_inplace(|it| Slice::from(self.width..it.len - self.width));
         view
     }
-
-    fn check(&self, shape: &[usize]) -> Result<()> {
-        let wanted = self.shape;
-        if shape == wanted {
-            Ok(())
-        } else {
-            Err(Error::invalid(format_args!(
-                "the array's shape is {shape:?}, and its halo's {wanted:?}"
-            )))
-        }
-    }
-
-    /// What the engine needs to exchange the halo of `array`.
-    ///
-    /// # Safety
-    /// This and `array` stay borrowed until the call has ended. Until then, the program may only read
-    /// the settled cells.
-    unsafe fn describe<T: Pod>(&mut self, array: &mut ViewMut<'_, T, N>) -> (&Group, Extra<'_>) {
-        self.faces.clear();
-        let checked = self.check(array.shape()).and_then(|()| self.lay_out::<T>(array.strides()));
-        let (first, sent) = (array.as_mut_ptr(), self.outgoing.len());
-        for (nth, part) in self.outgoing.iter_mut().chain(&mut self.incoming).enumerate() {
-            let mut region = Region::EMPTY;
-            if checked.is_ok() {
-                // SAFETY: the part is within the array, no incoming one overlaps another of either
-                // kind, and the rest is the caller's promise.
-                region =
-                    unsafe { part.layout.region_at(first.wrapping_offset(part.offset).cast()) };
-            }
-            self.faces.push(Face { peer: part.peer, region, is_outgoing: nth < sent });
-        }
-        (&self.group, Extra::Faces(&self.faces, checked.err().map(Box::new)))
-    }
-
-    fn lay_out<T>(&mut self, strides: &[isize]) -> Result<()> {
-        let wanted = Some((array::from_fn(|axis| strides[axis]), size_of::<T>()));
-        if self.laid_out_for != wanted {
-            self.laid_out_for = None;
-            for Part { cells, offset, layout, .. } in
-                self.outgoing.iter_mut().chain(&mut self.incoming)
-            {
-                *offset = cells
-                    .iter()
-                    .zip(strides)
-                    .map(|(cells, stride)| cells.start as isize * stride)
-                    .sum();
-                let axes = cells.iter().map(Range::len).zip(strides.iter().copied());
-                *layout = Layout::of_array(std::ptr::dangling_mut::<T>(), axes)?;
-            }
-            self.laid_out_for = wanted;
-        }
-        Ok(())
-    }
 }
 
 impl<const N: usize> std::fmt::Debug for Halo<N> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Halo").field("shape", &self.shape).field("width", &self.width).finish()
+        f.debug_struct("Halo").field("shape", &self.shape()).field("width", &self.width).finish()
     }
 }
 
@@ -254,9 +177,7 @@ impl Endpoint {
     where
         Dim<[usize; N]>: Dimension,
     {
-        // SAFETY: both are borrowed until this returns, and the call ends before that.
-        let (group, faces) = unsafe { halo.describe(&mut array.into()) };
-        collective::run(&mut self.handle, group, &Call::empty(Kind::Halo, size_of::<T>()), faces)
+        self.exchange_faces(&mut halo.faces, array.into())
     }
 
     /// Exchanges the halo of `from`, and has `kernel` compute every owned cell of `into`, which has the
@@ -275,8 +196,8 @@ impl Endpoint {
         Dim<[usize; N]>: Dimension,
     {
         let (mut from, mut into, width) = (from.into(), into.into(), halo.width);
-        let (inner, fits) =
-            (inside(&halo.settled, width), halo.check(from.shape()).and(halo.check(into.shape())));
+        let inner = inside(&halo.settled, width);
+        let fits = halo.faces.check(from.shape()).and(halo.faces.check(into.shape()));
         let mut apply = |from: View<'_, T, N>, cells: &Cells<N>| {
             // SAFETY: it is part of `into`, which nothing else uses meanwhile.
             kernel(from, unsafe { select(into.raw_view_mut(), cells, 0).deref_into_view_mut() })
@@ -323,7 +244,8 @@ impl<'buffers> Scope<'_, 'buffers> {
         Dim<[usize; N]>: Dimension,
     {
         let (array, width) = (array.into(), halo.width);
-        let (fits, settled, shape) = (halo.check(array.shape()), halo.settled.clone(), halo.shape);
+        let (settled, shape) = (halo.settled.clone(), halo.shape());
+        let fits = halo.faces.check(array.shape());
         let view = self.start_halo(halo, array)?;
         let mut view =
             fits.map(|()| view.expect("an array of the right shape has settled cells"))?;
@@ -344,10 +266,8 @@ impl<'buffers> Scope<'_, 'buffers> {
         Dim<[usize; N]>: Dimension,
     {
         let settled =
-            (array.shape() == halo.shape).then(|| select(array.raw_view_mut(), &halo.settled, 0));
-        // SAFETY: both outlive the scope, which ends the call, and the program gets only the view below.
-        let (group, faces) = unsafe { halo.describe(&mut array) };
-        self.start_collective(group, &Call::empty(Kind::Halo, size_of::<T>()), faces)?;
+            (array.shape() == halo.shape()).then(|| select(array.raw_view_mut(), &halo.settled, 0));
+        self.exchange_faces(&mut halo.faces, array)?;
         // SAFETY: the array is borrowed for `'buffers`, and the exchange only reads these cells.
         Ok(settled.map(|cells| unsafe { cells.deref_into_view() }))
     }

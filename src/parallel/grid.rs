@@ -4,7 +4,8 @@
 use std::array;
 use std::ops::Range;
 
-use crate::{Error, Group, Rank, Result};
+use super::invalid;
+use crate::{Group, Rank, Result};
 
 /// An `N`-dimensional box of cells, of which each member of a group owns a smaller box. Ranks are laid
 /// out in row-major order, and their shares of an axis differ by at most one cell.
@@ -33,13 +34,11 @@ impl<const N: usize> Grid<N> {
     pub fn with_ranks(group: &Group, cells: [usize; N], ranks: [usize; N]) -> Result<Self> {
         let size = group.members().len();
         if ranks.iter().try_fold(1usize, |all, &along| all.checked_mul(along)) != Some(size) {
-            return Err(Error::invalid(format_args!(
+            return Err(invalid(format_args!(
                 "a grid of {ranks:?} ranks needs a group of that many, not {size}"
             )));
         } else if (0..N).any(|axis| cells[axis] < ranks[axis]) {
-            return Err(Error::invalid(format_args!(
-                "{cells:?} cells are too few for {ranks:?} ranks"
-            )));
+            return Err(invalid(format_args!("{cells:?} cells are too few for {ranks:?} ranks")));
         }
         Ok(Self { group: group.clone(), cells, ranks, periodic: [false; N] })
     }
