@@ -53,9 +53,45 @@ pub fn heap() -> usize {
 
 /// The resident memory that is not shared with other ranks, libfabric's included.
 pub fn private_memory() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    size_in("/proc/self/status", "RssAnon:")
+}
+
+/// The most memory that has been resident at once, shared memory and code included.
+pub fn peak_memory() -> usize {
+    size_in("/proc/self/status", "VmHWM:")
+}
+
+/// How much of the process's private memory `work` reads or writes, in whole pages.
+pub fn memory_touched_by(work: impl FnOnce()) -> usize {
+    // The first forgets which pages have been used, and the second flushes them from the TLB.
+    for command in ["1", "4"] {
+        fs::write("/proc/self/clear_refs", command).unwrap();
+    }
+    work();
+    let (maps, mut is_private) = (fs::read_to_string("/proc/self/smaps").unwrap(), false);
+    let touched = |line: &str| {
+        // Only the line that opens a mapping starts with an address, and a file's has a path.
+        if line.split(' ').next()?.contains('-') {
+            is_private = !line.contains('/');
+        }
+        size_on(line, "Referenced:").filter(|_| is_private)
+    };
+    maps.lines().filter_map(touched).sum()
+}
+
+/// With huge pages, touching one byte would count as two mebibytes.
+pub fn forbid_huge_pages() {
+    rustix::thread::disable_transparent_huge_pages(true).unwrap();
+}
+
+fn size_in(file: &str, field: &str) -> usize {
+    fs::read_to_string(file).unwrap().lines().find_map(|line| size_on(line, field)).unwrap()
+}
+
+/// The bytes on a line such as `RssAnon: 96 kB`, if it is that of `field`.
+fn size_on(line: &str, field: &str) -> Option<usize> {
+    let kibibytes = line.strip_prefix(field)?.trim_end_matches("kB").trim();
+    Some(kibibytes.parse::<usize>().unwrap() << 10)
 }
 
 /// The memory that backs this node's segment, for all its ranks together.

@@ -2,6 +2,7 @@
 
 mod driver;
 mod dropping;
+mod flushing;
 mod values;
 
 use std::pin::Pin;
