@@ -3,6 +3,7 @@
 mod driver;
 mod dropping;
 mod flushing;
+mod shutdown;
 mod values;
 
 use std::pin::Pin;
