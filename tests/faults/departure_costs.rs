@@ -7,30 +7,31 @@ use crate::victim::die;
 
 const MANY: u64 = 200_000;
 
-/// Rank 0 has many receives from rank 2, which stays, while it learns that rank 1 has gone.
+/// Rank 0 has many receives from rank 1, which stays, while ranks 2 and 3 go one after the other.
+/// Sorting an operation under its peer may be left to the first departure, so the second is counted.
 fn beside_many_receives(job: Job, dies: bool) {
-    job.run(3, if dies { &[1] } else { &[] }, |mut ep| {
+    job.run(4, if dies { &[2, 3] } else { &[] }, |mut ep| {
         usage::forbid_huge_pages();
         ep.barrier(&ep.world())?;
         match ep.rank() {
             Rank(0) => {}
-            Rank(1) => {
-                cue::poll_until(&mut ep, "the count has begun")?;
+            Rank(1) => return hear(&mut ep, Rank(0)),
+            me => {
+                cue::poll_until(&mut ep, &format!("rank {me} may go"))?;
                 return if dies { die() } else { ep.close() };
             }
-            _ => return hear(&mut ep, Rank(0)),
         }
         let _unrelated: Vec<_> =
-            (0..MANY).map(|_| ep.start_recv(Rank(2), DATA, Vec::<u8>::new())).collect();
-        let mut concerned = ep.start_recv_vec::<u8>(Rank(1), DATA);
-        ep.progress()?;
-
-        let touched = usage::memory_touched_by(|| {
-            cue::give("the count has begun");
+            (0..MANY).map(|_| ep.start_recv(Rank(1), DATA, Vec::<u8>::new())).collect();
+        let mut see_off = |rank| {
+            let mut concerned = ep.start_recv_vec::<u8>(rank, DATA);
+            cue::give(&format!("rank {rank} may go"));
             assert_fails!(ep.wait(&mut concerned), Error::PeerFailed(_) | Error::PeerClosed { .. });
-        });
+        };
+        see_off(Rank(2));
+        let touched = usage::memory_touched_by(|| see_off(Rank(3)));
         assert!(touched < 2 * MIB, "the departure touched {} KiB", touched / KIB);
-        signal(&mut ep, Rank(2))
+        signal(&mut ep, Rank(1))
     });
 }
 
