@@ -151,6 +151,26 @@ static void a_cancelled_receive_leaves_the_message(void) {
     CHECK(!cancelled && got == 'x');
 }
 
+static void only_a_receive_can_be_put_back(void) {
+    char got = '-';
+    nw_request send, subscription, receive;
+    OK(nw_start_send(ep, to(1), "x", 1, NW_SYNCHRONOUS, NULL, &send));
+    OK(nw_subscribe(ep, from(2), &subscription, &subscription));
+    EXPECT(NW_ERR_INVALID, nw_put_back(ep, &send));
+    EXPECT(NW_ERR_INVALID, nw_put_back(ep, &subscription));
+    EXPECT(NW_ERR_INVALID, nw_put_back(ep, NULL));
+    meet();
+    OK(nw_start_recv(ep, from(1), &got, 1, &got, &receive));
+    OK(nw_put_back(ep, &receive));
+    EXPECT(NW_ERR_HANDLE, nw_put_back(ep, &receive));
+    OK(nw_wait(ep, &send, NW_FOREVER, NULL));
+    OK(nw_cancel(ep, subscription, NULL));
+    CHECK(next_completion().user == &subscription);
+    got = '-';
+    OK(nw_recv(ep, from(1), &got, 1, NULL));
+    CHECK(got == 'x');
+}
+
 static void a_claimed_message_is_seen_by_its_claim_alone(void) {
     char got[6] = "";
     nw_status status;
@@ -332,6 +352,7 @@ int main(int argc, char **argv) {
         after_a_flush_every_send_has_finished,
         completions_come_back_under_their_pointers,
         a_cancelled_receive_leaves_the_message,
+        only_a_receive_can_be_put_back,
         a_claimed_message_is_seen_by_its_claim_alone,
         a_column_lands_in_a_list_of_pieces,
         a_list_can_be_sent_to_the_rank_itself,

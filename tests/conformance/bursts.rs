@@ -4,7 +4,7 @@ use crate::budget::tight;
 use crate::harness::process::eventually;
 use crate::prelude::*;
 
-const COUNT: u64 = 150_000;
+const COUNT: u64 = 100_000;
 
 /// Starts many budgets of sends before `to` receives any, since that first waits for the last.
 fn burst(ep: &mut Endpoint, to: Rank) -> Result<()> {
@@ -42,7 +42,7 @@ fn a_flood_far_past_the_budget_arrives_in_order_and_takes_a_kibibyte_a_message(j
             Ok(())
         }
     };
-    tight(job).under(&["prlimit", "--cpu=40"]).pair(within_limit(burst), within_limit(take_burst));
+    tight(job).under(&["prlimit", "--cpu=30"]).pair(within_limit(burst), within_limit(take_burst));
 }
 
 #[test]

@@ -114,7 +114,6 @@ static void start_a_receive(void) {
 
 static void subscribe(void) {
     nw_match match = any_match(ranks);
-    if (is_hopeless(&match)) return;
     receive *it = new_receive(match, SIZE_MAX);
     it->is_queued = it->is_subscription = true;
     OK(nw_subscribe(ep, &match, it, &it->request));

@@ -73,7 +73,6 @@ static bool rematch(void) {
     EACH_MESSAGE(it) if (!it->is_final) it->holder = NULL;
     EACH_RECEIVE(it) {
         if (it->is_over || it->is_cancelled) continue;
-        if (it->is_subscription && is_hopeless(&it->match)) continue;
         message *found;
         while ((it->is_subscription || !held_by(it, NW_ANY_SOURCE)) &&
                (found = oldest_free(&it->match))) {
