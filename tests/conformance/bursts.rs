@@ -36,9 +36,10 @@ fn poll_down_to(ep: &mut Endpoint, measure: fn() -> usize, limit: usize) {
 fn a_flood_far_past_the_budget_arrives_in_order_and_takes_a_kibibyte_a_message(job: Job) {
     let within_limit = |part: fn(&mut Endpoint, Rank) -> Result<()>| {
         move |ep: &mut Endpoint, peer| {
-            let before = usage::private_memory();
-            part(ep, peer)?;
-            assert!(usage::peak_memory() < before + 16 * MIB + COUNT as usize * KIB);
+            let growth = usage::peak_growth_in(|| part(ep, peer).unwrap());
+            // A provider's own pools of buffers come on top.
+            let fixed = if uses_libfabric(ep)? { 80 * MIB } else { 16 * MIB };
+            assert!(growth < fixed + COUNT as usize * KIB, "it grew by {} KiB", growth / KIB);
             Ok(())
         }
     };

@@ -56,9 +56,13 @@ pub fn private_memory() -> usize {
     size_in("/proc/self/status", "RssAnon:")
 }
 
-/// The most memory that has been resident at once, shared memory and code included.
-pub fn peak_memory() -> usize {
-    size_in("/proc/self/status", "VmHWM:")
+/// By how much the resident memory rises during `work`, at its highest.
+pub fn peak_growth_in(work: impl FnOnce()) -> usize {
+    // This lowers the recorded peak to what is resident now.
+    fs::write("/proc/self/clear_refs", "5").unwrap();
+    let before = size_in("/proc/self/status", "VmHWM:");
+    work();
+    size_in("/proc/self/status", "VmHWM:").saturating_sub(before)
 }
 
 /// How much of the process's private memory `work` reads or writes, in whole pages.

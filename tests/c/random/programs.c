@@ -282,11 +282,21 @@ static const struct {
     void (*take)(void);
     const char *name;
 } KINDS_OF_STEP[] = {
-    STEP(130, send_a_message), STEP(130, start_a_receive), STEP(70, put_one_back),
-    STEP(30, receive_now),     STEP(25, wait_for_one),     STEP(8, wait_for_several),
-    STEP(12, empty_the_queue), STEP(20, only_poll),        STEP(20, probe),
-    STEP(10, claim),           STEP(25, cancel_one),       STEP(3, cancel_many),
-    STEP(4, subscribe),        STEP(8, use_a_stale_request), STEP(1, change_handles),
+    STEP(130, send_a_message),
+    STEP(130, start_a_receive),
+    STEP(70, put_one_back),
+    STEP(30, receive_now),
+    STEP(25, wait_for_one),
+    STEP(8, wait_for_several),
+    STEP(12, empty_the_queue),
+    STEP(20, only_poll),
+    STEP(20, probe),
+    STEP(10, claim),
+    STEP(25, cancel_one),
+    STEP(3, cancel_many),
+    STEP(4, subscribe),
+    STEP(8, use_a_stale_request),
+    STEP(1, change_handles),
     STEP(1, close_a_sender),
 };
 
@@ -321,7 +331,9 @@ static void receive_everything(void) {
 static void check_that_retired_buffers_are_untouched(void) {
     static uint8_t poison[LONGEST];
     memset(poison, POISON, sizeof poison);
-    EACH_RECEIVE(it) CHECK(!it->is_over || !it->buffer || !memcmp(it->buffer, poison, it->capacity));
+    EACH_RECEIVE(it) {
+        if (it->is_over && it->buffer) CHECK(memcmp(it->buffer, poison, it->capacity) == 0);
+    }
 }
 
 int main(int argc, char **argv) {

@@ -2,6 +2,7 @@
 //! message. One that is still under way finishes if the body has failed, and is otherwise given up.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nearwire::Scope;
 
@@ -22,11 +23,9 @@ impl Ending {
         from: Rank,
         body: impl FnOnce(&mut Scope<'_, 'buffers>) -> Result<()>,
     ) {
-        static IS_ARMED: std::sync::Mutex<bool> = std::sync::Mutex::new(false);
-        let arm = |is_armed| *IS_ARMED.lock().unwrap() = is_armed;
-        ep.set_wait_hook(
-            |_| if *IS_ARMED.lock().unwrap() { Err(Error::Cancelled) } else { Ok(()) },
-        );
+        static IS_ARMED: AtomicBool = AtomicBool::new(false);
+        let arm = |is_armed| IS_ARMED.store(is_armed, Relaxed);
+        ep.set_wait_hook(|_| if IS_ARMED.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) });
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             ep.scope(|s| {
                 body(s).unwrap();
