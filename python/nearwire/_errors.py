@@ -1,6 +1,17 @@
 """The exceptions. Each has its message and then its details in `args`, so it can be pickled."""
 
-from ._native import Status
+from typing import Protocol
+
+
+class _Status(Protocol):
+    """A `nearwire.Status`. The native module, which defines that, imports this one."""
+
+    @property
+    def source(self) -> int: ...
+    @property
+    def tag(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
 
 
 class Error(Exception):
@@ -18,7 +29,7 @@ class _PeerGone(Error):
 
 
 class _BadMessage(Error):
-    def __init__(self, message: str, status: Status) -> None:
+    def __init__(self, message: str, status: _Status) -> None:
         super().__init__(message, status)
         self.status = status
 
@@ -68,7 +79,7 @@ class Invalid(Error, ValueError):
 
 
 class Cancelled(Error):
-    """The request was cancelled before anything matched it."""
+    """The request was cancelled, or is a receive whose `await` was. No message has moved."""
 
 
 class PoolExhausted(Error):

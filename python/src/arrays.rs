@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::ptr;
+use std::sync::Arc;
 
 use nearwire::raw::Pin;
 use nearwire::{Loan, View};
@@ -11,11 +12,12 @@ use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMet
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
-use crate::buffer::Access;
+use crate::buffer::{Access, fields};
 use crate::errors;
 use crate::gil::Guarded;
-use crate::pickle::Message;
 
+/// A message that has arrived. The arrays that are unpickled from it share it.
+pub type Message = Arc<Vec<u8>>;
 pub type Dtype<'py> = Bound<'py, PyArrayDescr>;
 
 /// Owns the memory of an array.
@@ -102,10 +104,4 @@ pub fn take_loan(array: &Bound<'_, PyAny>) -> PyResult<Loan<u8>> {
         unsafe { (*fields(array)).flags &= !NPY_ARRAY_WRITEABLE };
     }
     Ok(loan)
-}
-
-#[inline]
-pub fn fields(array: &Bound<'_, PyUntypedArray>) -> *mut npyffi::PyArrayObject_fields {
-    // SAFETY: it is an array.
-    unsafe { npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr()) }
 }

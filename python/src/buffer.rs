@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 use nearwire::raw::Memory;
-use numpy::npyffi::{NPY_ARRAY_C_CONTIGUOUS, NPY_ARRAY_WRITEABLE, NPY_TYPES, PyDataType_ELSIZE};
+use numpy::npyffi::{
+    self, NPY_ARRAY_C_CONTIGUOUS, NPY_ARRAY_WRITEABLE, NPY_TYPES, PyDataType_ELSIZE,
+};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::buffer::ElementType;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-
-use crate::arrays::fields;
 
 pub struct Buffer {
     pub memory: Memory,
@@ -120,6 +120,12 @@ impl Buffer {
             one.addr().max(other.addr()) < (one.addr() + one.len()).min(other.addr() + other.len())
         })
     }
+}
+
+#[inline]
+pub fn fields(array: &Bound<'_, PyUntypedArray>) -> *mut npyffi::PyArrayObject_fields {
+    // SAFETY: it is an array.
+    unsafe { npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr()) }
 }
 
 /// Whether this is a view such as `records[["x", "z"]]`, whose items are still whole records.

@@ -17,6 +17,8 @@ use crate::handles::Handles;
 /// Every endpoint that may be open. None closes for want of a reference, since only at exit is it
 /// known whether the program has failed.
 static OPENED: Guarded<RefCell<Vec<Arc<Handles>>>> = Guarded::new(RefCell::new(Vec::new()));
+/// Whether `nearwire._exit` has been given [`leave_all`].
+static LEAVES_AT_EXIT: Guarded<Cell<bool>> = Guarded::new(Cell::new(false));
 
 /// Joins the job that started this process, or else one of a single rank. It is the group of all ranks.
 #[pyclass(frozen, extends = Group, module = "nearwire")]
@@ -30,7 +32,10 @@ impl Endpoint {
         if OPENED.get(py).borrow().iter().any(|it| it.is_forked()) {
             return Err(errors::exception(py, nearwire::Error::Forked));
         }
-        py.import("nearwire._exit")?;
+        if !LEAVES_AT_EXIT.get(py).replace(true) {
+            let leave_all = wrap_pyfunction!(leave_all, py)?;
+            py.import("nearwire._exit")?.call_method1("leave_at_exit", (leave_all,))?;
+        }
         // Every call looks for arrays, and the first should not pay for the import.
         py.import("numpy")?;
         let endpoint = py.detach(nearwire::Endpoint::from_env);
@@ -115,7 +120,7 @@ impl Endpoint {
 
 /// Closes or aborts every endpoint. As when one is dropped in Rust, errors are discarded.
 #[pyfunction]
-pub fn leave_all(py: Python<'_>, cleanly: bool) {
+fn leave_all(py: Python<'_>, cleanly: bool) {
     let opened = OPENED.get(py).borrow().clone();
     opened.iter().for_each(|handles| drop(handles.leave(py, cleanly)));
 }

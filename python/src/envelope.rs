@@ -1,4 +1,4 @@
-//! Ranks, tags and statuses, as Python gives and gets them.
+//! Ranks, tags and claims, as Python gives and gets them.
 
 use nearwire::{Rank, Tag};
 use pyo3::exceptions::PyOverflowError;
@@ -6,44 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
 use crate::errors;
-
-/// What a message carried: its `source`, its `tag`, and its length as `nbytes`.
-#[pyclass(frozen, eq, module = "nearwire")]
-#[derive(PartialEq)]
-pub struct Status(pub nearwire::Status);
-
-#[pymethods]
-impl Status {
-    /// The sender's rank, in the group that the call named.
-    #[getter]
-    fn source(&self) -> u32 {
-        self.0.source.0
-    }
-
-    #[getter]
-    fn tag(&self) -> u64 {
-        self.0.tag.0
-    }
-
-    /// The message's length in bytes.
-    #[getter]
-    fn nbytes(&self) -> usize {
-        self.0.len
-    }
-
-    #[new]
-    fn new(source: u32, tag: u64, nbytes: usize) -> Self {
-        Self(nearwire::Status { source: Rank(source), tag: Tag(tag), len: nbytes })
-    }
-
-    fn __getnewargs__(&self) -> (u32, u64, usize) {
-        (self.source(), self.tag(), self.nbytes())
-    }
-
-    fn __repr__(&self) -> String {
-        format!("Status(source={}, tag={}, nbytes={})", self.source(), self.tag(), self.nbytes())
-    }
-}
+use crate::status::Status;
 
 /// The tags that agree with `tag` in the bits that are set in `mask`.
 #[pyclass(frozen, module = "nearwire")]

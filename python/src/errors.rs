@@ -4,7 +4,7 @@ use nearwire::{Error, Failure};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 
-use crate::envelope::Status;
+use crate::status::Status;
 
 #[cold]
 pub fn exception(py: Python<'_>, error: Error) -> PyErr {

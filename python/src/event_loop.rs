@@ -1,17 +1,50 @@
-//! What `nearwire._asyncio` needs of an endpoint: its descriptor, and which requests have become ready.
+//! What `nearwire._asyncio` needs: an endpoint's descriptor, which requests have become ready, and a
+//! way to give a receive up. That module's protocols have the types.
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Wake, Waker};
 
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::handles::Handles;
 use crate::request::Request;
 
+#[pymethods]
+impl Request {
+    fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        static WAIT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        WAIT.import(this.py(), "nearwire._asyncio", "wait")?.call1((this,))
+    }
+
+    /// `None`, which says that a request is no future. asyncio asks just before it makes a task to
+    /// await the request, and that task must be able to give a receive up.
+    #[getter]
+    fn _asyncio_future_blocking<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        static EXPECT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        EXPECT.import(this.py(), "nearwire._asyncio", "expect_task")?.call1((this,))
+    }
+
+    /// Ends a receive that has not been collected, so that it takes no message.
+    fn _give_up(&self, py: Python<'_>) -> PyResult<()> {
+        self.give_up(py)
+    }
+
+    /// The same for all requests of one endpoint, while a poller of it exists.
+    fn _endpoint_key(&self) -> usize {
+        Arc::as_ptr(&self.handles).addr()
+    }
+
+    fn _new_poller(&self, py: Python<'_>) -> PyResult<Poller> {
+        let descriptor = self.handles.call(py, nearwire::Endpoint::descriptor)?;
+        Ok(Poller { handles: self.handles.clone(), descriptor, ready: Ready::default() })
+    }
+}
+
 /// Polls the endpoint of a request, for one event loop.
 #[pyclass(frozen, module = "nearwire._native")]
-pub struct Poller {
+struct Poller {
     handles: Arc<Handles>,
     descriptor: Arc<OwnedFd>,
     ready: Ready,
@@ -37,24 +70,6 @@ impl Wake for Watch {
 
 #[pymethods]
 impl Poller {
-    #[new]
-    fn new(py: Python<'_>, request: &Request) -> PyResult<Self> {
-        let descriptor = request.handles.call(py, nearwire::Endpoint::descriptor)?;
-        Ok(Self { handles: request.handles.clone(), descriptor, ready: Ready::default() })
-    }
-
-    /// The same for all requests of one endpoint, while a poller of it exists.
-    #[staticmethod]
-    fn endpoint_of(request: &Request) -> usize {
-        Arc::as_ptr(&request.handles).addr()
-    }
-
-    /// Ends a receive without its message. Gives `False` if that has to wait until it is ready.
-    #[staticmethod]
-    fn put_back(py: Python<'_>, request: &Request) -> PyResult<bool> {
-        request.put_back(py)
-    }
-
     fn fileno(&self) -> RawFd {
         self.descriptor.as_raw_fd()
     }

@@ -19,7 +19,6 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::gil::Guarded;
-use crate::recycle::FinishedRequests;
 use crate::{buffer, errors};
 
 /// How often a wait that is awake runs signal handlers.
@@ -32,16 +31,18 @@ pub struct Handles {
     /// Asks waits to take the GIL and look at the pool. Relaxed: the GIL orders the rest.
     needs_attention: AtomicBool,
     process: u32,
-    pub finished: Guarded<FinishedRequests>,
 }
 
 #[derive(Default)]
 struct Pool {
     #[expect(clippy::vec_box, reason = "handles move in and out at every call")]
     idle: RefCell<Vec<Box<Handle>>>,
-    /// Idle or not.
+    /// Idle or not. A handle counts until it has finished closing, since it uses buffers till then.
     count: Cell<usize>,
+    /// Whether calls are refused.
     is_closed: Cell<bool>,
+    /// Whether a thread has taken all the handles, to close them.
+    is_leaving: Cell<bool>,
     /// Whether a thread that Python did not start, and so does not count, has needed a handle.
     has_foreign_threads: Cell<bool>,
     /// The waits that are running signal handlers, which may make calls of their own.
@@ -80,9 +81,8 @@ unsafe impl Sync for Wait {}
 
 impl Handles {
     pub fn new(py: Python<'_>, endpoint: Endpoint) -> Arc<Self> {
-        let (pool, needs_attention, finished) = Default::default();
-        let handles =
-            Arc::new(Self { pool, needs_attention, process: std::process::id(), finished });
+        let (pool, needs_attention) = Default::default();
+        let handles = Arc::new(Self { pool, needs_attention, process: std::process::id() });
         handles.add(py, endpoint);
         handles
     }
@@ -110,21 +110,26 @@ impl Handles {
         }
         self.needs_attention.store(true, Relaxed);
         while pool.idle.borrow().len() < pool.count.get() {
-            if pool.paused_here().is_some() {
-                // This is a signal handler. The call under it ends, and the rank leaves at exit.
+            // In a signal handler, the call under it ends, and the rank leaves at exit. An abort
+            // does not wait for another thread's close, which waits for other ranks.
+            if pool.paused_here().is_some() || !cleanly && pool.is_leaving.get() {
                 return Ok(());
             }
             py.detach(|| thread::sleep(RETRY));
+            if pool.is_leaving.get() {
+                py.check_signals()?;
+            }
         }
-        pool.count.set(0);
-        self.finished.get(py).clear();
-        let outcome = pool.idle.take().into_iter().try_for_each(|handle| {
+        pool.is_leaving.set(true);
+        let mut outcome = Ok(());
+        for handle in pool.idle.take() {
             let Handle { endpoint, wait } = *handle;
             wait.is_closing.set(true);
-            let outcome = if cleanly { endpoint.close() } else { endpoint.abort() };
+            let left = if cleanly { endpoint.close() } else { endpoint.abort() };
             wait.take_gil();
-            outcome.map_err(|error| wait.exception(py, error))
-        });
+            outcome = outcome.and(left.map_err(|error| wait.exception(py, error)));
+        }
+        pool.count.set(0);
         buffer::release_retired(py);
         outcome
     }
@@ -133,6 +138,7 @@ impl Handles {
         self.pool.get(py).is_closed.get()
     }
 
+    /// Whether the engine has gone, and so uses no buffer any more.
     pub fn has_left(&self, py: Python<'_>) -> bool {
         self.pool.get(py).count.get() == 0
     }

@@ -1,8 +1,12 @@
 //! The extension module `nearwire._native`. It turns Python's arguments into nearwire's, and back.
+//!
+//! It imports `nearwire._errors`, `_exit` and `_asyncio`, and hands them what they need of it, so that
+//! none of them imports it in turn.
 
 mod arrays;
 mod buffer;
 mod collective;
+mod deadline;
 mod endpoint;
 mod envelope;
 mod errors;
@@ -11,11 +15,14 @@ mod gil;
 mod group;
 mod handles;
 mod messages;
+mod operands;
 mod pickle;
 mod pickled;
-mod recycle;
+mod ready;
 mod reduction;
 mod request;
+mod status;
+mod waits;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -33,12 +40,13 @@ fn run_command(itself: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
 mod _native {
     #[pymodule_export]
     use crate::{
-        endpoint::{Endpoint, leave_all},
-        envelope::{Claim, Status, Tags},
-        event_loop::Poller,
+        endpoint::Endpoint,
+        envelope::{Claim, Tags},
         group::Group,
-        request::{Request, wait_all, wait_any},
+        request::Request,
         run_command,
+        status::Status,
+        waits::{wait_all, wait_any},
     };
 
     #[pymodule_export]

@@ -8,10 +8,11 @@ use pyo3::prelude::*;
 use crate::arrays::{self, Contents, Storage};
 use crate::buffer::Access::{Read, Write};
 use crate::buffer::{Buffer, share_memory};
-use crate::envelope::{Claim, RankArg, SourceArg, Status, TagArg, TagsArg};
+use crate::envelope::{Claim, RankArg, SourceArg, TagArg, TagsArg};
+use crate::errors;
 use crate::group::Group;
 use crate::request::{Keeping, Request, Started};
-use crate::{errors, recycle};
+use crate::status::{self, Status};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -39,7 +40,7 @@ impl Group {
     ) -> PyResult<Bound<'py, Status>> {
         let (from, mut data) = (source.within(&self.group), Buffer::new(buffer, Write)?);
         let status = self.handles.call(buffer.py(), |ep| ep.recv(from, tag.0, &mut data.memory))?;
-        recycle::status(buffer.py(), status)
+        status::shared(buffer.py(), status)
     }
 
     /// Sends and receives at once, so that ranks in a ring cannot block each other.
@@ -60,7 +61,7 @@ impl Group {
         let status = self.handles.call(py, |ep| {
             ep.send_recv(to, send_tag.0, &sent.memory, from, recv_tag.0, &mut filled.memory)
         });
-        recycle::status(py, status?)
+        status::shared(py, status?)
     }
 
     /// Starts a `send`. Leave `buffer` alone until the request has finished.
@@ -79,7 +80,7 @@ impl Group {
         Request::of(py, self, started, Keeping::Send { _data: data })
     }
 
-    /// Starts a `recv`. Keep the request: dropping it cancels the receive.
+    /// Starts a `recv`. Keep the request: if it is dropped, the receive takes no message.
     fn start_recv<'py>(
         &self,
         source: SourceArg,

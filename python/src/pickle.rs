@@ -12,7 +12,6 @@
 use std::cell::RefCell;
 use std::ops::Range;
 use std::ptr;
-use std::sync::Arc;
 
 use nearwire::raw::Memory;
 use pyo3::exceptions::{PyException, PyValueError};
@@ -21,13 +20,11 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyBytes, PyMemoryView};
 use pyo3::{ffi, intern};
 
-use crate::arrays::{self, Contents, Storage};
+use crate::arrays::{self, Contents, Message, Storage};
 use crate::buffer::{Access, Buffer};
 use crate::errors;
 use crate::gil::Guarded;
 
-/// A message that has arrived. The arrays that are unpickled from it share it.
-pub type Message = Arc<Vec<u8>>;
 type Object<'py> = Bound<'py, PyAny>;
 
 /// No pickle starts so.

@@ -1,23 +1,28 @@
 //! Operations that have been started, and the memory that they keep alive.
+//!
+//! A receive's outcome stays with the engine until the call that hands it to the program *collects*
+//! it. Up to then the receive can be given up, and takes no message. So a wait first waits for the
+//! receive to be ready, which can be interrupted, and collects it as its last step.
 
 use std::cell::{Cell, RefCell, RefMut};
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use nearwire::Ticket;
-use pyo3::exceptions::{PyBaseException, PyRuntimeError, PyTimeoutError};
+use pyo3::exceptions::{PyBaseException, PyRuntimeError};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
-use pyo3::{PyTraverseError, PyVisit};
+use pyo3::{PyTraverseError, PyVisit, ffi};
 
+use crate::arrays::Message;
 use crate::buffer::{Buffer, Retiring};
-use crate::collective::Operands;
-use crate::envelope::Status;
+use crate::deadline::{Deadline, timed_out};
 use crate::gil::Guarded;
 use crate::group::Group;
 use crate::handles::Handles;
-use crate::pickle::{Message, Pickled, unpickle};
-use crate::{errors, recycle};
+use crate::operands::Operands;
+use crate::pickle::{Pickled, unpickle};
+use crate::ready::until_ready;
+use crate::status::{self, Status};
 
 /// A send, a receive or a collective that is under way. Wait for it, or `await` it.
 ///
@@ -49,6 +54,7 @@ impl Keeping {
 }
 
 enum State {
+    /// Not yet collected, though it may be ready.
     Pending(nearwire::Request<u8>, Keeping),
     /// With the status of a receive.
     Done(Option<nearwire::Status>),
@@ -66,10 +72,10 @@ impl Request {
         started: nearwire::Request<u8>,
         keeping: Keeping,
     ) -> Started<'py> {
-        let (ticket, finished) = (started.ticket(), group.handles.finished.get(py));
+        let ticket = started.ticket();
         let is_sent = matches!(keeping, Keeping::Send { .. }) && started.buffer().is_some();
         let state = if is_sent { State::Done(None) } else { State::Pending(started, keeping) };
-        let request = if let Some(request) = finished.take(py) {
+        let request = if let Some(request) = take_unused(py, &group.handles) {
             request.get().ticket.get(py).set(ticket);
             *request.get().state(py)? = state;
             request
@@ -78,7 +84,7 @@ impl Request {
             Bound::new(py, Self { handles: group.handles.clone(), ticket, state })?
         };
         if is_sent {
-            finished.push(&request);
+            keep_for_reuse(&request);
         }
         Ok(request)
     }
@@ -87,26 +93,51 @@ impl Request {
         self.ticket.get(py).get()
     }
 
+    /// Whether this is a receive that has not been collected, and that no call is waiting for.
+    #[inline]
+    pub fn is_open_receive(&self, py: Python<'_>) -> bool {
+        match self.state.get(py).try_borrow().as_deref() {
+            Ok(State::Pending(request, keeping)) => {
+                keeping.is_receive() && request.buffer().is_none()
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether the outcome has been collected, and is no error.
+    #[inline]
+    pub fn has_succeeded(&self, py: Python<'_>) -> bool {
+        let state = self.state.get(py).try_borrow();
+        state.is_ok_and(|state| !matches!(*state, State::Pending(..) | State::Failed(_)))
+    }
+
     #[inline]
     fn state<'a>(&'a self, py: Python<'a>) -> PyResult<RefMut<'a, State>> {
         let busy = |_| PyRuntimeError::new_err("another call is waiting for this request");
         self.state.get(py).try_borrow_mut().map_err(busy)
     }
 
-    /// Waits, and says whether the request has finished. An error leaves it pending.
+    /// Waits, collects the outcome, and says whether there was one. An error leaves it pending.
     #[inline]
-    fn finish(this: &Bound<'_, Self>, timeout: Option<Duration>) -> PyResult<bool> {
+    pub fn finish(this: &Bound<'_, Self>, deadline: Deadline) -> PyResult<bool> {
         let (py, handles) = (this.py(), &this.get().handles);
         let mut state = this.get().state(py)?;
         let State::Pending(request, keeping) = &mut *state else { return Ok(true) };
-        let outcome = handles.call(py, |ep| match timeout {
-            None => ep.wait(request).map(Some),
-            Some(timeout) => ep.wait_timeout(request, timeout),
-        });
+        let outcome = loop {
+            let outcome = handles.call(py, |ep| match deadline.left() {
+                _ if keeping.is_receive() => ep.test(request),
+                None => ep.wait(request).map(Some),
+                Some(timeout) => ep.wait_timeout(request, timeout),
+            });
+            if !matches!(outcome, Ok(None)) || deadline.has_passed() {
+                break outcome;
+            }
+            until_ready(py, handles, &[request.ticket()], deadline)?;
+        };
         if request.buffer().is_none() {
             return outcome.map(|_| false);
         }
-        *state = match (outcome, keeping) {
+        let finished = match (outcome, keeping) {
             (Err(error), _) => State::Failed(error.into_value(py)),
             (Ok(status), Keeping::Receive { .. }) => State::Done(status),
             (Ok(Some(status)), Keeping::ReceivePickled) => {
@@ -119,19 +150,20 @@ impl Request {
             }
             _ => State::Done(None),
         };
+        *state = finished;
         if matches!(*state, State::Done(_)) {
-            handles.finished.get(py).push(this);
+            keep_for_reuse(this);
         }
         Ok(true)
     }
 
     #[inline]
-    fn result<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    pub fn result<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let state = self.state(py)?;
         match &*state {
             State::Pending(..) => Err(timed_out()),
             State::Done(None) => Ok(py.None().into_bound(py)),
-            State::Done(Some(status)) => recycle::status(py, *status).map(Bound::into_any),
+            State::Done(Some(status)) => status::shared(py, *status).map(Bound::into_any),
             &State::Arrived(ref message, status) => {
                 let message = message.clone();
                 drop(state);
@@ -146,14 +178,16 @@ impl Request {
         }
     }
 
-    /// Ends a receive without its message. Gives `false` if that has to wait for the transfer's end.
-    pub fn put_back(&self, py: Python<'_>) -> PyResult<bool> {
-        let mut state = self.state(py)?;
-        let State::Pending(request, keeping) = &mut *state else { return Ok(true) };
-        if !keeping.is_receive() || self.handles.is_closed(py) || self.handles.is_forked() {
-            return Ok(true);
+    /// Ends an [open](Self::is_open_receive) receive, whose message returns to its place in the queue.
+    pub fn give_up(&self, py: Python<'_>) -> PyResult<()> {
+        if self.is_open_receive(py)
+            && !self.handles.is_closed(py)
+            && !self.handles.is_forked()
+            && let State::Pending(request, _) = &mut *self.state(py)?
+        {
+            self.handles.call(py, |ep| ep.put_back(request))?;
         }
-        self.handles.call(py, |ep| Ok(ep.is_ready(&*request)? | ep.put_back(request)?))
+        Ok(())
     }
 }
 
@@ -172,14 +206,13 @@ impl Request {
     /// `timeout` seconds it raises `TimeoutError`, and the request goes on.
     #[pyo3(signature = (timeout = None))]
     fn wait<'py>(this: &Bound<'py, Self>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
-        Self::finish(this, duration(this.py(), timeout)?)?;
+        Self::finish(this, Deadline::after(this.py(), timeout)?)?;
         this.get().result(this.py())
     }
 
     /// Polls once, and says whether the request has finished. If it has failed, this raises.
     fn test(this: &Bound<'_, Self>) -> PyResult<bool> {
-        Ok(Self::finish(this, Some(Duration::ZERO))?
-            && this.get().result(this.py()).map(|_| true)?)
+        Ok(Self::finish(this, Deadline::Now)? && this.get().result(this.py()).map(|_| true)?)
     }
 
     /// Cancels the operation as if it had never been started, and says whether that was possible.
@@ -208,11 +241,6 @@ impl Request {
             _ => Ok(()),
         }
     }
-
-    fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        static WAIT: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
-        WAIT.import(this.py(), "nearwire._asyncio", "wait")?.call1((this,))
-    }
 }
 
 impl Drop for Request {
@@ -222,7 +250,9 @@ impl Drop for Request {
             return;
         }
         let has_left = Python::attach(|py| {
-            self.put_back(py).map_or_else(|error| error.write_unraisable(py, None), drop);
+            // `drop_with` would give a receive up only at the next call, and would read its message
+            // out of a buffer that the program may have changed by then.
+            self.give_up(py).unwrap_or_else(|error| error.write_unraisable(py, None));
             self.handles.has_left(py)
         });
         if let Some((request, keeping)) = self.state.get_mut().get_mut().take()
@@ -234,65 +264,27 @@ impl Drop for Request {
     }
 }
 
-/// Waits for all of `requests`, and gives their results, or raises the first error among them.
-#[pyfunction]
-#[pyo3(signature = (requests, timeout = None))]
-pub fn wait_all<'py>(
-    py: Python<'py>,
-    requests: &Bound<'py, PyAny>,
-    timeout: Option<f64>,
-) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let deadline = duration(py, timeout)?.and_then(|timeout| Instant::now().checked_add(timeout));
-    let requests = collect(requests)?;
-    for request in &requests {
-        Request::finish(request, deadline.map(|deadline| deadline - Instant::now()))?;
+/// The latest requests to finish, the oldest first. None holds a Python object. New requests are made
+/// out of them, since making and freeing a Python object takes longer than sending a short message.
+static FINISHED: Guarded<RefCell<VecDeque<Py<Request>>>> =
+    Guarded::new(RefCell::new(VecDeque::new()));
+const MOST_FINISHED: usize = 1024;
+
+#[inline]
+fn keep_for_reuse(request: &Bound<'_, Request>) {
+    let mut finished = FINISHED.get(request.py()).borrow_mut();
+    if finished.len() == MOST_FINISHED {
+        finished.pop_front();
     }
-    let mut results = Vec::with_capacity(requests.len());
-    for request in &requests {
-        results.push(request.get().result(py)?);
-    }
-    Ok(results)
+    finished.push_back(request.clone().unbind());
 }
 
-/// Waits until one of `requests` has finished, and gives the first such index. Its `wait` gives the
-/// outcome at once.
-#[pyfunction]
-#[pyo3(signature = (requests, timeout = None))]
-pub fn wait_any(
-    py: Python<'_>,
-    requests: &Bound<'_, PyAny>,
-    timeout: Option<f64>,
-) -> PyResult<usize> {
-    let (timeout, requests) = (duration(py, timeout)?, collect(requests)?);
-    let first = requests.first().ok_or_else(|| errors::invalid(py, "there are no requests"))?;
-    let tickets: Vec<_> = requests.iter().map(|request| request.get().ticket(py)).collect();
-    // A look first keeps the GIL if one is ready.
-    let ready =
-        first.get().handles.call(py, |ep| match ep.wait_any(&tickets, Some(Duration::ZERO))? {
-            None => ep.wait_any(&tickets, timeout),
-            ready => Ok(ready),
-        });
-    let index = ready?.ok_or_else(timed_out)?;
-    Request::finish(&requests[index], Some(Duration::ZERO))?;
-    Ok(index)
-}
-
-fn collect<'py>(requests: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, Request>>> {
-    let mut all = Vec::with_capacity(requests.cast::<PyList>().map_or(0, |list| list.len()));
-    for request in requests.try_iter()? {
-        all.push(request?.cast_into_exact()?);
-    }
-    Ok(all)
-}
-
-/// `None` for a time too long to tell from for ever.
-fn duration(py: Python<'_>, seconds: Option<f64>) -> PyResult<Option<Duration>> {
-    if seconds.is_some_and(f64::is_nan) {
-        return Err(errors::invalid(py, "the timeout is not a number"));
-    }
-    Ok(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok()))
-}
-
-fn timed_out() -> PyErr {
-    PyTimeoutError::new_err("the timeout has passed with a request still pending")
+/// A finished request of this endpoint that the program no longer refers to.
+#[inline]
+fn take_unused<'py>(py: Python<'py>, handles: &Arc<Handles>) -> Option<Bound<'py, Request>> {
+    let mut finished = FINISHED.get(py).borrow_mut();
+    // SAFETY: the object is alive, and this thread has the GIL.
+    let is_unused = unsafe { ffi::Py_REFCNT(finished.front()?.as_ptr()) } == 1;
+    let request = is_unused.then(|| finished.pop_front())??.into_bound(py);
+    Arc::ptr_eq(&request.get().handles, handles).then_some(request)
 }

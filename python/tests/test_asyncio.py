@@ -163,3 +163,51 @@ def test_a_task_whose_requests_are_always_ready_lets_others_run(ep):
         assert ran
 
     asyncio.run(main())
+
+
+def test_every_task_that_awaits_one_request_sees_its_end(ep):
+    async def main():
+        request = ep.start_recv_pickled()
+        tasks = [asyncio.ensure_future(request) for _ in range(3)]
+        await asyncio.sleep(0.01)
+        ep.send_pickled(0, 0, "shared")
+        assert await asyncio.wait_for(asyncio.gather(*tasks), 5) == ["shared"] * 3
+
+        request = ep.start_recv_pickled()
+        cancelled, other = (asyncio.ensure_future(request) for _ in range(2))
+        await asyncio.sleep(0.01)
+        cancelled.cancel()
+        with pytest.raises(nearwire.Cancelled):
+            await asyncio.wait_for(other, 5)
+
+    asyncio.run(main())
+
+
+def test_a_send_whose_await_is_cancelled_can_be_awaited_again(ep):
+    async def main():
+        request = ep.start_ssend(0, 0, b"x")
+        for seconds in 0, 0.01:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(request, seconds)
+        assert ep.recv(0, 0, bytearray(1)).nbytes == 1 and await request is None
+
+    asyncio.run(main())
+
+
+def test_the_programs_task_factory_stays_in_use(ep):
+    def factory(loop, coroutine, **options):
+        made.append(coroutine.__name__)
+        return asyncio.Task(coroutine, loop=loop, **options)
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(factory)
+        request = ep.start_recv_pickled()
+        assert not asyncio.isfuture(request) and not asyncio.isfuture(request)
+        await asyncio.create_task(asyncio.sleep(0))
+        ep.send_pickled(0, 0, "x")
+        assert await asyncio.ensure_future(request) == "x"
+        assert loop.get_task_factory() is factory and made == ["sleep"]
+
+    made = []
+    asyncio.run(main())
