@@ -446,6 +446,15 @@ nw_result nw_start_recv(nw_endpoint endpoint,
 // whether it could. Either way the operation still reports its end, as `NW_ERR_CANCELLED` if so.
 nw_result nw_cancel(nw_endpoint endpoint, nw_request request, bool *cancelled);
 
+// Gives up a receive that has not reported its end, even if it has matched, and makes `request`
+// null. It reports nothing more and takes no message: one that it had goes back to its place in the
+// queue, or to a later receive that has not reported its end either. The buffer is free, and may
+// hold some of that message. A synchronous send that it had matched still completes.
+//
+// This is `NW_ERR_INVALID`, and does nothing, for any other operation, for a receive that is
+// truncated, and for one that has begun to unpack its message through a packer.
+nw_result nw_put_back(nw_endpoint endpoint, nw_request *request);
+
 // Cancels every unmatched receive that accepts nothing outside `from`, and counts them.
 nw_result nw_cancel_receives(nw_endpoint endpoint, const nw_match *from, size_t *count);
 

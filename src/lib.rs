@@ -86,3 +86,7 @@ struct Readme;
 #[cfg(all(doctest, feature = "serde", feature = "tokio"))]
 #[doc = include_str!("../docs/async.md")]
 struct AsyncGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;

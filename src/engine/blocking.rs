@@ -216,15 +216,14 @@ impl Handle {
 
     #[cold]
     fn wait_for_block(&mut self, needed: usize, wait: bool) -> Result<Block> {
-        self.with(|engine| engine.protocol.set_wanting_loan(true))?;
-        let guard = WantingLoan(self);
-        let lent = guard.0.wait_until(
-            Wait::new("for room in its loan pool", (!wait).then_some(Duration::ZERO)),
-            |engine| engine.wire.pools().lend(needed).transpose(),
-            |engine| !engine.wire.has_borrowers(),
-        );
-        drop(guard);
-        match lent {
+        let lend = |engine: &mut Engine| {
+            let block = engine.wire.pools().lend(needed).transpose();
+            engine.protocol.set_wants_loan(wait && block.is_none());
+            engine.clock.note_probe(None);
+            block
+        };
+        let wait = Wait::new("for room in its loan pool", (!wait).then_some(Duration::ZERO));
+        match self.wait_until(wait, lend, |engine| !engine.wire.has_borrowers()) {
             Ok(Some(block)) => block,
             Ok(None) | Err(Error::Deadlock(_)) => Err(Error::PoolExhausted {
                 needed,
@@ -252,14 +251,5 @@ struct GiveUp<'a> {
 impl Drop for GiveUp<'_> {
     fn drop(&mut self) {
         let _ = self.handle.with(|engine| engine.give_up(self.id));
-    }
-}
-
-/// Tells the protocol when a wait for a loan is over, even after a callback's panic.
-struct WantingLoan<'a>(&'a mut Handle);
-
-impl Drop for WantingLoan<'_> {
-    fn drop(&mut self) {
-        let _ = self.0.with(|engine| engine.protocol.set_wanting_loan(false));
     }
 }

@@ -216,12 +216,10 @@ impl Engine {
 
     #[cold]
     fn tick(&mut self, now: Instant) -> bool {
-        if self.protocol.is_wanting_loan() {
-            self.clock.note_probe(None);
-        }
         let probed = self.clock.take_probed();
         let before = (self.protocol.finished(), self.protocol.failures().len());
         self.look_for_deadlock(&probed);
+        self.protocol.set_wants_loan(false);
 
         let mut awaited = Awaited::default();
         if self.wire.network().is_some() {

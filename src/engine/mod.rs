@@ -4,6 +4,7 @@
 //! [`Handle`], which takes the lock if threads share the engine, waits, and runs callbacks.
 
 mod backoff;
+mod bell;
 mod blocking;
 mod callbacks;
 mod clock;

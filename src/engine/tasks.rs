@@ -245,7 +245,7 @@ impl Engine {
         if take(&mut self.tasks.has_posted) || active || !is_needed {
             pacing.stall = Backoff::default();
         }
-        self.threads.rouse_poller();
+        self.threads.sleeper.ring();
         let mut turn = self.take_turn(pacing, active, is_needed);
         if turn.is_none() {
             let most = if self.closing.is_some() { SHORT_SLEEP } else { Duration::MAX };

@@ -10,12 +10,11 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
 use slab::Slab;
 
-use super::descriptor::Descriptor;
+use super::bell::Bell;
 use super::{Engine, OpId, system};
-use crate::{Error, Result};
+use crate::Result;
 
 /// How long the poller leaves the polling to other threads before it checks on them.
 pub(super) const STANDBY: Duration = Duration::from_micros(200);
@@ -24,10 +23,11 @@ const LONGEST_PARK: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Threads {
-    /// Whether the poller sleeps on the transports, and has not been roused.
-    asleep: bool,
-    /// Ends that sleep. It is opened with the second handle.
-    alarm: Option<OwnedFd>,
+    /// Ends the poller's sleep on the transports. It is opened with the second handle.
+    pub sleeper: Bell,
+    /// Ends an event loop's sleep on the `descriptor`.
+    pub event_loop: Bell,
+    pub descriptor: Option<Arc<OwnedFd>>,
     /// How many handles there are besides the first.
     other_handles: usize,
     /// Whether any number of threads may use one handle.
@@ -35,8 +35,6 @@ pub(super) struct Threads {
     /// The threads that have waited for longer than they spin.
     waiters: Slab<Thread>,
     poller: Option<usize>,
-    /// What an event loop sleeps on.
-    pub descriptor: Descriptor,
 }
 
 /// What a waiting thread knows of itself, once it is one of the [`Threads`].
@@ -57,12 +55,7 @@ impl Wake for Unpark {
 
 impl Threads {
     pub fn add_handle(&mut self) -> Result<()> {
-        if self.alarm.is_none() {
-            let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-            self.alarm = Some(
-                alarm.map_err(|error| Error::system(format!("cannot open an eventfd: {error}")))?,
-            );
-        }
+        self.sleeper.open()?;
         self.other_handles += 1;
         Ok(())
     }
@@ -70,9 +63,7 @@ impl Threads {
     /// From now on it is not known how many threads there are, and so whether all are waiting.
     #[cfg(feature = "capi")]
     pub fn expect_any_number(&mut self) -> Result<()> {
-        self.add_handle()?;
-        (self.other_handles, self.is_unbounded) = (self.other_handles - 1, true);
-        Ok(())
+        self.sleeper.open().map(|_| self.is_unbounded = true)
     }
 
     /// Returns whether there is another.
@@ -88,43 +79,19 @@ impl Threads {
     /// Wakes whoever sleeps on the transports, which are about to change under them.
     #[inline(always)]
     pub fn rouse(&mut self) {
-        self.rouse_poller();
-        self.descriptor.signal();
-    }
-
-    #[inline(always)]
-    pub fn rouse_poller(&mut self) {
-        if self.asleep {
-            self.sound_alarm();
-        }
-    }
-
-    #[cold]
-    fn sound_alarm(&mut self) {
-        self.asleep = false;
-        let _ = self.alarm.as_ref().map(|alarm| rustix::io::write(alarm, &1u64.to_ne_bytes()));
+        self.sleeper.ring();
+        self.event_loop.ring();
     }
 
     /// Returns a descriptor to sleep on besides the transports'.
     pub fn fall_asleep(&mut self) -> Option<RawFd> {
-        self.asleep = true;
-        self.alarm.as_ref().map(AsRawFd::as_raw_fd)
-    }
-
-    /// Returns whether another thread has ended the sleep.
-    pub fn wake_up(&mut self) -> bool {
-        let roused = !std::mem::take(&mut self.asleep);
-        let _ = self
-            .alarm
-            .as_ref()
-            .filter(|_| roused)
-            .map(|alarm| rustix::io::read(alarm, &mut [0; 8]));
-        roused
+        self.sleeper.is_armed = true;
+        self.sleeper.file.as_ref().map(AsRawFd::as_raw_fd)
     }
 
     /// If the poller leaves, another waiter takes its place.
     fn leave(&mut self, waiter: &Waiter) {
-        self.descriptor.signal();
+        self.event_loop.ring();
         self.waiters.remove(waiter.key);
         self.poller.take_if(|poller| *poller == waiter.key);
         if self.poller.is_none()

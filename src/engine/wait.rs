@@ -123,7 +123,7 @@ impl Handle {
                     it.state.moved = it.handle.lock(false, |engine| {
                         engine.wire.end_nap();
                         // A hook may poll too, and the wait must see what has woken it.
-                        engine.threads.wake_up() | (hooks.is_some() && it.state.poll(engine))
+                        engine.threads.sleeper.reset() | (hooks.is_some() && it.state.poll(engine))
                     })?;
                 }
             }
@@ -230,7 +230,7 @@ impl State<'_> {
     }
 
     fn poll(&mut self, engine: &mut Engine) -> bool {
-        engine.threads.rouse_poller();
+        engine.threads.sleeper.ring();
         let tokens = engine.protocol.tokens_seen();
         let peer =
             if let [id] = *self.ops { engine.protocol.watch_peer(id).flatten() } else { None };
@@ -238,7 +238,7 @@ impl State<'_> {
         let moved = engine.spin(peer, if briefly { SHORT_SPIN } else { SPINS });
         // If a long wait's idle polls woke an event loop, each would keep the other from sleeping.
         if moved || self.waiter.is_none() {
-            engine.threads.descriptor.signal();
+            engine.threads.event_loop.ring();
         }
         moved && engine.protocol.tokens_seen() == tokens
     }

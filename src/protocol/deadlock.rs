@@ -62,8 +62,8 @@ pub(super) struct Detector {
     pub arrivals: u64,
     /// How many of the finished operations were probes or were cancelled, as in a loop that polls.
     pub fruitless: u64,
-    /// How many threads wait for room in this rank's loan pool.
-    wanting_loans: usize,
+    /// Whether a loan has found no room in this rank's pool since the last tick.
+    wants_loan: bool,
     /// At each of the latest ticks, how many operations had started and messages been served.
     history: [(u64, u64); PATIENT_TICKS as usize],
     /// Stands for the calls that have waited for long, if the last tick has found any.
@@ -80,20 +80,12 @@ impl Protocol {
     }
 
     fn is_short_of_room(&self) -> bool {
-        !self.budget.waiting.is_empty() || self.detector.wanting_loans > 0
+        !self.budget.waiting.is_empty() || self.detector.wants_loan
     }
 
-    pub fn is_wanting_loan(&self) -> bool {
-        self.detector.wanting_loans > 0
-    }
-
-    /// Notes that a thread has begun, or has ceased, to wait for room in the loan pool.
-    pub fn set_wanting_loan(&mut self, wanting: bool) {
-        if wanting {
-            self.detector.wanting_loans += 1;
-        } else {
-            self.detector.wanting_loans -= 1;
-        }
+    /// Notes whether a loan has found no room. That lasts until the next tick.
+    pub fn set_wants_loan(&mut self, wants_loan: bool) {
+        self.detector.wants_loan = wants_loan;
     }
 
     /// Changes whenever an operation finishes that may let the program go on.
@@ -217,7 +209,7 @@ impl Protocol {
                 self.detector.launched = None;
             }
         }
-        if self.detector.wanting_loans > 0 {
+        if self.detector.wants_loan {
             let local =
                 (0..).map(Rank).zip(self.peers.iter()).filter(|(_, peer)| peer.link.shares_memory);
             for rank in local.map(|(rank, _)| rank).collect::<Vec<_>>() {

@@ -108,7 +108,11 @@ enum Deferred {
         may_place: bool,
     },
     /// Give the transport this part of a send's payload, for the transfer that has `tag`.
-    Place { send: OpId, part: Range<usize>, tag: u64 },
+    Place {
+        send: OpId,
+        part: Range<usize>,
+        tag: u64,
+    },
     /// Act on a frame that may take a buffer back from the transport, or is from this rank itself.
     Frame(Rank, Header),
     Expel(Rank, String),

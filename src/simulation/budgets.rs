@@ -251,7 +251,7 @@ fn a_rank_whose_frames_wait_only_for_the_transport_is_not_stalled() {
     });
     protocol.flush(&mut wire);
     // Each announcement fills the lane, and a token would follow once that is empty.
-    protocol.set_wanting_loan(true);
+    protocol.set_wants_loan(true);
     let sends_token = [(); 2].map(|()| {
         wire.take_frame(peer).expect("an announcement");
         protocol.on_stall(&mut wire, &sends, &[], 0);
