@@ -65,18 +65,21 @@ impl Handle {
         target: Target,
         timeout: Option<Duration>,
     ) -> Result<Option<(Held, Status)>> {
-        let is_single_poll = timeout == Some(Duration::ZERO);
-        if is_single_poll && !self.poll_with(|engine| engine.look_for(from))?.0 {
+        if timeout == Some(Duration::ZERO) && !self.poll_with(|engine| engine.look_for(from))?.0 {
             return Ok(None);
         }
-        let (id, completion) = self.with(|engine| {
+        let posted = self.with(|engine| {
             let id = engine.post_recv(from, target);
-            (id, engine.spin_and_collect(id, !is_single_poll))
+            // A program may do nothing but probe for one message that is here, again and again.
+            if engine.clock.count_poll() {
+                engine.look_at_clock();
+            }
+            engine.spin_on(id).ok_or(id)
         })?;
         let what = if target.takes_payload() { "in a receive" } else { "in a probe" };
-        match completion {
-            Some(completion) => completion.outcome.map(Some),
-            None => self.conclude(id, Wait::new(what, timeout))?.transpose(),
+        match posted {
+            Ok(status) => Ok(Some((Held::Nothing, status))),
+            Err(id) => self.conclude(id, Wait::new(what, timeout))?.transpose(),
         }
     }
 
@@ -120,17 +123,16 @@ impl Handle {
 
     #[inline(never)]
     fn conclude_plain(&mut self, id: OpId, what: &'static str) -> Result<Status> {
-        let outcome = match self.with(|engine| engine.spin_and_collect(id, false))? {
-            Some(completion) => completion.outcome,
-            None => self.conclude(id, Wait::new(what, None))?.ok_or(Error::Cancelled)?,
-        };
-        outcome.map(|(_, status)| status)
+        Ok(self.conclude(id, Wait::new(what, None))?.ok_or(Error::Cancelled)??.1)
     }
 
     /// Waits for `id`, and collects it. A receive from any source ends with a failure that it reports.
     /// If the wait itself fails or unwinds, or gives `None` at its timeout, the operation is given up.
     #[inline(never)]
     fn conclude(&mut self, id: OpId, wait: Wait) -> Result<Option<Result<(Held, Status)>>> {
+        if let Some(completion) = self.with(|engine| engine.collect_unless_callbacks(id))? {
+            return Ok(Some(completion.outcome));
+        }
         let (hook, guard) = (self.wait_hook.clone(), GiveUp { handle: self, id });
         while guard.handle.wait_any([id].into_iter(), wait)?.is_some() {
             // The hook has the last word, while the message can still be put back.
@@ -196,7 +198,7 @@ impl Handle {
                 Some(nth)
             })?;
             let Some(nth) = pending else { return self.run_callbacks().map(|_| outcome) };
-            let completion = match self.with(|engine| engine.spin_and_collect(ops[nth], false))? {
+            let completion = match self.with(|engine| engine.collect_unless_callbacks(ops[nth]))? {
                 None => self.end_wait(ops[nth], Wait::new(what, None), true)?,
                 ready => ready,
             };

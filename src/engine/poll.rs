@@ -142,16 +142,9 @@ impl Engine {
         if self.has_callbacks_due() { None } else { self.protocol.collect_plain(id) }
     }
 
-    /// The same for any outcome, which a failure that `id` reports counts as.
+    /// Collects any outcome of `id`, or a failure that it reports. Callbacks that are due come first.
     #[inline]
-    pub(super) fn spin_and_collect(&mut self, id: OpId, may_spin: bool) -> Option<Completion> {
-        if may_spin {
-            self.watch_and_spin(id);
-        }
-        // A program may do nothing but probe for one message that is here, again and again.
-        if self.clock.count_poll() {
-            self.look_at_clock();
-        }
+    pub(super) fn collect_unless_callbacks(&mut self, id: OpId) -> Option<Completion> {
         if self.has_callbacks_due() { None } else { self.protocol.collect(id, true) }
     }
 

@@ -77,7 +77,9 @@ impl Protocol {
 
     #[cold]
     pub fn fail(&mut self, id: OpId, error: Error) {
-        self.unpost(id);
+        if self.ops[id].state == State::Posted {
+            self.posted.remove(&mut self.ops.all, id.slot());
+        }
         self.detector.fruitless += u64::from(matches!(error, Error::Cancelled));
         self.ops.extra_mut(id).error = Some(error);
         self.finish(id);

@@ -174,6 +174,22 @@ impl Protocol {
     /// message. If not, it matches nothing more, and the message is left for another.
     #[inline(never)]
     pub(super) fn meet(&mut self, id: OpId, slot: u32) -> bool {
+        let (op, message) = (&self.ops[id], &self.unexpected[slot]);
+        let is_copied = |payload| op.region.write_whole(Part::Bytes(payload));
+        if !(op.kind.takes_payload() && message.payload().is_some_and(is_copied)) {
+            return self.meet_unready(id, slot);
+        }
+        let Message { envelope, len, arrival, send, .. } = *message;
+        self.record_match(id, &envelope, len, arrival);
+        self.finish(id);
+        self.discard(slot);
+        self.acknowledge(envelope.source, send);
+        true
+    }
+
+    /// The same, where that takes more than a copy.
+    #[inline(never)]
+    fn meet_unready(&mut self, id: OpId, slot: u32) -> bool {
         let Message { envelope, len, arrival, ref mut body, .. } = self.unexpected[slot];
         let op = &self.ops[id];
         let (kind, item, divides) = (op.kind, op.region.item(), op.region.divides(len));
@@ -230,47 +246,37 @@ impl Protocol {
 
     #[inline(always)]
     pub(super) fn record_match(&mut self, id: OpId, it: &Envelope, len: usize, arrival: u64) {
-        self.unpost(id);
-        self.ops.changes.record_match(&mut self.ops.all[id.slot() as usize], it, len, arrival);
-    }
-
-    /// Takes a receive out of the matcher's queue, if it is there.
-    #[inline(always)]
-    pub(super) fn unpost(&mut self, id: OpId) {
-        if std::mem::replace(&mut self.ops[id].state, State::Starting) == State::Posted {
-            self.posted.remove(&mut self.ops.all, id.slot());
+        let (ops, slot) = (&mut self.ops.all[..], id.slot() as usize);
+        if std::mem::replace(&mut ops[slot].state, State::Starting) == State::Posted {
+            self.posted.remove(ops, id.slot());
         }
+        self.ops.changes.record_match(&mut ops[slot], it, len, arrival);
     }
 
     /// Gives a queued message to the receive that has matched it.
     #[inline(always)]
     fn deliver(&mut self, id: OpId, slot: u32, in_place: bool) {
-        let message = &self.unexpected[slot];
-        if let Some(payload) = message.payload() {
-            self.ops[id].region.write(0, payload);
-            self.acknowledge(message.envelope.source, message.send);
-            self.discard(slot);
-            return self.finish_receive(id);
-        }
+        let has_payload = self.unexpected[slot].payload().is_some();
         let Message { envelope, len, send, body, .. } = self.unexpected.remove(slot);
         match body {
             Body::Lent(block) if in_place => {
                 self.ops.extra_mut(id).held = Held::Block(block);
-                self.finish(id);
+                return self.finish(id);
             }
             Body::Arriving(transfer) => {
                 self.attach(id, transfer);
-                self.release(envelope.source, len);
+                return self.release(envelope.source, len);
             }
-            Body::Announced(offer, ref head) => {
-                self.fetch_for(id, (send, offer), head.bytes());
-                self.free_body(envelope.source, len, body);
-            }
+            Body::Announced(offer, ref head) => _ = self.fetch_for(id, (send, offer), head.bytes()),
             _ => match body.copy_to(&self.ops[id].region, len) {
                 Ok(()) => self.finish_receive(id),
                 Err(error) => self.lose(id, error),
             },
         }
+        if has_payload {
+            self.acknowledge(envelope.source, send);
+        }
+        self.free_body(envelope.source, len, body);
     }
 
     /// Copies the start of a queued message, or has the peek look again once that has come.

@@ -14,8 +14,9 @@ use crate::envelope::{Envelope, Pattern};
 use crate::group::Selector;
 use crate::{Error, Rank, Status};
 
-/// The table always keeps this many slots, and as many spare extras.
+/// The table always keeps this many slots.
 const KEPT: usize = 1 << 12;
+const SPARE_EXTRAS: usize = 1 << 10;
 const STARTED: usize = 0;
 const MATCHED: usize = 1;
 
@@ -209,7 +210,7 @@ impl Operations {
         self.vacant.add(&mut self.all[id.slot() as usize]);
         let Some(mut extra) = extra else { return Default::default() };
         let Extra { error, held, .. } = std::mem::take(&mut *extra);
-        if self.spare_extras.len() < KEPT {
+        if self.spare_extras.len() < SPARE_EXTRAS {
             self.spare_extras.push(extra);
         }
         (error, held)
@@ -286,13 +287,15 @@ impl Operations {
     pub fn trim(&mut self) -> bool {
         let half = self.all.len() / 2;
         let is_used = |op: &Operation| op.state != State::Vacant;
-        if half < KEPT
-            || self.vacant.others.len() + KEPT <= half
-            || self.all[half..].iter().rev().any(is_used)
-        {
+        if half < KEPT || self.all[half..].iter().rev().any(is_used) {
             return false;
         }
-        let len = self.all.iter().rposition(is_used).map_or(0, |last| last + 1).max(KEPT);
+        // A table that is still longer than it always is stays long enough to be halved again.
+        let used = self.all[..half].iter().rposition(is_used).map_or(0, |last| last + 1);
+        let len = if used <= KEPT { KEPT } else { used.max(2 * KEPT) };
+        if len > half {
+            return false;
+        }
         self.all.truncate(len);
         self.all.shrink_to_fit();
         self.spare_extras = Vec::new();
