@@ -16,7 +16,7 @@ use crate::{Error, Rank, Status};
 
 /// The table always keeps this many slots.
 const KEPT: usize = 1 << 12;
-const SPARE_EXTRAS: usize = 1 << 10;
+const SPARE_EXTRAS: usize = 256;
 const STARTED: usize = 0;
 const MATCHED: usize = 1;
 
