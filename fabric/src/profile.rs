@@ -65,9 +65,9 @@ pub struct Profile {
     /// Closing an endpoint that is in use takes seconds.
     pub closes_slowly: bool,
     /// The shortest payload that is given to it in a caller's own buffer.
-    pub shortest_placed: usize,
+    pub shortest_zero_copy: usize,
     /// Before this version of libfabric, it may be trusted with no such payload.
-    pub placed_since: (u32, u32),
+    pub zero_copy_since: (u32, u32),
     /// The first send to a peer waits for that peer to poll, and aborts the process after a while.
     pub connect_blocks: bool,
     /// It has an offer for each device, and leaves the choice to the caller.
@@ -99,8 +99,8 @@ const ADAPTER: Profile = Profile {
     holds_sends: true,
     endpoints: 2,
     closes_slowly: false,
-    shortest_placed: 16 << 10,
-    placed_since: (0, 0),
+    shortest_zero_copy: 16 << 10,
+    zero_copy_since: (0, 0),
     connect_blocks: false,
     offers_each_device: false,
     needs_rdma_device: false,
@@ -122,7 +122,7 @@ const PSM: Profile = Profile {
     window_packets: 216,
     holds_sends: false,
     closes_slowly: true,
-    shortest_placed: 64_001,
+    shortest_zero_copy: 64_001,
     connect_blocks: true,
     wakeup: Wakeup::Never,
     job_key: JobKey::AuthKey,
@@ -137,7 +137,7 @@ const RXM: Profile = Profile {
     receives: 128,
     window_packets: 128,
     holds_sends: false,
-    shortest_placed: (128 << 10) + 1,
+    shortest_zero_copy: (128 << 10) + 1,
     queue_len: Some(256),
     ..ADAPTER
 };
@@ -149,7 +149,7 @@ const TCP: Profile = Profile {
     receives: 8,
     window_packets: 1024,
     holds_sends: false,
-    shortest_placed: 64 << 10,
+    shortest_zero_copy: 64 << 10,
     queue_len: Some(256),
     ..ADAPTER
 };
@@ -186,7 +186,7 @@ pub const PROFILES: [Profile; 11] = [
     Profile { name: "net", wakeup: Wakeup::WaitSet, ..TCP },
     Profile { name: "tcp", ..TCP },
     // It crashed if a connection ended during a long send.
-    Profile { name: "tcp;ofi_rxm", placed_since: (1, 18), ..RXM_OVER_TCP },
+    Profile { name: "tcp;ofi_rxm", zero_copy_since: (1, 18), ..RXM_OVER_TCP },
     Profile { name: "net;ofi_rxm", ..RXM_OVER_TCP },
     // It reads nothing until a header is whole, so it hangs if TCP's window closes inside one. It
     // must never have enough under way to close that window.

@@ -1,4 +1,4 @@
-//! Introductions, rank 0's verdict, and a node's handshake and roster.
+//! Introductions, rank 0's decision, and a node's handshake and roster.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

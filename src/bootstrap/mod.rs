@@ -50,30 +50,30 @@ pub trait Bootstrap: Send {
     fn get(&mut self, rank: Rank, key: &str) -> Result<Vec<u8>>;
 }
 
-/// Has rank 0 judge every rank's ballot, and gives all ranks its verdict, in two barriers.
+/// Has rank 0 judge every rank's proposal, and gives all ranks its decision, in two barriers.
 ///
-/// If any ballot is an error, or the judge refuses, every rank gets the same reason, so a job
+/// If any proposal is an error, or the judge refuses, every rank gets the same reason, so a job
 /// starts or fails as one.
 pub(crate) fn agree(
     bootstrap: &mut dyn Bootstrap,
     topic: &str,
-    ballot: Result<Vec<u8>, String>,
+    proposal: Result<Vec<u8>, String>,
     judge: impl FnOnce(Vec<Vec<u8>>) -> Result<Vec<u8>, String>,
 ) -> Result<Vec<u8>> {
-    let verdict_key = format!("{topic}v");
-    bootstrap.put(topic, &encode(ballot))?;
+    let decision_key = format!("{topic}v");
+    bootstrap.put(topic, &encode(proposal))?;
     bootstrap.barrier()?;
     if bootstrap.rank() == Rank(0) {
-        let mut ballots = Vec::new();
+        let mut proposals = Vec::new();
         for rank in (0..bootstrap.size()).map(Rank) {
-            let ballot = decode(&bootstrap.get(rank, topic)?);
-            ballots.push(ballot.map_err(|reason| format!("rank {rank}: {reason}")));
+            let proposal = decode(&bootstrap.get(rank, topic)?);
+            proposals.push(proposal.map_err(|reason| format!("rank {rank}: {reason}")));
         }
-        let verdict = ballots.into_iter().collect::<Result<_, _>>().and_then(judge);
-        bootstrap.put(&verdict_key, &encode(verdict))?;
+        let decision = proposals.into_iter().collect::<Result<_, _>>().and_then(judge);
+        bootstrap.put(&decision_key, &encode(decision))?;
     }
     bootstrap.barrier()?;
-    decode(&bootstrap.get(Rank(0), &verdict_key)?).map_err(Error::startup)
+    decode(&bootstrap.get(Rank(0), &decision_key)?).map_err(Error::startup)
 }
 
 fn encode(outcome: Result<Vec<u8>, String>) -> Vec<u8> {

@@ -58,13 +58,14 @@ fn a_dropped_thread_fails_the_barrier_of_the_others() {
 }
 
 #[test]
-fn one_bad_ballot_fails_every_rank_with_its_reason() {
+fn one_bad_proposal_fails_every_rank_with_its_reason() {
     thread::scope(|scope| {
         for mut rank in threads(3) {
             scope.spawn(move || {
-                let ballot = if rank.rank() == Rank(2) { Err("no NIC".into()) } else { Ok(vec![]) };
-                let verdict = agree(&mut rank, "t", ballot, |_| Ok(vec![]));
-                assert_eq!(refusal(verdict), "cannot start: rank 2: no NIC");
+                let proposal =
+                    if rank.rank() == Rank(2) { Err("no NIC".into()) } else { Ok(vec![]) };
+                let decision = agree(&mut rank, "t", proposal, |_| Ok(vec![]));
+                assert_eq!(refusal(decision), "cannot start: rank 2: no NIC");
             });
         }
     });

@@ -169,7 +169,7 @@ impl Engine {
         }
         // Polls may be far apart, so the next one looks too.
         clock.restart(0);
-        self.wire.hurry();
+        self.wire.poll_network_next();
         self.do_what_is_due(system::now()) | self.poll()
     }
 

@@ -39,8 +39,8 @@ impl Engine {
         if moved || reads_completions && self.protocol.has_completions() {
             return Ok(None);
         }
-        let Some(nap) = self.wire.prepare_nap() else { return Ok(None) };
-        let limit = nap.at_most(self.longest_sleep()).include_in(&set).map_err(refused)?;
+        let Some(sleep) = self.wire.prepare_sleep() else { return Ok(None) };
+        let limit = sleep.at_most(self.longest_sleep()).include_in(&set).map_err(refused)?;
         self.threads.event_loop.is_armed = true;
         Ok(Some(limit))
     }
@@ -48,7 +48,7 @@ impl Engine {
     pub(super) fn disarm(&mut self) {
         self.threads.sleeper.ring();
         self.threads.event_loop.reset();
-        self.wire.end_nap();
+        self.wire.end_sleep();
     }
 }
 

@@ -123,7 +123,7 @@ impl Engine {
     ) -> OpId {
         // A program that only sends still needs its credit back.
         if self.protocol.is_short_of_credit(to.to, payload.len()) {
-            self.wire.hurry();
+            self.wire.poll_network_next();
             self.poll();
         }
         let id = self.protocol.start_send(&mut self.wire, &to, &payload, mode, loan);

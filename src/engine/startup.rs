@@ -167,14 +167,14 @@ fn agree_on_job(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<(J
         let most = Context::MAX_RANKS;
         return Err(Error::startup(format!("rank {rank} of {size} is impossible, or over {most}")));
     }
-    let ballot =
+    let proposal =
         settings.validate().map(|()| bytemuck::bytes_of(&Introduction::new(settings)).into());
-    let verdict =
-        agree(bootstrap, "job", ballot.clone().map_err(|error| error.to_string()), found_job);
-    let verdict = ballot.and(verdict)?;
+    let decision =
+        agree(bootstrap, "job", proposal.clone().map_err(|error| error.to_string()), found_job);
+    let decision = proposal.and(decision)?;
     let all_crowded =
-        (0..size).all(|it| matches!(read_verdict(&verdict, Rank(it)), Some((_, true))));
-    let ([id, random_key], crowded) = read_verdict(&verdict, rank)
+        (0..size).all(|it| matches!(read_decision(&decision, Rank(it)), Some((_, true))));
+    let ([id, random_key], crowded) = read_decision(&decision, rank)
         .ok_or_else(|| Error::startup("rank 0's description of the job is malformed"))?;
     let key = settings.job_key.as_ref().map_or(random_key, |key| digest(key.as_bytes()));
     let host = rustix::system::uname().nodename().to_string_lossy().into();
@@ -182,11 +182,11 @@ fn agree_on_job(bootstrap: &mut dyn Bootstrap, settings: &Settings) -> Result<(J
     Ok((Job { rank, size, id, key, host, allowance }, [crowded, all_crowded]))
 }
 
-/// Rank 0's verdict: a random name and key, and a bit for each rank whose machine is crowded.
-pub(crate) fn found_job(ballots: Vec<Vec<u8>>) -> Result<Vec<u8>, String> {
+/// Rank 0's decision: a random name and key, and a bit for each rank whose machine is crowded.
+pub(crate) fn found_job(proposals: Vec<Vec<u8>>) -> Result<Vec<u8>, String> {
     let mut ranks: Vec<Introduction> = Vec::new();
-    for (rank, ballot) in ballots.iter().enumerate() {
-        let it = Introduction::read(ballot).map_err(|reason| format!("rank {rank}: {reason}"))?;
+    for (rank, proposal) in proposals.iter().enumerate() {
+        let it = Introduction::read(proposal).map_err(|reason| format!("rank {rank}: {reason}"))?;
         let first = ranks.first().unwrap_or(&it);
         if it.transports != first.transports {
             return Err(format!("NEARWIRE_TRANSPORTS differs between rank 0 and rank {rank}"));
@@ -202,20 +202,20 @@ pub(crate) fn found_job(ballots: Vec<Vec<u8>>) -> Result<Vec<u8>, String> {
         *count += 1;
         cpus.iter_mut().zip(it.cpus).for_each(|(all, own)| *all |= own);
     }
-    let mut verdict = vec![0; 32 + ranks.len().div_ceil(8)];
-    rustix::rand::getrandom(&mut verdict[..32], rustix::rand::GetRandomFlags::empty())
+    let mut decision = vec![0; 32 + ranks.len().div_ceil(8)];
+    rustix::rand::getrandom(&mut decision[..32], rustix::rand::GetRandomFlags::empty())
         .map_err(|error| format!("cannot draw a job key: {error}"))?;
     for (rank, it) in ranks.iter().enumerate() {
         let (count, cpus) = machines[&it.machine];
         let cpus: u32 = cpus.iter().map(|word| word.count_ones()).sum();
-        verdict[32 + rank / 8] |= u8::from(count > cpus.min(it.quota)) << (rank % 8);
+        decision[32 + rank / 8] |= u8::from(count > cpus.min(it.quota)) << (rank % 8);
     }
-    Ok(verdict)
+    Ok(decision)
 }
 
 /// The job's name and key, and whether `rank`'s machine is crowded.
-pub(crate) fn read_verdict(verdict: &[u8], rank: Rank) -> Option<([u128; 2], bool)> {
-    let (random, crowded) = verdict.split_first_chunk::<32>()?;
+pub(crate) fn read_decision(decision: &[u8], rank: Rank) -> Option<([u128; 2], bool)> {
+    let (random, crowded) = decision.split_first_chunk::<32>()?;
     let crowded = crowded.get(rank.index() / 8)? >> (rank.0 % 8) & 1 == 1;
     Some((bytemuck::pod_read_unaligned(random), crowded))
 }
@@ -238,11 +238,11 @@ fn share_node(
         .map_err(|error| Error::system(format!("cannot share memory on {}: {error}", job.host)))
         .and_then(|(roster, segment)| Node::attach(roster, segment, job.rank))
         .and_then(|node| Shm::new(node, job));
-    let ballot = shared
+    let proposal = shared
         .as_ref()
         .map(|shm| shm.node.ranks()[0].0.to_le_bytes().into())
         .map_err(Error::to_string);
-    let nodes = agree(bootstrap, "node", ballot, |labels| Ok(NodeMap::encode(&labels)))?;
+    let nodes = agree(bootstrap, "node", proposal, |labels| Ok(NodeMap::encode(&labels)))?;
     let malformed = || Error::startup("rank 0's description of the nodes is malformed");
     Ok((shared?, NodeMap::decode(&nodes).ok_or_else(malformed)?))
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
-use crate::transport::Nap;
+use crate::transport::Sleep;
 
 #[inline]
 pub(crate) fn now() -> Instant {
@@ -25,7 +25,7 @@ pub(super) fn unpark(thread: &std::thread::Thread) {
     thread.unpark();
 }
 
-/// Sleeps until a transport has work, the nap's time is over, or `alarm` is readable.
-pub(super) fn sleep(nap: Nap, alarm: Option<RawFd>) {
-    nap.sleep(alarm);
+/// Sleeps until a transport has work, the sleep's time is over, or `alarm` is readable.
+pub(super) fn sleep(sleep: Sleep, alarm: Option<RawFd>) {
+    sleep.run(alarm);
 }

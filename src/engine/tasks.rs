@@ -263,7 +263,7 @@ impl Engine {
     fn take_turn(&mut self, pacing: &mut Pacing, active: bool, is_needed: bool) -> Option<Turn> {
         if let Some(competition) = pacing.competition.take() {
             self.competition = competition;
-            self.wire.hurry();
+            self.wire.poll_network_next();
         }
         let tokens = self.protocol.tokens_seen();
         let moved = self.poll_for_tasks() && self.protocol.tokens_seen() == tokens;

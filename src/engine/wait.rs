@@ -8,7 +8,7 @@ use super::clock::PATIENCE;
 use super::poll::SPINS;
 use super::threads::{STANDBY, Waiter};
 use super::{Engine, Handle, Hooks, OpId, system};
-use crate::transport::{Nap, TICK, Transport};
+use crate::transport::{Sleep, TICK, Transport};
 use crate::{Error, Result};
 
 /// The longest sleep while waiting for something that is no operation, and so wakes nobody.
@@ -113,15 +113,15 @@ impl Handle {
                     let competition = competition.give_way();
                     it.handle.lock(false, |engine| {
                         engine.competition = competition;
-                        engine.wire.hurry();
+                        engine.wire.poll_network_next();
                     })?;
                 }
-                Next::Sleep(nap, alarm) => {
-                    system::sleep(nap, alarm);
+                Next::Sleep(sleep, alarm) => {
+                    system::sleep(sleep, alarm);
                     it.state.slept = true;
                     // If another thread is busy, waking this one for each of its calls would slow it.
                     it.state.moved = it.handle.lock(false, |engine| {
-                        engine.wire.end_nap();
+                        engine.wire.end_sleep();
                         // A hook may poll too, and the wait must see what has woken it.
                         engine.threads.sleeper.reset() | (hooks.is_some() && it.state.poll(engine))
                     })?;
@@ -141,7 +141,7 @@ enum Next {
     Callbacks,
     Yield(Competition),
     Park(Duration),
-    Sleep(Nap, Option<RawFd>),
+    Sleep(Sleep, Option<RawFd>),
 }
 
 struct State<'a> {
@@ -280,8 +280,9 @@ impl State<'_> {
         if self.stays_awake {
             return Ok(Next::Yield(engine.competition));
         }
-        let nap = engine.wire.prepare_nap().map(|it| it.at_most(limit.min(engine.longest_sleep())));
-        Ok(nap.map_or(Next::Poll, |nap| Next::Sleep(nap, engine.threads.fall_asleep())))
+        let sleep =
+            engine.wire.prepare_sleep().map(|it| it.at_most(limit.min(engine.longest_sleep())));
+        Ok(sleep.map_or(Next::Poll, |sleep| Next::Sleep(sleep, engine.threads.fall_asleep())))
     }
 }
 

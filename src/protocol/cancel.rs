@@ -91,7 +91,7 @@ impl Protocol {
             State::Unacknowledged => Some(Header::Retract { label: op.label(), send: id }),
             State::Announced if head > 0 => Some(Header::Retract { label: op.label(), send: id }),
             _ if partner == OpId::NONE || matches!(op.listener, Listener::Head(_)) => None,
-            State::Serving | State::Served | State::Fetching | State::Placed => {
+            State::Serving | State::Served | State::Fetching | State::ZeroCopy => {
                 let why = if self.is_closing() { Withdrawal::Closing } else { Withdrawal::Midway };
                 Some(Header::Abandon { id: partner, why })
             }
@@ -100,7 +100,7 @@ impl Protocol {
         if let Some((peer, header)) = op.peer().zip(word) {
             self.answer(peer, header);
         }
-        self.recall(wire, id, true);
+        self.cancel_zero_copy(wire, id, true);
         self.fail(id, Error::Cancelled);
     }
 
@@ -111,11 +111,13 @@ impl Protocol {
         id: OpId,
         why: Withdrawal,
     ) {
-        use State::{Announced, Fetching, Placed, Served, Serving, Unacknowledged};
+        use State::{Announced, Fetching, Served, Serving, Unacknowledged, ZeroCopy};
         let state = self.ops.state_with(id, rank);
-        if matches!(state, Some(Unacknowledged | Announced | Serving | Served | Fetching | Placed))
-        {
-            self.recall(wire, id, why != Withdrawal::Early);
+        if matches!(
+            state,
+            Some(Unacknowledged | Announced | Serving | Served | Fetching | ZeroCopy)
+        ) {
+            self.cancel_zero_copy(wire, id, why != Withdrawal::Early);
             let error = match why {
                 Withdrawal::Closing => Error::PeerClosed { rank, host: wire.host(rank) },
                 _ => Error::Withdrawn { rank },

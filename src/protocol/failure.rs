@@ -89,7 +89,7 @@ impl Protocol {
     /// Treats a peer that the transport still has as failed.
     pub(super) fn expel(&mut self, wire: &mut impl Wire, rank: Rank, cause: &str) {
         for id in self.ops.of_peer(Some(rank)) {
-            self.recall(wire, id, true);
+            self.cancel_zero_copy(wire, id, true);
         }
         wire.disown(rank);
         self.on_departure(rank, wire.host(rank), Departure::Failed(cause.into()));

@@ -25,8 +25,8 @@ const MAX_LEN: u64 = isize::MAX as u64;
 pub(crate) enum Delivery {
     /// In [`Header::Data`] frames.
     Stream,
-    /// Placed by the transport, in the receive that it has posted under this tag.
-    Place(u64),
+    /// By a zero-copy transfer, to the receive that it has posted under this tag.
+    ZeroCopy(u64),
     /// A copy in [`Header::Data`] frames, after which the message is still on offer.
     Peek,
 }
@@ -151,7 +151,7 @@ impl Header {
             Self::Cts { send, transfer, start, end, delivery } => {
                 let (way, tag) = match delivery {
                     Delivery::Stream => (0, 0),
-                    Delivery::Place(tag) => (1, tag),
+                    Delivery::ZeroCopy(tag) => (1, tag),
                     Delivery::Peek => (2, 0),
                 };
                 [kind::CTS, transfer.0, send.0, end as u64, way, start as u64, tag]
@@ -243,7 +243,7 @@ impl Header {
             }
             kind::LOAN => Self::Loan { label, offset: third },
             kind::CTS => {
-                let ways = [Delivery::Stream, Delivery::Place(seventh), Delivery::Peek];
+                let ways = [Delivery::Stream, Delivery::ZeroCopy(seventh), Delivery::Peek];
                 let start = (sixth <= len as u64).then_some(sixth as usize)?;
                 Self::Cts {
                     send,

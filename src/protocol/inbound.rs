@@ -79,8 +79,8 @@ impl Events for Protocol {
         }
     }
 
-    fn placed(&mut self, token: u64, is_whole: bool) {
-        self.on_placed(OpId(token), is_whole);
+    fn zero_copy_ended(&mut self, token: u64, is_whole: bool) {
+        self.on_zero_copy_end(OpId(token), is_whole);
     }
 
     fn departed(&mut self, peer: Rank, host: Arc<str>, how: Departure) {
@@ -140,7 +140,7 @@ impl Protocol {
         let served = self.counts.served;
         match header {
             Header::Cts { send, .. } | Header::Ack { send }
-                if self.ops.state_with(send, from) == Some(State::Placed) =>
+                if self.ops.state_with(send, from) == Some(State::ZeroCopy) =>
             {
                 self.deferred.push_back(Deferred::Frame(from, header));
             }
@@ -201,8 +201,8 @@ impl Protocol {
             Header::Abandon { id, why } => return self.on_abandoned(wire, from, id, why),
             // The receiver's answer has overtaken the transport's own report.
             Header::Cts { send, .. } | Header::Ack { send } => {
-                self.recall(wire, send, true);
-                self.on_placed(send, false);
+                self.cancel_zero_copy(wire, send, true);
+                self.on_zero_copy_end(send, false);
             }
             _ => {}
         }

@@ -24,7 +24,6 @@ mod message;
 mod operation;
 mod outbound;
 mod peer;
-mod placement;
 mod put_back;
 mod receive;
 mod rendezvous;
@@ -35,6 +34,7 @@ mod simulation;
 mod subscription;
 mod table;
 mod transfer;
+mod zero_copy;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -105,10 +105,10 @@ enum Deferred {
     /// Send the CTS of this transfer.
     Request {
         transfer: OpId,
-        may_place: bool,
+        may_skip_frames: bool,
     },
     /// Give the transport this part of a send's payload, for the transfer that has `tag`.
-    Place {
+    ZeroCopy {
         send: OpId,
         part: Range<usize>,
         tag: u64,

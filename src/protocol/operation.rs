@@ -45,7 +45,7 @@ pub(crate) enum State {
     Announced,
     /// A send whose payload is going out in frames.
     Serving,
-    /// A send whose payload has been placed, and that waits to hear whether it has arrived.
+    /// A send whose zero-copy transfer has ended, and that waits to hear whether it has arrived.
     Served,
     /// A send whose frames the transport has yet to transmit.
     InFlight,
@@ -56,7 +56,7 @@ pub(crate) enum State {
     /// A transfer whose payload is coming in frames.
     Fetching,
     /// A send or a transfer, while the transport holds its buffer.
-    Placed,
+    ZeroCopy,
     Done,
     /// The slot holds no operation, and its links lead to the next such slot.
     #[default]

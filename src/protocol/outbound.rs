@@ -31,10 +31,12 @@ impl Protocol {
         let mut moved = !self.deferred.is_empty();
         while let Some(work) = self.deferred.pop_front() {
             match work {
-                Deferred::Request { transfer, may_place } => {
-                    self.request(wire, transfer, may_place)
+                Deferred::Request { transfer, may_skip_frames } => {
+                    self.request(wire, transfer, may_skip_frames)
                 }
-                Deferred::Place { send, part, tag } => self.place_send(wire, send, part, tag),
+                Deferred::ZeroCopy { send, part, tag } => {
+                    self.post_zero_copy_send(wire, send, part, tag)
+                }
                 Deferred::Frame(from, header) => self.on_deferred_frame(wire, from, header),
                 Deferred::Expel(rank, cause) => self.expel(wire, rank, &cause),
             }

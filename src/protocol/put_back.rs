@@ -153,7 +153,7 @@ fn can_give_up(ops: &Operations, op: &Operation) -> bool {
     op.kind.is_receive() && !is_spent
 }
 
-/// Whether `id` has met a message, or the news that none will come, and could take an earlier one.
+/// Whether `id` has met a message, or learnt that none will come, and could take an earlier one.
 /// A subscription that has ended can, until its handler has heard why.
 fn can_change(ops: &Operations, id: OpId) -> bool {
     let is_cancelled = ops.extra(id).is_some_and(|it| matches!(it.error, Some(Error::Cancelled)));

@@ -1,6 +1,6 @@
 //! Moving an announced payload, once a receive wants it.
 //!
-//! The receiver sends a CTS. The payload is then [placed](super::placement) by the transport, or
+//! The receiver sends a CTS. The payload then goes by [zero-copy transfer](super::zero_copy), or is
 //! streamed in `Data` frames. If the sender is away, a receiver on the same node reads it from the
 //! end backwards.
 //!
@@ -151,7 +151,7 @@ impl Protocol {
         let extra = self.ops.extra_mut(transfer);
         extra.missing.start = head.len().min(extra.missing.end);
         extra.remote_buffer = offer.buffer.filter(|_| !region.is_consumed());
-        self.deferred.push_back(Deferred::Request { transfer, may_place: offer.contiguous });
+        self.deferred.push_back(Deferred::Request { transfer, may_skip_frames: offer.contiguous });
     }
 
     /// Whether the message in `slot` is the one that `send` announced, and `from` still has its payload.
@@ -160,7 +160,7 @@ impl Protocol {
     }
 
     /// Sends the CTS for all that `transfer` lacks.
-    pub(super) fn request(&mut self, wire: &mut impl Wire, transfer: OpId, may_place: bool) {
+    pub(super) fn request(&mut self, wire: &mut impl Wire, transfer: OpId, may_skip_frames: bool) {
         let op = self.ops.get(transfer).filter(|op| op.state == State::Fetching);
         let Some((from, listener)) = op.and_then(|op| Some((op.peer()?, op.listener))) else {
             return;
@@ -180,13 +180,14 @@ impl Protocol {
         let delivery = if matches!(listener, Listener::Head(_)) {
             Delivery::Peek
         } else {
-            let tag = may_place.then(|| self.place_transfer(wire, transfer, start..end));
-            tag.flatten().map_or(Delivery::Stream, Delivery::Place)
+            let tag =
+                may_skip_frames.then(|| self.post_zero_copy_receive(wire, transfer, start..end));
+            tag.flatten().map_or(Delivery::Stream, Delivery::ZeroCopy)
         };
         self.answer(from, Header::Cts { send, transfer, start, end, delivery });
     }
 
-    /// A send that has been served gets a second CTS if its placement has failed.
+    /// A send that has been served gets a second CTS if its zero-copy transfer has failed.
     pub(super) fn on_cts(
         &mut self,
         from: Rank,
@@ -200,19 +201,21 @@ impl Protocol {
             return Ok(());
         }
         let (region, peek) = (self.ops[send].region, delivery == Delivery::Peek);
-        // A send is placed only once, so that no late report can be taken for a newer transfer's.
-        let can_place =
+        // A send has only one zero-copy transfer, so that no late report can be taken for a newer
+        // transfer's.
+        let can_skip_frames =
             state == Some(State::Announced) && !part.is_empty() && region.contiguous(0).is_some();
-        if part.end > region.len() || matches!(delivery, Delivery::Place(_)) && !can_place {
+        if part.end > region.len() || matches!(delivery, Delivery::ZeroCopy(_)) && !can_skip_frames
+        {
             return Err("a CTS for what was not announced");
         }
         if !peek {
             self.ops[send].state = State::Serving;
             self.ops.extra_mut(send).partner = transfer;
         }
-        if let Delivery::Place(tag) = delivery {
-            self.ops[send].state = State::Placed;
-            self.deferred.push_back(Deferred::Place { send, part, tag });
+        if let Delivery::ZeroCopy(tag) = delivery {
+            self.ops[send].state = State::ZeroCopy;
+            self.deferred.push_back(Deferred::ZeroCopy { send, part, tag });
             return Ok(());
         } else if part.is_empty() {
             let rts_frame = self.ops.extra_mut(send).rts_frame;

@@ -77,8 +77,8 @@ impl Protocol {
                     return Body::Lost(Error::no_memory_for(message.len).into());
                 };
                 let missing = extra.missing.clone();
-                self.recall(wire, transfer, true);
-                self.on_placed(transfer, false);
+                self.cancel_zero_copy(wire, transfer, true);
+                self.on_zero_copy_end(transfer, false);
                 for part in [0..missing.start, missing.end..message.len] {
                     region.part(part.start, part.len()).copy_to(&mut store[part]);
                 }

@@ -72,7 +72,7 @@ mod tests {
     }
 
     #[test]
-    fn a_send_is_placed_only_once() {
+    fn a_send_has_only_one_zero_copy_transfer() {
         let (cts, first_send, place) = (8, 1 << 32, 1);
         let header = [cts, 0, first_send, 400, place, 0, 7].map(u64::to_le_bytes);
         let frame = [&[56], header.as_flattened()].concat();

@@ -198,9 +198,9 @@ impl Job {
         let placements = me.wire.placements.clone();
         for target in placements.iter().filter(|it| it.incoming && it.side.peer == peer) {
             if let Some((token, is_whole)) = other.wire.fill(rank, target) {
-                other.protocol.as_mut().unwrap().placed(token, is_whole);
-                me.wire.recall(target.side.token, true);
-                protocol.placed(target.side.token, is_whole);
+                other.protocol.as_mut().unwrap().zero_copy_ended(token, is_whole);
+                me.wire.cancel_zero_copy(target.side.token, true);
+                protocol.zero_copy_ended(target.side.token, is_whole);
                 moved = true;
             }
         }

@@ -232,11 +232,11 @@ impl Job {
         let Some((token, is_whole)) = sender.wire.fill(rank, &target) else { return };
         // Otherwise the receiver's answer overtakes the sender's own report.
         if nth.is_multiple_of(2) {
-            sender.protocol.placed(token, is_whole);
+            sender.protocol.zero_copy_ended(token, is_whole);
         }
         let receiver = &mut self.processes[rank.index()];
         receiver.wire.placements.retain(|it| it.side.token != target.side.token);
-        receiver.protocol.placed(target.side.token, is_whole);
+        receiver.protocol.zero_copy_ended(target.side.token, is_whole);
     }
 
     fn settle(&mut self) {

@@ -1,7 +1,7 @@
 //! Start-up records with any bytes at all in them. Each is refused, or is within its limits.
 
 use crate::Rank;
-use crate::engine::startup::{found_job, read_verdict};
+use crate::engine::startup::{found_job, read_decision};
 use crate::transport::Job;
 use crate::transport::shm::meeting::read_roster;
 
@@ -11,22 +11,22 @@ fn job() -> Job {
     Job { rank: Rank(1), size: SIZE, id: 0, key: 0, host: "here".into(), allowance: 0 }
 }
 
-/// Reads `bytes` as a roster of handshakes, as a verdict, and as introductions, each of those after
-/// a byte that gives its length.
+/// Reads `bytes` as a roster of handshakes, as a decision, and as introductions, each of those
+/// after a byte that gives its length.
 pub fn records(bytes: &[u8]) {
     if let Ok(roster) = read_roster(&mut &bytes[..], &job()) {
         assert!(roster.iter().filter(|member| member.rank() == job().rank).count() == 1);
         assert!(roster.iter().all(|member| member.rank().0 < SIZE && member.pool <= 1 << 40));
     }
-    assert_eq!(read_verdict(bytes, Rank(100)).is_some(), bytes.len() > 32 + 100 / 8);
+    assert_eq!(read_decision(bytes, Rank(100)).is_some(), bytes.len() > 32 + 100 / 8);
 
-    let (mut ballots, mut rest) = (Vec::new(), bytes);
+    let (mut proposals, mut rest) = (Vec::new(), bytes);
     while let Some(&len) = rest.split_off_first() {
-        ballots.extend(rest.split_off(..rest.len().min(len.into())).map(<[u8]>::to_vec));
+        proposals.extend(rest.split_off(..rest.len().min(len.into())).map(<[u8]>::to_vec));
     }
-    let ranks = (0..ballots.len() as u32).map(Rank);
-    if let Ok(verdict) = found_job(ballots) {
-        ranks.for_each(|rank| assert!(read_verdict(&verdict, rank).is_some()));
+    let ranks = (0..proposals.len() as u32).map(Rank);
+    if let Ok(decision) = found_job(proposals) {
+        ranks.for_each(|rank| assert!(read_decision(&decision, rank).is_some()));
     }
 }
 
@@ -81,14 +81,14 @@ mod tests {
     #[test]
     fn a_machine_is_crowded_by_its_count_of_cpus_or_by_its_quota() {
         let machines = [(64, u32::MAX, false), (65, u32::MAX, true), (2, 2, false), (3, 2, true)];
-        let (mut ballots, mut expected) = (Vec::new(), Vec::new());
+        let (mut proposals, mut expected) = (Vec::new(), Vec::new());
         for (machine, (ranks, quota, crowded)) in (0..).zip(machines) {
-            ballots.extend(vec![introduction(machine, quota); ranks]);
+            proposals.extend(vec![introduction(machine, quota); ranks]);
             expected.extend(vec![crowded; ranks]);
         }
-        let verdict = found_job(ballots).unwrap();
+        let decision = found_job(proposals).unwrap();
         for (rank, crowded) in (0..).map(Rank).zip(expected) {
-            assert_eq!(read_verdict(&verdict, rank).unwrap().1, crowded, "rank {rank}");
+            assert_eq!(read_decision(&decision, rank).unwrap().1, crowded, "rank {rank}");
         }
     }
 }

@@ -7,13 +7,13 @@ use std::time::Instant;
 
 use crate::buffer::Region;
 use crate::transport::{
-    Awaited, Block, Class, Events, Exposure, Frame, Link, MAX_FRAME_HEADER, Nap, Placement,
-    RemoteBuffer, SharedMemory, Transport,
+    Awaited, Block, Class, Events, Exposure, Frame, Link, MAX_FRAME_HEADER, RemoteBuffer,
+    SharedMemory, Sleep, Transport, ZeroCopy,
 };
 use crate::{Rank, Result};
 
-/// The shortest payload that is placed.
-const SHORTEST_PLACED: usize = 150;
+/// The shortest payload that goes by zero-copy transfer.
+const SHORTEST_ZERO_COPY: usize = 150;
 
 pub struct Wire {
     link: Link,
@@ -28,7 +28,7 @@ pub struct Wire {
 #[derive(Clone, Copy)]
 #[cfg_attr(not(test), allow(dead_code))]
 pub struct Placed {
-    pub side: Placement,
+    pub side: ZeroCopy,
     pub tag: u64,
     pub incoming: bool,
 }
@@ -127,13 +127,13 @@ impl Transport for Wire {
         self.lanes[&peer].untransmitted
     }
 
-    unsafe fn place(&mut self, side: Placement, receivers_tag: Option<u64>) -> Option<u64> {
+    unsafe fn post_zero_copy(&mut self, side: ZeroCopy, receivers_tag: Option<u64>) -> Option<u64> {
         let (tag, incoming) = (receivers_tag.unwrap_or(side.token), receivers_tag.is_none());
-        let takes = !self.link.instant && side.buffer.len() >= SHORTEST_PLACED;
+        let takes = !self.link.instant && side.buffer.len() >= SHORTEST_ZERO_COPY;
         takes.then(|| self.placements.push(Placed { side, tag, incoming })).map(|()| tag)
     }
 
-    fn recall(&mut self, token: u64, _: bool) {
+    fn cancel_zero_copy(&mut self, token: u64, _: bool) {
         self.placements.retain(|placed| placed.side.token != token);
     }
 
@@ -143,7 +143,7 @@ impl Transport for Wire {
 
     fn tick(&mut self, _: Instant, _: &Awaited, _: &mut impl Events) {}
 
-    fn prepare_nap(&mut self) -> Option<Nap> {
+    fn prepare_sleep(&mut self) -> Option<Sleep> {
         None
     }
 

@@ -8,8 +8,8 @@ use super::network::Carrier;
 use super::pace::Pace;
 use super::shm::Shm;
 use super::{
-    Awaited, Block, Class, Events, Exposure, Frame, Link, Nap, Network, Placement, Pools,
-    RemoteBuffer, SharedMemory, Transport,
+    Awaited, Block, Class, Events, Exposure, Frame, Link, Network, Pools, RemoteBuffer,
+    SharedMemory, Sleep, Transport, ZeroCopy,
 };
 use crate::buffer::Region;
 use crate::{Rank, Result};
@@ -70,8 +70,8 @@ impl Connections {
 
     /// Has the next poll cover the network, because more time has passed than the count shows.
     #[inline]
-    pub fn hurry(&mut self) {
-        self.pace.hurry();
+    pub fn poll_network_next(&mut self) {
+        self.pace.poll_network_next();
     }
 
     /// The network, which the next poll covers because it is in use.
@@ -130,13 +130,13 @@ impl Transport for Connections {
         self.with(peer, |it| it.in_flight(peer))
     }
 
-    unsafe fn place(&mut self, placement: Placement, receivers_tag: Option<u64>) -> Option<u64> {
+    unsafe fn post_zero_copy(&mut self, side: ZeroCopy, receivers_tag: Option<u64>) -> Option<u64> {
         // SAFETY: the caller's promise is passed on unchanged.
-        self.with(placement.peer, |it| unsafe { it.place(placement, receivers_tag) })
+        self.with(side.peer, |it| unsafe { it.post_zero_copy(side, receivers_tag) })
     }
 
-    fn recall(&mut self, token: u64, is_under_way: bool) {
-        self.remote().iter_mut().for_each(|it| it.recall(token, is_under_way));
+    fn cancel_zero_copy(&mut self, token: u64, is_under_way: bool) {
+        self.remote().iter_mut().for_each(|it| it.cancel_zero_copy(token, is_under_way));
     }
 
     #[inline(always)]
@@ -166,19 +166,19 @@ impl Transport for Connections {
         self.network.iter().for_each(|it| it.carrier.lock().tick(now, awaited, events));
     }
 
-    fn prepare_nap(&mut self) -> Option<Nap> {
-        self.hurry();
+    fn prepare_sleep(&mut self) -> Option<Sleep> {
+        self.poll_network_next();
         match &self.network {
             Some(network) => {
-                Some(network.carrier.lock().prepare_nap()?.and(self.shm.prepare_nap()?))
+                Some(network.carrier.lock().prepare_sleep()?.and(self.shm.prepare_sleep()?))
             }
-            None => self.shm.prepare_nap(),
+            None => self.shm.prepare_sleep(),
         }
     }
 
-    fn end_nap(&mut self) {
-        self.shm.end_nap();
-        self.hurry();
+    fn end_sleep(&mut self) {
+        self.shm.end_sleep();
+        self.poll_network_next();
     }
 
     fn disown(&mut self, peer: Rank) {

@@ -11,7 +11,6 @@ mod liveness;
 mod network;
 mod ofi;
 mod pace;
-mod placement;
 pub(crate) mod shm;
 mod sleep;
 mod start;
@@ -20,6 +19,7 @@ mod tcp;
 #[cfg(test)]
 mod tests;
 mod wire;
+mod zero_copy;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -30,13 +30,13 @@ use crate::{Rank, Result};
 pub(crate) use connections::Connections;
 pub(crate) use frame::{Frame, MAX_FRAME_HEADER};
 pub(crate) use network::Network;
-pub(crate) use placement::Placement;
 pub(crate) use shm::loans::{self, Block, Pools};
 pub(crate) use shm::{Exposure, RemoteBuffer};
-pub(crate) use sleep::Nap;
+pub(crate) use sleep::Sleep;
 pub use start::{Device, ProviderInfo, providers};
 #[cfg(fuzzing)]
 pub use wire::parse_all;
+pub(crate) use zero_copy::ZeroCopy;
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
 pub(crate) const WIRE_VERSION: u32 = 9;
@@ -120,11 +120,12 @@ pub(crate) trait Events {
     ) {
     }
 
-    /// A placed buffer is free again. A receiver hears whether all of the payload has arrived.
-    fn placed(&mut self, token: u64, is_whole: bool);
+    /// The buffer of a zero-copy transfer is free again. A receiver hears whether all of the
+    /// payload has arrived.
+    fn zero_copy_ended(&mut self, token: u64, is_whole: bool);
 
     /// Comes once, after the last frame from `peer` that can still be delivered, and after every
-    /// buffer placed for it has been recalled.
+    /// zero-copy transfer with it has been cancelled.
     fn departed(&mut self, peer: Rank, host: Arc<str>, how: Departure);
 }
 
@@ -163,14 +164,19 @@ pub(crate) trait Transport {
     ///
     /// # Safety
     /// The buffer must stay valid, and a receiver's otherwise unused, until the transfer is
-    /// [reported](Events::placed) or recalled, its peer has departed, or the transport is dropped.
-    unsafe fn place(&mut self, _placement: Placement, _receivers_tag: Option<u64>) -> Option<u64> {
+    /// [reported](Events::zero_copy_ended) or cancelled, its peer has departed, or the transport is
+    /// dropped.
+    unsafe fn post_zero_copy(
+        &mut self,
+        _side: ZeroCopy,
+        _receivers_tag: Option<u64>,
+    ) -> Option<u64> {
         None
     }
 
-    /// Takes a placed buffer back, within a bounded time whatever the peer does. It may still be
+    /// Takes a posted buffer back, within a bounded time whatever the peer does. It may still be
     /// reported. Unless the transfer `is_under_way`, its sender will never start.
-    fn recall(&mut self, _token: u64, _is_under_way: bool) {}
+    fn cancel_zero_copy(&mut self, _token: u64, _is_under_way: bool) {}
 
     /// Does a bounded amount of work for each peer. Returns whether anything moved.
     fn poll(&mut self, events: &mut impl Events) -> bool
@@ -203,10 +209,10 @@ pub(crate) trait Transport {
         Self: Sized;
 
     /// Asks to be woken by work. `None` if there is some already.
-    fn prepare_nap(&mut self) -> Option<Nap>;
+    fn prepare_sleep(&mut self) -> Option<Sleep>;
 
-    /// Follows every nap.
-    fn end_nap(&mut self) {}
+    /// Follows every sleep.
+    fn end_sleep(&mut self) {}
 
     /// Has `peer` count this rank as failed.
     fn disown(&mut self, peer: Rank);

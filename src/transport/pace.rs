@@ -34,7 +34,7 @@ impl Pace {
 
     /// Has the next poll cover the network.
     #[inline]
-    pub fn hurry(&mut self) {
+    pub fn poll_network_next(&mut self) {
         self.countdown = 0;
     }
 

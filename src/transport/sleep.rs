@@ -11,26 +11,26 @@ use super::TICK;
 /// The longest sleep during which a transport cannot wake the sleeper.
 const BLIND_SLEEP: Duration = Duration::from_millis(2);
 
-const FIRST_NAP: Duration = Duration::from_micros(50);
+const FIRST_SLEEP: Duration = Duration::from_micros(50);
 
 /// For how long a transfer that only polls can move keeps its rank awake. Then its peer is away.
 const TRANSFER_TIME: Duration = Duration::from_secs(1);
 
 /// How a rank with nothing to do may sleep.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Nap {
+pub(crate) struct Sleep {
     /// One becomes readable when there is work. They stay open as long as their transports do.
     pub descriptors: [Option<RawFd>; 2],
     /// The longest sleep that misses nothing which they do not show.
     pub limit: Duration,
 }
 
-impl Nap {
+impl Sleep {
     pub fn on(descriptor: RawFd, limit: Duration) -> Self {
         Self { descriptors: [Some(descriptor), None], limit }
     }
 
-    /// Joins the naps of two transports.
+    /// Joins the sleeps of two transports.
     pub(super) fn and(self, other: Self) -> Self {
         let descriptors = [self.descriptors[0], other.descriptors[0]];
         Self { descriptors, ..self.at_most(other.limit) }
@@ -41,7 +41,7 @@ impl Nap {
     }
 
     /// Returns when a descriptor or the `alarm` is readable, at the limit, or on a signal.
-    pub fn sleep(self, alarm: Option<RawFd>) {
+    pub fn run(self, alarm: Option<RawFd>) {
         let Self { descriptors: [first, second], limit } = self;
         let timeout =
             libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
@@ -87,7 +87,7 @@ pub(super) enum Sight {
     NotEvenProgress,
 }
 
-/// When the first nap since anything moved began.
+/// When the first sleep since anything moved began.
 #[derive(Default)]
 pub(super) struct Idleness(Option<Instant>);
 
@@ -99,16 +99,16 @@ impl Idleness {
         moved
     }
 
-    /// A nap that is the shorter, the less the descriptor shows and the later something has moved.
-    pub fn nap(&mut self, descriptor: RawFd, sight: Sight) -> Nap {
+    /// A sleep that is short if the descriptor shows little, or something has just moved.
+    pub fn sleep(&mut self, descriptor: RawFd, sight: Sight) -> Sleep {
         let idle = self.0.get_or_insert_with(Instant::now).elapsed();
         let limit = match sight {
-            // The failure detector runs between naps.
+            // The failure detector runs between sleeps.
             Sight::All => TICK,
-            Sight::Arrivals => idle.clamp(FIRST_NAP, Duration::from_millis(10)),
+            Sight::Arrivals => idle.clamp(FIRST_SLEEP, Duration::from_millis(10)),
             Sight::NotEvenProgress if idle < TRANSFER_TIME => Duration::ZERO,
-            _ => (idle / 8).clamp(FIRST_NAP, Duration::from_micros(2500)),
+            _ => (idle / 8).clamp(FIRST_SLEEP, Duration::from_micros(2500)),
         };
-        Nap::on(descriptor, limit)
+        Sleep::on(descriptor, limit)
     }
 }

@@ -197,9 +197,9 @@ fn messages_of_another_job_that_has_our_address_are_refused() {
 #[ignore = "needs root"]
 fn a_rank_of_another_version_is_named_at_the_start() {
     isolated(|| {
-        let age = |rank, key: &str, ballot: &mut Vec<u8>| {
+        let age = |rank, key: &str, proposal: &mut Vec<u8>| {
             if (rank, key) == (Rank(1), "job") {
-                ballot[1] = 99;
+                proposal[1] = 99;
             }
         };
         for rank in start("none", age, || {}) {

@@ -325,7 +325,9 @@ impl Run {
             while self.listener != OpId::NONE && self.take_offer(port) {}
             let outcome = match port.take_success(id) {
                 Some(status) => Some(Ok(status)),
-                None => port.collect(id).map(|news| news.outcome.map(|(_, status)| status)),
+                None => {
+                    port.collect(id).map(|completion| completion.outcome.map(|(_, status)| status))
+                }
             };
             match (outcome, expected) {
                 (Some(Ok(status) | Err(Error::Truncated { status, .. })), Some(len)) => {
@@ -452,13 +454,14 @@ impl Run {
         self.listener = port.recv_offer(pattern, target.unwrap_or(Target::buffer(Region::EMPTY)));
     }
 
-    /// Returns whether the receive for offers had news. If that has ended it, it is posted again.
+    /// Returns whether the receive for offers had anything to report. If that has ended it, it is
+    /// posted again.
     fn take_offer(&mut self, port: &mut impl Port) -> bool {
-        let news = (self.listener != OpId::NONE).then(|| port.collect(self.listener));
-        let Some(news) = news.flatten() else { return false };
-        match news.outcome {
+        let completion = (self.listener != OpId::NONE).then(|| port.collect(self.listener));
+        let Some(completion) = completion.flatten() else { return false };
+        match completion.outcome {
             // The messages that follow tell everyone of a member's failure.
-            _ if news.pending => return true,
+            _ if completion.pending => return true,
             Ok((held, status)) => {
                 self.check(port, status, status.len);
                 if let Some(offers) = &mut self.offers {

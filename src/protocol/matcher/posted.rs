@@ -39,9 +39,6 @@ pub(crate) struct Posted {
     index: Index,
     /// The shapes of the patterns in the index, and how many have each.
     shapes: Vec<(Shape, usize)>,
-    /// By slot: the order in which receives were indexed, which decides between two shapes.
-    ages: Vec<u64>,
-    next_age: u64,
     /// One for each shape of pattern that receives have been cancelled by.
     covers: Vec<Cover>,
 }
@@ -126,7 +123,7 @@ impl Posted {
             let key = shape.around(&envelope);
             self.index.candidates(&key).find(|&slot| ops[slot as usize].pattern == key)
         };
-        self.shapes.iter().filter_map(oldest_of).min_by_key(|&slot| self.ages[slot as usize])
+        self.shapes.iter().filter_map(oldest_of).min_by_key(|&slot| ops[slot as usize].number)
     }
 
     #[inline(never)]
@@ -139,11 +136,6 @@ impl Posted {
                 Some((_, count)) => *count += 1,
                 None => self.shapes.push((op.pattern.shape(), 1)),
             }
-            if slot as usize >= self.ages.len() {
-                self.ages.resize(slot as usize + 1, 0);
-            }
-            self.ages[slot as usize] = self.next_age;
-            self.next_age += 1;
             slot = op.links.next;
         }
     }

@@ -15,7 +15,7 @@ use super::scheduler::random_time;
 use super::transfers::Transfers;
 use crate::simulation::wire::deliver;
 use crate::transport::{
-    Awaited, Class, Departure, Events, Frame, Job, Link, Nap, Placement, TICK, Transport,
+    Awaited, Class, Departure, Events, Frame, Job, Link, Sleep, TICK, Transport, ZeroCopy,
 };
 use crate::{Rank, Result};
 
@@ -42,7 +42,7 @@ struct Profile {
     /// Whether frames arrive in pieces, as from a stream.
     cuts_frames: bool,
     head_room: usize,
-    shortest_placed: usize,
+    shortest_zero_copy: usize,
 }
 
 struct Traffic {
@@ -78,7 +78,7 @@ impl Switch {
             holds_frames: rng.bool(),
             cuts_frames: rng.bool(),
             head_room: [0, 500, usize::MAX][rng.usize(..3)],
-            shortest_placed: [100, 10_000, usize::MAX][rng.usize(..3)],
+            shortest_zero_copy: [100, 10_000, usize::MAX][rng.usize(..3)],
         };
         let bell = |_| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).unwrap();
         let lanes = vec![vec![Lane::default(); ranks as usize]; ranks as usize];
@@ -210,17 +210,23 @@ impl Transport for Port {
         self.traffic().lane(self.job.rank, peer).held.len() as u64
     }
 
-    unsafe fn place(&mut self, placement: Placement, receivers_tag: Option<u64>) -> Option<u64> {
-        if receivers_tag.is_none() && placement.buffer.len() < self.profile().shortest_placed {
+    unsafe fn post_zero_copy(
+        &mut self,
+        placement: ZeroCopy,
+        receivers_tag: Option<u64>,
+    ) -> Option<u64> {
+        if receivers_tag.is_none() && placement.buffer.len() < self.profile().shortest_zero_copy {
             return None;
         }
         self.cluster.switch.ring(placement.peer);
         // SAFETY: the caller's promise is passed on, and this port forgets its transfers as it is dropped.
-        Some(unsafe { self.traffic().transfers.place(self.job.rank, placement, receivers_tag) })
+        Some(unsafe {
+            self.traffic().transfers.post_zero_copy(self.job.rank, placement, receivers_tag)
+        })
     }
 
-    fn recall(&mut self, token: u64, _: bool) {
-        if let Some(peer) = self.traffic().transfers.recall(self.job.rank, token) {
+    fn cancel_zero_copy(&mut self, token: u64, _: bool) {
+        if let Some(peer) = self.traffic().transfers.cancel_zero_copy(self.job.rank, token) {
             self.cluster.switch.ring(peer);
         }
     }
@@ -237,13 +243,13 @@ impl Transport for Port {
             }
         }
         let ended = self.traffic().transfers.take_ended(self.job.rank);
-        ended.iter().for_each(|&(token, is_whole)| events.placed(token, is_whole));
+        ended.iter().for_each(|&(token, is_whole)| events.zero_copy_ended(token, is_whole));
         moved || !ended.is_empty()
     }
 
     fn tick(&mut self, _: Instant, _: &Awaited, _: &mut impl Events) {}
 
-    fn prepare_nap(&mut self) -> Option<Nap> {
+    fn prepare_sleep(&mut self) -> Option<Sleep> {
         let (me, now) = (self.job.rank, self.cluster.scheduler.elapsed());
         let bell = &self.cluster.switch.bells[me.index()];
         let _ = rustix::io::read(bell, &mut [0; 8]);
@@ -255,7 +261,7 @@ impl Transport for Port {
                 limit = limit.min(arrival.checked_sub(now)?);
             }
         }
-        (!traffic.transfers.needs_poll(me)).then(|| Nap::on(bell.as_raw_fd(), limit))
+        (!traffic.transfers.needs_poll(me)).then(|| Sleep::on(bell.as_raw_fd(), limit))
     }
 
     fn disown(&mut self, peer: Rank) {

@@ -16,7 +16,7 @@ use super::Shared;
 use super::network::Port;
 use super::scheduler::Pause;
 use crate::Rank;
-use crate::transport::{Job, Nap};
+use crate::transport::{Job, Sleep};
 
 /// How often the kernel's coarse clock moves, in milliseconds.
 const COARSE_STEP: u64 = 4;
@@ -134,10 +134,10 @@ pub fn unpark(thread: &Thread) {
     }
 }
 
-pub fn sleep(nap: Nap, alarm: Option<RawFd>) {
+pub fn sleep(sleep: Sleep, alarm: Option<RawFd>) {
     match Simulated::current() {
-        Some(_) => poll(nap.descriptors.into_iter().chain([alarm]).flatten(), nap.limit),
-        None => nap.sleep(alarm),
+        Some(_) => poll(sleep.descriptors.into_iter().chain([alarm]).flatten(), sleep.limit),
+        None => sleep.run(alarm),
     }
 }
 

@@ -4,7 +4,7 @@
 use fastrand::Rng;
 
 use crate::Rank;
-use crate::transport::Placement;
+use crate::transport::ZeroCopy;
 
 /// A transfer fails at one in this many of its pieces.
 const PIECES_PER_FAILURE: u32 = 16;
@@ -18,7 +18,7 @@ pub struct Transfers {
 /// One of the two buffers of a transfer.
 struct Side {
     owner: Rank,
-    placement: Placement,
+    placement: ZeroCopy,
     tag: u64,
     is_incoming: bool,
     copied: usize,
@@ -38,10 +38,10 @@ impl Transfers {
     ///
     /// # Safety
     /// The buffer stays valid until its transfer is taken as ended, recalled or forgotten.
-    pub unsafe fn place(
+    pub unsafe fn post_zero_copy(
         &mut self,
         owner: Rank,
-        placement: Placement,
+        placement: ZeroCopy,
         receivers_tag: Option<u64>,
     ) -> u64 {
         self.last_tag += 1;
@@ -53,7 +53,7 @@ impl Transfers {
     }
 
     /// Takes a buffer back, which fails its transfer. Returns the rank at the other end.
-    pub fn recall(&mut self, owner: Rank, token: u64) -> Option<Rank> {
+    pub fn cancel_zero_copy(&mut self, owner: Rank, token: u64) -> Option<Rank> {
         let is_it = |side: &Side| (side.owner, side.placement.token) == (owner, token);
         let side = self.sides.remove(self.sides.iter().position(is_it)?);
         self.end(side.tag, false);

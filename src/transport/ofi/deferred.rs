@@ -10,7 +10,7 @@ use crate::transport::{Departure, Events, Pools};
 
 enum Event {
     Frame(Rank, Vec<u8>),
-    Placed(u64, bool),
+    ZeroCopyEnded(u64, bool),
     Departed(Rank, Arc<str>, Departure),
 }
 
@@ -39,9 +39,9 @@ impl Ofi {
         while let Some(event) = self.deferred.0.pop_front() {
             match event {
                 Event::Frame(peer, frame) => _ = events.frame(peer, &frame, None),
-                Event::Placed(token, is_whole) => events.placed(token, is_whole),
+                Event::ZeroCopyEnded(token, is_whole) => events.zero_copy_ended(token, is_whole),
                 Event::Departed(peer, host, how) => {
-                    self.stop_placing(peer);
+                    self.stop_zero_copy(peer);
                     // Half a packet from a lost host can keep a receive buffer for ever.
                     if self.links.remove(peer).is_some() && how != Departure::Closed {
                         let _ = self.mailbox.add_receives(1);
@@ -59,8 +59,8 @@ impl Events for Deferred {
         true
     }
 
-    fn placed(&mut self, token: u64, is_whole: bool) {
-        self.0.push_back(Event::Placed(token, is_whole));
+    fn zero_copy_ended(&mut self, token: u64, is_whole: bool) {
+        self.0.push_back(Event::ZeroCopyEnded(token, is_whole));
     }
 
     fn departed(&mut self, peer: Rank, host: Arc<str>, how: Departure) {

@@ -18,7 +18,7 @@ const IDLE_TICKS: u32 = 8;
 
 #[derive(Default)]
 pub(super) struct Flushes {
-    /// How many placed payloads have left, have been confirmed, and have come from the peer.
+    /// How many zero-copy payloads have left, have been confirmed, and have come from the peer.
     pub payloads_sent: u32,
     payloads_confirmed: u32,
     pub payloads_received: u32,
@@ -87,7 +87,7 @@ impl Ofi {
         let link = self.links.open(peer);
         let (sent, confirmed) = match lane {
             Lane::Packets => (link.window.next(), link.window.confirmed()),
-            Lane::Payloads if link.has_stopped_placing => return false,
+            Lane::Payloads if link.has_stopped_zero_copy => return false,
             Lane::Payloads => (link.flushes.payloads_sent, link.flushes.payloads_confirmed),
         };
         let (before, ticks) = &mut link.flushes.stalls[lane as usize];

@@ -114,7 +114,7 @@ impl Ofi {
             (Lane::Payloads, endpoint) => endpoint.map(|it| it.name().to_vec()),
         };
         if self.payloads.endpoint().is_none() {
-            self.stop_placing(peer);
+            self.stop_zero_copy(peer);
         }
         if let Some(name) = name.filter(|_| self.may_connect(peer)) {
             self.tcp.say(peer, Note::Ready { lane, round, name });
@@ -176,10 +176,10 @@ impl Ofi {
         match is_taken {
             Ok(false) => return false,
             Ok(true) => self.links.open(peer).connections[lane as usize] = Connection::Made(to),
-            Err(()) => self.stop_placing(peer),
+            Err(()) => self.stop_zero_copy(peer),
         }
         if lane == Lane::Payloads {
-            self.tcp.say(peer, Note::CanPlace);
+            self.tcp.say(peer, Note::ReadyForPayloads);
         }
         true
     }
@@ -249,7 +249,7 @@ impl Ofi {
             self.forget_unanswered(peer);
         }
         let link = self.links.open(peer);
-        let lanes = &LANES[..if link.has_stopped_placing { 1 } else { 2 }];
+        let lanes = &LANES[..if link.has_stopped_zero_copy { 1 } else { 2 }];
         let is_made = |lane: Lane| link.address(lane).is_some() && link.is_greeted[lane as usize];
         let unmade = lanes.iter().copied().find(|&lane| !is_made(lane));
         unmade.map(|lane| self.want(peer, lane)).is_some()

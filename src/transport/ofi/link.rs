@@ -42,7 +42,7 @@ pub(super) struct Link {
     pub is_listed: bool,
     /// Whether the peer's endpoints have connected to this rank's, by lane.
     pub is_greeted: [bool; 2],
-    pub has_stopped_placing: bool,
+    pub has_stopped_zero_copy: bool,
     pub flushes: Flushes,
 }
 

@@ -11,11 +11,11 @@ mod handshake;
 mod link;
 mod packets;
 mod payloads;
-mod placing;
 mod shorthand;
 #[cfg(test)]
 mod tests;
 mod window;
+mod zero_copy;
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -32,7 +32,7 @@ use super::table::PeerTable;
 use super::tcp::Tcp;
 use super::wire::note::{Lane, Note};
 use super::wire::tag::USED_BITS;
-use super::{Awaited, Class, Events, Frame, Link, MAX_FRAME_HEADER, Nap, Placement, Transport};
+use super::{Awaited, Class, Events, Frame, Link, MAX_FRAME_HEADER, Sleep, Transport, ZeroCopy};
 use crate::log::log;
 use crate::{Rank, Result, Settings};
 
@@ -61,7 +61,7 @@ pub(crate) struct Ofi {
     /// An epoll set of the descriptors that wake a sleeper.
     set: OwnedFd,
     idleness: Idleness,
-    /// Whether the provider has had no room for a packet since the last nap.
+    /// Whether the provider has had no room for a packet since the last sleep.
     was_refused: bool,
     ticked: Instant,
     /// After how long a rank that lingers reports it.
@@ -162,9 +162,11 @@ impl Ofi {
             _ if !self.tcp.is_present(peer) => {}
             Note::Ask { lane, round } => self.hear_ask(peer, lane, round),
             Note::Ready { lane, round, name } => self.hear_ready(peer, lane, round, &name),
-            Note::CanPlace => self.links.open(peer).is_greeted[Lane::Payloads as usize] = true,
+            Note::ReadyForPayloads => {
+                self.links.open(peer).is_greeted[Lane::Payloads as usize] = true
+            }
             Note::Refused { tag } => self.hear_refusal(peer, tag),
-            Note::StopPlacing => self.stop_placing(peer),
+            Note::StopZeroCopy => self.stop_zero_copy(peer),
         }
     }
 
@@ -217,17 +219,17 @@ impl Transport for Ofi {
         }
     }
 
-    unsafe fn place(&mut self, placement: Placement, receivers_tag: Option<u64>) -> Option<u64> {
+    unsafe fn post_zero_copy(&mut self, side: ZeroCopy, receivers_tag: Option<u64>) -> Option<u64> {
         // SAFETY: the conditions are the same.
         unsafe {
             match receivers_tag {
-                Some(tag) => self.place_send(placement, tag),
-                None => self.place_receive(placement),
+                Some(tag) => self.post_zero_copy_send(side, tag),
+                None => self.post_zero_copy_receive(side),
             }
         }
     }
 
-    fn recall(&mut self, token: u64, is_under_way: bool) {
+    fn cancel_zero_copy(&mut self, token: u64, is_under_way: bool) {
         self.take_back(token, is_under_way);
     }
 
@@ -253,14 +255,14 @@ impl Transport for Ofi {
             self.forget_unanswered(peer);
             // What a closed endpoint had yet to send is lost, even of a transfer that has ended here.
             if self.payloads.failure.is_some() || self.has_lost(peer, Lane::Payloads) {
-                self.stop_placing(peer);
+                self.stop_zero_copy(peer);
             }
         }
         self.tick_packets(now, awaited);
         self.replay(events);
     }
 
-    fn prepare_nap(&mut self) -> Option<Nap> {
+    fn prepare_sleep(&mut self) -> Option<Sleep> {
         self.polls_to_streams = 0;
         let has_work = !(self.deferred.is_empty() && self.tcp.notes.is_empty());
         let mut worst = self.tcp.arm().filter(|_| !has_work && self.payloads.ended.is_empty())?;
@@ -269,23 +271,23 @@ impl Transport for Ofi {
         }
         let readiness = self.mailbox.arm();
         worst = worst.max(Self::sight(&self.set, readiness, self.mailbox.endpoint().descriptor())?);
-        let is_placing = !self.payloads.is_idle();
+        let has_payloads = !self.payloads.is_idle();
         if let Some(endpoint) = self.payloads.endpoint() {
             worst = match Self::sight(&self.set, endpoint.arm(), endpoint.descriptor())? {
-                Sight::Nothing if is_placing => Sight::NotEvenProgress,
+                Sight::Nothing if has_payloads => Sight::NotEvenProgress,
                 sight => worst.max(sight),
             };
         }
         let is_sending = std::mem::take(&mut self.was_refused) || self.mailbox.is_sending();
-        if is_sending || is_placing || !(self.handshakes.is_idle() && self.listed.is_empty()) {
+        if is_sending || has_payloads || !(self.handshakes.is_idle() && self.listed.is_empty()) {
             worst = worst.max(Sight::Arrivals);
         }
-        Some(self.idleness.nap(self.set.as_raw_fd(), worst))
+        Some(self.idleness.sleep(self.set.as_raw_fd(), worst))
     }
 
     fn disown(&mut self, peer: Rank) {
         self.tcp.disown(peer);
-        self.stop_placing(peer);
+        self.stop_zero_copy(peer);
         self.links.remove(peer);
     }
 

@@ -14,7 +14,7 @@ use nearwire_fabric::{Address, Completion, Endpoint, Offer, Options, Transfer as
 
 use crate::Rank;
 use crate::log::log;
-use crate::transport::Placement;
+use crate::transport::ZeroCopy;
 
 /// Keeps each length within what providers that claim no limit can count.
 const LONGEST_PIECE: usize = 1 << 30;
@@ -72,7 +72,7 @@ pub(super) struct Payloads {
     pub ended: Vec<(u64, Transfer)>,
 }
 
-// SAFETY: whoever places a buffer keeps it valid, on whichever thread the transport is used.
+// SAFETY: whoever posts a buffer keeps it valid, on whichever thread the transport is used.
 unsafe impl Send for Payloads {}
 
 impl Payloads {
@@ -83,7 +83,7 @@ impl Payloads {
             endpoint: None,
             failure: None,
             name: format!("{offer:?}"),
-            shortest: profile.shortest_placed,
+            shortest: profile.shortest_zero_copy,
             longest_piece: offer.max_message().min(LONGEST_PIECE),
             patience: if profile.closes_slowly { LONG_PATIENCE } else { PATIENCE },
             tag_mask: offer.tag_mask(),
@@ -95,7 +95,7 @@ impl Payloads {
             ended: Vec::new(),
         };
         if profile.endpoints > 1
-            && nearwire_fabric::version().is_ok_and(|version| version >= profile.placed_since)
+            && nearwire_fabric::version().is_ok_and(|version| version >= profile.zero_copy_since)
         {
             match Endpoint::open(offer, options) {
                 Ok(endpoint) => payloads.endpoint = Some(endpoint),
@@ -114,7 +114,7 @@ impl Payloads {
         self.pieces == 0
     }
 
-    /// Whether a payload of `len` bytes is worth placing, and safe to.
+    /// Whether a payload of `len` bytes is worth a zero-copy transfer, and that is safe.
     pub fn suits(&self, len: usize) -> bool {
         let pieces = len.div_ceil(self.longest_piece);
         self.endpoint.is_some() && pieces <= MOST_PIECES && len / pieces >= self.shortest
@@ -138,13 +138,9 @@ impl Payloads {
     /// the tag, unless the provider has not been given the buffer.
     ///
     /// # Safety
-    /// As for [`Transport::place`](crate::transport::Transport::place).
-    pub unsafe fn start(
-        &mut self,
-        placement: Placement,
-        to: Option<(u64, Address)>,
-    ) -> Option<u64> {
-        let Placement { peer, token, buffer } = placement;
+    /// As for [`Transport::post_zero_copy`](crate::transport::Transport::post_zero_copy).
+    pub unsafe fn start(&mut self, side: ZeroCopy, to: Option<(u64, Address)>) -> Option<u64> {
+        let ZeroCopy { peer, token, buffer } = side;
         let count = buffer.len().div_ceil(self.longest_piece);
         if !self.suits(buffer.len()) || self.pieces + count > MOST_UNDER_WAY {
             return None;

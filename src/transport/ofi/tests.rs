@@ -8,8 +8,8 @@ use super::Ofi;
 use crate::Rank;
 use crate::transport::table::PeerTable;
 use crate::transport::tests::{
-    LARGE_JOB, Member, introduce, loopback, pattern, placing_provider, run, run_for, start,
-    start_with,
+    LARGE_JOB, Member, introduce, loopback, pattern, run, run_for, start, start_with,
+    zero_copy_provider,
 };
 use crate::transport::wire::note::Lane;
 use crate::transport::wire::tag::{Kind, Tag, USED_BITS};
@@ -169,10 +169,10 @@ fn prefixes_that_were_left_out_come_back() {
 }
 
 #[test]
-fn a_rank_that_lingers_touches_no_placed_buffer_and_keeps_what_comes() {
+fn a_rank_that_lingers_touches_no_posted_buffer_and_keeps_what_comes() {
     let mut pair = buffers(1, 100_000);
-    let mut job = start(placing_provider(), 2);
-    place(&mut job, (0, 1), 1, &mut pair);
+    let mut job = start(zero_copy_provider(), 2);
+    post_zero_copy(&mut job, (0, 1), 1, &mut pair);
     assert!(job[0].send(1, b"for later") && job[1].send(0, b"last"));
     let (peer, lingerer) = job.split_at_mut(1);
     let began = Instant::now();
@@ -184,7 +184,7 @@ fn a_rank_that_lingers_touches_no_placed_buffer_and_keeps_what_comes() {
         !stays && began.elapsed() > 3 * TICK
     });
     assert!(pair.1 == vec![0; 100_000]);
-    run(&mut job, |job| job[1].log.placed == [(1, true)] && !job[1].log.frames.is_empty());
+    run(&mut job, |job| job[1].log.ended == [(1, true)] && !job[1].log.frames.is_empty());
 }
 
 /// A source, and a target of its length.
@@ -193,23 +193,29 @@ fn buffers(seed: u64, len: usize) -> (Vec<u8>, Vec<u8>) {
 }
 
 /// Starts both sides of a transfer, under one token.
-fn place(job: &mut [Member], (from, to): (u32, u32), token: u64, pair: &mut (Vec<u8>, Vec<u8>)) {
-    let tag = job[to as usize].place(from, token, &mut pair.1, None).unwrap();
-    job[from as usize].place(to, token, &mut pair.0, Some(tag)).unwrap();
+fn post_zero_copy(
+    job: &mut [Member],
+    (from, to): (u32, u32),
+    token: u64,
+    pair: &mut (Vec<u8>, Vec<u8>),
+) {
+    let tag = job[to as usize].post_zero_copy(from, token, &mut pair.1, None).unwrap();
+    job[from as usize].post_zero_copy(to, token, &mut pair.0, Some(tag)).unwrap();
 }
 
 #[test]
 fn many_payloads_arrive_in_their_own_buffers() {
     let mut pairs: Vec<_> = (0..20).map(|it| buffers(it, 300_000 + it as usize * 37_003)).collect();
-    let mut job = start(placing_provider(), 2);
-    let receive =
-        |(token, pair): (u64, &mut (_, Vec<u8>))| job[1].place(0, token, &mut pair.1, None);
+    let mut job = start(zero_copy_provider(), 2);
+    let receive = |(token, pair): (u64, &mut (_, Vec<u8>))| {
+        job[1].post_zero_copy(0, token, &mut pair.1, None)
+    };
     let tags: Vec<_> = (0..).zip(&mut pairs).map(receive).collect();
     for (token, (pair, tag)) in pairs.iter_mut().zip(tags).enumerate().rev() {
-        job[0].place(1, token as u64, &mut pair.0, Some(tag.unwrap())).unwrap();
+        job[0].post_zero_copy(1, token as u64, &mut pair.0, Some(tag.unwrap())).unwrap();
     }
-    run(&mut job, |job| job.iter().all(|member| member.log.placed.len() == 20));
-    assert!(job.iter().flat_map(|member| &member.log.placed).all(|&(_, is_whole)| is_whole));
+    run(&mut job, |job| job.iter().all(|member| member.log.ended.len() == 20));
+    assert!(job.iter().flat_map(|member| &member.log.ended).all(|&(_, is_whole)| is_whole));
     assert!(pairs.iter().all(|(source, target)| source == target));
 }
 
@@ -223,18 +229,18 @@ struct Halfway {
 impl Halfway {
     fn new(incoming: bool) -> Self {
         let mut pairs = [buffers(1, HUGE), buffers(2, 1 << 20), buffers(3, 1 << 20)];
-        let mut job = start(placing_provider(), 3);
-        place(&mut job, if incoming { (2, 0) } else { (0, 2) }, 1, &mut pairs[0]);
+        let mut job = start(zero_copy_provider(), 3);
+        post_zero_copy(&mut job, if incoming { (2, 0) } else { (0, 2) }, 1, &mut pairs[0]);
         // SAFETY: the byte is allocated, and providers write to it only on this thread.
         run(&mut job, |_| unsafe { pairs[0].1.as_ptr().read_volatile() } != 0);
-        place(&mut job, (0, 1), 2, &mut pairs[1]);
-        place(&mut job, (1, 0), 3, &mut pairs[2]);
+        post_zero_copy(&mut job, (0, 1), 2, &mut pairs[1]);
+        post_zero_copy(&mut job, (1, 0), 3, &mut pairs[2]);
         Self { job, pairs }
     }
 
     /// Each of the others ends on both sides, and its receiver is told the truth.
     fn others_end(&mut self) {
-        let outcome = |it: &Member, token| it.log.placed.iter().find(|it| it.0 == token).copied();
+        let outcome = |it: &Member, token| it.log.ended.iter().find(|it| it.0 == token).copied();
         let has_both = |member: &Member| outcome(member, 2).and(outcome(member, 3)).is_some();
         run(&mut self.job[..2], |awake| awake.iter().all(has_both));
         for (token, receiver) in [(2, 1), (3, 0)] {
@@ -246,19 +252,19 @@ impl Halfway {
     }
 
     fn rank_2_hears_and_frames_still_pass(&mut self) {
-        run(&mut self.job, |job| !job[2].log.placed.is_empty());
+        run(&mut self.job, |job| !job[2].log.ended.is_empty());
         introduce(&mut self.job, 0, 2);
         assert!(self.job[0].network.notices().concat().contains("long messages are copied"));
         run(&mut self.job, |job| {
-            job[2].with_ofi(|ofi| ofi.links.open(Rank(0)).has_stopped_placing)
+            job[2].with_ofi(|ofi| ofi.links.open(Rank(0)).has_stopped_zero_copy)
         });
     }
 }
 
 #[test]
-fn a_recalled_receive_is_left_alone_and_other_transfers_end() {
+fn a_cancelled_receive_is_left_alone_and_other_transfers_end() {
     let mut halfway = Halfway::new(true);
-    halfway.job[0].wire().recall(1, true);
+    halfway.job[0].wire().cancel_zero_copy(1, true);
     halfway.pairs[0].1.fill(0);
     halfway.others_end();
     halfway.rank_2_hears_and_frames_still_pass();
@@ -266,13 +272,13 @@ fn a_recalled_receive_is_left_alone_and_other_transfers_end() {
 }
 
 #[test]
-fn a_recalled_send_fails_its_receive_and_other_transfers_end() {
+fn a_cancelled_send_fails_its_receive_and_other_transfers_end() {
     let mut halfway = Halfway::new(false);
-    halfway.job[0].wire().recall(1, true);
+    halfway.job[0].wire().cancel_zero_copy(1, true);
     halfway.pairs[0].0 = Vec::new();
     halfway.others_end();
     halfway.rank_2_hears_and_frames_still_pass();
-    assert_eq!(halfway.job[2].log.placed, [(1, false)]);
+    assert_eq!(halfway.job[2].log.ended, [(1, false)]);
 }
 
 #[test]
@@ -288,22 +294,22 @@ fn a_peer_that_dies_in_a_transfer_harms_no_other() {
 }
 
 #[test]
-fn a_receive_whose_sender_never_starts_is_recalled_and_later_ones_are_still_placed() {
+fn a_receive_whose_sender_never_starts_is_cancelled_and_later_ones_still_go_zero_copy() {
     let mut pair = buffers(1, 1 << 20);
-    let mut job = start(placing_provider(), 2);
-    job[1].place(0, 1, &mut pair.1, None).unwrap();
-    job[1].wire().recall(1, false);
+    let mut job = start(zero_copy_provider(), 2);
+    job[1].post_zero_copy(0, 1, &mut pair.1, None).unwrap();
+    job[1].wire().cancel_zero_copy(1, false);
     run_for(&mut job, Duration::from_millis(50));
-    place(&mut job, (0, 1), 2, &mut pair);
-    run(&mut job, |job| job[1].log.placed.contains(&(2, true)));
+    post_zero_copy(&mut job, (0, 1), 2, &mut pair);
+    run(&mut job, |job| job[1].log.ended.contains(&(2, true)));
     assert!(pair.0 == pair.1);
 }
 
 #[test]
 fn a_payload_that_the_provider_loses_fails_its_receive() {
     let (mut pair, mut elsewhere) = (buffers(4, 300_000), vec![0; 300_000]);
-    let mut job = start(placing_provider(), 2);
-    let tag = job[1].place(0, 1, &mut pair.1, None).unwrap();
+    let mut job = start(zero_copy_provider(), 2);
+    let tag = job[1].post_zero_copy(0, 1, &mut pair.1, None).unwrap();
     // It goes to a receive that the transport does not know of.
     let swallow =
         nearwire_fabric::Transfer { buffer: (&mut elsewhere[..]).into(), tag: 1, token: 9 };
@@ -312,21 +318,22 @@ fn a_payload_that_the_provider_loses_fails_its_receive() {
         .with_ofi(|ofi| unsafe { ofi.payloads.endpoint().unwrap().receive_tagged(swallow) })
         .unwrap();
     assert_ne!(tag, 1);
-    job[0].place(1, 1, &mut pair.0, Some(1)).unwrap();
-    run(&mut job, |job| !job[1].log.placed.is_empty());
-    assert_eq!(job[1].log.placed, [(1, false)]);
+    job[0].post_zero_copy(1, 1, &mut pair.0, Some(1)).unwrap();
+    run(&mut job, |job| !job[1].log.ended.is_empty());
+    assert_eq!(job[1].log.ended, [(1, false)]);
 }
 
 #[test]
 fn transfers_past_what_the_provider_holds_are_refused_on_either_side() {
     let mut source = pattern(9, 300_000);
     let mut targets = vec![vec![0; source.len()]; 200];
-    let mut job = start(placing_provider(), 3);
-    let receive = |(token, target): (u64, &mut Vec<u8>)| job[0].place(1, token, target, None);
+    let mut job = start(zero_copy_provider(), 3);
+    let receive =
+        |(token, target): (u64, &mut Vec<u8>)| job[0].post_zero_copy(1, token, target, None);
     assert_eq!((0..).zip(&mut targets[1..]).filter_map(receive).count(), 192);
 
-    let tag = job[2].place(0, 1, &mut targets[0], None);
-    assert_eq!(job[0].place(2, 200, &mut source, tag), None);
-    run(&mut job, |job| job[2].log.placed == [(1, false)]);
-    assert!(job[2].with_ofi(|ofi| !ofi.links.open(Rank(0)).has_stopped_placing));
+    let tag = job[2].post_zero_copy(0, 1, &mut targets[0], None);
+    assert_eq!(job[0].post_zero_copy(2, 200, &mut source, tag), None);
+    run(&mut job, |job| job[2].log.ended == [(1, false)]);
+    assert!(job[2].with_ofi(|ofi| !ofi.links.open(Rank(0)).has_stopped_zero_copy));
 }

@@ -1,7 +1,7 @@
 //! Wakes a sleeping rank through a descriptor, so that one `poll` covers the fabric as well.
 //!
 //! Each rank binds an abstract datagram socket, which costs one descriptor however many peers it
-//! has. A datagram carries nothing, so a stranger's can only end a nap early.
+//! has. A datagram carries nothing, so a stranger's can only end a sleep early.
 #![forbid(unsafe_code)]
 
 use std::io;
@@ -31,7 +31,7 @@ impl Alarm {
         self.own.as_raw_fd()
     }
 
-    /// If this fails, the rank has gone, or has datagrams queued, or wakes at its nap's limit.
+    /// If this fails, the rank has gone, or has datagrams queued, or wakes at its sleep's limit.
     #[cold]
     pub fn wake(&mut self, rank: Rank) {
         let Ok(address) = address(self.job, rank) else { return };

@@ -11,10 +11,10 @@ use shm_ring::raw::fence;
 
 use super::{Neighbour, Shm, neighbour};
 use crate::Rank;
-use crate::transport::{Nap, Transport, clock};
+use crate::transport::{Sleep, Transport, clock};
 
-/// The longest nap with no heavy fence before it, so that a bell may be missed.
-const UNFENCED_NAP: Duration = Duration::from_millis(2);
+/// The longest sleep with no heavy fence before it, so that a bell may be missed.
+const UNFENCED_SLEEP: Duration = Duration::from_millis(2);
 
 /// The heavy fence interrupts every running rank of the machine. So a node's ranks make at most one
 /// in this time, all together.
@@ -44,28 +44,28 @@ impl FenceLimit {
 
 impl Shm {
     /// Asks every writer, and every reader that owes us room, to wake this rank.
-    pub(super) fn arm_doorbell(&mut self) -> Option<Nap> {
+    pub(super) fn arm_doorbell(&mut self) -> Option<Sleep> {
         self.ask_for_room(true);
-        let mut limit = if self.fences.next.is_some() { Duration::MAX } else { UNFENCED_NAP };
+        let mut limit = if self.fences.next.is_some() { Duration::MAX } else { UNFENCED_SLEEP };
         let needs_fence = !(self.hot.is_empty() && self.blocked.is_empty());
         if needs_fence && self.fences.allows(clock::now()) {
             self.cool(|_| true);
         } else if needs_fence {
             // The rings stay hot. Only a frame that is being written just now rings no bell.
             self.ask_hot_rings_for_bells(true);
-            limit = UNFENCED_NAP;
+            limit = UNFENCED_SLEEP;
         }
         let has_room = self.blocked.iter().any(|&peer| {
             let Neighbour { writer, refused, .. } = neighbour(&mut self.neighbours, peer);
             writer.as_mut().zip(*refused).is_some_and(|(it, (len, keep))| it.has_room(len, keep))
         });
         let has_input = self.hot.iter().any(|&peer| self.has_input(peer));
-        let is_cool = self.hot.is_empty() || limit == UNFENCED_NAP;
+        let is_cool = self.hot.is_empty() || limit == UNFENCED_SLEEP;
         if has_room || has_input || !is_cool || !self.doorbell.try_sleep() {
             self.withdraw_requests();
             return None;
         }
-        Some(Nap::on(self.alarm.descriptor(), limit))
+        Some(Sleep::on(self.alarm.descriptor(), limit))
     }
 
     fn ask_hot_rings_for_bells(&mut self, wanted: bool) {
@@ -107,7 +107,7 @@ impl Shm {
         }
     }
 
-    /// Undoes what a nap has asked for. The next flush notes again the refusals that still stand.
+    /// Undoes what a sleep has asked for. The next flush notes again the refusals that still stand.
     pub(super) fn withdraw_requests(&mut self) {
         self.ask_hot_rings_for_bells(false);
         self.ask_for_room(false);

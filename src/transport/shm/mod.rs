@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use shm_ring::raw::{Doorbell, Reader, Writer};
 
-use super::{Awaited, Class, Events, Frame, Job, Link, Nap, Transport, clock};
+use super::{Awaited, Class, Events, Frame, Job, Link, Sleep, Transport, clock};
 use crate::buffer::LINE;
 use crate::{Error, Rank, Result};
 use alarm::Alarm;
@@ -289,11 +289,11 @@ impl Transport for Shm {
         }
     }
 
-    fn prepare_nap(&mut self) -> Option<Nap> {
+    fn prepare_sleep(&mut self) -> Option<Sleep> {
         self.arm_doorbell()
     }
 
-    fn end_nap(&mut self) {
+    fn end_sleep(&mut self) {
         self.doorbell.wake();
         self.alarm.silence();
         self.withdraw_requests();

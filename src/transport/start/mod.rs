@@ -119,8 +119,8 @@ impl Start<'_> {
 
     /// This rank's `outcome` if every rank has succeeded, and otherwise the same error for all.
     fn together<T>(&self, topic: String, outcome: Result<T, String>) -> Result<T> {
-        let ballot = outcome.as_ref().map(|_| Vec::new()).map_err(|reason| self.on_host(reason));
-        agree(&mut **self.bootstrap(), &topic, ballot, |_| Ok(Vec::new()))?;
+        let proposal = outcome.as_ref().map(|_| Vec::new()).map_err(|reason| self.on_host(reason));
+        agree(&mut **self.bootstrap(), &topic, proposal, |_| Ok(Vec::new()))?;
         outcome.map_err(Error::startup)
     }
 

@@ -13,13 +13,13 @@ use super::{Dial, Socket, Tcp};
 use crate::Rank;
 use crate::transport::liveness::Action;
 use crate::transport::wire::record::Control;
-use crate::transport::{Awaited, Departure, Events, Nap, Transport};
+use crate::transport::{Awaited, Departure, Events, Sleep, Transport};
 
 /// How long a rank waits for a descriptor that it cannot do without.
 const DESCRIPTOR_PATIENCE: Duration = Duration::from_secs(3);
 
 /// How often a rank that is closing looks for acknowledgements, which wake nobody.
-const CLOSING_NAP: Duration = Duration::from_millis(1);
+const CLOSING_SLEEP: Duration = Duration::from_millis(1);
 
 /// How often it tries again to reach a host.
 const CLOSING_RETRIES: u32 = 2;
@@ -182,7 +182,7 @@ impl Tcp {
             if undelivered.is_empty() && !heard && self.detector.may_leave(now) {
                 return self.shut_down();
             } else if !heard {
-                Nap::on(self.descriptor().as_raw_fd(), CLOSING_NAP).sleep(None);
+                Sleep::on(self.descriptor().as_raw_fd(), CLOSING_SLEEP).run(None);
             }
         }
     }

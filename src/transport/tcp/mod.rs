@@ -35,7 +35,7 @@ use super::table::PeerTable;
 use super::wire::card::Address;
 use super::wire::note::Note;
 use super::wire::record::{Control, LONGEST_HEAD};
-use super::{Awaited, Class, Events, Frame, Job, Link, Nap, Transport};
+use super::{Awaited, Class, Events, Frame, Job, Link, Sleep, Transport};
 use crate::error::Failure;
 use crate::{Error, Rank, Result, Settings};
 
@@ -247,9 +247,9 @@ impl Transport for Tcp {
         self.tick_beside(now, awaited, |_| 0, events);
     }
 
-    fn prepare_nap(&mut self) -> Option<Nap> {
+    fn prepare_sleep(&mut self) -> Option<Sleep> {
         let sight = self.arm()?;
-        Some(self.idleness.nap(self.descriptor().as_raw_fd(), sight))
+        Some(self.idleness.sleep(self.descriptor().as_raw_fd(), sight))
     }
 
     fn disown(&mut self, peer: Rank) {

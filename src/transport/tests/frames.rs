@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{
-    LARGE_JOB, introduce, on_every_network, pattern, placing_provider, run, run_for, start,
+    LARGE_JOB, introduce, on_every_network, pattern, run, run_for, start, zero_copy_provider,
 };
 use crate::Rank;
 use crate::transport::{Class, MAX_FRAME_HEADER};
@@ -125,7 +125,7 @@ fn control_frames_have_room_that_data_cannot_use(provider: &str) {
 
 #[test]
 fn a_frame_wakes_a_sleeping_rank() {
-    for provider in ["none", "tcp", placing_provider()] {
+    for provider in ["none", "tcp", zero_copy_provider()] {
         let mut job = start(provider, 2);
         introduce(&mut job, 0, 1);
         run_for(&mut job, Duration::from_millis(100));
@@ -138,7 +138,7 @@ fn a_frame_wakes_a_sleeping_rank() {
         };
         let mut quiet = None;
         run(&mut job, |job| {
-            let descriptor = job[1].wire().prepare_nap().and_then(|nap| nap.descriptors[0]);
+            let descriptor = job[1].wire().prepare_sleep().and_then(|sleep| sleep.descriptors[0]);
             quiet = descriptor.filter(|&descriptor| !readable(descriptor, 0));
             quiet.is_some()
         });
@@ -151,7 +151,7 @@ fn a_frame_wakes_a_sleeping_rank() {
 /// Ethernet's segments, with which `scripts/checks/full/providers` runs this test.
 #[test]
 fn frames_that_have_left_need_no_more_polling_when_the_socket_is_full() {
-    for provider in ["none", "tcp", placing_provider()] {
+    for provider in ["none", "tcp", zero_copy_provider()] {
         (1300..1412).step_by(4).for_each(|len| flood_and_stop_polling(provider, len));
     }
 }

@@ -20,7 +20,7 @@ use super::network::{Carrier, Network};
 use super::ofi::Ofi;
 use super::tcp::Tcp;
 use crate::bootstrap::{Bootstrap, threads};
-use crate::transport::{Awaited, Class, Departure, Events, Job, Placement, Pools};
+use crate::transport::{Awaited, Class, Departure, Events, Job, Pools, ZeroCopy};
 use crate::{Rank, Result, Settings};
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -35,7 +35,7 @@ macro_rules! on_every_network {
     ($($test:ident),* $(,)?) => {
         on_every_network!(plain "none" => $($test)*);
         on_every_network!(tcp "tcp" => $($test)*);
-        on_every_network!(placing $crate::transport::tests::placing_provider() => $($test)*);
+        on_every_network!(zero_copy $crate::transport::tests::zero_copy_provider() => $($test)*);
         on_every_network!(sockets "sockets" => $($test)*);
     };
     ($module:ident $provider:expr => $($test:ident)*) => {
@@ -47,7 +47,7 @@ macro_rules! on_every_network {
 use on_every_network;
 
 /// A provider that is given users' buffers. libfabric 1.17 had it under another name.
-pub(super) fn placing_provider() -> &'static str {
+pub(super) fn zero_copy_provider() -> &'static str {
     if nearwire_fabric::version().unwrap() < (1, 18) { "net" } else { "tcp" }
 }
 
@@ -58,7 +58,7 @@ pub(super) const LARGE_JOB: usize = 18;
 #[derive(Default)]
 pub(super) struct Log {
     pub frames: Vec<(Rank, Vec<u8>)>,
-    pub placed: Vec<(u64, bool)>,
+    pub ended: Vec<(u64, bool)>,
     pub departed: Vec<(Rank, Arc<str>, Departure)>,
 }
 
@@ -69,8 +69,8 @@ impl Events for Log {
         true
     }
 
-    fn placed(&mut self, token: u64, is_whole: bool) {
-        self.placed.push((token, is_whole));
+    fn zero_copy_ended(&mut self, token: u64, is_whole: bool) {
+        self.ended.push((token, is_whole));
     }
 
     fn departed(&mut self, peer: Rank, host: Arc<str>, how: Departure) {
@@ -122,8 +122,8 @@ impl Member {
         self.wire().send(Rank(to), Class::Data, &frame.into())
     }
 
-    /// Places `buffer`, which the test keeps for longer than the job.
-    pub fn place(
+    /// Posts `buffer`, which the test keeps for longer than the job.
+    pub fn post_zero_copy(
         &mut self,
         peer: u32,
         token: u64,
@@ -132,8 +132,8 @@ impl Member {
     ) -> Option<u64> {
         let (peer, buffer) = (Rank(peer), NonNull::from(buffer));
         self.wire().connect(peer).unwrap();
-        // SAFETY: tests leave a buffer alone until it is reported or recalled.
-        unsafe { self.wire().place(Placement { peer, token, buffer }, tag) }
+        // SAFETY: tests leave a buffer alone until it is reported or cancelled.
+        unsafe { self.wire().post_zero_copy(ZeroCopy { peer, token, buffer }, tag) }
     }
 }
 

@@ -18,13 +18,13 @@ pub(crate) enum Note {
     /// The asker has connected, or has stopped waiting for `Ready`.
     Done { lane: Lane },
     /// The sender's lane for payloads has connected.
-    CanPlace,
-    /// The payload that has this tag will not be placed.
+    ReadyForPayloads,
+    /// The payload that has this tag will not come by zero-copy transfer.
     Refused { tag: u64 },
-    /// No more payloads are placed between the two ranks, and those under way have failed.
-    StopPlacing,
+    /// The two ranks make no more zero-copy transfers, and those under way have failed.
+    StopZeroCopy,
     /// Asks for `Received`: once this many packets have arrived, or else at the next tick.
     Flush { packets: u32 },
-    /// This many packets and placed payloads have arrived.
+    /// This many packets and zero-copy payloads have arrived.
     Received { packets: u32, payloads: u32 },
 }

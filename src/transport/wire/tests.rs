@@ -39,9 +39,9 @@ fn note() -> impl Strategy<Value = Note> {
                 Note::Ask { lane, round },
                 Note::Ready { lane, round, name },
                 Note::Done { lane },
-                Note::CanPlace,
+                Note::ReadyForPayloads,
                 Note::Refused { tag },
-                Note::StopPlacing,
+                Note::StopZeroCopy,
                 Note::Flush { packets },
                 Note::Received { packets, payloads: round },
             ])

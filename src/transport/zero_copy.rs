@@ -8,17 +8,18 @@ use crate::Rank;
 use crate::buffer::Region;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Placement {
+pub(crate) struct ZeroCopy {
     pub peer: Rank,
-    /// Names this side's operation to [`placed`](super::Events::placed) and [`Transport::recall`].
+    /// Names this side's operation to [`zero_copy_ended`](super::Events::zero_copy_ended) and
+    /// [`Transport::cancel_zero_copy`].
     pub token: u64,
     /// Not empty, and of the same length on both sides.
     pub buffer: NonNull<[u8]>,
 }
 
-impl Placement {
+impl ZeroCopy {
     /// A `part` of the region of the operation `token`, if that region is contiguous. Once it is
-    /// placed, the operation must not finish until the transport has reported or recalled it.
+    /// posted, the operation must not finish until the transport has reported or cancelled it.
     pub fn of(peer: Rank, token: u64, region: &Region, part: Range<usize>) -> Option<Self> {
         region.contiguous(part.end)?;
         let buffer = region.bytes(part.start, part.len()).contiguous(part.len())?;
@@ -27,14 +28,14 @@ impl Placement {
 
     /// Returns the tag for the sender, if `wire` takes the buffer.
     pub fn receive(self, wire: &mut impl Transport) -> Option<u64> {
-        // SAFETY: the memory stays borrowed until its operation finishes, and a placed operation
-        // finishes only after `placed`, on `departed` or after `recall`.
-        unsafe { wire.place(self, None) }
+        // SAFETY: the memory stays borrowed until its operation finishes, and one that is posted here
+        // finishes only after `zero_copy_ended`, `departed` or `cancel_zero_copy`.
+        unsafe { wire.post_zero_copy(self, None) }
     }
 
     /// Returns whether `wire` takes the buffer.
     pub fn send(self, wire: &mut impl Transport, tag: u64) -> bool {
         // SAFETY: as in `receive`.
-        unsafe { wire.place(self, Some(tag)) }.is_some()
+        unsafe { wire.post_zero_copy(self, Some(tag)) }.is_some()
     }
 }
