@@ -2,7 +2,7 @@
 //!
 //! [`Endpoint::from_env`](crate::Endpoint::from_env) finds the [`Launcher`] by itself. A program
 //! whose ranks can already talk wraps that in an [`Exchange`], and ranks that are threads of one
-//! process use [`threads`].
+//! process use [`threads()`].
 
 mod directory;
 mod exchange;

@@ -200,10 +200,13 @@ impl Protocol {
     }
 }
 
+/// Tables and queues keep room for this many entries, so that ordinary bursts allocate nothing.
+const KEPT: usize = 1 << 12;
+
 /// Whether a table with room for `capacity` entries should shrink, now that it has `len`.
 #[inline]
 pub(crate) fn is_oversized(len: usize, capacity: usize) -> bool {
-    capacity > 1 << 14 && len < capacity / 4
+    capacity > KEPT && len < capacity / 4
 }
 
 #[inline]

@@ -7,6 +7,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
+use super::KEPT;
 use super::matcher::Links;
 use super::operation::{Extra, Flags, Held, Kind, Listener, OpId, Operation, State, Target};
 use crate::buffer::Region;
@@ -14,8 +15,6 @@ use crate::envelope::{Envelope, Pattern};
 use crate::group::Selector;
 use crate::{Error, Rank, Status};
 
-/// The table always keeps this many slots.
-const KEPT: usize = 1 << 12;
 const SPARE_EXTRAS: usize = 256;
 const STARTED: usize = 0;
 const MATCHED: usize = 1;
