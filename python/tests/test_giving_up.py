@@ -39,6 +39,20 @@ def test_a_later_receive_gets_the_message_of_one_that_is_dropped(ep):
     assert [later.wait(), *queued(ep)] == ["first", "second"]
 
 
+@pytest.mark.parametrize("count", [1, 1000])
+def test_a_retry_into_the_same_buffer_gets_the_message_of_the_request_that_it_replaces(ep, count):
+    into = np.zeros(count, int)
+    request = ep.start_recv(0, 0, into)
+    assert not request.test()
+    for nth in (1, 2):
+        ep.send(0, 0, np.full(count, nth))
+    request = ep.start_recv(0, 0, into)
+    request.wait()
+    assert (into == 1).all()
+    ep.recv(0, 0, into)
+    assert (into == 2).all()
+
+
 @job(2, nodes=(1, 2))
 def test_long_receives_that_time_out_and_are_dropped_lose_nothing(ep):
     data = np.empty(2 << 20, int)

@@ -92,12 +92,9 @@ static LENT: Mutex<BTreeMap<u64, Lent>> = Mutex::new(BTreeMap::new());
 impl nw_memory {
     pub(super) const NULL: Self = Self { data: std::ptr::null_mut(), len: 0, id: 0 };
 
-    /// Makes this the handle of what a receive has got, if that is more than a status.
-    #[inline(always)]
+    /// Makes this the handle of a view. Even that of an empty message has to be released.
     pub(super) fn show(&mut self, (held, status): (Held, Status)) -> Status {
-        if !matches!(held, Held::Nothing) {
-            *self = Self::view(held);
-        }
+        *self = Self::view(held);
         status
     }
 

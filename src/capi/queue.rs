@@ -165,7 +165,9 @@ fn take_any(
     let Completion { word, outcome, pending } =
         engine.next_completion(|word, rank| hooks.is_some_and(|hooks| hooks.ends(word, rank)))?;
     let (mut status, mut view) = (nw_status::default(), nw_memory::NULL);
-    let result = conclude(outcome.map(|received| view.show(received)), Some(&mut status));
+    // Only a subscription goes on after a success, and its messages are views.
+    let outcome = outcome.map(|received| if pending { view.show(received) } else { received.1 });
+    let result = conclude(outcome, Some(&mut status));
     room.write(nw_completion { pending, view, ..nw_completion::new(word, result, status) });
     Some(result)
 }

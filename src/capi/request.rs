@@ -67,7 +67,7 @@ pub extern "C" fn nw_cancel(
 ) -> nw_result {
     endpoint.enter(|handle| {
         let Some(id) = request.live_id(handle)? else { return Ok(refuse()) };
-        let done = handle.with(|engine| engine.protocol.cancel(id))?;
+        let done = handle.cancel(id)?;
         if let Some(cancelled) = cancelled {
             *cancelled = done;
         }

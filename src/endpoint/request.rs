@@ -13,7 +13,7 @@ use bytemuck::Pod;
 use super::blocking::{address, select};
 use super::{Endpoint, Poster};
 use crate::buffer::Region;
-use crate::engine::{Handle, Held, Mode, OpId, Orphaned, Signals, Target, Wait, now};
+use crate::engine::{Handle, Held, Mode, OpId, Orphaned, Owner, Signals, Target, Wait, now};
 use crate::{Error, Peer, Result, Source, Status, Tag, Tags};
 
 /// Names an operation, to wait for it or to cancel it. The engine owns the operation itself, so a
@@ -111,12 +111,12 @@ impl<T: Pod + Send> Request<T> {
     }
 
     /// Drops the request, and `owner` once the operation has no more use for its memory. That may
-    /// be within any later call on the endpoint, on any thread.
+    /// be within any later call on the endpoint, on any thread. A panic in that drop goes no further.
     pub fn drop_with(mut self, owner: impl Send + 'static) {
         let cancelled = Progress::Finished(Err(Error::Cancelled));
         if let Progress::Pending(signals) = std::mem::replace(&mut self.progress, cancelled) {
             let buffer = std::mem::take(&mut self.buffer);
-            signals.leave_orphan(self.ticket.id, Orphaned::Other(Box::new((buffer, owner))));
+            signals.leave_orphan(self.ticket.id, Owner::of_orphan((buffer, owner)));
         }
     }
 
@@ -256,7 +256,7 @@ impl Endpoint {
     }
 
     /// Waits for all of `requests`, and returns the first error among them. Gives `false` after
-    /// the timeout, with the unfinished ones intact.
+    /// the timeout, with the unfinished ones intact. The others then hold their outcomes.
     pub fn wait_all<T: Pod + Send>(
         &mut self,
         requests: &mut [Request<T>],
@@ -366,7 +366,7 @@ impl Poster<'_> {
 
     pub fn cancel(&mut self, request: impl AsRef<Ticket>) -> Result<bool> {
         let id = request.as_ref().id_in(self.0)?;
-        self.0.with(|engine| engine.protocol.cancel(id))
+        self.0.cancel(id)
     }
 
     pub fn cancel_receives<'a>(

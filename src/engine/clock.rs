@@ -3,6 +3,7 @@
 //! Polls count down to a look at the coarse clock, which needs no system call. Only when that has
 //! moved is the precise clock read.
 
+use std::collections::BTreeMap;
 use std::mem::take;
 use std::time::{Duration, Instant};
 
@@ -44,8 +45,15 @@ pub(super) struct Clock {
     last_activity: (u64, u64),
     /// Whether the program has asked since the last tick about any rank, and then about each.
     probed: Vec<bool>,
-    /// The last tick before which it had asked about none.
-    last_without_probe: u64,
+    /// The sources that it keeps asking about.
+    streaks: BTreeMap<Option<Rank>, Streak>,
+}
+
+/// The ticks at which a program has probed a source, or given up on it, with no long pause.
+struct Streak {
+    first: u64,
+    last: u64,
+    longest_pause: u64,
 }
 
 impl Clock {
@@ -64,7 +72,7 @@ impl Clock {
             ticks: 0,
             last_activity: (0, 0),
             probed: vec![false; size as usize + 1],
-            last_without_probe: 0,
+            streaks: BTreeMap::new(),
         }
     }
 
@@ -104,6 +112,21 @@ impl Clock {
         }
         let polling = SPINNING_LOOK * take(&mut self.fruitless_looks) + take(&mut self.yielded);
         !take(&mut self.slept) && (is_idle && polling >= TICK * 4 / 5 || self.is_long_idle())
+    }
+
+    /// Notes this tick's probes, and gives the sources that the program has long been asking about.
+    fn long_probed(&mut self, probed: &[Option<Rank>]) -> Vec<Option<Rank>> {
+        let now = self.ticks;
+        // A wait that outlasts such a pause is a blocked call for long enough to prove a cycle.
+        self.streaks.retain(|_, it| now - it.last <= 2 * PATIENT_TICKS);
+        for &source in probed {
+            let new = Streak { first: now, last: now, longest_pause: 0 };
+            let it = self.streaks.entry(source).or_insert(new);
+            (it.last, it.longest_pause) = (now, it.longest_pause.max(now - it.last));
+        }
+        let is_long =
+            |it: &Streak| it.last - it.first >= PATIENT_TICKS && now - it.last <= it.longest_pause;
+        self.streaks.iter().filter(|(_, it)| is_long(it)).map(|(&source, _)| source).collect()
     }
 
     fn take_probed(&mut self) -> Vec<Option<Rank>> {
@@ -196,21 +219,18 @@ impl Engine {
     /// Tells the protocol if the rank is stalled: in all that it does, or in calls that have lasted.
     fn look_for_deadlock(&mut self, probed: &[Option<Rank>]) {
         let is_idle = self.clock.count_tick(self.protocol.activity());
-        let Clock { ticks, ref mut last_without_probe, .. } = self.clock;
-        if probed.is_empty() {
-            *last_without_probe = ticks;
+        let (ticks, long_probed) = (self.clock.ticks, self.clock.long_probed(probed));
+        if self.protocol.suspects_deadlock() {
+            self.watch_awaited_schedules();
         }
-        let is_probing = ticks - *last_without_probe >= PATIENT_TICKS;
-        let blocked = self.protocol.long_blocked(!self.callbacks.is_empty(), is_probing);
+        let blocked =
+            self.protocol.long_blocked(!self.callbacks.is_empty(), !long_probed.is_empty());
+        // A handler that is still at work on one message may be about to free the budget.
+        let is_handling = self.callbacks.is_running() && self.clock.last_activity.0 < ticks;
         if is_idle && self.protocol.suspects_deadlock() && self.is_stalled(1) {
             self.protocol.on_stall(&mut self.wire, &self.protocol.pending(), probed, ticks);
-        } else if let Some(blocked) = blocked.filter(|_| !self.callbacks.is_running()) {
-            self.protocol.on_stall(
-                &mut self.wire,
-                &blocked,
-                if is_probing { probed } else { &[] },
-                ticks,
-            );
+        } else if let Some(blocked) = blocked.filter(|_| !is_handling) {
+            self.protocol.on_stall(&mut self.wire, &blocked, &long_probed, ticks);
         }
     }
 

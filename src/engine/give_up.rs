@@ -4,6 +4,8 @@
 //! another receive waits until the engine is next used, so that the receives of a whole list which
 //! is dropped do not hand their messages down the list one by one.
 
+use std::collections::BTreeSet;
+
 use super::{Engine, OpId, Orphaned};
 
 impl Engine {
@@ -51,7 +53,12 @@ impl Engine {
     /// With `spare_matched`, all that will finish anyway go on. A schedule is never one of those.
     #[cold]
     pub fn abandon(&mut self, ids: &[OpId], spare_matched: bool) {
-        self.abandon_schedules(|id| ids.contains(&id)).into_iter().for_each(|id| self.withdraw(id));
+        let schedules: BTreeSet<_> =
+            ids.iter().filter(|&&id| self.protocol.is_compound(id)).collect();
+        if !schedules.is_empty() {
+            self.abandon_schedules(|id| schedules.contains(&id));
+            schedules.into_iter().for_each(|&id| self.withdraw(id));
+        }
         // There is no flush between them, which could start a send that is about to be withdrawn.
         for &id in ids {
             let is_spared = spare_matched && self.protocol.is_matched(id);

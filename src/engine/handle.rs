@@ -136,6 +136,13 @@ impl Handle {
         self.enter(true, |engine| engine.put_back(id))
     }
 
+    /// Cancels an operation as if it had never been started, if that is still possible.
+    pub fn cancel(&mut self, id: OpId) -> Result<bool> {
+        // A receive that has finished still has an outcome after any rematch. Putting that off lets
+        // a loop cancel and drop a whole list, without handing each message down the rest of it.
+        self.enter(true, |it| !it.protocol.is_finished(id) && it.settled().protocol.cancel(id))
+    }
+
     /// Polls once, and runs the callbacks that are due. Returns whether anything happened.
     #[inline(always)]
     pub fn progress(&mut self) -> Result<bool> {
@@ -212,7 +219,7 @@ impl Handle {
 
     pub fn put_under_lock(&mut self) -> Result<&Arc<Shared>> {
         if let Some(engine) = self.sole.take() {
-            self.shared = Some(Arc::new(Shared::new(engine, self.origin)));
+            self.shared = Some(Shared::new(engine, self.origin));
         }
         self.shared.as_ref().ok_or(Error::Forked)
     }

@@ -33,6 +33,7 @@ pub(crate) use shared::{Shared, Signals};
 pub(crate) use system::now;
 pub(crate) use tasks::{Pacing, Turn};
 pub(crate) use wait::Wait;
+pub(crate) use wakers::Owner;
 
 use crate::bootstrap::Bootstrap;
 use crate::buffer::Region;
@@ -146,6 +147,15 @@ impl Engine {
             self.flush();
         }
         id
+    }
+
+    /// As [`post_recv`](Self::post_recv), but writes nothing to the target before the next call.
+    pub fn post_recv_deferred(&mut self, selector: &Selector<'_>, target: Target) -> OpId {
+        if !self.protocol.has_bytes_for(&selector.pattern) {
+            return self.post_recv(selector, target);
+        }
+        self.signals.unsettle();
+        self.protocol.post_unsought(selector, target)
     }
 
     /// Starts a persistent receive, whose messages come to the completion queue under `word`.

@@ -48,13 +48,14 @@ impl Engine {
     fn dispatch_events(&mut self) -> bool {
         let ([may_resume, may_answer], mut any) = (self.may_resume_and_answer(), false);
         while let Some(event) = self.protocol.take_event_if(|event| match event {
-            Event::Wake(_) => true,
+            Event::Wake(_) | Event::Release(_) => true,
             Event::Resume(_) => may_resume,
             Event::Notice(_) => may_answer,
             Event::Report(_) => false,
         }) {
             match event {
                 Event::Wake(slot) => self.wakers.make_due(slot),
+                Event::Release(owner) => self.wakers.release(*owner),
                 Event::Resume(key) => self.resume(key),
                 Event::Notice(notice) => self.on_notice(notice.0, notice.1),
                 Event::Report(_) => unreachable!("those are the program's"),

@@ -4,7 +4,7 @@
 //! A request that is dropped has no way to the engine, and leaves its operation in the [`Signals`].
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, ThreadId};
 
 use crossbeam_utils::{Backoff, CachePadded};
@@ -21,12 +21,19 @@ pub(crate) struct Signals {
     pub number: u64,
     /// Whether anything has been given up since the engine last [settled](Engine::settled).
     is_unsettled: AtomicBool,
-    /// Requests that were dropped uncollected, with the memory that their operations still use.
-    orphans: Mutex<Vec<(OpId, Orphaned)>>,
+    orphans: Mutex<Orphans>,
     /// How many threads are waiting for the engine's lock.
     contenders: CachePadded<AtomicUsize>,
-    /// The thread that opened the endpoint, and whether a panic of its own has dropped a handle.
+    /// The thread that opened the endpoint, and whether the rank's main line is ending in a panic.
     opener: (ThreadId, AtomicBool),
+}
+
+#[derive(Default)]
+struct Orphans {
+    /// Requests that were dropped uncollected, with the memory that their operations still use.
+    left: Vec<(OpId, Orphaned)>,
+    /// Where a thread may be asleep, waiting for a message that one of them gives back.
+    shared: Weak<Shared>,
 }
 
 impl Default for Signals {
@@ -39,9 +46,16 @@ impl Default for Signals {
 
 impl Signals {
     pub fn leave_orphan(&self, id: OpId, memory: Orphaned) {
-        let mut orphans = self.orphans.lock().unwrap_or_else(PoisonError::into_inner);
-        orphans.push((id, memory));
+        let mut orphans = self.orphans();
+        orphans.left.push((id, memory));
         self.unsettle();
+        let shared = (orphans.left.len() == 1).then(|| orphans.shared.upgrade()).flatten();
+        drop(orphans);
+        shared.inspect(|shared| shared.rouse());
+    }
+
+    fn orphans(&self) -> MutexGuard<'_, Orphans> {
+        self.orphans.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn unsettle(&self) {
@@ -54,20 +68,26 @@ impl Signals {
     }
 
     pub(super) fn take_orphans(&self) -> Vec<(OpId, Orphaned)> {
-        let mut orphans = self.orphans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut orphans = self.orphans();
         self.is_unsettled.store(false, Relaxed);
-        std::mem::take(&mut *orphans)
+        std::mem::take(&mut orphans.left)
     }
 
     /// Whether a panic is the cause of a handle's drop on this thread. One on the opening thread
-    /// also counts for the others, which a runtime's threads drop for it as it unwinds.
+    /// also counts for the others, which a runtime's threads drop for it as it unwinds. That lasts
+    /// until the opening thread shows that it has recovered, by dropping a handle calmly.
     pub fn is_dropped_by_panic(&self) -> bool {
         let (opener, has_panicked) = &self.opener;
-        let is_opener = || thread::current().id() == *opener;
-        if thread::panicking() && is_opener() {
-            has_panicked.store(true, Relaxed);
+        if thread::current().id() == *opener {
+            has_panicked.store(thread::panicking(), Relaxed);
         }
-        thread::panicking() || has_panicked.load(Relaxed) && !is_opener()
+        thread::panicking() || has_panicked.load(Relaxed)
+    }
+
+    /// Counts a panic as if it had dropped a handle on the opening thread.
+    #[cfg(feature = "tokio")]
+    pub fn note_panic(&self) {
+        self.opener.1.store(true, Relaxed);
     }
 
     #[inline(always)]
@@ -96,12 +116,18 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(engine: Box<Engine>, origin: Origin) -> Self {
-        Self {
-            signals: engine.signals.clone(),
-            engine: SpinMutex::new(Some(engine)).into(),
-            origin,
-        }
+    pub(super) fn new(mut engine: Box<Engine>, origin: Origin) -> Arc<Self> {
+        engine.wakers.is_under_lock = true;
+        let (signals, engine) = (engine.signals.clone(), SpinMutex::new(Some(engine)).into());
+        let shared = Arc::new(Self { signals, engine, origin });
+        shared.signals.orphans().shared = Arc::downgrade(&shared);
+        shared
+    }
+
+    /// Wakes whoever sleeps on the transports, unless the engine is in use.
+    fn rouse(&self) {
+        let mut guard = self.origin.is_here().then(|| self.engine.try_lock()).flatten();
+        guard.iter_mut().flat_map(|it| it.as_mut()).for_each(|engine| engine.threads.rouse());
     }
 
     /// As [`Handle::with`].
@@ -132,7 +158,9 @@ impl Shared {
 
     /// Takes the engine from under the lock for good, if it is `chosen`.
     pub(super) fn take_if(&self, chosen: impl FnOnce(&mut Engine) -> bool) -> Option<Box<Engine>> {
-        self.guard().ok()?.take_if(|engine| chosen(engine))
+        let mut engine = self.guard().ok()?.take_if(|engine| chosen(engine))?;
+        engine.wakers.is_under_lock = false;
+        Some(engine)
     }
 
     #[inline(always)]

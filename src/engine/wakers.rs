@@ -1,12 +1,14 @@
 //! The threads and tasks that sleep until an operation has something to report.
 //!
 //! A waker is the program's own code, which may panic, or call back into the endpoint. So none is
-//! cloned, woken or dropped under the engine's lock.
+//! cloned, woken or dropped under the engine's lock. The same goes for the drop of a buffer's
+//! [`Owner`], which therefore travels as a waker.
 #![forbid(unsafe_code)]
 
-use std::task::Waker;
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
 
-use super::{Engine, Handle, OpId};
+use super::{Engine, Handle, OpId, Orphaned};
 use crate::Result;
 use crate::log::contain;
 use crate::protocol::is_oversized;
@@ -18,6 +20,26 @@ pub(super) struct Wakers {
     count: usize,
     /// Those to wake once the lock is released, the last first.
     pub due: Vec<Waker>,
+    pub is_under_lock: bool,
+}
+
+/// A value of the program's that keeps an operation's memory alive.
+pub(crate) struct Owner<T>(Option<Mutex<T>>);
+
+impl<T: Send + 'static> Owner<T> {
+    pub fn of_orphan(value: T) -> Orphaned {
+        Orphaned::Owner(Box::new(Arc::new(Self(Some(value.into()))).into()))
+    }
+}
+
+impl<T> Wake for Owner<T> {
+    fn wake(self: Arc<Self>) {}
+}
+
+impl<T> Drop for Owner<T> {
+    fn drop(&mut self) {
+        contain(|| drop(self.0.take()));
+    }
 }
 
 impl Wakers {
@@ -63,6 +85,13 @@ impl Wakers {
     pub fn make_due(&mut self, slot: u32) {
         while let Some(waker) = self.take(OpId(slot.into())) {
             self.due.push(waker);
+        }
+    }
+
+    /// Drops an [`Owner`], once the lock is released if there is one.
+    pub fn release(&mut self, owner: Waker) {
+        if self.is_under_lock {
+            self.due.push(owner);
         }
     }
 

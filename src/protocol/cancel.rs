@@ -1,6 +1,9 @@
 //! Ending an operation early: cancelling one that nothing has seen, or withdrawing any other.
 
+use std::task::Waker;
+
 use super::Protocol;
+use super::completion::Event;
 use super::frame::{Header, Withdrawal};
 use super::operation::{Held, Kind, Listener, OpId, State};
 use crate::envelope::Pattern;
@@ -11,7 +14,9 @@ use crate::{Error, Rank};
 pub(crate) enum Orphaned {
     /// A vector that nobody else can see, so that a transfer may keep it.
     Vector(Box<dyn std::any::Any + Send>),
-    Other(Box<dyn Send>),
+    Other(#[expect(dead_code, reason = "it is only kept alive")] Box<dyn Send>),
+    /// Stands for a value whose drop runs the program's code. It comes back in an [`Event::Release`].
+    Owner(Box<Waker>),
 }
 
 impl Protocol {
@@ -19,6 +24,10 @@ impl Protocol {
     pub fn cancel(&mut self, id: OpId) -> bool {
         let Some(op) = self.ops.get(id) else { return false };
         match (op.state, op.peer()) {
+            // It can still take a message that is put back ahead of one that it has set aside.
+            (State::Posted, _) if op.kind == Kind::Subscribe => {
+                self.record_match(id, &op.pattern.example(), 0, op.arrival)
+            }
             (State::Posted, _) => {}
             (State::Queued, Some(to)) => {
                 let queue = &mut self.peers[to.index()].queue;
@@ -55,18 +64,24 @@ impl Protocol {
     /// Ends an operation that nobody will collect. A receive is [put back](Self::put_back) if it
     /// can be, and anything else runs its course.
     pub fn detach(&mut self, wire: &mut impl Wire, id: OpId, memory: Orphaned) {
-        let Some(op) = self.ops.get(id) else { return };
+        let Some(op) = self.ops.get(id) else { return self.release_owner(Some(memory)) };
         let may_keep = op.state == State::Filling;
         let extra = self.ops.extra_mut(id);
         match memory {
             Orphaned::Vector(vector) if may_keep && matches!(extra.held, Held::Nothing) => {
                 extra.held = Held::Vector(vector)
             }
-            Orphaned::Vector(vector) => extra.kept = Some(vector),
-            Orphaned::Other(memory) => extra.kept = Some(memory),
+            memory => extra.kept = Some(memory),
         }
         if !self.put_back(wire, id) {
             self.listen(id, Listener::Detached);
+        }
+    }
+
+    /// Drops memory that no operation uses any more, or has the engine do so if it is an owner.
+    pub(super) fn release_owner(&mut self, memory: Option<Orphaned>) {
+        if let Some(Orphaned::Owner(owner)) = memory {
+            self.completions.push_front(Event::Release(owner));
         }
     }
 

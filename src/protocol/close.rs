@@ -102,7 +102,9 @@ impl Protocol {
     /// Removes a finished operation that nobody will collect.
     pub(super) fn forget(&mut self, id: OpId) {
         self.note_if_undelivered(id);
+        let kept = self.ops[id].extra.as_mut().and_then(|extra| extra.kept.take());
         self.ops.remove(id);
+        self.release_owner(kept);
     }
 
     /// Remembers the finished operation `id`, if it is a send that has failed without being cancelled.

@@ -5,8 +5,10 @@
 //! and for sleeping threads and tasks. The rest are the program's, which reads them as callbacks or in C.
 
 use std::collections::VecDeque;
+use std::task::Waker;
 
 use super::Protocol;
+use super::cancel::Orphaned;
 use super::frame::{Header, Notice};
 use super::operation::{Held, Kind, Listener, OpId, Operation, State};
 use crate::buffer::Region;
@@ -21,6 +23,8 @@ pub(crate) enum Event {
     Resume(usize),
     /// A peer has asked about a schedule, or answered.
     Notice(Box<(Rank, Notice)>),
+    /// The operation that kept this owner has ended.
+    Release(Box<Waker>),
     /// This operation may have a [`Completion`] for the program.
     Report(OpId),
 }
@@ -157,6 +161,11 @@ impl Protocol {
         self.ops.get(id).is_some_and(|op| op.kind.is_receive())
     }
 
+    /// Whether `id` stands for other operations, and is unfinished.
+    pub fn is_compound(&self, id: OpId) -> bool {
+        self.ops.get(id).is_some_and(|op| op.kind == Kind::Compound && op.state != State::Done)
+    }
+
     /// Whether a wait for `id` would now give an error.
     pub fn has_failed(&self, id: OpId) -> bool {
         self.ops.extra(id).is_some_and(|it| it.error.is_some()) || self.has_failure_for(id)
@@ -249,7 +258,7 @@ impl Protocol {
     /// Keeps `memory` for as long as `id` exists.
     pub fn keep_with(&mut self, id: OpId, memory: Box<dyn Send>) {
         if self.exists(id) {
-            self.ops.extra_mut(id).kept = Some(memory);
+            self.ops.extra_mut(id).kept = Some(Orphaned::Other(memory));
         }
     }
 

@@ -232,7 +232,7 @@ impl Protocol {
             }
             let peer = &mut self.peers[rank.index()];
             peer.starved.pop_front();
-            self.budget.served += 1;
+            self.budget.served += u64::from(len.is_some());
             if peer.starved.is_empty() {
                 let place = self.budget.waiting.iter().position(|&other| other == rank);
                 place.and_then(|place| self.budget.waiting.remove(place));

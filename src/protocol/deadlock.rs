@@ -7,8 +7,8 @@
 //! give the same sum, none of them moved in between, and none will until the budget gives way.
 //!
 //! A rank that has other traffic, such as a heartbeat, counts as stalled once some of its calls have
-//! waited for [`PATIENT_TICKS`] in which its budget has served nobody. It then adds in which calls
-//! those are, so that the other traffic does not hide the cycle.
+//! waited for [`PATIENT_TICKS`] in which its budget has served nobody. It then adds in which of those
+//! calls is the oldest, so that the other traffic does not hide the cycle.
 //!
 //! A flood with no such cycle brings no token home, and stays within the budget.
 //!
@@ -33,6 +33,9 @@ pub(crate) const PATIENT_TICKS: u64 = 20;
 const MAX_LISTED: usize = 1000;
 /// The most ticks between two tokens of a stalled rank. One is lost if its holder leaves.
 const MAX_INTERVAL: u64 = 64;
+
+/// A larger table is searched for blocked calls only at some ticks, so that this many is the mean.
+const SLOTS_PER_TICK: usize = 1 << 16;
 
 /// What a token says besides its list of ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +71,7 @@ pub(super) struct Detector {
     history: [(u64, u64); PATIENT_TICKS as usize],
     /// Stands for the calls that have waited for long, if the last tick has found any.
     blocked: Option<u64>,
+    ticks: usize,
     serial: u64,
     /// This rank's activity at its last launch, the tick of the next, and the interval before it.
     launched: Option<(u64, u64, u64)>,
@@ -100,20 +104,33 @@ impl Protocol {
         let (history, served) = (&mut self.detector.history, self.budget.served);
         history.rotate_right(1);
         let (started, served_then) = std::mem::replace(&mut history[0], (self.ops.count, served));
-        self.detector.blocked = None;
-        (served == served_then && self.suspects_deadlock()).then_some(())?;
+        self.detector.ticks += 1;
+        if served != served_then || !self.suspects_deadlock() {
+            self.detector.blocked = None;
+            return None;
+        } else if !self.detector.ticks.is_multiple_of(1 + self.ops.all.len() / SLOTS_PER_TICK) {
+            return None;
+        }
+        if let Some(send) = self.oldest_send()
+            && (self.is_closing()
+                || self.sends.iter().any(|&id| self.is_compound(id) && self.is_awaited(id)))
+        {
+            self.watch(send);
+        }
         let blocked = self.ops.select(|op| {
             let has_callback =
                 matches!(op.listener, Listener::Queue(_)) && op.kind != Kind::Subscribe;
-            let is_awaited =
-                op.flags.watched || op.flags.has_waker || with_callbacks && has_callback;
+            let is_awaited = self.is_awaited(op.id) || with_callbacks && has_callback;
             is_awaited && op.number <= started && !self.is_matched(op.id)
         });
-        (probing || !blocked.is_empty()).then(|| {
-            self.detector.blocked =
-                Some(blocked.iter().fold(0, |sum: u64, id| sum.wrapping_add(id.0)));
-            blocked
-        })
+        let oldest = blocked.iter().map(|&id| self.ops[id].number).min();
+        self.detector.blocked = if probing { Some(0) } else { oldest };
+        self.detector.blocked.map(|_| blocked)
+    }
+
+    /// Whether a call or a task has waited for `id`.
+    pub fn is_awaited(&self, id: OpId) -> bool {
+        self.ops.get(id).is_some_and(|op| op.flags.watched || op.flags.has_waker)
     }
 
     /// What this rank adds to a token. It changes if a stall has ended meanwhile.
@@ -140,9 +157,11 @@ impl Protocol {
         if awaited.as_ref().is_some_and(Vec::is_empty) || self.phase == Phase::Leaving {
             return;
         }
-        // Frames that wait only for room in the transport will move, and may end the wait.
-        let is_awaited = |rank| awaited.as_ref().is_none_or(|ranks| ranks.contains(rank));
-        if self.backlog.iter().any(|to| is_awaited(to) && self.peers[to.index()].has_output()) {
+        // Frames that wait only for room in the transport will move, and may end the wait. Beside
+        // calls that have been blocked for long, they are other traffic.
+        let is_awaited = |rank: &Rank| awaited.as_ref().is_none_or(|ranks| ranks.contains(rank));
+        let has_output = |to: &Rank| is_awaited(to) && self.peers[to.index()].has_output();
+        if self.detector.blocked.is_none() && self.backlog.iter().any(has_output) {
             return;
         }
         self.launch_if_due(tick);

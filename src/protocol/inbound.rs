@@ -177,6 +177,8 @@ impl Protocol {
                 let pattern = label.sent_by(from).into();
                 if let Some(slot) = self.unexpected.search(pattern, |it| it.send == send) {
                     self.lose_message(slot, Error::Withdrawn { rank: from });
+                    // It keeps its place, but out of the way of the next such search.
+                    self.unexpected.move_back(slot, label.context);
                 }
             }
             Header::Abandon { .. } => self.deferred.push_back(Deferred::Frame(from, header)),

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
+use super::cancel::Orphaned;
 use super::matcher::Links;
 use crate::buffer::{Allocate, Region, allocate};
 use crate::envelope::{Envelope, Label, Pattern};
@@ -230,7 +231,7 @@ pub(super) struct Extra {
     /// A vector here is the memory of the operation's region, and no caller can see it.
     pub held: Held,
     /// Other memory that the operation's region points into.
-    pub kept: Option<Box<dyn Send>>,
+    pub kept: Option<Orphaned>,
     /// The group of a receive from any source.
     pub group: Option<Group>,
     /// How many of the job's failures a receive from any source has been through.

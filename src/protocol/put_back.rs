@@ -9,11 +9,12 @@ use std::collections::{BTreeSet, BinaryHeap};
 
 use super::Protocol;
 use super::message::{Body, Message};
-use super::operation::{Held, Kind, Listener, OpId, Operation, State};
+use super::operation::{Held, Kind, Listener, OpId, Operation, State, Target};
 use super::table::Operations;
 use crate::Error;
 use crate::buffer::Region;
-use crate::envelope::{Envelope, Key, Shape};
+use crate::envelope::{Envelope, Key, Pattern, Shape};
+use crate::group::Selector;
 use crate::transport::Wire;
 
 #[derive(Default)]
@@ -24,6 +25,8 @@ pub(super) struct Rematch {
     matched: BTreeSet<Match>,
     /// The shapes of their patterns.
     shapes: Vec<Shape>,
+    /// A receive that has been posted, and has yet to look for its message.
+    unsought: OpId,
 }
 
 /// A receive's pattern, the arrival of its message, and its own number and name.
@@ -82,8 +85,29 @@ impl Protocol {
         is_possible
     }
 
+    /// Whether a receive that was posted now would write to its buffer at once.
+    pub fn has_bytes_for(&mut self, pattern: &Pattern) -> bool {
+        let body = self.unexpected.find(pattern).map(|slot| &self.unexpected[slot].body);
+        body.is_some_and(|it| !matches!(it, Body::Announced(_, head) if head.bytes().is_empty()))
+    }
+
+    /// Posts a receive that gets its message in the [`rematch`](Self::rematch) which must follow.
+    pub fn post_unsought(&mut self, selector: &Selector<'_>, target: Target) -> OpId {
+        self.rematch.unsought = self.post(selector, target);
+        self.rematch.unsought
+    }
+
     /// Offers the messages that have been put back to the receives that are left, oldest first.
     pub fn rematch(&mut self, wire: &mut impl Wire) {
+        let id = std::mem::take(&mut self.rematch.unsought);
+        if let Some(op) = self.ops.get(id).filter(|op| op.state == State::Posted) {
+            let pattern = op.pattern;
+            if self.rematch.returned.is_empty() {
+                self.seek(id, &pattern);
+            } else if let Some(slot) = self.unexpected.find(&pattern) {
+                self.rematch.returned.push(Reverse((self.unexpected[slot].arrival, slot)));
+            }
+        }
         while let Some(Reverse((arrival, slot))) = self.rematch.returned.pop() {
             // A probe leaves it queued, and a subscription moves it to a queue of its own.
             while let Some(message) = self.unexpected.get(slot).filter(|it| it.arrival == arrival) {
@@ -158,8 +182,10 @@ fn can_give_up(ops: &Operations, op: &Operation) -> bool {
 fn can_change(ops: &Operations, id: OpId) -> bool {
     let is_cancelled = ops.extra(id).is_some_and(|it| matches!(it.error, Some(Error::Cancelled)));
     let has_met = |op: &&Operation| matches!(op.state, State::Filling | State::Done);
-    let is_open = |op: &Operation| op.kind == Kind::Subscribe || can_give_up(ops, op);
-    ops.get(id).filter(has_met).is_some_and(is_open) && !is_cancelled
+    ops.get(id).filter(has_met).is_some_and(|op| match op.kind {
+        Kind::Subscribe => !(is_cancelled && op.arrival == u64::MAX),
+        _ => can_give_up(ops, op) && !is_cancelled,
+    })
 }
 
 fn is_current(ops: &Operations, &(_, arrival, _, id): &Match) -> bool {

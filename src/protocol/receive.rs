@@ -235,9 +235,7 @@ impl Protocol {
     #[inline(always)]
     fn make_room(&mut self, id: OpId, len: usize) -> bool {
         let op = &mut self.ops[id];
-        // Even the view of an empty message holds something, which C has to release.
-        let needs_memory = op.region.len() < len || op.kind == Kind::View;
-        let Some(allocate) = op.allocate.filter(|_| needs_memory) else { return true };
+        let Some(allocate) = op.allocate.filter(|_| op.region.len() < len) else { return true };
         let Some((vector, region)) = allocate(len) else { return false };
         op.region = region.with_item(op.region.item());
         self.ops.extra_mut(id).held = Held::Vector(vector);

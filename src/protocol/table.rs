@@ -30,6 +30,8 @@ pub(super) struct Operations {
     pub changes: Changes,
     /// The unfinished operations of each peer, and some that have finished. `None` is any peer.
     by_peer: BTreeMap<Option<Rank>, Vec<OpId>>,
+    /// The highest slot in use when the table last tried to shrink.
+    obstacle: usize,
 }
 
 /// The usual slot is among the first [`KEPT`], and has been noted already. The others are used last
@@ -114,7 +116,7 @@ impl Operations {
     pub fn new() -> Self {
         let (all, others, spare_extras, changes, by_peer) = Default::default();
         let vacant = Vacant { first: Links::NONE.next, others };
-        Self { all, vacant, spare_extras, count: 0, changes, by_peer }
+        Self { all, vacant, spare_extras, count: 0, changes, by_peer, obstacle: 0 }
     }
 
     #[inline(always)]
@@ -286,11 +288,13 @@ impl Operations {
     pub fn trim(&mut self) -> bool {
         let half = self.all.len() / 2;
         let is_used = |op: &Operation| op.state != State::Vacant;
-        if half < KEPT || self.all[half..].iter().rev().any(is_used) {
+        if half < KEPT || self.all.get(self.obstacle).is_some_and(is_used) && self.obstacle >= half
+        {
             return false;
         }
+        let used = self.all.iter().rposition(is_used).map_or(0, |last| last + 1);
+        self.obstacle = used.saturating_sub(1);
         // A table that is still longer than it always is stays long enough to be halved again.
-        let used = self.all[..half].iter().rposition(is_used).map_or(0, |last| last + 1);
         let len = if used <= KEPT { KEPT } else { used.max(2 * KEPT) };
         if len > half {
             return false;

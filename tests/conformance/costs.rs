@@ -130,3 +130,66 @@ fn flushes_and_cancels_by_source_do_not_walk_the_receives_of_other_groups() {
         Ok(())
     });
 }
+
+#[test]
+fn a_loop_that_cancels_and_drops_matched_receives_moves_each_message_once() {
+    alone(|ep| {
+        let receives: Vec<_> =
+            (0..MANY).map(|_| ep.start_recv(Rank(0), DATA, vec![0u64])).collect();
+        (0..MANY).try_for_each(|nth| ep.send(Rank(0), DATA, &nth))?;
+        for receive in receives {
+            assert!(!ep.cancel(&receive)?);
+        }
+        (0..MANY)
+            .try_for_each(|nth| ep.recv_vec::<u64>(Rank(0), DATA).map(|it| assert_eq!(it.0, [nth])))
+    });
+}
+
+#[test]
+fn a_withdrawn_send_does_not_walk_those_that_were_withdrawn_before() {
+    job().pair(
+        |ep, to| {
+            let mut other = ep.share()?;
+            let failed = ep.scope(|scope| {
+                (0..MANY).try_for_each(|_| scope.ssend(to, DATA, &1u8).map(drop))?;
+                signal(&mut other, to)?;
+                Err::<(), _>(Error::Cancelled)
+            });
+            assert_eq!(failed, Err(Error::Cancelled));
+            signal(ep, to)
+        },
+        |ep, from| {
+            (0..2).try_for_each(|_| hear(ep, from))?;
+            assert_fails!(ep.recv(from, DATA, &mut 0u8), Error::Withdrawn { .. });
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_scope_that_fails_ends_each_collective_without_walking_the_others() {
+    job().pair(
+        |ep, to| {
+            let group = ep.duplicate(&ep.world())?;
+            let failed = ep.scope(|scope| {
+                (0..MANY).try_for_each(|_| scope.barrier(&group).map(drop))?;
+                Err::<(), _>(Error::Cancelled)
+            });
+            assert_eq!(failed, Err(Error::Cancelled));
+            signal(ep, to)
+        },
+        |ep, from| ep.duplicate(&ep.world()).and_then(|_group| hear(ep, from)),
+    );
+}
+
+/// Collectives that have waited for a while ask their peers whether they are still to come.
+#[test]
+fn a_question_about_a_collective_does_not_walk_the_others() {
+    job().all(3, |ep| {
+        let world = ep.world();
+        if ep.rank() == Rank(2) {
+            std::thread::sleep(Duration::from_secs(2));
+        }
+        ep.scope(|scope| (0..MANY / 3).try_for_each(|_| scope.barrier(&world).map(drop)))
+    });
+}

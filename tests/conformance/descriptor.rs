@@ -91,3 +91,18 @@ fn an_idle_loop_sleeps_even_beside_a_thread_that_waits(job: Job) {
         },
     );
 }
+
+#[test]
+fn a_dropped_request_wakes_the_loop_that_waits_for_its_message() {
+    Job::new(Layout::Shm).all(1, |ep| {
+        let (me, descriptor) = (ep.rank(), ep.descriptor()?);
+        let [unwanted, mut later] = [(); 2].map(|()| ep.start_recv_vec::<u8>(me, DATA));
+        ep.send(me, DATA, &1u8)?;
+        arm(ep)?;
+        assert!(!is_readable(&descriptor, Duration::ZERO));
+        drop(unwanted);
+        assert!(is_readable(&descriptor, Duration::ZERO));
+        ep.disarm()?;
+        ep.wait(&mut later).map(drop)
+    });
+}

@@ -45,7 +45,7 @@ impl Driver {
     }
 
     /// `yield_now` gives the executor its thread back between two turns.
-    async fn run_with<F: Future, Y: Future>(
+    pub(super) async fn run_with<F: Future, Y: Future>(
         self,
         mut sleep: impl FnMut(Duration) -> F,
         yield_now: impl Fn() -> Y,
@@ -102,34 +102,4 @@ impl fmt::Debug for Driver {
 pub(super) fn yield_in<R>(cx: &Context<'_>) -> Poll<R> {
     cx.waker().wake_by_ref();
     Poll::Pending
-}
-
-#[cfg(feature = "tokio")]
-impl crate::Endpoint {
-    /// As [`into_async`](Self::into_async), and spawns the driver on the current tokio runtime.
-    ///
-    /// # Panics
-    /// As tokio's own types do, if the runtime was built without I/O or timers.
-    pub fn into_tokio(self) -> Result<crate::AsyncEndpoint> {
-        use tokio::io::{Interest, unix::AsyncFd};
-
-        use crate::Error;
-
-        let runtime = tokio::runtime::Handle::try_current().map_err(Error::invalid)?;
-        // A runtime with no timers panics here, where the caller sees it, and not in the driver.
-        drop(tokio::time::sleep(Duration::ZERO));
-        let (ep, driver) = self.into_async()?;
-        // SAFETY: it is given a share of the descriptor, which stays open until all are dropped.
-        let registered =
-            unsafe { AsyncFd::register_with_interest(driver.descriptor(), Interest::READABLE) };
-        let descriptor = registered
-            .map_err(|error| Error::system(format!("tokio refuses the descriptor: {error}")))?;
-        runtime.spawn(async move {
-            let readable = async || descriptor.readable().await.map(|mut it| it.clear_ready());
-            // A task that only wakes itself runs 61 times before `block_on`'s own future runs once.
-            let yield_now = tokio::task::yield_now;
-            driver.run_with(|limit| tokio::time::timeout(limit, readable()), yield_now).await
-        });
-        Ok(ep)
-    }
 }

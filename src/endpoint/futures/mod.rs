@@ -2,6 +2,8 @@
 
 mod driver;
 mod group;
+#[cfg(feature = "tokio")]
+mod on_tokio;
 mod receive;
 mod started;
 

@@ -143,14 +143,19 @@ impl<'a, T: Pod + Send> Receive<'a, T> {
             let posted = self.shared.with(
                 #[inline(always)]
                 |engine| {
-                    let id = (!engine.must_yield()).then(|| engine.post_recv(from, target))?;
-                    Some(engine.collect_at_once(id).ok_or(id))
+                    // It is posted even if it must yield, or a later receive could overtake it.
+                    let (id, must_yield) = (engine.post_recv(from, target), engine.must_yield());
+                    let status = if must_yield { None } else { engine.collect_at_once(id) };
+                    status.ok_or((id, must_yield))
                 },
             );
+            let must_yield;
             match posted? {
-                None => return yield_in(cx),
-                Some(Ok(status)) => return Poll::Ready(Ok((Held::Nothing, status))),
-                Some(Err(id)) => self.id = id,
+                Ok(status) => return Poll::Ready(Ok((Held::Nothing, status))),
+                Err(waiting) => (self.id, must_yield) = waiting,
+            }
+            if must_yield {
+                return yield_in(cx);
             }
         }
         self.shared.poll(&mut self.id, cx.waker())

@@ -3,7 +3,7 @@
 //! | to | use |
 //! |---|---|
 //! | describe an array whose strides are known at run time | [`Memory`] |
-//! | start an operation on memory that the caller keeps alive | [`Endpoint::start_raw`], [`Request::drop_with`] |
+//! | start an operation on memory that the caller keeps alive | [`Endpoint::start_raw`], [`Endpoint::start_raw_recv`], [`Request::drop_with`] |
 //! | choose a collective and its operation at run time | [`Call`] |
 //! | release a lock during a wait, or interrupt it | [`Endpoint::set_wait_hook`] |
 //! | trade boxes of an array with neighbours | with the feature `ndarray`, `Faces` |
@@ -29,7 +29,7 @@ use super::{Endpoint, Loan, Request, Scope, Ticket, View};
 pub use crate::buffer::Memory;
 use crate::engine::{Handle, Target};
 pub use crate::transport::loans::Pin;
-use crate::{Error, Result, Source, Tags};
+use crate::{Error, RecvBuffer, Result, Source, Status, Tags};
 
 /// A handle whose wait is paused for its [hook](Endpoint::set_wait_hook).
 pub struct Paused<'a> {
@@ -67,6 +67,27 @@ impl Endpoint {
         let Ticket { id, status, .. } =
             self.scope(|scope| start(scope).inspect(|_| scope.endpoint.scoped.clear()))?;
         Ok(Request::new(&self.handle, Ok((id, status)), Vec::new()))
+    }
+
+    /// Starts a receive into `memory`, which it leaves alone until the next call on the endpoint.
+    ///
+    /// In `request = start_recv(buffer)`, many languages drop the old request only after the new one
+    /// has started. If both have one buffer, the old one's message is then still there to be put back.
+    ///
+    /// # Safety
+    /// As for [`start_raw`](Self::start_raw), with `memory` as what the operation borrows.
+    #[inline]
+    pub unsafe fn start_raw_recv<'a>(
+        &mut self,
+        from: impl Into<Source<'a>>,
+        tags: impl Into<Tags>,
+        memory: &mut (impl RecvBuffer + ?Sized),
+    ) -> Result<Request<u8>> {
+        let from = select(&self.handle, from, tags)?;
+        // SAFETY: the caller's promise.
+        let target = Target::buffer(unsafe { memory.writable() });
+        let id = self.handle.with(|engine| engine.post_recv_deferred(&from, target))?;
+        Ok(Request::new(&self.handle, Ok((id, Status::default())), Vec::new()))
     }
 
     /// Whether a wait for `request` would return at once. If not, `waker` is woken when it would.

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::tag::{self, Fault};
-use super::{Engine, OnLoss, Step};
+use super::{Engine, Entry, OnLoss, Step};
 use crate::envelope::{Context, Pattern};
 use crate::protocol::Notice;
 use crate::{Group, Rank};
@@ -120,9 +120,8 @@ impl Engine {
 
     pub(in crate::engine) fn on_notice(&mut self, from: Rank, notice: Notice) {
         let Notice { context, call, word, is_answer } = notice;
-        let mut runs =
-            self.schedules.table.iter().filter_map(|(key, it)| Some((key, it.run.as_ref()?)));
-        let under_way = runs.find(|(_, run)| (run.context, run.call) == (context, call));
+        let key = self.schedules.keys.get(&(context, call));
+        let under_way = key.and_then(|&key| Some((key, self.schedules.table[key].run.as_ref()?)));
         let fault = match under_way {
             Some((key, _)) if is_answer => {
                 return self.give_up_on(key, from, Fault::in_word(word, self.protocol.size()));
@@ -161,16 +160,16 @@ impl Engine {
     /// After a failure, this rank may wait in `shrink` for a member that waits for it in a call of
     /// another group. That call then counts as made, and failed.
     fn give_up_call_for_shrink(&mut self, member: Rank, context: Context, call: u64) {
-        let shrinks_with_member = self.schedules.table.iter().any(|(_, entry)| {
+        let shrinks_with_member = |(_, entry): (_, &Entry)| {
             entry.run.as_ref().is_some_and(|run| {
                 let is_theirs = |step: &Step| matches!(*step, Step::Send(to, _) if to == member);
                 run.schedule.on_loss == OnLoss::Skip && run.schedule.steps.iter().any(is_theirs)
             })
-        });
+        };
         // Another thread may be about to make the call.
-        if shrinks_with_member
-            && (!self.threads.has_company() || self.clock.is_long_idle())
+        if (!self.threads.has_company() || self.clock.is_long_idle())
             && let Some(lost) = self.protocol.failures().last().map(|it| it.rank)
+            && self.schedules.table.iter().any(shrinks_with_member)
             && let Some(counter) = self.schedules.groups.counter(context)
             && counter.load(Relaxed) >> EPOCH_SHIFT == call >> EPOCH_SHIFT
             && counter.fetch_max(call + 1, Relaxed) <= call

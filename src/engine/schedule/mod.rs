@@ -12,6 +12,7 @@ mod run;
 mod step;
 mod tag;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 #[cfg(feature = "capi")]
@@ -44,6 +45,8 @@ const EARLY_LIMITS: usize = 4;
 pub(crate) struct Schedules {
     /// Those that are waiting. A run is absent while it takes steps.
     table: Slab<Entry>,
+    /// Their keys, by context and call.
+    keys: HashMap<(Context, u64), usize>,
     /// How many runs are taking steps. A step may poll, and so advance another.
     depth: usize,
     #[expect(clippy::vec_box, reason = "runs move in and out at every call")]
@@ -95,6 +98,7 @@ impl Schedules {
 
     #[inline(never)]
     fn park(&mut self, run: Box<Run>, id: OpId) -> usize {
+        self.keys.insert((run.context, run.call), self.table.vacant_key());
         self.table.insert(Entry { run: Some(run), id, idle_ticks: 0 })
     }
 
@@ -198,6 +202,7 @@ impl Engine {
     }
 
     fn end_run(&mut self, mut run: Box<Run>) -> std::thread::Result<Result<()>> {
+        self.schedules.keys.remove(&(run.context, run.call));
         if let Some(fault) = run.fault() {
             self.note_fault(run.context, run.call, fault);
         }
@@ -230,13 +235,22 @@ impl Engine {
         self.schedules.table[key].put_back(run);
     }
 
-    /// Ends the started schedules whose operations are `chosen`, and returns those.
-    pub(super) fn abandon_schedules(&mut self, chosen: impl Fn(OpId) -> bool) -> Vec<OpId> {
-        let all = self.schedules.table.iter().map(|(key, entry)| (key, entry.id));
-        let (keys, ids): (Vec<_>, _) =
-            all.filter(|&(_, id)| id != OpId::NONE && chosen(id)).unzip();
-        keys.into_iter().for_each(|key| self.abandon_schedule(key));
-        ids
+    /// Ends the started schedules whose operations are `chosen`.
+    pub(super) fn abandon_schedules(&mut self, chosen: impl Fn(OpId) -> bool) {
+        let all = self.schedules.table.iter();
+        let chosen = all.filter(|(_, entry)| entry.id != OpId::NONE && chosen(entry.id));
+        for key in chosen.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.abandon_schedule(key);
+        }
+    }
+
+    /// Has a wait for a started schedule count as a wait for its messages.
+    pub(super) fn watch_awaited_schedules(&mut self) {
+        for (_, Entry { run, id, .. }) in &self.schedules.table {
+            if let Some(run) = run.as_ref().filter(|_| self.protocol.is_awaited(*id)) {
+                run.awaited().for_each(|id| _ = self.protocol.watch(id));
+            }
+        }
     }
 
     /// The members that wait for this rank find out by asking.

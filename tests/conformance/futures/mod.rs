@@ -249,3 +249,19 @@ fn a_flush_waits_for_earlier_sends_and_reports_those_that_fail(job: Job) {
         })
     });
 }
+
+/// Sooner or later the task's turn ends between the two.
+#[test]
+fn receives_match_in_the_order_of_their_first_polls() {
+    on_tokio(Job::new(Layout::Shm), 1, async |ep| {
+        let receive = || ep.recv_vec::<u32>(ep.rank(), DATA);
+        for nth in 0..1000u32 {
+            ep.send(ep.rank(), DATA, vec![nth]).await?;
+        }
+        for nth in 0..500 {
+            let (first, second) = future::try_zip(receive(), receive()).await?;
+            assert_eq!([first.0, second.0], [[2 * nth], [2 * nth + 1]]);
+        }
+        Ok(())
+    });
+}

@@ -5,6 +5,7 @@
 
 mod displacing;
 mod hooks;
+mod owners;
 mod requests;
 mod scopes;
 
