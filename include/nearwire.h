@@ -452,7 +452,8 @@ nw_result nw_cancel(nw_endpoint endpoint, nw_request request, bool *cancelled);
 // hold some of that message. A synchronous send that it had matched still completes.
 //
 // This is `NW_ERR_INVALID`, and does nothing, for any other operation, for a receive that is
-// truncated, and for one that has begun to unpack its message through a packer.
+// truncated, and for one that has begun to unpack its message through a packer. A later receive
+// that is like that keeps its own message.
 nw_result nw_put_back(nw_endpoint endpoint, nw_request *request);
 
 // Cancels every unmatched receive that accepts nothing outside `from`, and counts them.

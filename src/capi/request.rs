@@ -81,7 +81,8 @@ pub extern "C" fn nw_cancel(
 /// hold some of that message. A synchronous send that it had matched still completes.
 ///
 /// This is `NW_ERR_INVALID`, and does nothing, for any other operation, for a receive that is
-/// truncated, and for one that has begun to unpack its message through a packer.
+/// truncated, and for one that has begun to unpack its message through a packer. A later receive
+/// that is like that keeps its own message.
 #[unsafe(no_mangle)]
 pub extern "C" fn nw_put_back(
     endpoint: nw_endpoint,

@@ -15,7 +15,7 @@ fn head_to_head(ep: &mut Endpoint) -> Result<()> {
     (0..3).try_for_each(|nth| expect(ep, peer, DATA, nth, 60 * KIB))
 }
 
-/// Does `work` while another thread does `beat` several times a second.
+/// Does `work` while another thread does `beat` several times a tick.
 fn beside(
     ep: &mut Endpoint,
     work: impl FnOnce(&mut Endpoint) -> Result<()>,
@@ -23,7 +23,7 @@ fn beside(
 ) -> Result<()> {
     let (mut other, (alive, stopped)) = (ep.share()?, channel::<()>());
     let heart = thread::spawn(move || {
-        while stopped.recv_timeout(5 * MOMENT) == Err(RecvTimeoutError::Timeout) {
+        while stopped.recv_timeout(MOMENT) == Err(RecvTimeoutError::Timeout) {
             beat(&mut other)?;
         }
         Ok(())

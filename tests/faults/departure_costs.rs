@@ -5,7 +5,8 @@
 use crate::prelude::*;
 use crate::victim::die;
 
-const MANY: u64 = 200_000;
+/// Enough that the megabyte or two which a provider touches by itself is small beside them.
+const MANY: usize = 600_000;
 
 /// Rank 0 has many receives from rank 1, which stays, while ranks 2 and 3 go one after the other.
 /// Sorting an operation under its peer may be left to the first departure, so the second is counted.
@@ -30,7 +31,7 @@ fn beside_many_receives(job: Job, dies: bool) {
         };
         see_off(Rank(2));
         let touched = usage::memory_touched_by(|| see_off(Rank(3)));
-        assert!(touched < 2 * MIB, "the departure touched {} KiB", touched / KIB);
+        assert!(touched < 10 * MANY, "the departure touched {} KiB", touched / KIB);
         signal(&mut ep, Rank(1))
     });
 }
