@@ -24,10 +24,6 @@ impl Protocol {
     pub fn cancel(&mut self, id: OpId) -> bool {
         let Some(op) = self.ops.get(id) else { return false };
         match (op.state, op.peer()) {
-            // It can still take a message that is put back ahead of one that it has set aside.
-            (State::Posted, _) if op.kind == Kind::Subscribe => {
-                self.record_match(id, &op.pattern.example(), 0, op.arrival)
-            }
             (State::Posted, _) => {}
             (State::Queued, Some(to)) => {
                 let queue = &mut self.peers[to.index()].queue;

@@ -182,10 +182,8 @@ fn can_give_up(ops: &Operations, op: &Operation) -> bool {
 fn can_change(ops: &Operations, id: OpId) -> bool {
     let is_cancelled = ops.extra(id).is_some_and(|it| matches!(it.error, Some(Error::Cancelled)));
     let has_met = |op: &&Operation| matches!(op.state, State::Filling | State::Done);
-    ops.get(id).filter(has_met).is_some_and(|op| match op.kind {
-        Kind::Subscribe => !(is_cancelled && op.arrival == u64::MAX),
-        _ => can_give_up(ops, op) && !is_cancelled,
-    })
+    let is_open = |op: &Operation| op.kind == Kind::Subscribe || can_give_up(ops, op);
+    ops.get(id).filter(has_met).is_some_and(is_open) && !is_cancelled
 }
 
 fn is_current(ops: &Operations, &(_, arrival, _, id): &Match) -> bool {

@@ -33,7 +33,6 @@ impl Protocol {
             (selector.pattern.source.map(|_| selector.shown), selector.group.cloned());
         let (context, active) = (self.private_context(), HashSet::new());
         self.subscriptions.insert(id, Subscription { word, context, target, shown, group, active });
-        self.ops[id].arrival = 0;
         while self.seek(id, &selector.pattern) {}
         self.listen(id, Listener::Queue(word));
         id
@@ -44,7 +43,6 @@ impl Protocol {
         self.unexpected.move_to(slot, subscription.context);
         let message = &mut self.unexpected[slot];
         let source = message.envelope.source;
-        self.ops[id].arrival = self.ops[id].arrival.max(message.arrival);
         if subscription.active.insert(source) {
             self.receive_next(id, source);
         } else if message.payload().is_some() {

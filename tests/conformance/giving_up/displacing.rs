@@ -197,20 +197,3 @@ fn a_dropped_future_displaces_a_later_request_of_a_blocking_handle(job: Job) {
         },
     );
 }
-
-#[test]
-fn a_cancelled_subscription_gets_a_message_that_returns_ahead_of_its_own() {
-    Job::new(Layout::Shm).all(1, |ep| {
-        let (me, (handled, seen)) = (ep.rank(), std::sync::mpsc::channel());
-        let unwanted = ep.start_recv_vec::<u8>(me, DATA);
-        let subscription = ep.subscribe::<u8>(me, DATA, move |_, message| {
-            message.into_iter().for_each(|it| handled.send(it[0]).unwrap())
-        })?;
-        [1u8, 2].iter().try_for_each(|nth| ep.send(me, DATA, nth))?;
-        assert!(ep.cancel(subscription)?);
-        drop(unwanted);
-        while ep.progress()? {}
-        assert_eq!(seen.try_iter().collect::<Vec<_>>(), [1, 2]);
-        Ok(())
-    });
-}
