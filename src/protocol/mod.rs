@@ -96,6 +96,8 @@ pub(crate) struct Protocol {
     /// How many contexts messages have been set aside in.
     claims: u64,
     closed: closed::Closed,
+    /// Whether a table has grown past the ordinary since all were last shrunk to fit.
+    was_flooded: bool,
     phase: close::Phase,
     undelivered: close::Undelivered,
 }
@@ -145,6 +147,7 @@ impl Protocol {
             counts: Default::default(),
             finished_at_stop: 0,
             subscriptions: HashMap::new(),
+            was_flooded: false,
             readable: VecDeque::new(),
             detector: Default::default(),
             departures: 0,
@@ -165,21 +168,29 @@ impl Protocol {
 
     /// Gives back the memory of a flood that has passed, and returns whether one has.
     pub fn trim(&mut self) -> bool {
-        let has_shrunk = self.ops.trim() | self.unexpected.trim();
-        self.posted.trim();
+        self.was_flooded |= self.ops.all.len().max(self.unexpected.capacity()) > ORDINARY;
+        let has_shrunk = self.ops.trim();
         if has_shrunk {
             self.forget_finished_sends();
         }
+        // A queue that shrank while the flood drained may have stopped just short of oversized.
+        let is_over = self.was_flooded && self.ops.all.len().max(self.unexpected.len()) <= KEPT;
+        if is_over {
+            // The spare buffers lie all over the flood's memory, and each keeps a page resident.
+            (self.was_flooded, self.spares) = Default::default();
+        }
+        let should_shrink = |len, capacity| is_over || is_oversized(len, capacity);
+        self.posted.trim(should_shrink);
         self.rematch.trim(&self.ops);
-        trim(&mut self.sends);
-        peer::trim(&mut self.peers);
-        trim(&mut self.deferred);
-        trim(&mut self.completions);
-        trim(&mut self.readable);
-        if is_oversized(self.subscriptions.len(), self.subscriptions.capacity()) {
+        peer::trim(&mut self.peers, should_shrink);
+        trim(&mut self.sends, should_shrink);
+        trim(&mut self.deferred, should_shrink);
+        trim(&mut self.completions, should_shrink);
+        trim(&mut self.readable, should_shrink);
+        if should_shrink(self.subscriptions.len(), self.subscriptions.capacity()) {
             self.subscriptions.shrink_to_fit();
         }
-        has_shrunk
+        self.unexpected.trim(should_shrink) | has_shrunk | is_over
     }
 
     /// Queues a control frame.
@@ -200,18 +211,20 @@ impl Protocol {
     }
 }
 
-/// Tables and queues keep room for this many entries, so that ordinary bursts allocate nothing.
+/// The table of operations always keeps this many slots.
 const KEPT: usize = 1 << 12;
+/// Other tables keep room for this many entries, so that ordinary bursts allocate nothing.
+const ORDINARY: usize = 1 << 14;
 
 /// Whether a table with room for `capacity` entries should shrink, now that it has `len`.
 #[inline]
 pub(crate) fn is_oversized(len: usize, capacity: usize) -> bool {
-    capacity > KEPT && len < capacity / 4
+    capacity > ORDINARY && len < capacity / 4
 }
 
 #[inline]
-fn trim<T>(queue: &mut VecDeque<T>) {
-    if is_oversized(queue.len(), queue.capacity()) {
+fn trim<T>(queue: &mut VecDeque<T>, should_shrink: impl Fn(usize, usize) -> bool) {
+    if should_shrink(queue.len(), queue.capacity()) {
         queue.shrink_to_fit();
     }
 }

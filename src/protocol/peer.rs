@@ -155,12 +155,12 @@ impl Peer {
 }
 
 /// Gives back the memory of a flood that has passed, however many peers it was spread over.
-pub(super) fn trim(peers: &mut super::Peers) {
+pub(super) fn trim(peers: &mut super::Peers, should_shrink: impl Fn(usize, usize) -> bool) {
     let queues = peers.iter().flat_map(Peer::occupancy);
     let (len, capacity) = queues.fold((0, 0), |(len, capacity), queue| {
         (len + queue.0, capacity + queue.1.saturating_sub(SHORT_QUEUE))
     });
-    if super::is_oversized(len, capacity) {
+    if should_shrink(len, capacity) {
         peers.iter_mut().for_each(Peer::shrink_queues);
     }
 }

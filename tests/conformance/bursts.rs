@@ -71,5 +71,7 @@ fn the_memory_of_a_burst_does_not_stay_resident() {
             Ok(())
         }
     };
-    tight(Job::new(Layout::Shm)).pair(then_idle(burst), then_idle(take_burst));
+    // A test is not on the main thread, and glibc cannot be asked for the top of another's arena.
+    let job = tight(Job::new(Layout::Shm)).set("MALLOC_ARENA_MAX", "1");
+    job.pair(then_idle(burst), then_idle(take_burst));
 }

@@ -32,8 +32,8 @@ impl Index {
         self.len == 0
     }
 
-    pub fn is_oversized(&self) -> bool {
-        crate::protocol::is_oversized(self.len, self.buckets.len())
+    pub fn capacity(&self) -> usize {
+        self.buckets.len()
     }
 
     #[inline]

@@ -109,8 +109,8 @@ impl Posted {
         candidates.filter(|op| pattern.covers(&op.pattern)).map(|op| op.id).collect()
     }
 
-    pub fn trim(&mut self) {
-        if self.index.is_empty() && self.index.is_oversized() {
+    pub fn trim(&mut self, should_shrink: impl Fn(usize, usize) -> bool) {
+        if self.index.is_empty() && should_shrink(0, self.index.capacity()) {
             *self = Self { recent: self.recent, ..Self::default() };
         }
     }

@@ -10,7 +10,6 @@ use super::list::{Links, List, NIL, Table};
 use super::returned::Returned;
 use super::{MAX_SHAPES, SHALLOW};
 use crate::envelope::{Context, Pattern, Rank, Shape, Tags};
-use crate::protocol::is_oversized;
 use crate::protocol::message::Message;
 
 impl Table for Slab<Message> {
@@ -160,12 +159,18 @@ impl Unexpected {
         self.order.tail
     }
 
+    pub fn capacity(&self) -> usize {
+        self.messages.capacity()
+    }
+
     /// Returns whether the table has shrunk.
-    pub fn trim(&mut self) -> bool {
+    pub fn trim(&mut self, should_shrink: impl Fn(usize, usize) -> bool) -> bool {
         let capacity = self.messages.capacity();
-        if is_oversized(self.len(), capacity) {
+        if should_shrink(self.len(), capacity) {
             self.messages.shrink_to_fit();
-            self.indexes.retain(|it| !(it.index.is_oversized() || it.index.is_empty()));
+            let len = self.len();
+            self.indexes
+                .retain(|it| !(should_shrink(len, it.index.capacity()) || it.index.is_empty()));
         }
         self.messages.capacity() <= capacity / 2 && capacity > 0
     }
