@@ -6,7 +6,8 @@ static nw_result post_with_gaps(request_t *request) {
     strided_t strided;
     if (find_strides(&request->buffer, &strided))
         return nw_start_recv_layout(endpoint, from, &strided.layout, request, &request->handle);
-    nw_packer packer = start_packer(&request->packer, &request->buffer, false);
+    if (!ensure_packer(request)) return NW_ERR_SYSTEM;
+    nw_packer packer = start_packer(request->packer, &request->buffer, false);
     return nw_start_recv_packer(endpoint, from, &packer, request, &request->handle);
 }
 

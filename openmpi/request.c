@@ -1,6 +1,8 @@
 // The parts of a request's life that a short message does not pass through.
 #include "request.h"
 
+#include <stdlib.h>
+
 opal_free_list_t spare_requests;
 int failures;
 
@@ -17,10 +19,19 @@ static void construct(request_t *request) {
     request->ompi.req_cancel = cancel;
     request->handle = (nw_request){0};
     request->attached = NULL;
-    OBJ_CONSTRUCT(&request->packer.convertor, opal_convertor_t);
+    request->packer = NULL;
 }
 
-static void destruct(request_t *request) { OBJ_DESTRUCT(&request->packer.convertor); }
+static void destruct(request_t *request) {
+    if (request->packer) OBJ_DESTRUCT(&request->packer->convertor);
+    free(request->packer);
+}
+
+bool ensure_packer(request_t *request) {
+    if (!request->packer && (request->packer = malloc(sizeof *request->packer)))
+        OBJ_CONSTRUCT(&request->packer->convertor, opal_convertor_t);
+    return request->packer;
+}
 
 static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, destruct);
 

@@ -19,7 +19,8 @@ typedef struct request {
     };
     // Starts the operation again, for a persistent request.
     void (*start)(struct request *request);
-    packer_t packer;
+    // Absent until a datatype needs it, since it is larger than all the rest.
+    packer_t *packer;
 } request_t;
 
 #pragma GCC visibility push(hidden)
@@ -32,6 +33,8 @@ void open_requests(void);
 void close_requests(void);
 int free_request(ompi_request_t **handle);
 int start_requests(size_t count, ompi_request_t **requests);
+// Returns false if there is no memory for it.
+bool ensure_packer(request_t *request);
 // Completes a request that has no message to describe.
 void complete(request_t *request, int error);
 void conclude_failure(const nw_completion *completion);

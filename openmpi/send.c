@@ -15,7 +15,8 @@ static nw_result post(request_t *request) {
     strided_t strided;
     if (find_strides(buffer, &strided))
         return nw_start_send_layout(endpoint, request->to, &strided.layout, flags, request, handle);
-    nw_packer packer = start_packer(&request->packer, buffer, true);
+    if (!ensure_packer(request)) return NW_ERR_SYSTEM;
+    nw_packer packer = start_packer(request->packer, buffer, true);
     return nw_start_send_packer(endpoint, request->to, &packer, flags, request, handle);
 }
 
