@@ -5,7 +5,7 @@ use super::message::cost;
 use super::operation::{Held, OpId, State};
 use super::peer::{PeerState, Queued};
 use super::send::Mode;
-use super::{Deferred, Protocol};
+use super::{Deferred, ORDINARY, Protocol};
 use crate::Rank;
 use crate::buffer::Part;
 use crate::transport::{Class, Frame, Wire};
@@ -118,8 +118,11 @@ impl Protocol {
             Mode::Synchronous => label.len < self.eager_below && one_frame && !self.is_closing(),
         };
         if sent == 0 && !(may_go_eagerly && peer.credit >= cost(label.len)) {
-            let (exposure, buffer) = wire.expose(to, id.0, &payload).unzip();
             let starved = may_go_eagerly && mode != Mode::Synchronous || self.is_closing();
+            // Deep in a flood, letting the receiver read each payload would double a send's memory.
+            let is_deep = starved && self.sends.len() > ORDINARY;
+            let exposed = (!is_deep).then(|| wire.expose(to, id.0, &payload));
+            let (exposure, buffer) = exposed.flatten().unzip();
             let head = if starved { 0 } else { self.head_len(wire, to, label.len) };
             let offer = Offer { contiguous: payload.contiguous(0).is_some(), starved, buffer };
             let rts = Header::Rts { label, send: id, offer }.with(payload.part(0, head));
@@ -128,9 +131,11 @@ impl Protocol {
                 self.peers[to.index()].credit -= cost(head);
             }
             self.dequeue(to, 1);
-            let extra = self.ops.extra_mut(id);
-            (extra.exposure, extra.missing) = (exposure, head..label.len);
-            extra.rts_frame = self.peers[to.index()].frames_sent;
+            if exposure.is_some() || head > 0 {
+                let extra = self.ops.extra_mut(id);
+                (extra.exposure, extra.missing) = (exposure, head..label.len);
+                extra.rts_frame = self.peers[to.index()].frames_sent;
+            }
             self.ops[id].state = State::Announced;
             return Some(());
         }

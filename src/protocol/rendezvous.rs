@@ -218,8 +218,12 @@ impl Protocol {
             self.deferred.push_back(Deferred::ZeroCopy { send, part, tag });
             return Ok(());
         } else if part.is_empty() {
-            let rts_frame = self.ops.extra_mut(send).rts_frame;
-            self.sent_by(from, send, rts_frame);
+            // The CTS shows that the RTS has left, but the end of its head may not have.
+            let extra = self.ops.extra_mut(send);
+            match (extra.missing.start, extra.rts_frame) {
+                (0, _) => self.finish(send),
+                (_, rts_frame) => self.sent_by(from, send, rts_frame),
+            }
         } else {
             let stream = Stream { send, transfer, sent: part.start, len: part.end, peek };
             self.peers[from.index()].streams.push_back(stream);
