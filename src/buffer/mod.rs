@@ -3,6 +3,7 @@
 #[cfg(feature = "ndarray")]
 mod array;
 mod copy;
+mod growth;
 mod layout;
 mod memory;
 mod region;
@@ -10,6 +11,7 @@ mod region;
 use bytemuck::Pod;
 
 pub(crate) use copy::{LINE, LONG_COPY, copy};
+pub(crate) use growth::push_prefaulted;
 pub(crate) use layout::{Consume, Layout};
 pub use layout::{Gather, Scatter, Strided};
 pub use memory::Memory;

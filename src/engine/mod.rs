@@ -144,15 +144,29 @@ impl Engine {
         let id = self.protocol.post(selector, target);
         if self.protocol.is_eventful(&selector.pattern) {
             self.protocol.seek(id, &selector.pattern);
-            self.flush();
+            if self.protocol.has_output() {
+                self.flush_after_match();
+            }
         }
         id
+    }
+
+    /// A program that drains a flood finds every message queued, and so would never poll for the
+    /// payloads that it makes room for.
+    #[inline(never)]
+    fn flush_after_match(&mut self) {
+        if self.protocol.is_flooded() {
+            self.poll();
+        }
+        self.flush();
     }
 
     /// As [`post_recv`](Self::post_recv), but writes nothing to the target before the next call.
     pub fn post_recv_deferred(&mut self, selector: &Selector<'_>, target: Target) -> OpId {
         if !self.protocol.has_bytes_for(&selector.pattern) {
-            return self.post_recv(selector, target);
+            let id = self.protocol.post_recv(selector, target);
+            self.flush();
+            return id;
         }
         self.signals.unsettle();
         self.protocol.post_unsought(selector, target)

@@ -15,6 +15,11 @@ use super::message::{Body, Message, cost};
 use crate::Rank;
 use crate::log::log;
 
+/// A sender with more starved messages than this is flooding. They are fetched in batches, which
+/// take this much credit, since asking for each alone would cost a trip between the CPUs.
+const FLOOD: usize = 1024;
+const BATCH: u64 = 12 << 10;
+
 /// The credit that each peer has from the start. A quarter of the budget is divided in this way.
 pub(crate) fn allowance(budget: u64, size: u32) -> u64 {
     budget / 4 / u64::from(size - 1).max(1)
@@ -65,6 +70,11 @@ impl Protocol {
         Ok(())
     }
 
+    /// Whether the sender that is next in line for the budget is flooding.
+    pub fn is_flooded(&self) -> bool {
+        self.budget.waiting.front().is_some_and(|it| self.peers[it.index()].starved.len() > FLOOD)
+    }
+
     /// Charges a message that this rank must keep, whether or not the budget has room.
     pub(super) fn overdraw(&mut self, from: Rank, len: usize) {
         if from != self.me {
@@ -81,7 +91,8 @@ impl Protocol {
             let peer = &mut self.peers[from.index()];
             peer.held -= cost(len);
             peer.owe(len);
-            if peer.is_credit_due() || self.budget.is_scarce() {
+            let is_batching = peer.starved.len() > FLOOD && peer.owed < BATCH;
+            if peer.is_credit_due() || self.budget.is_scarce() && !is_batching {
                 self.settle(from);
             }
         }

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use super::KEPT;
 use super::matcher::Links;
 use super::operation::{Extra, Flags, Held, Kind, Listener, OpId, Operation, State, Target};
-use crate::buffer::Region;
+use crate::buffer::{Region, push_prefaulted};
 use crate::envelope::{Envelope, Pattern};
 use crate::group::Selector;
 use crate::{Error, Rank, Status};
@@ -76,7 +76,7 @@ impl Vacant {
         changes: &mut Changes,
     ) -> &'a mut Operation {
         self.first = self.others.pop().map(|it| it.0).unwrap_or_else(|| {
-            all.push(Operation::default());
+            push_prefaulted(all, Operation::default());
             u32::try_from(all.len()).expect("fewer than 2^32 operations are pending") - 1
         });
         let op = &mut all[self.first as usize];
