@@ -91,11 +91,15 @@ INLINE void advance(goal_t *goal, const nw_request *awaited) {
     count_call(BLOCKING_PERIOD);
 }
 
-// Another component's request moves only in `opal_progress`, so that comes first.
+// Another component's request moves only in `opal_progress`, a step at a time, and no completion
+// announces the next step. So a wait for one spins there first.
 static void advance_any(goal_t *goal) {
+    enum { SPINS = 64 };
     if (survey(goal->count, goal->requests) & OTHERS_PENDING) {
-        progress_others(NULL);
-        if (is_reached(goal)) return;
+        for (int spin = 0; spin < SPINS; spin++) {
+            progress_others(NULL);
+            if (is_reached(goal)) return;
+        }
     }
     advance(goal, NULL);
 }

@@ -83,15 +83,19 @@ impl Engine {
         let peer = peer.unwrap_or_else(|| self.wire.likely_sender());
         let (served, mut moved) = (self.protocol.served(), false);
         loop {
-            if self.clock.count_poll() {
-                moved |= self.look_at_clock() | self.poll();
-            } else if self.poll_peer(peer) {
-                moved = true;
-            }
+            let has_taken = if self.clock.count_poll() {
+                self.look_at_clock() | self.poll()
+            } else {
+                self.poll_peer(peer)
+            };
+            moved |= has_taken;
             if self.protocol.served() != served {
                 return self.follow_up() | moved;
             }
-            moved |= !self.is_idle() && self.poll();
+            // What has only just come from `peer` is for the next round, which takes it faster.
+            if !self.is_idle() && (has_taken || polls == 1 || !self.wire.has_input(peer)) {
+                moved |= self.poll();
+            }
             polls -= 1;
             if polls == 0
                 || self.is_interrupted()
@@ -118,7 +122,9 @@ impl Engine {
             #[inline(always)]
             |frame| filler.take(frame),
         );
-        self.protocol.return_credit(peer);
+        if moved == Some(true) {
+            self.protocol.return_credit(peer);
+        }
         moved
     }
 
