@@ -307,7 +307,10 @@ impl Endpoint {
         let id = request.ticket.id_in(&self.handle)?;
         match self.handle.begin_wait(id, timeout)? {
             Break(None) => Ok(None),
-            Break(Some(status)) => request.settle(Ok((Held::Nothing, status))).map(Some),
+            Break(Some(status)) => {
+                request.progress = Progress::Finished(Ok(status));
+                Ok(Some(status))
+            }
             Continue(()) => {
                 match self.handle.end_wait(id, Wait::new("for a request", timeout), false)? {
                     None => Ok(None),

@@ -187,12 +187,14 @@ impl Engine {
             self.tasks.skips -= 1;
         } else if let Some(peer) = self.protocol.watch_peer(id) {
             let ring = peer.unwrap_or_else(|| self.wire.likely_sender());
+            let before = self.protocol.finished();
             let is_over = |_| self.wire.has_input(ring) || !self.is_idle() || self.is_interrupted();
             if (0..RECEIVE_SPINS).any(is_over) {
                 self.spin(peer, 1);
             }
-            let (has_paid, Tasks { skips, penalty, .. }) =
-                (self.protocol.is_finished(id), &mut self.tasks);
+            let has_paid =
+                self.protocol.is_finished(id) && self.protocol.finished() == before.wrapping_add(1);
+            let Tasks { skips, penalty, .. } = &mut self.tasks;
             (*skips, *penalty) =
                 if has_paid { (0, 0) } else { (*penalty, (2 * *penalty + 1).min(MOST_SKIPS)) };
         }
