@@ -53,6 +53,16 @@ def test_a_retry_into_the_same_buffer_gets_the_message_of_the_request_that_it_re
     assert (into == 2).all()
 
 
+def test_a_new_receive_gets_its_queued_message_though_one_that_returns_goes_elsewhere(ep):
+    first, second, into = np.zeros((3, 1), int)
+    request, later = ep.start_recv(0, 5, first), ep.start_recv(0, 5, second)
+    for tag in (5, 6):
+        ep.send(0, tag, np.array([tag]))
+    request = ep.start_recv(0, nearwire.ANY_TAG, into)
+    nearwire.wait_all([request, later], 5)
+    assert (second[0], into[0]) == (5, 6)
+
+
 @job(2, nodes=(1, 2))
 def test_long_receives_that_time_out_and_are_dropped_lose_nothing(ep):
     data = np.empty(2 << 20, int)

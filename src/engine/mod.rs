@@ -163,13 +163,13 @@ impl Engine {
 
     /// As [`post_recv`](Self::post_recv), but writes nothing to the target before the next call.
     pub fn post_recv_deferred(&mut self, selector: &Selector<'_>, target: Target) -> OpId {
-        if !self.protocol.has_bytes_for(&selector.pattern) {
-            let id = self.protocol.post_recv(selector, target);
+        let (id, is_deferred) = self.protocol.post_deferred(selector, target);
+        if is_deferred {
+            self.signals.unsettle();
+        } else {
             self.flush();
-            return id;
         }
-        self.signals.unsettle();
-        self.protocol.post_unsought(selector, target)
+        id
     }
 
     /// Starts a persistent receive, whose messages come to the completion queue under `word`.

@@ -13,7 +13,7 @@ use super::operation::{Held, Kind, Listener, OpId, Operation, State, Target};
 use super::table::Operations;
 use crate::Error;
 use crate::buffer::Region;
-use crate::envelope::{Envelope, Key, Pattern, Shape};
+use crate::envelope::{Envelope, Key, Shape};
 use crate::group::Selector;
 use crate::transport::Wire;
 
@@ -25,8 +25,8 @@ pub(super) struct Rematch {
     matched: BTreeSet<Match>,
     /// The shapes of their patterns.
     shapes: Vec<Shape>,
-    /// A receive that has been posted, and has yet to look for its message.
-    unsought: OpId,
+    /// A receive that has just been posted, and the slot of the message that it has yet to meet.
+    deferred: Option<(OpId, u32)>,
 }
 
 /// A receive's pattern, the arrival of its message, and its own number and name.
@@ -85,26 +85,26 @@ impl Protocol {
         is_possible
     }
 
-    /// Whether a receive that was posted now would write to its buffer at once.
-    pub fn has_bytes_for(&mut self, pattern: &Pattern) -> bool {
-        let body = self.unexpected.find(pattern).map(|slot| &self.unexpected[slot].body);
-        body.is_some_and(|it| !matches!(it, Body::Announced(_, head) if head.bytes().is_empty()))
-    }
-
-    /// Posts a receive that gets its message in the [`rematch`](Self::rematch) which must follow.
-    pub fn post_unsought(&mut self, selector: &Selector<'_>, target: Target) -> OpId {
-        self.rematch.unsought = self.post(selector, target);
-        self.rematch.unsought
+    /// Posts a receive that writes nothing to its buffer before the [`rematch`](Self::rematch) which
+    /// must follow. Also gives whether that has anything to do.
+    pub fn post_deferred(&mut self, selector: &Selector<'_>, target: Target) -> (OpId, bool) {
+        let has_bytes = |body: &_| !matches!(body, Body::Announced(_, it) if it.bytes().is_empty());
+        let found = self.unexpected.find(&selector.pattern);
+        let Some(slot) = found.filter(|&slot| has_bytes(&self.unexpected[slot].body)) else {
+            return (self.post_recv(selector, target), false);
+        };
+        let id = self.post(selector, target);
+        self.rematch.deferred = Some((id, slot));
+        (id, true)
     }
 
     /// Offers the messages that have been put back to the receives that are left, oldest first.
     pub fn rematch(&mut self, wire: &mut impl Wire) {
-        let id = std::mem::take(&mut self.rematch.unsought);
-        if let Some(op) = self.ops.get(id).filter(|op| op.state == State::Posted) {
-            let pattern = op.pattern;
+        if let Some((id, slot)) = self.rematch.deferred.take().filter(|it| !self.is_finished(it.0))
+        {
             if self.rematch.returned.is_empty() {
-                self.seek(id, &pattern);
-            } else if let Some(slot) = self.unexpected.find(&pattern) {
+                self.meet(id, slot);
+            } else {
                 self.rematch.returned.push(Reverse((self.unexpected[slot].arrival, slot)));
             }
         }
