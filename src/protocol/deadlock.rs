@@ -158,10 +158,13 @@ impl Protocol {
             return;
         }
         // Frames that wait only for room in the transport will move, and may end the wait. Beside
-        // calls that have been blocked for long, they are other traffic.
+        // calls that have been blocked for long, those of newer sends are other traffic.
         let is_awaited = |rank: &Rank| awaited.as_ref().is_none_or(|ranks| ranks.contains(rank));
-        let has_output = |to: &Rank| is_awaited(to) && self.peers[to.index()].has_output();
-        if self.detector.blocked.is_none() && self.backlog.iter().any(has_output) {
+        let has_output = |to: &Rank| match self.detector.blocked {
+            None => self.peers[to.index()].has_output(),
+            Some(_) => self.has_old_output_for(*to),
+        };
+        if self.backlog.iter().filter(|to| is_awaited(to)).any(has_output) {
             return;
         }
         self.launch_if_due(tick);
@@ -173,6 +176,14 @@ impl Protocol {
                 self.detector.held.insert(origin, token);
             }
         }
+    }
+
+    /// Whether a send to `rank` that is about [`PATIENT_TICKS`] old, or older, has frames yet to leave.
+    fn has_old_output_for(&self, rank: Rank) -> bool {
+        let (peer, [.., (started, _)]) = (&self.peers[rank.index()], self.detector.history);
+        let queued = peer.queue.front().map(|it| it.number);
+        let streamed = peer.streams.front().and_then(|it| Some(self.ops.get(it.send)?.number));
+        queued.into_iter().chain(streamed).any(|number| number <= started)
     }
 
     /// The other ranks that could finish one of `ops`, or `None` if any could.
