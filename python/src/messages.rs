@@ -90,7 +90,9 @@ impl Group {
         let (py, from) = (buffer.py(), source.within(&self.group));
         let mut data = Buffer::new(buffer, Write)?;
         // SAFETY: the request keeps the buffer.
-        let start = |ep: &mut _| unsafe { nearwire::Endpoint::start_raw_recv(ep, from, tag.0, &mut data.memory) };
+        let start = |ep: &mut _| unsafe {
+            nearwire::Endpoint::start_raw_recv(ep, from, tag.0, &mut data.memory)
+        };
         let started = self.handles.call(py, start)?;
         Request::of(py, self, started, Keeping::Receive { _buffer: data })
     }
