@@ -99,13 +99,15 @@ impl Status {
 }
 
 /// A space of messages that no receive of another context matches. It fits in 56 bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Context(pub u64);
 
 impl Context {
     pub const WORLD: Self = Self(0);
     /// Every node's own group. No two of them share a rank.
     pub const NODE: Self = Self(2);
+    /// The agreements of `shrink`, in every group. No revocation reaches it.
+    pub const AGREEMENTS: Self = Self(5);
     const COLLECTIVE: u64 = 1;
     const SERIAL_SHIFT: u32 = 1;
     const FOUNDER_SHIFT: u32 = 35;
@@ -141,6 +143,10 @@ impl Context {
         Self(Self::NUMBERED | generation | u64::from(number) << 1)
     }
 
+    pub fn is_founded(self) -> bool {
+        self > Self::AGREEMENTS && self.0 < Self::NUMBERED
+    }
+
     pub fn is_numbered(self) -> bool {
         self.0 & (Self::NUMBERED | Self::CLAIMED) == Self::NUMBERED
     }
@@ -164,6 +170,11 @@ impl Context {
     /// The twin in which this context's collectives travel.
     pub fn collective(self) -> Self {
         Self(self.0 | Self::COLLECTIVE)
+    }
+
+    /// The context of the group's plain messages, by which the group is known.
+    pub fn plain(self) -> Self {
+        Self(self.0 & !Self::COLLECTIVE)
     }
 
     pub fn is_collective(self) -> bool {

@@ -89,6 +89,14 @@ pub enum Error {
         rank: Rank,
     },
 
+    /// A member has revoked the group or one that it came from, or has gone on to shrink it, and knew
+    /// of no member that had failed or closed. If it knew of one, the error is that member's instead.
+    #[error("rank {rank} has revoked the group: shrink it to go on")]
+    Revoked {
+        /// That member's rank in the job.
+        rank: Rank,
+    },
+
     /// Sends whose outcome the program has not taken did not reach their receivers.
     #[error("{count} sends were not delivered{}", first.iter().map(|it| format!("; {it}")).collect::<String>())]
     Undelivered {

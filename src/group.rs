@@ -3,7 +3,7 @@
 
 use std::fmt;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use crate::envelope::{Context, Envelope, Label, Pattern};
 use crate::topology::{NodeMap, Topology};
@@ -29,8 +29,22 @@ use crate::{Error, Rank, Result, Status, Tag, Tags};
 pub struct Group {
     context: Context,
     table: Arc<Table>,
-    /// How many collectives this rank has begun in it.
+    /// The number of this rank's next collective in it.
     calls: Arc<AtomicU64>,
+}
+
+/// Refers to a group without keeping it.
+pub(crate) struct WeakGroup {
+    context: Context,
+    table: Weak<Table>,
+    calls: Weak<AtomicU64>,
+}
+
+impl WeakGroup {
+    pub fn upgrade(&self) -> Option<Group> {
+        let (table, calls) = (self.table.upgrade()?, self.calls.upgrade()?);
+        Some(Group { context: self.context, table, calls })
+    }
 }
 
 struct Table {
@@ -65,6 +79,16 @@ impl Group {
     #[inline]
     pub(crate) fn calls(&self) -> &Arc<AtomicU64> {
         &self.calls
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakGroup {
+        let (table, calls) = (Arc::downgrade(&self.table), Arc::downgrade(&self.calls));
+        WeakGroup { context: self.context, table, calls }
+    }
+
+    /// Whether one is a clone of the other.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.calls, &other.calls)
     }
 
     pub(crate) fn topology(&self, nodes: &NodeMap) -> &Topology {

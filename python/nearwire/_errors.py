@@ -42,12 +42,18 @@ class PeerClosed(_PeerGone):
     """The call needs the job's `rank`, on `host`, which has closed its endpoint."""
 
 
-class Withdrawn(Error):
-    """The job's `rank` has taken back its side of a transfer, because its call was interrupted."""
-
+class _PeerLeftCall(Error):
     def __init__(self, message: str, rank: int) -> None:
         super().__init__(message, rank)
         self.rank = rank
+
+
+class Withdrawn(_PeerLeftCall):
+    """The job's `rank` has taken back its side of a transfer, because its call was interrupted."""
+
+
+class Revoked(_PeerLeftCall):
+    """The job's `rank` has revoked the group, and knew of no member that had failed or closed."""
 
 
 class Truncated(_BadMessage):

@@ -13,6 +13,7 @@ pub fn exception(py: Python<'_>, error: Error) -> PyErr {
         Error::PeerFailed(failure) => peer_failed(py, &failure),
         Error::PeerClosed { rank, host } => new(py, "PeerClosed", (text, rank.0, &*host)),
         Error::Withdrawn { rank } => new(py, "Withdrawn", (text, rank.0)),
+        Error::Revoked { rank } => new(py, "Revoked", (text, rank.0)),
         Error::Truncated { status, .. } => new(py, "Truncated", (text, Status(status))),
         Error::ItemSize { status, .. } => new(py, "ItemSize", (text, Status(status))),
         Error::Undelivered { count, .. } => new(py, "Undelivered", (text, count)),

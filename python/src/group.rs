@@ -50,6 +50,12 @@ impl Group {
         self.derive(py, |ep| ep.shrink(&self.group))
     }
 
+    /// Ends the sends, receives and collectives of this group and of those made from it, on every
+    /// member, until it is shrunk.
+    fn revoke(&self, py: Python<'_>) -> PyResult<()> {
+        self.handles.call(py, |ep| ep.revoke(&self.group))
+    }
+
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
         let (class, it) = (this.get_type().name()?, this.get());
         Ok(format!("<nearwire.{class}: rank {} of {}>", it.rank(), it.size()))

@@ -113,7 +113,9 @@ fn status_in(error: &Error) -> Status {
     match error {
         Error::Truncated { status, .. } => *status,
         Error::PeerFailed(failure) => about(failure.rank),
-        Error::PeerClosed { rank, .. } | Error::Withdrawn { rank } => about(*rank),
+        Error::PeerClosed { rank, .. } | Error::Withdrawn { rank } | Error::Revoked { rank } => {
+            about(*rank)
+        }
         _ => about(Rank(NW_ANY_SOURCE)),
     }
 }

@@ -63,7 +63,17 @@ pub extern "C" fn nw_shrink(
     of: nw_group,
     group: Option<&mut nw_group>,
 ) -> nw_result {
-    of.enter(endpoint, |handle, of| give(handle, group, |handle| collective::shrink(handle, of)))
+    of.enter(endpoint, |handle, of| give(handle, group, |handle| handle.shrink(of)))
+}
+
+/// Ends the collectives of `group` and of the groups made from it, on every member, until `nw_shrink` of
+/// `group` returns. For the world's group that includes the sends and receives of context 0. They get the
+/// error of a member that has failed or closed, or else `NW_ERR_REVOKED`. It is no collective, and does not wait.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_revoke(endpoint: nw_endpoint, group: nw_group) -> nw_result {
+    group.enter(endpoint, |handle, group| {
+        handle.with(|engine| engine.revoke(group))?.map(|()| NW_OK)
+    })
 }
 
 /// For a runtime that has groups of its own: gives the group of the job's `count` `ranks`, in that

@@ -47,6 +47,8 @@ pub enum nw_result {
     NW_ERR_INTERNAL = -14,
     /// Sends whose ends have not been reported did not reach their receivers.
     NW_ERR_UNDELIVERED = -15,
+    /// The status's source has revoked the group, and knew of no member that had failed or closed.
+    NW_ERR_REVOKED = -16,
 }
 
 use nw_result::*;
@@ -82,6 +84,7 @@ pub(super) fn fail(error: Error) -> nw_result {
         Error::PeerClosed { .. } => NW_ERR_PEER_CLOSED,
         Error::Truncated { .. } => NW_ERR_TRUNCATED,
         Error::Withdrawn { .. } => NW_ERR_WITHDRAWN,
+        Error::Revoked { .. } => NW_ERR_REVOKED,
         Error::Undelivered { .. } => NW_ERR_UNDELIVERED,
         Error::Cancelled => NW_ERR_CANCELLED,
         Error::PoolExhausted { .. } => NW_ERR_POOL_EXHAUSTED,

@@ -30,7 +30,6 @@ pub(crate) enum Kind {
     SparseExchange,
     #[cfg_attr(not(feature = "ndarray"), expect(dead_code))]
     Halo,
-    Shrink,
 }
 
 impl Kind {
@@ -41,7 +40,7 @@ impl Kind {
         let at_root = |blocks: usize| if is_root { blocks } else { 0 };
         match self {
             Barrier | SparseExchange | Halo => [0, 0],
-            Broadcast | AllreduceInPlace | Shrink => [0, 1],
+            Broadcast | AllreduceInPlace => [0, 1],
             Allreduce | Scan | ExclusiveScan => [1, 1],
             Reduce => [1, at_root(1)],
             Gather | Gatherv => [1, at_root(size)],
@@ -142,7 +141,6 @@ impl<'a> Call<'a> {
         schedule.signature = self.signature(lengths.block, &got);
         schedule.on_loss = match self.kind {
             Reduce | Gather | Gatherv if me != root => OnLoss::Relay,
-            Shrink => OnLoss::Skip,
             _ => OnLoss::Fail,
         };
 
@@ -164,7 +162,6 @@ impl<'a> Call<'a> {
             Alltoall | Alltoallv => plan.alltoall((input, blocks(&sent)), (output, blocks(&got))),
             SparseExchange => plan.sparse_exchange(),
             Halo => plan.push(Step::Faces),
-            Shrink => plan.shrink(output),
         }
         schedule.steps.pop_if(|step| matches!(step, Step::Wait));
         schedule.is_one_round = !schedule.steps.iter().any(|step| matches!(step, Step::Wait));
@@ -210,7 +207,7 @@ impl<'a> Call<'a> {
         };
         let (block, wanted) = match self.kind {
             Barrier | SparseExchange | Halo => even(0),
-            Broadcast | AllreduceInPlace | Shrink | Scatter | ReduceScatter => even(output),
+            Broadcast | AllreduceInPlace | Scatter | ReduceScatter => even(output),
             Reduce | Allreduce | Scan | ExclusiveScan | Gather | Allgather => even(input),
             Alltoall => even(input / self.item / size * self.item),
             Gatherv | Scatterv if !is_root => (0, [input, output]),

@@ -5,13 +5,12 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::shrink::Proposal;
 use super::{Call, Extra, Kind, run, start};
 use crate::buffer::Region;
 use crate::engine::schedule::Itemwise;
 use crate::engine::{Engine, Handle, OpId};
 use crate::envelope::Context;
-use crate::{Error, Group, Result};
+use crate::{Group, Result};
 
 pub(crate) fn duplicate(handle: &mut Handle, group: &Group) -> Result<Group> {
     found(handle, group, Recipe::Duplicate)
@@ -21,10 +20,6 @@ pub(crate) fn split(handle: &mut Handle, group: &Group, colour: u64, key: u64) -
     found(handle, group, Recipe::Split { colour, key })
 }
 
-pub(crate) fn shrink(handle: &mut Handle, group: &Group) -> Result<Group> {
-    found(handle, group, Recipe::Shrink)
-}
-
 /// A group whose members and context the caller has agreed on with the other members.
 #[cfg(feature = "capi")]
 pub(crate) fn of_members(
@@ -32,6 +27,8 @@ pub(crate) fn of_members(
     context: Context,
     members: Vec<crate::Rank>,
 ) -> Result<Group> {
+    use crate::Error;
+
     let (me, size, mut sorted) = (handle.rank(), handle.size(), members.clone());
     sorted.sort_unstable();
     if let Some(&rank) = sorted.last().filter(|highest| highest.0 >= size) {
@@ -40,8 +37,12 @@ pub(crate) fn of_members(
         return Err(Error::invalid("a group's ranks must all differ, and include this one"));
     }
     // A schedule is known by its context, which may have had other members if the caller has erred.
-    handle.with(|engine| engine.schedules().forget_plans())?;
-    Ok(Group::new(context, members, me))
+    let group = Group::new(context, members, me);
+    handle.with(|engine| {
+        engine.schedules().forget_plans();
+        engine.remember(&group, None);
+    })?;
+    Ok(group)
 }
 
 fn found(handle: &mut Handle, parent: &Group, recipe: Recipe) -> Result<Group> {
@@ -56,7 +57,6 @@ fn found(handle: &mut Handle, parent: &Group, recipe: Recipe) -> Result<Group> {
 pub(crate) enum Recipe {
     Duplicate,
     Split { colour: u64, key: u64 },
-    Shrink,
 }
 
 /// A group that is being made, by one collective of its parent.
@@ -71,7 +71,6 @@ enum Words {
     Context(Vec<u64>),
     /// This member's colour, key and context, and then those of all.
     Parts(Vec<[u64; 3]>, Vec<[u64; 3]>),
-    Survivors(Proposal),
 }
 
 impl Founding {
@@ -83,7 +82,6 @@ impl Founding {
             Recipe::Split { colour, key } => {
                 Words::Parts(vec![[colour, key, context.0]], vec![[0; 3]; size])
             }
-            Recipe::Shrink => Words::Survivors(Proposal::new(context, parent.rank().index(), size)),
         };
         Ok(Self { parent: parent.clone(), words, _making })
     }
@@ -111,18 +109,8 @@ impl Founding {
                 let members = part.iter().map(|&(_, &member)| member).collect();
                 Group::new(Context(part[0].0[2]), members, me)
             }
-            Words::Survivors(proposal) => {
-                let members: Vec<_> =
-                    proposal.survivors().map(|rank| parent.members()[rank]).collect();
-                if !members.contains(&me) {
-                    return Err(Error::system(
-                        "the other members have lost touch with this rank, and left it out",
-                    ));
-                }
-                Group::new(proposal.context(), members, me)
-            }
         };
-        engine.remember(&group);
+        engine.remember(&group, Some(parent));
         Ok(group)
     }
 }
@@ -139,10 +127,6 @@ impl Words {
             Self::Parts(own, all) => {
                 let item = size_of_val(&own[0]);
                 (Kind::Allgather, cast_slice(own), cast_slice_mut(all), item, Extra::Nothing)
-            }
-            Self::Survivors(proposal) => {
-                let adopt = Extra::OwnedOperation(Box::new(Itemwise::new(Proposal::adopt)));
-                (Kind::Shrink, &[], &mut proposal.0, 1, adopt)
             }
         };
         // SAFETY: the caller's promise. One is exclusive, so they do not overlap.

@@ -10,7 +10,6 @@ mod group;
 mod plan;
 mod reduce;
 mod scan;
-mod shrink;
 mod sparse;
 #[cfg(test)]
 mod tests;
@@ -21,7 +20,7 @@ use std::ptr::NonNull;
 pub(crate) use call::{Call, Kind};
 #[cfg(feature = "capi")]
 pub(crate) use group::of_members;
-pub(crate) use group::{Founding, Recipe, duplicate, shrink, split};
+pub(crate) use group::{Founding, Recipe, duplicate, split};
 pub(crate) use sparse::offers;
 
 use crate::engine::schedule::{Combine, Face, Offers, Run, Schedule};
@@ -127,7 +126,7 @@ unsafe fn begin(
     call: &Call<'_>,
     extra: &mut Extra<'_>,
 ) -> Box<Run> {
-    let number = engine.next_call_in(group, call.kind == Kind::Shrink);
+    let number = engine.next_call_in(group);
     let (mut run, mut refusal) = (engine.schedules().spare(), None);
     let fits = |schedule: &Schedule| call.is_planned_in(schedule, group.context());
     if !fits(&run.schedule) && !engine.schedules().plans.exchange(&mut run.schedule, fits) {

@@ -34,8 +34,13 @@ impl Endpoint {
     /// Every survivor must call it, and all get the same group even if more die meanwhile. One that
     /// dies during the call may still be a member, so be ready to shrink again.
     ///
-    /// The survivors need not have made the same calls before. One that waits for this rank in a
-    /// collective that this rank has skipped gets an error, and can then shrink too.
+    /// The survivors need not have made the same calls before. If a member has been lost, or waits for
+    /// this rank in a call that it has skipped, the collectives of `group` and of the groups made from it
+    /// end with an error on every member, so that all can come here. Once this returns, the messages of
+    /// those collectives are gone, and the old groups count their calls afresh.
+    ///
+    /// Of two live members that cannot reach each other, the job's higher rank is left out, and gets
+    /// [`Error::System`](crate::Error::System).
     ///
     /// ```
     /// # use nearwire::{Error, op};
@@ -48,6 +53,28 @@ impl Endpoint {
     /// # Ok::<(), nearwire::Error>(())
     /// ```
     pub fn shrink(&mut self, group: &Group) -> Result<Group> {
-        collective::shrink(&mut self.handle, group)
+        self.handle.shrink(group)
+    }
+
+    /// Ends the sends, receives and collectives of `group` and of the groups made from it, on every
+    /// member, and drops their messages. Later ones fail too, until a [`shrink`](Self::shrink) of
+    /// `group` returns. It is no collective, and does not wait.
+    ///
+    /// Call it before `shrink` if members may be waiting for this rank in plain sends or receives. They
+    /// get the error of a member that this rank knows to have failed or closed, or else
+    /// [`Error::Revoked`](crate::Error::Revoked). A transfer that has matched still finishes.
+    ///
+    /// ```
+    /// # use nearwire::{Error, Source, Tag};
+    /// # let mut ep = nearwire::Endpoint::from_env()?;
+    /// let world = ep.world();
+    /// ep.revoke(&world)?;
+    /// assert!(matches!(ep.recv_vec::<u8>(Source::Any, Tag(0)), Err(Error::Revoked { .. })));
+    /// let survivors = ep.shrink(&world)?;
+    /// ep.barrier(&survivors)?;
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn revoke(&mut self, group: &Group) -> Result<()> {
+        self.handle.with(|engine| engine.revoke(group))?
     }
 }

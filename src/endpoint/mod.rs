@@ -42,7 +42,7 @@ use crate::{Failure, Group, Rank, Result, Settings, Snapshot, TransportKind};
 /// | look before receiving | [`probe`](Self::probe), [`peek`](Self::peek), [`claim`](Self::claim) |
 /// | react to messages | [`on_complete`](Self::on_complete), [`subscribe`](Self::subscribe) |
 /// | avoid copies | [`loan`](Self::loan), [`send_loan`](Self::send_loan), [`recv_view`](Self::recv_view) |
-/// | work in groups | [`split`](Self::split), [`duplicate`](Self::duplicate), [`shrink`](Self::shrink) |
+/// | work in groups | [`split`](Self::split), [`duplicate`](Self::duplicate), [`shrink`](Self::shrink), [`revoke`](Self::revoke) |
 /// | combine values | [`barrier`](Self::barrier), [`reduce`](Self::reduce), [`allreduce`](Self::allreduce), [`reduce_scatter`](Self::reduce_scatter), [`scan`](Self::scan) |
 /// | move blocks | [`broadcast`](Self::broadcast), [`gather`](Self::gather), [`scatter`](Self::scatter), [`allgather`](Self::allgather), [`alltoall`](Self::alltoall), [`sparse_exchange`](Self::sparse_exchange) |
 /// | share tasks within a node | [`work_queue`](Self::work_queue) |

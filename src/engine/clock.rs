@@ -252,6 +252,7 @@ impl Engine {
             awaited.ranks.dedup();
         }
         self.wire.tick(now, &awaited, &mut self.protocol);
+        self.tick_recovery();
         self.tick_schedules();
         self.protocol.drop_closed_messages();
         self.wakers.trim();

@@ -11,10 +11,12 @@ mod clock;
 mod close;
 mod descriptor;
 mod give_up;
+mod groups;
 mod handle;
 mod hooks;
 mod inspect;
 mod poll;
+pub(crate) mod recovery;
 pub(crate) mod schedule;
 mod shared;
 pub(crate) mod startup;
@@ -53,6 +55,8 @@ pub(crate) struct Engine {
     pub wire: Connections,
     /// After the transports, which may use its memory until they are dropped.
     schedules: schedule::Schedules,
+    groups: groups::Groups,
+    recovery: recovery::Recovery,
     signals: Arc<Signals>,
     callbacks: callbacks::Callbacks,
     threads: threads::Threads,

@@ -47,8 +47,12 @@ impl Engine {
     #[inline(never)]
     fn dispatch_events(&mut self) -> bool {
         let ([may_resume, may_answer], mut any) = (self.may_resume_and_answer(), false);
+        // A revocation explains the withdrawals that follow it, so it waits behind no other entry.
+        if self.protocol.has_revocations() {
+            self.recover();
+        }
         while let Some(event) = self.protocol.take_event_if(|event| match event {
-            Event::Wake(_) | Event::Release(_) => true,
+            Event::Wake(_) | Event::Release(_) | Event::Recover => true,
             Event::Resume(_) => may_resume,
             Event::Notice(_) => may_answer,
             Event::Report(_) => false,
@@ -56,6 +60,7 @@ impl Engine {
             match event {
                 Event::Wake(slot) => self.wakers.make_due(slot),
                 Event::Release(owner) => self.wakers.release(*owner),
+                Event::Recover => self.recover(),
                 Event::Resume(key) => self.resume(key),
                 Event::Notice(notice) => self.on_notice(notice.0, notice.1),
                 Event::Report(_) => unreachable!("those are the program's"),

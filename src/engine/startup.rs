@@ -90,6 +90,8 @@ impl Engine {
             ),
             wire: Connections::new(shm, fabric),
             schedules: Schedules::new(nodes),
+            groups: Default::default(),
+            recovery: Default::default(),
             signals: Default::default(),
             callbacks: Default::default(),
             threads: Default::default(),
@@ -249,7 +251,7 @@ fn share_node(
 
 /// FNV-1a, which unlike the standard hasher is the same in every build. The last round spreads
 /// the final bytes over the high bits.
-fn digest(bytes: &[u8]) -> u128 {
+pub(super) fn digest(bytes: &[u8]) -> u128 {
     const BASIS: u128 = 0x6c62_272e_07bb_0142_62b8_2175_6295_c58d;
     const PRIME: u128 = 0x0000_0000_0100_0000_0000_0000_0000_013b;
     let padded = bytes.iter().chain(&[0; 16]);

@@ -65,7 +65,7 @@ impl Protocol {
         }
     }
 
-    /// Withdraws everything, and keeps only the output that a peer's send is waiting for.
+    /// Withdraws everything, and keeps only the output that a peer may be waiting for.
     pub fn leave(&mut self, wire: &mut impl Wire) {
         self.phase = Phase::Leaving;
         self.withdraw_where(wire, |_| true);
@@ -76,6 +76,7 @@ impl Protocol {
             peer.in_flight.clear();
             peer.control.retain(|header| match *header {
                 Header::Cts { start, end, .. } => start == end,
+                Header::Notice(notice) => notice.subject.is_about_revocation(),
                 _ => matches!(header, Header::Ack { .. }),
             });
         }

@@ -10,8 +10,9 @@ use std::collections::HashSet;
 use super::Protocol;
 use super::frame::{Header, Withdrawal};
 use super::operation::{Listener, OpId, Target};
+use crate::Rank;
 use crate::buffer::Region;
-use crate::envelope::{Context, Pattern};
+use crate::envelope::{Context, Envelope, Pattern};
 
 /// At least this many closed contexts are remembered.
 const REMEMBERED: usize = 512;
@@ -65,6 +66,19 @@ impl Protocol {
         for slot in closed.map(|(slot, _)| slot).collect::<Vec<_>>() {
             self.drop_message(slot);
         }
+    }
+
+    /// Drops the queued messages that are `chosen`, by their envelopes and their numbers of arrival.
+    pub fn drop_messages(&mut self, chosen: impl Fn(&Envelope, u64) -> bool) {
+        let chosen = self.unexpected.iter().filter(|(_, it)| chosen(&it.envelope, it.arrival));
+        for slot in chosen.map(|(slot, _)| slot).collect::<Vec<_>>() {
+            self.drop_message(slot);
+        }
+    }
+
+    /// How many messages have come from `rank`.
+    pub fn received_from(&self, rank: Rank) -> u64 {
+        self.peers[rank.index()].messages_received
     }
 
     /// A send that is waiting for the message's receive fails.

@@ -23,6 +23,8 @@ pub(crate) enum Event {
     Resume(usize),
     /// A peer has asked about a schedule, or answered.
     Notice(Box<(Rank, Notice)>),
+    /// A peer has departed, a revocation has come, or an operation of an agreement has finished.
+    Recover,
     /// The operation that kept this owner has ended.
     Release(Box<Waker>),
     /// This operation may have a [`Completion`] for the program.
@@ -64,6 +66,7 @@ impl Counts {
         match op.listener {
             Listener::Queue(_) | Listener::Subscription(_) => queue.push_back(Event::Report(op.id)),
             Listener::Schedule(key) => queue.push_front(Event::Resume(key)),
+            Listener::Recovery => queue.push_front(Event::Recover),
             _ => {}
         }
         self.served = self.served.wrapping_add(op.flags.watched.into());
@@ -85,7 +88,7 @@ impl Protocol {
             self.posted.remove(&mut self.ops.all, id.slot());
         }
         self.detector.fruitless += u64::from(matches!(error, Error::Cancelled));
-        self.ops.extra_mut(id).error = Some(error);
+        self.ops.extra_mut(id).error = Some(self.explain(self.ops[id].pattern.context, error));
         self.finish(id);
     }
 
@@ -153,7 +156,7 @@ impl Protocol {
     /// Whether `id` is unfinished, with no failure anywhere that it might have to report.
     #[inline(always)]
     pub fn is_surely_pending(&self, id: OpId) -> bool {
-        !(self.is_finished(id) || self.departures > 0)
+        !(self.is_finished(id) || self.obstacles > 0)
     }
 
     /// Whether `id` is a receive, a probe or a claim.

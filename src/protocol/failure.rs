@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::completion::Event;
 use super::frame::Header;
 use super::operation::{OpId, Operation, State};
 use super::peer::{Peer, PeerState};
@@ -17,6 +18,30 @@ impl Protocol {
         &self.failures
     }
 
+    /// The peers that have closed or failed, in the order noticed.
+    pub fn departed(&self) -> &[Rank] {
+        &self.departed
+    }
+
+    pub fn has_departed(&self, rank: Rank) -> bool {
+        self.departure_of(rank).is_some()
+    }
+
+    pub fn departure_of(&self, rank: Rank) -> Option<&Error> {
+        self.peers[rank.index()].error()
+    }
+
+    /// Of two live ranks that have lost each other, a `shrink` can keep only one. That is the lower,
+    /// unless it is the one that is cut off from all. Returns whether this rank is the other.
+    pub fn must_give_way_to(&self, rank: Rank) -> bool {
+        self.prevailing.contains(&rank)
+    }
+
+    /// Whether a message to `rank` has been sent, or is queued.
+    pub fn has_written_to(&self, rank: Rank) -> bool {
+        self.has_sent_to(rank) || !self.peers[rank.index()].queue.is_empty()
+    }
+
     pub fn has_sent_to(&self, rank: Rank) -> bool {
         self.peers[rank.index()].messages_sent > 0
     }
@@ -27,10 +52,21 @@ impl Protocol {
         if peer.error().is_some() {
             return;
         }
-        self.departures += 1;
+        self.obstacles += 1;
+        self.departed.push(rank);
+        self.completions.push_front(Event::Recover);
+        if matches!(how, Departure::Isolated(_))
+            || matches!(how, Departure::Unreachable(_)) && rank < self.me
+        {
+            self.prevailing.insert(rank);
+        }
         let error = match how {
             Departure::Closed => Error::PeerClosed { rank, host },
-            Departure::Failed(cause) => Error::PeerFailed(Arc::new(Failure { rank, host, cause })),
+            Departure::Failed(cause)
+            | Departure::Unreachable(cause)
+            | Departure::Isolated(cause) => {
+                Error::PeerFailed(Arc::new(Failure { rank, host, cause }))
+            }
         };
         let Peer { window, held, in_backlog, messages_sent, messages_received, .. } = *peer;
         let (state, owed) = (PeerState::Gone(error.clone().into()), window - held);
@@ -100,6 +136,9 @@ impl Protocol {
     #[cold]
     pub(super) fn check_new_receive(&mut self, id: OpId) {
         let pattern = self.ops[id].pattern;
+        if self.refuse_if_revoked(id) {
+            return;
+        }
         match pattern.source {
             _ if pattern.context.is_claimed() => {
                 self.fail_unmatched(
@@ -132,7 +171,7 @@ impl Protocol {
         group: Option<&Group>,
     ) -> bool {
         match source {
-            _ if context.is_claimed() => true,
+            _ if context.is_claimed() || self.revoked.contains_key(&context) => true,
             Some(rank) => self.peers[rank.index()].error().is_some(),
             None => self.next_failure(self.reported_in(context), group).is_some(),
         }

@@ -53,13 +53,46 @@ pub(crate) struct Offer {
     pub buffer: Option<RemoteBuffer>,
 }
 
-/// A question or an answer about the collective that is number `call` in `context`.
+/// Word from one engine to another about the group of `context`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Notice {
     pub context: Context,
+    /// The number of a collective, or else an epoch.
     pub call: u64,
     pub word: u32,
-    pub is_answer: bool,
+    pub subject: Subject,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Subject {
+    /// The sender has waited long in a collective, whose word this is.
+    Question,
+    /// The sender will take no more steps in it, for the fault that this word names.
+    Answer,
+    /// The sender has waited long in the `shrink` that ends an epoch.
+    ShrinkQuestion,
+    /// The sender has left that, with the decision of this digest or with this fault.
+    ShrinkAnswer,
+    /// The group is revoked in an epoch, for this fault.
+    Revocation { ends_messages: bool },
+    /// The sender does not have the group, and so cannot pass its revocation on.
+    Bypass,
+}
+
+impl Subject {
+    const ALL: [Self; 7] = [
+        Self::Question,
+        Self::Answer,
+        Self::ShrinkQuestion,
+        Self::ShrinkAnswer,
+        Self::Revocation { ends_messages: false },
+        Self::Revocation { ends_messages: true },
+        Self::Bypass,
+    ];
+
+    pub fn is_about_revocation(self) -> bool {
+        matches!(self, Self::Revocation { .. } | Self::Bypass)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +134,7 @@ pub(crate) enum Header {
     Token(Lap),
     /// The sender is deadlocked for want of room in its loan pool, and needs its queued loans back.
     PoolFull,
-    /// Asks after a collective that has waited for long, or answers.
+    /// Is for the engine.
     Notice(Notice),
 }
 
@@ -165,8 +198,9 @@ impl Header {
             Self::Return(bytes) => plain(kind::RETURN, bytes, 0),
             Self::Closing => plain(kind::CLOSING, 0, 0),
             Self::PoolFull => plain(kind::POOL_FULL, 0, 0),
-            Self::Notice(Notice { context, call, word, is_answer }) => {
-                [kind::NOTICE | context.0 << 8, call, word.into(), is_answer.into(), 0, 0, 0]
+            Self::Notice(Notice { context, call, word, subject }) => {
+                let subject = Subject::ALL.iter().take_while(|&&other| other != subject).count();
+                [kind::NOTICE | context.0 << 8, call, word.into(), subject as u64, 0, 0, 0]
             }
             Self::Token(Lap { origin, serial, visited, activity, previous }) => {
                 [kind::TOKEN, origin.0.into(), serial, visited as u64, activity, previous, 0]
@@ -264,8 +298,8 @@ impl Header {
             kind::CLOSING => Self::Closing,
             kind::POOL_FULL => Self::PoolFull,
             kind::NOTICE => {
-                let (word, is_answer) = (third.try_into().ok()?, len != 0);
-                Self::Notice(Notice { context: label.context, call: second, word, is_answer })
+                let (word, &subject) = (third.try_into().ok()?, Subject::ALL.get(len)?);
+                Self::Notice(Notice { context: label.context, call: second, word, subject })
             }
             _ => return None,
         };

@@ -190,7 +190,12 @@ impl Protocol {
             Header::Notice(notice) => {
                 // Like a token, a notice is no sign of progress.
                 self.detector.arrivals += 1;
-                self.completions.push_front(Event::Notice(Box::new((from, notice))));
+                if notice.subject.is_about_revocation() {
+                    self.revocations.push((from, notice));
+                    self.wake_recovery();
+                } else {
+                    self.completions.push_front(Event::Notice(Box::new((from, notice))));
+                }
             }
             Header::Token(lap) => self.on_token(lap, payload)?,
         }

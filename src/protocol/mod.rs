@@ -28,6 +28,7 @@ mod put_back;
 mod receive;
 mod rendezvous;
 mod report;
+mod revoked;
 mod send;
 #[cfg(test)]
 mod simulation;
@@ -36,7 +37,7 @@ mod table;
 mod transfer;
 mod zero_copy;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -44,13 +45,13 @@ pub(crate) use cancel::Orphaned;
 pub(crate) use completion::{Completion, Event};
 pub(crate) use credit::allowance;
 pub(crate) use deadlock::PATIENT_TICKS;
-pub(crate) use frame::{Header, Notice};
+pub(crate) use frame::{Header, Notice, Subject};
 pub(crate) use operation::{Held, Listener, OpId, Target};
 pub use report::{Activity, Pending, Snapshot, Traffic, Waiting};
 pub(crate) use send::Mode;
 
 use crate::envelope::Context;
-use crate::{Failure, Rank};
+use crate::{Error, Failure, Rank};
 #[cfg(test)]
 use simulation::Peers;
 use table::Operations;
@@ -87,10 +88,16 @@ pub(crate) struct Protocol {
     /// The transfers that could read their payloads themselves, and for how many looks each has waited.
     readable: VecDeque<(OpId, u32)>,
     detector: deadlock::Detector,
-    /// How many peers have closed or failed.
-    departures: usize,
-    /// In the order noticed.
+    /// How many peers have departed and contexts are revoked. With none, no new receive fails.
+    obstacles: usize,
+    /// The peers that have closed or failed, and then only the failures, in the order noticed.
+    departed: Vec<Rank>,
     failures: Vec<Arc<Failure>>,
+    /// The peers that may be alive, and whose loss leaves this rank out of a `shrink` and not them.
+    prevailing: HashSet<Rank>,
+    revoked: HashMap<Context, Error>,
+    /// The notices about revocations that the engine has yet to take.
+    revocations: Vec<(Rank, Notice)>,
     /// How many of `failures` the receives from any source in each context have reported.
     reported: HashMap<Context, usize>,
     /// How many contexts messages have been set aside in.
@@ -150,7 +157,11 @@ impl Protocol {
             was_flooded: false,
             readable: VecDeque::new(),
             detector: Default::default(),
-            departures: 0,
+            obstacles: 0,
+            departed: Vec::new(),
+            prevailing: HashSet::new(),
+            revoked: HashMap::new(),
+            revocations: Vec::new(),
             failures: Vec::new(),
             reported: HashMap::new(),
             // Far from any other rank's, so that a claim given to the wrong endpoint finds nothing.

@@ -176,6 +176,8 @@ pub(crate) enum Listener {
     Subscription(OpId),
     /// The engine's schedule with this key.
     Schedule(usize),
+    /// One of the engine's agreements.
+    Recovery,
     /// Nobody ever will, so the operation is forgotten as it finishes.
     Detached,
     /// Of a transfer: the receive that has matched its message.

@@ -78,7 +78,7 @@ impl Protocol {
         let _ = (0..STREAM_FRAMES).try_for_each(|_| self.advance_stream(wire, to));
 
         let peer = &mut self.peers[to.index()];
-        if peer.queue.is_empty() {
+        if peer.queue.is_empty() && self.revoked.is_empty() {
             peer.inject_below = self.eager_below.min(peer.link.max_payload + 1);
         }
         if !peer.in_flight.is_empty() {

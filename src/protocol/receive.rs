@@ -36,7 +36,7 @@ impl Protocol {
     /// Whether a new receive may have something to [`seek`](Self::seek), or there is output.
     #[inline(always)]
     pub fn is_eventful(&self, pattern: &Pattern) -> bool {
-        self.unexpected.len() | self.backlog.len() | self.deferred.len() | self.departures != 0
+        self.unexpected.len() | self.backlog.len() | self.deferred.len() | self.obstacles != 0
             || pattern.context.is_claimed()
     }
 
@@ -45,7 +45,7 @@ impl Protocol {
     #[inline(always)]
     pub fn seek(&mut self, id: OpId, pattern: &Pattern) -> bool {
         if let Some(slot) = self.unexpected.find(pattern) {
-            return self.meet(id, slot);
+            return !(self.obstacles > 0 && self.refuse_if_revoked(id)) && self.meet(id, slot);
         } else if self.may_fail(pattern) {
             self.check_new_receive(id);
         }
@@ -78,7 +78,7 @@ impl Protocol {
     /// Whether a receive with this pattern may have an error to report from the start.
     #[inline(always)]
     fn may_fail(&self, pattern: &Pattern) -> bool {
-        (self.departures > 0) | pattern.context.is_claimed()
+        (self.obstacles > 0) | pattern.context.is_claimed()
     }
 
     /// Takes a message whose payload is all here. `send` is its operation, if that wants an `Ack`.
@@ -148,6 +148,11 @@ impl Protocol {
     ) -> Option<u32> {
         let slot = self.enqueue(it, len, send, body);
         (!self.offer(slot)).then_some(slot)
+    }
+
+    /// How many messages have arrived.
+    pub fn arrivals(&self) -> u64 {
+        self.arrivals
     }
 
     #[inline(always)]

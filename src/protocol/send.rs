@@ -116,7 +116,11 @@ impl Protocol {
         mode: Mode,
         loan: Option<Block>,
     ) -> OpId {
-        if to.to == self.me {
+        if !self.revoked.is_empty() && self.revoked.contains_key(&to.context) {
+            let id = self.new_send(to, payload);
+            self.refuse_if_revoked(id);
+            return id;
+        } else if to.to == self.me {
             return self.send_to_self(to, payload, mode, loan);
         }
         let id = self.new_send(to, payload);

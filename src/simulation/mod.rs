@@ -1,6 +1,8 @@
 //! The protocol with no real transport under it, for property tests and fuzzing.
 
 #[cfg(test)]
+mod agreement;
+#[cfg(test)]
 mod budgets;
 #[cfg(test)]
 pub mod cluster;

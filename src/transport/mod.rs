@@ -39,7 +39,7 @@ pub use wire::parse_all;
 pub(crate) use zero_copy::ZeroCopy;
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
-pub(crate) const WIRE_VERSION: u32 = 10;
+pub(crate) const WIRE_VERSION: u32 = 11;
 
 /// About how far apart [ticks](Transport::tick) are.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
@@ -89,6 +89,10 @@ pub(crate) enum Departure {
     Closed,
     /// With how the loss showed.
     Failed(Arc<str>),
+    /// The same, but only the link is lost: the peer's process is known to be there still.
+    Unreachable(Arc<str>),
+    /// The same, but the fault is this rank's: it has lost its network, or the peer has expelled it.
+    Isolated(Arc<str>),
 }
 
 /// What a transport reports while it is polled.

@@ -233,6 +233,10 @@ impl Port for Network {
         false
     }
 
+    fn revocation(&mut self, _: crate::envelope::Context) -> Option<Error> {
+        None
+    }
+
     fn job_size(&self) -> u32 {
         self.nodes.len() as u32
     }

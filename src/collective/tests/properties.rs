@@ -7,7 +7,6 @@ use super::job;
 use super::network::Network;
 use crate::buffer::Region;
 use crate::collective::Kind::{self, *};
-use crate::collective::shrink::Proposal;
 use crate::collective::{Call, Extra, load, offers};
 use crate::engine::Target;
 use crate::engine::schedule::{Itemwise, Run, Step};
@@ -285,23 +284,6 @@ proptest! {
                 Some(Err(error)) => prop_assert!(matches!(error, Error::PeerFailed(it) if outcomes[it.rank.index()].is_none())),
                 None => {}
             }
-        }
-    }
-
-    #[test]
-    fn survivors_agree_on_a_group_that_has_them_all(case in cases(1..=17usize, Just(0).boxed())) {
-        let (size, adopt) = (case.size(), Itemwise::new(Proposal::adopt));
-        let mut proposals: Vec<_> = (0..size).map(|me| Proposal::new(Context(me as u64), me, size)).collect();
-        let calls = proposals.iter_mut().map(|it| {
-            // SAFETY: the proposals are left alone until the runs have ended.
-            (unsafe { Call::new(Shrink, Region::EMPTY, Region::of_mut(&mut it.0[..]), 1) }, Extra::Operation(&adopt))
-        });
-        let (outcomes, _) = case.run(calls.collect());
-        let living: Vec<_> = (0..size).filter(|&rank| outcomes[rank].is_some()).collect();
-        for &rank in &living {
-            let survivors: Vec<_> = proposals[rank].survivors().collect();
-            prop_assert_eq!((&outcomes[rank], &proposals[rank].0), (&Some(Ok(())), &proposals[living[0]].0));
-            prop_assert!(survivors.contains(&rank) && survivors.iter().all(|&it| case.lives[it] > 0));
         }
     }
 }

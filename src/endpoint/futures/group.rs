@@ -1,5 +1,7 @@
 //! Making groups, as futures.
 
+use std::sync::{Arc, OnceLock};
+
 use super::AsyncEndpoint;
 use crate::collective::{Founding, Recipe};
 use crate::engine::Engine;
@@ -28,7 +30,18 @@ impl AsyncEndpoint {
 
     /// As [`Endpoint::shrink`](crate::Endpoint::shrink).
     pub fn shrink(&self, group: &Group) -> impl Future<Output = Result<Group>> + Send + use<'_> {
-        self.found(group, Recipe::Shrink)
+        let post = |engine: &mut Engine, survivors: &mut _| engine.start_shrink(group, survivors);
+        let finish =
+            |survivors: Arc<OnceLock<Group>>, _| survivors.get().expect("it has succeeded").clone();
+        self.start(0, Arc::default(), post, finish)
+    }
+
+    /// As [`Endpoint::revoke`](crate::Endpoint::revoke).
+    pub fn revoke(&self, group: &Group) -> Result<()> {
+        self.0.shared.with(|engine| {
+            engine.summon_driver();
+            engine.revoke(group)
+        })?
     }
 
     fn found(

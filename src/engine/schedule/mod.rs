@@ -15,12 +15,14 @@ mod tag;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub(super) use inquiry::is_time_to_ask;
 #[cfg(feature = "capi")]
 pub(crate) use reducer::Operands;
 pub(crate) use reducer::{Combine, Itemwise};
 pub(crate) use run::{Face, Offers, Port, Run};
 use slab::Slab;
 pub(crate) use step::{OnLoss, Reduction, Schedule, Space, Span, Step};
+pub(crate) use tag::Fault;
 #[cfg(test)]
 pub(crate) use tag::OFFER;
 
@@ -55,10 +57,7 @@ pub(crate) struct Schedules {
     /// Whether a call has begun since the last tick.
     used: bool,
     pub nodes: NodeMap,
-    groups: inquiry::Groups,
-    /// The groups that exist from the start. Each must count its calls in one place.
-    world: Option<Group>,
-    node: Option<Group>,
+    faults: inquiry::Faults,
     #[cfg(feature = "capi")]
     pub named: named::NamedGroups,
 }
@@ -150,19 +149,6 @@ impl Engine {
         &mut self.schedules
     }
 
-    /// The group of all ranks.
-    pub fn world(&mut self) -> Group {
-        let members = (0..self.protocol.size()).map(Rank);
-        let new = || Group::new(Context::WORLD, members.collect(), self.rank);
-        self.schedules.world.get_or_insert_with(new).clone()
-    }
-
-    /// The group of the ranks that share this one's segment.
-    pub fn node(&mut self) -> Group {
-        let new = || Group::new(Context::NODE, self.wire.node(), self.rank);
-        self.schedules.node.get_or_insert_with(new).clone()
-    }
-
     /// Leaves `run` to the polls, and returns the operation that finishes with it.
     pub fn start_schedule(&mut self, run: Box<Run>, group: &Group) -> OpId {
         let id = self.protocol.start_compound(group);
@@ -195,16 +181,64 @@ impl Engine {
 
     #[inline(always)]
     fn take_steps<const BLOCKING: bool>(&mut self, run: &mut Run) -> bool {
+        if self.recovery.is_active && self.halt_if_interrupted(run) {
+            return true;
+        }
         self.schedules.depth += 1;
         let has_ended = run.advance(&mut Driver::<BLOCKING>(self));
         self.schedules.depth -= 1;
-        has_ended
+        // A revocation that has come meanwhile has not found the run in the table.
+        has_ended || self.recovery.is_active && self.halt_if_interrupted(run)
+    }
+
+    /// Returns whether the run is halted.
+    #[cold]
+    fn halt_if_interrupted(&mut self, run: &mut Run) -> bool {
+        if !run.is_halted
+            && let Some(cause) = self.interruption(run.context, run.is_new())
+        {
+            run.messages().for_each(|(_, peer)| self.tell_of_revocations(run.context, peer));
+            run.take_operations().into_iter().for_each(|id| self.withdraw(id));
+            run.halt(self.error_for(cause));
+            self.flush();
+        }
+        run.is_halted
+    }
+
+    /// Each then ends as soon as its caller or a poll advances it, which the withdrawals bring about.
+    pub(super) fn halt_revoked_schedules(&mut self) {
+        let keys = self.schedules.keys.iter().filter(|(it, _)| self.why_revoked(it.0).is_some());
+        let mut keys: Vec<_> = keys.map(|(_, &key)| key).collect();
+        keys.sort_unstable();
+        for key in keys {
+            if let Some(mut run) = self.schedules.table[key].run.take() {
+                self.halt_if_interrupted(&mut run);
+                self.schedules.table[key].put_back(run);
+            }
+        }
+    }
+
+    /// Whether a collective is still taking steps in a context that is `chosen`.
+    pub(super) fn has_schedules_in(&self, chosen: impl Fn(Context) -> bool) -> bool {
+        let is_halted =
+            |key: usize| self.schedules.table[key].run.as_ref().is_some_and(|it| it.is_halted);
+        self.schedules.keys.iter().any(|(it, &key)| chosen(it.0) && !is_halted(key))
+    }
+
+    /// The error for a fault. For a departure that this rank has seen, that says how it showed.
+    pub(super) fn error_for(&mut self, fault: Fault) -> Error {
+        let seen = fault.lost().and_then(|rank| self.protocol.departure_of(rank));
+        let seen = seen.filter(|error| Fault::of(error) == fault).cloned();
+        seen.unwrap_or_else(|| fault.error(|rank| self.host(rank)))
     }
 
     fn end_run(&mut self, mut run: Box<Run>) -> std::thread::Result<Result<()>> {
         self.schedules.keys.remove(&(run.context, run.call));
         if let Some(fault) = run.fault() {
             self.note_fault(run.context, run.call, fault);
+        }
+        if self.recovery.is_active {
+            self.protocol.wake_recovery();
         }
         let outcome = run.end();
         self.schedules.give_back(run);
@@ -235,8 +269,9 @@ impl Engine {
         self.schedules.table[key].put_back(run);
     }
 
-    /// Ends the started schedules whose operations are `chosen`.
+    /// Ends the started collectives whose operations are `chosen`.
     pub(super) fn abandon_schedules(&mut self, chosen: impl Fn(OpId) -> bool) {
+        self.abandon_shrinks(&chosen);
         let all = self.schedules.table.iter();
         let chosen = all.filter(|(_, entry)| entry.id != OpId::NONE && chosen(entry.id));
         for key in chosen.map(|(key, _)| key).collect::<Vec<_>>() {
@@ -349,6 +384,10 @@ impl<const BLOCKING: bool> Port for Driver<'_, BLOCKING> {
             } else {
                 self.0.protocol.head_len(&mut self.0.wire, peer, len) == len
             }
+    }
+
+    fn revocation(&mut self, context: Context) -> Option<Error> {
+        self.0.why_revoked(context).map(|cause| self.0.error_for(cause))
     }
 
     fn job_size(&self) -> u32 {

@@ -38,6 +38,8 @@ pub(crate) trait Port {
     fn may_reduce_in_ring(&self, peer: Rank) -> bool;
     /// Whether a long message that `peer` is likely to be waiting for should skip its rendezvous.
     fn gains_by_sending_early(&mut self, peer: Rank, len: usize, is_one_round: bool) -> bool;
+    /// Why the collectives of `context` have been ended, if they have.
+    fn revocation(&mut self, context: Context) -> Option<Error>;
     fn job_size(&self) -> u32;
     fn host(&mut self, peer: Rank) -> Arc<str>;
 }
@@ -91,6 +93,8 @@ pub(crate) struct Run {
     /// The tag of this rank's messages.
     tag: u64,
     error: Option<Error>,
+    /// Whether a revocation has ended it, which is an error whatever its part.
+    pub(super) is_halted: bool,
     /// The peers that are known to take no more steps, and why.
     pub(super) absent: Vec<(Rank, Fault)>,
 }
@@ -117,6 +121,7 @@ impl Default for Run {
             deferred: None,
             tag: 0,
             error: None,
+            is_halted: false,
             absent: Vec::new(),
         }
     }
@@ -202,6 +207,16 @@ impl Run {
         self.pending.drain(..).map(|it| it.id).chain([std::mem::take(&mut self.listener)]).collect()
     }
 
+    /// Whether it has yet to take a step.
+    pub(super) fn is_new(&self) -> bool {
+        self.next == 0
+    }
+
+    /// Has a run that has [given up its operations](Self::take_operations) end with `error`.
+    pub(super) fn halt(&mut self, error: Error) {
+        (self.next, self.error, self.is_halted) = (self.schedule.steps.len(), Some(error), true);
+    }
+
     /// Lets go of what the call has lent it. That ends a call which has had no fault.
     #[inline(always)]
     pub(super) fn release(&mut self) {
@@ -215,9 +230,9 @@ impl Run {
     /// Ends the call. The outer error is what its operation has panicked with.
     pub fn end(&mut self) -> Result<Result<()>, Box<dyn Any + Send>> {
         self.release();
-        let is_ours = |error: &Error| {
-            self.schedule.on_loss == OnLoss::Fail || Fault::of(error) == Fault::Mismatch
-        };
+        let has_result =
+            std::mem::take(&mut self.is_halted) || self.schedule.on_loss == OnLoss::Fail;
+        let is_ours = |error: &Error| has_result || Fault::of(error) == Fault::Mismatch;
         let outcome = self.error.take().filter(is_ours).map_or(Ok(()), Err);
         self.reducer.get().panic.take().map_or(Ok(outcome), Err)
     }
@@ -293,16 +308,16 @@ impl Run {
     #[cold]
     fn refuse(&mut self, port: &mut impl Port, fault: Fault) {
         if !self.has_failed() {
-            self.lose(fault.error(|rank| port.host(rank)));
+            let error = fault.error(|rank| port.host(rank));
+            self.lose(port, error);
         }
     }
 
-    /// Notes that a message has not come.
-    fn lose(&mut self, error: Error) {
+    /// Notes that a message has not come. Its sender withdraws it on hearing of a revocation.
+    #[cold]
+    fn lose(&mut self, port: &mut impl Port, error: Error) {
         self.deferred = None;
-        if self.schedule.on_loss != OnLoss::Skip || Fault::of(&error) == Fault::Mismatch {
-            self.fail(error);
-        }
+        self.fail(port.revocation(self.context).unwrap_or(error));
     }
 
     /// Notes that a message with an absent peer has been withdrawn.
@@ -334,7 +349,7 @@ impl Run {
                     self.check(port, status, len)
                 }
                 (Some(Err(Error::Cancelled)), _) => self.do_without(port, peer, expected.is_some()),
-                (Some(Err(error)), Some(_)) => self.lose(error),
+                (Some(Err(error)), Some(_)) => self.lose(port, error),
                 // No result depends on whether a receiver is still there.
                 (Some(Err(error)), None) if Fault::of(&error) == Fault::Mismatch => {
                     self.fail(error)
@@ -356,7 +371,7 @@ impl Run {
     fn prepare(&mut self, reduction: Reduction, may_use_ring: bool) -> Region {
         let Reduction { own, into, theirs_first } = reduction;
         let (len, is_in_place) = (into.len, own == into);
-        let in_ring = len >= IN_RING && may_use_ring && self.schedule.on_loss != OnLoss::Skip;
+        let in_ring = len >= IN_RING && may_use_ring;
         if is_in_place && !in_ring && self.inbox.len() < len {
             grow(&mut self.inbox, len).unwrap_or_else(|error| self.fail(error));
         }
@@ -469,7 +484,7 @@ impl Run {
                 }
             }
             Err(Error::ItemSize { .. }) => self.refuse(port, Fault::Mismatch),
-            Err(error) => self.fail(error),
+            Err(error) => self.lose(port, error),
         }
         self.listen(port);
         true

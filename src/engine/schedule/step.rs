@@ -106,6 +106,4 @@ pub(crate) enum OnLoss {
     Fail,
     /// Tells them, and succeeds, since it has no result of its own.
     Relay,
-    /// Goes on without the message.
-    Skip,
 }

@@ -45,12 +45,13 @@ pub(super) fn healthy(signature: u64) -> u32 {
 
 /// Why a message has no data. Ranks are those of the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fault {
+pub(crate) enum Fault {
     Mismatch,
     Failed(Rank),
     Closed(Rank),
     /// The rank has left the collective without taking all of its steps.
     Left(Rank),
+    Revoked(Rank),
 }
 
 impl Fault {
@@ -59,8 +60,14 @@ impl Fault {
             Error::PeerFailed(ref failure) => Self::Failed(failure.rank),
             Error::PeerClosed { rank, .. } => Self::Closed(rank),
             Error::Withdrawn { rank } => Self::Left(rank),
+            Error::Revoked { rank } => Self::Revoked(rank),
             _ => Self::Mismatch,
         }
+    }
+
+    /// The rank that has failed or closed, if that is the fault.
+    pub fn lost(self) -> Option<Rank> {
+        if let Self::Failed(rank) | Self::Closed(rank) = self { Some(rank) } else { None }
     }
 
     pub fn word(self) -> u32 {
@@ -69,6 +76,7 @@ impl Fault {
             Self::Failed(rank) => (2, rank),
             Self::Closed(rank) => (3, rank),
             Self::Left(rank) => (4, rank),
+            Self::Revoked(rank) => (5, rank),
         };
         code << FAULT_SHIFT | rank.0
     }
@@ -80,6 +88,7 @@ impl Fault {
             2 if rank.0 < size => Self::Failed(rank),
             3 if rank.0 < size => Self::Closed(rank),
             4 if rank.0 < size => Self::Left(rank),
+            5 if rank.0 < size => Self::Revoked(rank),
             _ => Self::Mismatch,
         }
     }
@@ -90,11 +99,12 @@ impl Fault {
                 Error::invalid("the ranks disagree on which collective to call, or on its length")
             }
             Self::Failed(rank) => {
-                let cause = "another rank lost it during a collective".into();
+                let cause = "another member of the group has lost it".into();
                 Error::PeerFailed(Arc::new(Failure { rank, host: host(rank), cause }))
             }
             Self::Closed(rank) => Error::PeerClosed { rank, host: host(rank) },
             Self::Left(rank) => Error::Withdrawn { rank },
+            Self::Revoked(rank) => Error::Revoked { rank },
         }
     }
 }

@@ -6,6 +6,7 @@
 
 pub mod network;
 mod programs;
+mod recovery;
 mod scheduler;
 mod tests;
 pub mod thread;

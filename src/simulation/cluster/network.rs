@@ -2,7 +2,7 @@
 //! liberty that they leave: a seed decides its delays, its room, where it cuts frames, and which
 //! zero-copy transfers fail.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -50,6 +50,16 @@ struct Traffic {
     /// By sender, and then by receiver.
     lanes: Vec<Vec<Lane>>,
     transfers: Transfers,
+    /// What is to befall some ranks, and after how many more of their frames.
+    accidents: HashMap<Rank, (Accident, usize)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Accident {
+    /// The rank is dead to its peers. It runs on, with no network, until its program gives up.
+    Crash,
+    /// Its link with this peer is lost, and both live.
+    Reset(Rank),
 }
 
 /// What one rank has sent to another.
@@ -82,8 +92,13 @@ impl Switch {
         };
         let bell = |_| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).unwrap();
         let lanes = vec![vec![Lane::default(); ranks as usize]; ranks as usize];
-        let traffic = Traffic { transfers: Transfers::new(rng.fork()), rng, lanes };
+        let transfers = Transfers::new(rng.fork());
+        let traffic = Traffic { transfers, rng, lanes, accidents: HashMap::new() };
         Self { profile, bells: (0..ranks).map(bell).collect(), traffic: traffic.into() }
+    }
+
+    pub fn arrange(&self, rank: Rank, accident: Accident, frames: usize) {
+        self.traffic.lock().unwrap().accidents.insert(rank, (accident, frames));
     }
 
     fn ring(&self, rank: Rank) {
@@ -121,21 +136,24 @@ impl Port {
         (0..self.job.size).map(Rank).filter(move |&rank| rank != me)
     }
 
-    fn transmit(&self, peer: Rank, packet: Packet) {
+    fn transmit(&self, (from, to): (Rank, Rank), packet: Packet) {
         let mut traffic = self.traffic();
         let delay = random_time(&mut traffic.rng, self.profile().latency);
-        let lane = traffic.lane(self.job.rank, peer);
+        let lane = traffic.lane(from, to);
         if !lane.is_closed {
             lane.is_closed = matches!(packet, Packet::Departure(_));
             lane.packets.push_back((self.cluster.scheduler.elapsed() + delay, packet));
-            self.cluster.switch.ring(peer);
+            self.cluster.switch.ring(to);
         }
     }
 
     /// Returns whether there were any.
     fn transmit_held_frames(&self, peer: Rank) -> bool {
         let held = std::mem::take(&mut self.traffic().lane(self.job.rank, peer).held);
-        held.into_iter().map(|frame| self.transmit(peer, Packet::Frame(frame))).count() > 0
+        held.into_iter()
+            .map(|frame| self.transmit((self.job.rank, peer), Packet::Frame(frame)))
+            .count()
+            > 0
     }
 
     /// Delivers the next packet from `peer`, and returns whether one had arrived.
@@ -167,10 +185,34 @@ impl Port {
 
     /// Tells `peer` that this rank has gone, and takes nothing more from it.
     fn part_from(&self, peer: Rank, how: Departure) {
-        self.transmit(peer, Packet::Departure(how));
+        self.transmit((self.job.rank, peer), Packet::Departure(how));
         let mut traffic = self.traffic();
         *traffic.lane(peer, self.job.rank) = Lane { is_closed: true, ..Lane::default() };
         traffic.transfers.forget(self.job.rank, peer);
+    }
+
+    /// Counts a frame, and has the rank's accident happen if that is due.
+    fn risk_accident(&self) {
+        let (me, mut traffic) = (self.job.rank, self.traffic());
+        let Some((accident, frames)) = traffic.accidents.remove(&me) else { return };
+        if let Some(frames) = frames.checked_sub(1) {
+            traffic.accidents.insert(me, (accident, frames));
+            return;
+        }
+        drop(traffic);
+        let cause = || Arc::from("on purpose");
+        let (peers, theirs, ours) = match accident {
+            Accident::Crash => {
+                (self.peers().collect(), Departure::Failed(cause()), Departure::Isolated(cause()))
+            }
+            Accident::Reset(peer) => {
+                (vec![peer], Departure::Unreachable(cause()), Departure::Unreachable(cause()))
+            }
+        };
+        for peer in peers {
+            self.transmit((me, peer), Packet::Departure(theirs.clone()));
+            self.transmit((peer, me), Packet::Departure(ours.clone()));
+        }
     }
 }
 
@@ -185,6 +227,7 @@ impl Transport for Port {
     }
 
     fn send(&mut self, peer: Rank, class: Class, frame: &Frame<'_>) -> bool {
+        self.risk_accident();
         let Profile { room, holds_frames, .. } = self.profile();
         let mut traffic = self.traffic();
         let holds = holds_frames && traffic.rng.bool();
@@ -265,7 +308,7 @@ impl Transport for Port {
     }
 
     fn disown(&mut self, peer: Rank) {
-        self.part_from(peer, Departure::Failed("it has given up on this rank".into()));
+        self.part_from(peer, Departure::Isolated("it has given up on this rank".into()));
     }
 
     fn settled(&mut self) -> bool {

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use super::Shared;
-use super::network::Port;
+use super::network::{Accident, Port};
 use super::scheduler::Pause;
 use crate::Rank;
 use crate::transport::{Job, Sleep};
@@ -139,6 +139,12 @@ pub fn sleep(sleep: Sleep, alarm: Option<RawFd>) {
         Some(_) => poll(sleep.descriptors.into_iter().chain([alarm]).flatten(), sleep.limit),
         None => sleep.run(alarm),
     }
+}
+
+/// Has the caller's rank suffer an `accident` once it has sent this many `frames` to other nodes.
+pub fn arrange(accident: Accident, frames: usize) {
+    let me = Simulated::current().expect("the caller is simulated");
+    me.cluster.switch.arrange(me.rank, accident, frames);
 }
 
 /// Whether the simulated machines have more ranks than CPUs, if this thread runs on one.

@@ -72,7 +72,7 @@ impl Shm {
             }
             let how = match self.node.standing(local_rank) {
                 Standing::Up if self.node.is_disowned_by(local_rank) => {
-                    Departure::Failed("it has given up on this rank".into())
+                    Departure::Isolated("it has given up on this rank".into())
                 }
                 Standing::Up => continue,
                 Standing::Closed => Departure::Closed,

@@ -101,7 +101,7 @@ impl Tcp {
         let cause: Arc<str> = format!("{reason} (on {})", self.job.host).into();
         for peer in (0..self.job.size).map(Rank) {
             self.detector.lost(peer);
-            self.leave(peer, Departure::Failed(cause.clone()));
+            self.leave(peer, Departure::Isolated(cause.clone()));
         }
     }
 
@@ -140,7 +140,11 @@ impl Tcp {
                 _ if self.is_open(peer) => {}
                 End::Closed => self.detector.closed(peer),
                 End::Vanished => self.detector.vanished(peer, now),
-                End::Lost(reason) => self.give_up(peer, &reason),
+                End::Lost(reason) => {
+                    let cause = self.explain(peer, &reason);
+                    self.leave(peer, Departure::Unreachable(cause));
+                    self.give_up(peer, &reason);
+                }
                 End::Dead(reason) => {
                     self.fail(peer, &reason);
                     self.detector.failed(peer, "it is dead");

@@ -20,6 +20,9 @@ const NOTICE: Duration = Duration::from_millis(300);
 /// How long a process that is ending may take from closing one socket to closing the last.
 const EXIT_TIME: Duration = Duration::from_millis(50);
 
+/// The same on a crowded machine. A peer counts as alive only if it still answers a probe after this.
+const SLOW_EXIT_TIME: Duration = Duration::from_millis(300);
+
 /// How long bytes go unacknowledged before the host is probed, and how long each attempt lasts.
 const STALL: Duration = Duration::from_secs(1);
 
@@ -121,6 +124,9 @@ impl Tcp {
                 }
                 if stream.is_open() {
                     return stream.acknowledged = None;
+                }
+                if !std::mem::replace(&mut stream.outlived, true) {
+                    return self.probe(peer, self.patience, Instant::now() + SLOW_EXIT_TIME);
                 }
                 End::Lost("its connection was reset, or it has given this rank up".into())
             }

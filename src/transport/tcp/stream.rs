@@ -87,6 +87,8 @@ pub(crate) struct Stream {
     pub ended: bool,
     /// The peer's calls are turned away too.
     pub banned: bool,
+    /// Whether the peer has answered a probe since the connection ended.
+    pub outlived: bool,
     pub said_goodbye: bool,
     pub heard_goodbye: bool,
     /// Whether it is in the list of streams to flush.

@@ -1,0 +1,180 @@
+//! The groups that this rank has made: which came from which, and how far their calls have got.
+//!
+//! A group's calls are numbered within an *epoch*. A `shrink` starts the next one in the group and in
+//! all of its descendants, since after a failure their members may have made different numbers of calls.
+#![forbid(unsafe_code)]
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Engine;
+use crate::envelope::Context;
+use crate::group::WeakGroup;
+use crate::{Group, Rank};
+
+/// The epoch is in the bits of a call's number from here up.
+const EPOCH_SHIFT: u32 = 40;
+
+pub(super) fn epoch_of(call: u64) -> u64 {
+    call >> EPOCH_SHIFT
+}
+
+pub(super) fn first_call_of(epoch: u64) -> u64 {
+    epoch << EPOCH_SHIFT
+}
+
+/// Groups are known by the contexts of their plain messages.
+#[derive(Default)]
+pub(super) struct Groups {
+    known: HashMap<Context, Known>,
+    /// A parent comes before its children.
+    order: Vec<Context>,
+    /// At this many, groups that have been dropped are forgotten.
+    limit: usize,
+    /// Has a clone for each group that is being made, and so is not known yet.
+    making: Arc<()>,
+    /// The groups that exist from the start. Each must count its calls in one place.
+    world: Option<Group>,
+    node: Option<Group>,
+}
+
+pub(super) struct Known {
+    pub group: WeakGroup,
+    parent: Option<Context>,
+    pub epoch: u64,
+    /// The epoch that its latest `shrink` has ended, and the digest of that decision.
+    pub decision: Option<(u64, u32)>,
+    /// Whether this rank has left this epoch's `shrink` with no decision.
+    pub is_left_out: bool,
+}
+
+impl Groups {
+    pub fn get(&self, context: Context) -> Option<&Known> {
+        self.known.get(&context)
+    }
+
+    pub fn get_mut(&mut self, context: Context) -> Option<&mut Known> {
+        self.known.get_mut(&context)
+    }
+
+    /// The group, if the program still has it.
+    pub fn live(&self, context: Context) -> Option<Group> {
+        self.get(context)?.group.upgrade()
+    }
+
+    /// Whether this rank will never have the group again. No member has a new group before all have
+    /// begun to make it, unless a C program has named it, which each member does in its own time.
+    pub fn is_dropped(&self, context: Context) -> bool {
+        match self.get(context) {
+            Some(known) => known.group.upgrade().is_none(),
+            None => !context.is_numbered() && Arc::strong_count(&self.making) == 1,
+        }
+    }
+
+    /// Whether it is a group that other members have made and this rank has not, or one long dropped.
+    pub fn is_foreign(&self, context: Context) -> bool {
+        context.is_founded() && self.get(context).is_none() && self.is_dropped(context)
+    }
+
+    /// A known group and its descendants.
+    pub fn family(&self, context: Context) -> HashSet<Context> {
+        let mut family = HashSet::from([context]);
+        for other in &self.order {
+            if self.known[other].parent.is_some_and(|parent| family.contains(&parent)) {
+                family.insert(*other);
+            }
+        }
+        family
+    }
+
+    /// Has the calls of a known group start afresh.
+    pub fn begin_epoch(&mut self, context: Context, epoch: u64) {
+        let Some(known) = self.get_mut(context) else { return };
+        (known.epoch, known.is_left_out) = (epoch, false);
+        if let Some(group) = known.group.upgrade() {
+            // Relaxed: only the thread that has the engine counts.
+            group.calls().store(first_call_of(epoch), Relaxed);
+        }
+    }
+
+    fn insert(&mut self, group: &Group, parent: Option<Context>) {
+        if self.order.len() >= self.limit {
+            self.forget_dropped();
+            self.limit = 2 * self.order.len() + 64;
+        }
+        let epoch = parent.and_then(|it| self.get(it)).map_or(0, |parent| parent.epoch);
+        let known =
+            Known { group: group.downgrade(), parent, epoch, decision: None, is_left_out: false };
+        if self.known.insert(group.context(), known).is_none() {
+            self.order.push(group.context());
+        }
+        self.begin_epoch(group.context(), epoch);
+    }
+
+    /// Keeps the groups in use and their parents, which other members may still revoke or ask about.
+    fn forget_dropped(&mut self) {
+        let live = self.known.iter().filter(|(_, known)| known.group.upgrade().is_some());
+        let kept: HashSet<_> = live.flat_map(|(&it, known)| [Some(it), known.parent]).collect();
+        for context in &self.order {
+            let parent = self.known[context].parent.filter(|&it| !kept.contains(&Some(it)));
+            if let Some(grandparent) = parent.map(|it| self.known.get(&it)?.parent) {
+                self.known.entry(*context).and_modify(|known| known.parent = grandparent);
+            }
+        }
+        self.order.retain(|&context| kept.contains(&Some(context)));
+        self.known.retain(|&context, _| kept.contains(&Some(context)));
+    }
+}
+
+impl Engine {
+    /// The group of all ranks.
+    pub fn world(&mut self) -> Group {
+        self.groups.world.clone().unwrap_or_else(|| {
+            let members = (0..self.protocol.size()).map(Rank).collect();
+            let world = Group::new(Context::WORLD, members, self.rank);
+            self.remember(&world, None);
+            self.groups.world.insert(world).clone()
+        })
+    }
+
+    /// The group of the ranks that share this one's segment.
+    pub fn node(&mut self) -> Group {
+        self.groups.node.clone().unwrap_or_else(|| {
+            let (world, node) =
+                (self.world(), Group::new(Context::NODE, self.wire.node(), self.rank));
+            self.remember(&node, Some(&world));
+            self.groups.node.insert(node).clone()
+        })
+    }
+
+    /// Makes the group of `context` if it is one that exists from the start, for a peer has named it.
+    pub(super) fn make_if_predefined(&mut self, context: Context) {
+        match context {
+            Context::WORLD => drop(self.world()),
+            Context::NODE => drop(self.node()),
+            _ => {}
+        }
+    }
+
+    /// Gives the context and the number of the next call in `group`.
+    #[inline(always)]
+    pub fn next_call_in(&mut self, group: &Group) -> (Context, u64) {
+        // Relaxed: only the thread that has the engine counts.
+        let call = group.calls().load(Relaxed);
+        group.calls().store(call + 1, Relaxed);
+        (group.context().collective(), call)
+    }
+
+    /// Gives a token to hold while a group is made, until that is [remembered](Self::remember).
+    pub fn begin_group(&self) -> Arc<()> {
+        self.groups.making.clone()
+    }
+
+    /// Notes a new group. It starts in its parent's epoch, and may have been revoked already.
+    #[cold]
+    pub fn remember(&mut self, group: &Group, parent: Option<&Group>) {
+        self.groups.insert(group, parent.map(Group::context));
+        self.enforce_revocations();
+    }
+}

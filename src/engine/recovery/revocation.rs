@@ -1,0 +1,233 @@
+//! Revoking a group: its collectives end on every member, and so do those of its descendants. The
+//! program's own `revoke` ends their plain sends and receives too. It lasts until the group's next epoch.
+//!
+//! Each member passes the news to its [`flood_neighbours`], and to others as those depart. One that
+//! does not have the group sends it back, so that it goes round. A peer is also told before any
+//! operation with it is withdrawn, and so never takes that for the doing of the program.
+#![forbid(unsafe_code)]
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::overlay::flood_neighbours;
+use crate::engine::Engine;
+use crate::engine::schedule::Fault;
+use crate::envelope::Context;
+use crate::protocol::{Notice, Subject};
+use crate::{Error, Group, Rank, Result};
+
+/// For this many ticks after the last of its groups is dropped, a revocation drops their late messages.
+const LINGERING_TICKS: u64 = 100;
+
+/// A group, and the epoch in which it is revoked.
+type Key = (Context, u64);
+
+#[derive(Default)]
+pub(super) struct Revocations {
+    /// Some are of groups or epochs that this rank has yet to reach.
+    all: BTreeMap<Key, Revocation>,
+    /// For each group that is revoked now, the revocations of it and of its ancestors.
+    in_force: BTreeMap<Context, Vec<Key>>,
+}
+
+struct Revocation {
+    cause: Fault,
+    ends_messages: bool,
+    told: BTreeSet<Rank>,
+    /// The members that cannot pass it on.
+    bypassed: BTreeSet<Rank>,
+    unused_ticks: u64,
+}
+
+impl Revocations {
+    pub fn is_empty(&self) -> bool {
+        self.in_force.is_empty()
+    }
+
+    /// The revocations that apply to the group of `context`.
+    fn of(&self, context: Context) -> impl Iterator<Item = (Key, &Revocation)> {
+        self.in_force.get(&context.plain()).into_iter().flatten().map(|key| (*key, &self.all[key]))
+    }
+
+    /// Whether the group is itself revoked, and if so whether that ends its plain messages.
+    pub fn own(&self, context: Context) -> Option<bool> {
+        self.of(context).find(|(key, _)| key.0 == context).map(|(_, it)| it.ends_messages)
+    }
+
+    pub fn ends_messages_of(&self, context: Context) -> bool {
+        self.of(context).any(|(_, it)| it.ends_messages)
+    }
+
+    /// Why an ancestor of the group is revoked, if one is.
+    pub fn inherited_by(&self, context: Context) -> Option<Fault> {
+        self.of(context).find(|(key, _)| key.0 != context).map(|(_, it)| it.cause)
+    }
+}
+
+impl Engine {
+    /// The program's `revoke`.
+    pub fn revoke(&mut self, group: &Group) -> Result<()> {
+        self.check_group(group)?;
+        self.revoke_for_loss(group, true);
+        self.drop_revoked_messages();
+        self.flush();
+        Ok(())
+    }
+
+    pub(super) fn revoke_for_loss(&mut self, group: &Group, ends_messages: bool) {
+        let cause = self.loss_in(group).unwrap_or(Fault::Revoked(self.rank));
+        self.revoke_known(group.context(), cause, ends_messages);
+    }
+
+    pub(super) fn revoke_known(&mut self, context: Context, cause: Fault, ends_messages: bool) {
+        if let Some(epoch) = self.groups.get(context).map(|known| known.epoch)
+            && self.add_revocation((context, epoch), cause, ends_messages)
+        {
+            self.enforce_revocations();
+        }
+    }
+
+    /// Returns whether it is news.
+    fn add_revocation(&mut self, key: Key, cause: Fault, ends_messages: bool) -> bool {
+        let all = &mut self.recovery.revocations.all;
+        let is_news = all.get(&key).is_none_or(|old| ends_messages && !old.ends_messages);
+        if is_news {
+            let (told, bypassed, unused_ticks) = Default::default();
+            all.insert(key, Revocation { cause, ends_messages, told, bypassed, unused_ticks });
+        }
+        is_news
+    }
+
+    /// Why the collectives of `context` have been ended, if they have.
+    pub(in crate::engine) fn why_revoked(&self, context: Context) -> Option<Fault> {
+        self.recovery.revocations.of(context).next().map(|(_, it)| it.cause)
+    }
+
+    pub(super) fn hear_revocations(&mut self) {
+        let mut is_news = false;
+        for (from, notice) in self.protocol.take_revocations() {
+            let key @ (context, _) = (notice.context, notice.call);
+            let Subject::Revocation { ends_messages } = notice.subject else {
+                self.recovery
+                    .revocations
+                    .all
+                    .entry(key)
+                    .and_modify(|it| _ = it.bypassed.insert(from));
+                continue;
+            };
+            self.make_if_predefined(context);
+            if self.groups.get(context).is_some_and(|known| known.epoch > key.1) {
+                continue;
+            } else if self.groups.live(context).is_none() {
+                self.protocol.send_notice(from, Notice { subject: Subject::Bypass, ..notice });
+            }
+            let cause = Fault::in_word(notice.word, self.protocol.size());
+            is_news |= self.add_revocation(key, cause, ends_messages);
+        }
+        if is_news {
+            self.enforce_revocations();
+            self.drop_revoked_messages();
+        } else {
+            self.flood();
+        }
+    }
+
+    /// Works out which groups are revoked now, and ends what waits in them.
+    pub(in crate::engine) fn enforce_revocations(&mut self) {
+        let Revocations { all, in_force } = &mut self.recovery.revocations;
+        if all.is_empty() && in_force.is_empty() {
+            return;
+        }
+        let epoch_of = |context| self.groups.get(context).map(|known| known.epoch);
+        all.retain(|&(context, epoch), _| epoch_of(context) <= Some(epoch));
+        in_force.clear();
+        for &key in all.keys().filter(|&&(context, epoch)| epoch_of(context) == Some(epoch)) {
+            for context in self.groups.family(key.0) {
+                in_force.entry(context).or_default().push(key);
+            }
+        }
+        self.note_activity();
+        self.flood();
+        self.halt_revoked_schedules();
+        self.refuse_revoked_messages();
+        for (id, context, peer) in self.protocol.revoked_operations() {
+            peer.into_iter().for_each(|peer| self.tell_of_revocations(context, peer));
+            self.protocol.end_revoked(&mut self.wire, id);
+        }
+        self.protocol.wake_recovery();
+    }
+
+    /// Tells the protocol in which contexts new sends and receives fail.
+    fn refuse_revoked_messages(&mut self) {
+        let revocations = &self.recovery.revocations;
+        let live = revocations.in_force.keys().filter(|&&it| !self.groups.is_dropped(it));
+        let causes = live.filter_map(|&context| {
+            Some((context, revocations.of(context).find(|(_, it)| it.ends_messages)?.1.cause))
+        });
+        let causes: Vec<_> = causes.collect();
+        let errors = causes.into_iter().map(|(context, cause)| (context, self.error_for(cause)));
+        let errors: HashMap<Context, Error> = errors.collect();
+        self.protocol.set_revoked(errors);
+    }
+
+    /// A group that is shrinking may get messages of its next epoch, so those wait for the decision.
+    fn drop_revoked_messages(&mut self) {
+        let (revocations, shrinks) = (&self.recovery.revocations, &self.recovery.shrinks);
+        for &context in revocations.in_force.keys().filter(|&&it| !shrinks.cover(it)) {
+            self.protocol.drop_revoked(context.collective());
+            if revocations.ends_messages_of(context) {
+                self.protocol.drop_revoked(context);
+            }
+        }
+    }
+
+    fn flood(&mut self) {
+        let revocations = &self.recovery.revocations;
+        let keys = revocations.in_force.keys().flat_map(|&it| revocations.of(it).map(|it| it.0));
+        for key in keys.collect::<BTreeSet<_>>() {
+            let Some(group) = self.groups.live(key.0) else { continue };
+            let (members, revocation) = (group.members(), &self.recovery.revocations.all[&key]);
+            let is_absent = |rank: u32| {
+                let member = members[rank as usize];
+                self.protocol.has_departed(member) || revocation.bypassed.contains(&member)
+            };
+            for rank in flood_neighbours(group.rank().0, group.size(), is_absent) {
+                self.tell(key, members[rank as usize]);
+            }
+        }
+    }
+
+    /// Makes sure that `peer`, a member of the group of `context`, hears why that is revoked.
+    pub(in crate::engine) fn tell_of_revocations(&mut self, context: Context, peer: Rank) {
+        let keys: Vec<_> = self.recovery.revocations.of(context).map(|(key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.tell(key, peer));
+    }
+
+    fn tell(&mut self, key @ (context, call): Key, peer: Rank) {
+        let it = self.recovery.revocations.all.get_mut(&key).expect("it is in force");
+        if peer != self.rank && it.told.insert(peer) {
+            let subject = Subject::Revocation { ends_messages: it.ends_messages };
+            self.protocol
+                .send_notice(peer, Notice { context, call, word: it.cause.word(), subject });
+        }
+    }
+
+    pub(super) fn tick_revocations(&mut self) {
+        let Revocations { all, in_force } = &mut self.recovery.revocations;
+        if all.is_empty() {
+            return;
+        }
+        let in_use = in_force.iter().filter(|&(&context, _)| !self.groups.is_dropped(context));
+        let in_use: BTreeSet<_> = in_use.flat_map(|(_, keys)| keys).collect();
+        let before = all.len();
+        all.retain(|key, it| {
+            it.unused_ticks += u64::from(!in_use.contains(key) && self.groups.is_dropped(key.0));
+            it.unused_ticks < LINGERING_TICKS
+        });
+        if all.len() < before {
+            self.enforce_revocations();
+        } else {
+            self.refuse_revoked_messages();
+        }
+        self.drop_revoked_messages();
+    }
+}
