@@ -112,6 +112,8 @@ typedef enum {
     NW_ERR_INTERNAL = -14,
     // Sends whose ends have not been reported did not reach their receivers.
     NW_ERR_UNDELIVERED = -15,
+    // The status's source has revoked the group, and knew of no member that had failed or closed.
+    NW_ERR_REVOKED = -16,
 } nw_result;
 
 // The parcels that a sparse exchange has received.
@@ -607,6 +609,12 @@ nw_result nw_split(nw_endpoint endpoint,
 nw_result nw_shrink(nw_endpoint endpoint,
                     nw_group of,
                     nw_group *group);
+
+// Ends the collectives of `group` and of the groups made from it, on every member, until `nw_shrink` of
+// `group` returns. For the world's group that includes the sends and receives of context 0. They get the
+// error of a member that has failed or closed, or else `NW_ERR_REVOKED`. It is no collective, and does not wait.
+nw_result nw_revoke(nw_endpoint endpoint,
+                    nw_group group);
 
 // For a runtime that has groups of its own: gives the group of the job's `count` `ranks`, in that
 // order, with no communication. Each member makes it in its own time, with the same arguments.

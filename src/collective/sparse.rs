@@ -49,7 +49,7 @@ pub(crate) fn offers<'a, T: Pod + Send>(
     received.clear();
     let mut inbox = Inbox { group: group.clone(), received };
     let deliver = Box::new(move |sender, held| inbox.add(sender, held));
-    Extra::Offers(Box::new(Offers { outgoing, target, deliver }), refusal)
+    Extra::Offers(Box::new(Offers::new(outgoing, target, deliver)), refusal)
 }
 
 /// Sorts its messages at the end of the call, so that their order does not depend on timing.

@@ -108,10 +108,10 @@ impl Protocol {
         self.release_owner(kept);
     }
 
-    /// Remembers the finished operation `id`, if it is a send that has failed without being cancelled.
+    /// Remembers the finished operation `id`, if it is a send that has failed without being cancelled or revoked.
     fn note_if_undelivered(&mut self, id: OpId) {
         let op = &self.ops[id];
-        let error = self.ops.extra(id).and_then(|extra| extra.error.as_ref());
+        let error = self.ops.extra(id).filter(|it| !it.is_revoked).and_then(|it| it.error.as_ref());
         if let Some((to, reason)) = op.peer().zip(error)
             && op.kind == Kind::Send
             && *reason != Error::Cancelled

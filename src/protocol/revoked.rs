@@ -41,7 +41,10 @@ impl Protocol {
     #[cold]
     pub(super) fn refuse_if_revoked(&mut self, id: OpId) -> bool {
         let error = self.revoked.get(&self.ops[id].pattern.context).cloned();
-        error.map(|error| self.fail(id, error)).is_some()
+        let Some(error) = error else { return false };
+        self.ops.extra_mut(id).is_revoked = true;
+        self.fail(id, error);
+        true
     }
 
     /// What to report for `error` in `context`. A peer withdraws its side when it hears of a revocation.
@@ -69,6 +72,7 @@ impl Protocol {
         let Some(context) = self.ops.get(id).map(|op| op.pattern.context) else { return };
         let mut error = self.ops.extra(id).and_then(|extra| extra.error.clone());
         if !self.is_matched(id) {
+            self.ops.extra_mut(id).is_revoked = true;
             self.withdraw(wire, id);
             error = Some(Error::Withdrawn { rank: self.me });
         }

@@ -150,6 +150,19 @@ static void bad_arguments_are_refused(void) {
     MESSAGE_HAS("disagree");
 }
 
+static void a_revocation_ends_receives_until_the_shrink(void) {
+    nw_group same;
+    nw_status status;
+    OK(nw_shrink(ep, world, &same));
+    if (rank == 0) OK(nw_revoke(ep, world));
+    const nw_match from_first = {.source = 0, .tag = 1};
+    EXPECT(NW_ERR_REVOKED, nw_recv(ep, &from_first, NULL, 0, &status));
+    CHECK(status.source == 0);
+    OK(nw_shrink(ep, world, &same));
+    if (rank == 0) OK(nw_send(ep, (nw_address){.rank = 1, .tag = 1}, NULL, 0, 0));
+    if (rank == 1) OK(nw_recv(ep, &from_first, NULL, 0, NULL));
+}
+
 static void the_survivors_go_on(void) {
     if (rank == RANKS - 1) raise(SIGKILL);
     EXPECT(NW_ERR_PEER_FAILED, nw_barrier(ep, world, NULL));
@@ -176,6 +189,7 @@ int main(void) {
     groups_are_made_and_a_freed_one_is_refused();
     a_runtime_makes_groups_without_messages();
     bad_arguments_are_refused();
+    a_revocation_ends_receives_until_the_shrink();
     OK(nw_barrier(ep, world, NULL));
     the_survivors_go_on();
     OK(nw_close(ep));

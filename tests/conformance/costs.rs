@@ -193,3 +193,30 @@ fn a_question_about_a_collective_does_not_walk_the_others() {
         ep.scope(|scope| (0..MANY / 3).try_for_each(|_| scope.barrier(&world).map(drop)))
     });
 }
+
+#[test]
+fn many_collectives_may_wait_for_a_late_member() {
+    job().all(2, |ep| {
+        let (world, mut sums) = (ep.world(), vec![[1u64]; MANY as usize]);
+        if ep.rank() == Rank(0) {
+            std::thread::sleep(30 * MOMENT);
+        }
+        let add = nearwire::op::sum;
+        ep.scope(|s| sums.iter_mut().try_for_each(|it| s.allreduce(&world, it, add).map(drop)))?;
+        assert!(sums.iter().all(|sum| *sum == [2]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sparse_exchange_of_far_more_than_the_budget_takes_each_message_as_it_comes() {
+    job().set("NEARWIRE_UNEXPECTED_BUDGET", "8MiB").all(9, |ep| {
+        let (world, items) = (ep.world(), (0..MANY * 3).map(|nth| [nth]).collect::<Vec<_>>());
+        let messages = items.iter().map(|it| (Rank(it[0] as u32 % 9), it));
+        let (got, me) = (ep.sparse_exchange::<u64, _>(&world, messages)?, ep.rank().0);
+        let from_each = || (0..MANY * 3).filter(|nth| nth % 9 == u64::from(me));
+        let expected = (0..9).flat_map(|from| from_each().map(move |it| (Rank(from), vec![it])));
+        assert!(got.into_iter().eq(expected));
+        Ok(())
+    });
+}

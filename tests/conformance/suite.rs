@@ -34,6 +34,7 @@ mod persistent;
 mod probes;
 mod random;
 mod requests;
+mod revocation;
 mod scopes;
 mod tables;
 mod threads;

@@ -18,6 +18,7 @@ mod forks;
 mod giving_up;
 mod loans;
 mod panics;
+mod recovery;
 mod remote;
 mod reports;
 mod seccomp;

@@ -1,9 +1,12 @@
 //! Jobs on several hosts, with networks that lose packets, lead nowhere or go away.
 
+use std::mem::ManuallyDrop;
+use std::net::TcpStream;
+use std::os::fd::FromRawFd;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use nearwire::{Endpoint, Error, Rank, Tag};
+use nearwire::{Endpoint, Error, Group, Rank, Source, Tag};
 
 use crate::examples::{assert_heat_is_right, example};
 use crate::hosts::{Cluster, address};
@@ -169,6 +172,70 @@ fn a_host_cut_off_during_a_large_transfer_fails_the_scope_and_spares_the_rest() 
             "{ended:#?}"
         );
         assert!(cut.elapsed() < Duration::from_secs(25), "the default timeout was used");
+    }
+}
+
+/// Resets each connection that this process has with `host`, as a firewall might.
+fn reset_connections_to(host: usize) {
+    for descriptor in 3..256 {
+        // SAFETY: it is never closed, and a descriptor that is no connection only gives an error.
+        let socket = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(descriptor) });
+        if socket.peer_addr().is_ok_and(|peer| peer.ip().to_string() == address(host)) {
+            let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; 14] };
+            // SAFETY: the address outlives the call.
+            assert_eq!(
+                unsafe { libc::connect(descriptor, &nowhere, size_of_val(&nowhere) as _) },
+                0
+            );
+        }
+    }
+}
+
+/// The link between two ranks is reset. The loop goes on without the higher one, and tells it so.
+fn reduce_through_a_reset([lower, higher]: [u32; 2]) {
+    let mut ep = Endpoint::from_env().unwrap();
+    let (mut group, me) = (ep.world(), ep.rank().0);
+    let solve = |ep: &mut Endpoint, group: &Group| {
+        ep.alltoall(group, &[0u8; 12 << 10], &mut [0; 12 << 10])?;
+        if group.size() == 4 && me == lower {
+            reset_connections_to(higher as usize);
+        }
+        (0..10).try_for_each(|_| ep.alltoall(group, &[0u8; 12 << 10], &mut [0; 12 << 10]))
+    };
+    while let Err(error) = solve(&mut ep, &group) {
+        assert!(matches!(error, Error::PeerFailed(_)) && group.size() == 4, "{error}");
+        match ep.shrink(&group) {
+            Err(error) if me == higher => {
+                assert!(error.to_string().contains("the others go on without it"), "{error}");
+                // The others must not need this rank to leave.
+                while let Err(Error::PeerFailed(_)) = ep.probe(Source::Any, Tag(0)) {}
+                return;
+            }
+            survivors => group = survivors.unwrap(),
+        }
+    }
+    assert!(group.members().iter().map(|rank| rank.0).eq((0..4).filter(|&rank| rank != higher)));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn after_a_reset_between_two_live_ranks_a_shrink_leaves_one_out() {
+    const PAIRS: [[u32; 2]; 3] = [[0, 1], [0, 3], [1, 2]];
+    if is_rank() {
+        return reduce_through_a_reset(
+            PAIRS[std::env::var("PAIR").unwrap().parse::<usize>().unwrap()],
+        );
+    }
+    let cluster = Cluster::new(4);
+    for (nth, provider) in ["", "tcp;ofi_rxm", ""].into_iter().enumerate() {
+        let mut job = cluster.launcher(1);
+        job.env("PAIR", nth.to_string()).env("NEARWIRE_PROVIDER", provider);
+        let ended = Running::start(job.args(this_test())).finish();
+        assert_eq!(
+            (ended.code, ended.stdout.matches("1 passed").count()),
+            (Some(0), 4),
+            "{ended:#?}"
+        );
     }
 }
 

@@ -11,7 +11,7 @@ use super::agreement::{Agreement, Message, Outcome, Proposal, Terms};
 use super::overlay::Members;
 use crate::buffer::Region;
 use crate::engine::groups::Groups;
-use crate::engine::schedule::{Fault, is_time_to_ask};
+use crate::engine::schedule::Fault;
 use crate::engine::{Engine, Handle, Listener, Mode, OpId, Target, Wait};
 use crate::envelope::{Context, Pattern};
 use crate::group::Address;
@@ -19,6 +19,7 @@ use crate::protocol::{Notice, Subject};
 use crate::{Error, Group, Rank, Result, Tag};
 
 /// After a loss, the members have this many ticks to come by themselves before the group is revoked.
+/// A rank also asks those that it waits for after as many, and again whenever its wait has doubled.
 const GRACE_TICKS: u64 = 2;
 /// Late messages are dropped for this many of the latest agreements.
 const REMEMBERED: usize = 64;
@@ -440,7 +441,7 @@ impl Engine {
             for member in shrink.agreement.iter().flat_map(Agreement::awaited) {
                 let peer = shrink.group.members()[member as usize];
                 self.clock.note_probe(Some(peer));
-                if is_time_to_ask(shrink.idle_ticks) {
+                if shrink.idle_ticks >= GRACE_TICKS && shrink.idle_ticks.is_power_of_two() {
                     let subject = Subject::ShrinkQuestion;
                     self.protocol.send_notice(peer, Notice { context, call, word: 0, subject });
                 }

@@ -19,6 +19,10 @@ use crate::{Group, Rank};
 
 /// A run asks after this many ticks, and again whenever its wait has doubled.
 const PATIENCE: u64 = 2;
+/// At most this many runs ask at one tick, and [`PER_ANSWER`] more for each that has had an answer.
+/// Thousands may wait only because a peer is late, or is working through the earlier ones.
+const QUESTIONS: usize = 64;
+const PER_ANSWER: usize = 16;
 /// Of a call that is older than this many faults, the others are only told that the ranks disagree.
 const REMEMBERED: usize = 64;
 /// Late messages of a failed call are dropped for this many calls, long before its tags come again.
@@ -26,10 +30,6 @@ const LATE_CALLS: u64 = 1 << 20;
 
 /// The latest calls that have ended with a fault, the last first.
 pub(super) type Faults = VecDeque<(Context, u64, Fault)>;
-
-pub(in crate::engine) fn is_time_to_ask(idle_ticks: u64) -> bool {
-    idle_ticks >= PATIENCE && idle_ticks.is_power_of_two()
-}
 
 impl Engine {
     /// Counts a call in which this rank takes no part, so that the next is the same on all members.
@@ -44,10 +44,12 @@ impl Engine {
     }
 
     pub(super) fn inquire(&mut self) {
+        let mut questions = QUESTIONS + PER_ANSWER * std::mem::take(&mut self.schedules.answers);
         for (_, entry) in &mut self.schedules.table {
             entry.idle_ticks += 1;
-            let is_time = is_time_to_ask(entry.idle_ticks);
+            let is_time = questions > 0 && entry.idle_ticks >= PATIENCE.max(2 * entry.asked_at);
             let Some(run) = entry.run.as_ref().filter(|_| is_time) else { continue };
+            (questions, entry.asked_at) = (questions - 1, entry.idle_ticks);
             let (context, call, word) =
                 (run.context, run.call, tag::healthy(run.schedule.signature));
             let mut peers: Vec<_> =
@@ -136,6 +138,7 @@ impl Engine {
     fn give_up_on(&mut self, key: usize, peer: Rank, fault: Fault) {
         let Some(run) = &mut self.schedules.table[key].run else { return };
         run.absent.push((peer, fault));
+        self.schedules.answers += 1;
         for (id, other) in run.messages() {
             if other == peer && !self.protocol.is_matched(id) {
                 self.protocol.withdraw(&mut self.wire, id);

@@ -15,7 +15,6 @@ mod tag;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub(super) use inquiry::is_time_to_ask;
 #[cfg(feature = "capi")]
 pub(crate) use reducer::Operands;
 pub(crate) use reducer::{Combine, Itemwise};
@@ -58,6 +57,8 @@ pub(crate) struct Schedules {
     used: bool,
     pub nodes: NodeMap,
     faults: inquiry::Faults,
+    /// How many runs have been told since the last tick that a peer has left them.
+    answers: usize,
     #[cfg(feature = "capi")]
     pub named: named::NamedGroups,
 }
@@ -68,11 +69,13 @@ struct Entry {
     id: OpId,
     /// For how many ticks it has waited.
     idle_ticks: u64,
+    /// How many of those had passed when it last asked its peers.
+    asked_at: u64,
 }
 
 impl Entry {
     fn put_back(&mut self, run: Box<Run>) {
-        (self.run, self.idle_ticks) = (Some(run), 0);
+        (self.run, self.idle_ticks, self.asked_at) = (Some(run), 0, 0);
     }
 }
 
@@ -98,7 +101,7 @@ impl Schedules {
     #[inline(never)]
     fn park(&mut self, run: Box<Run>, id: OpId) -> usize {
         self.keys.insert((run.context, run.call), self.table.vacant_key());
-        self.table.insert(Entry { run: Some(run), id, idle_ticks: 0 })
+        self.table.insert(Entry { run: Some(run), id, idle_ticks: 0, asked_at: 0 })
     }
 
     fn awaited_by(&self, key: usize) -> impl Iterator<Item = OpId> + Clone + use<> {

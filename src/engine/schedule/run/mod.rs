@@ -4,9 +4,13 @@
 //! So that reaches everyone who depends on the rank, nobody is left waiting, and no message is left
 //! over.
 
+mod offers;
+
 use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::Arc;
+
+pub(crate) use offers::Offers;
 
 use super::reducer::{Combine, Operands, PinnedReducer};
 use super::step::{OnLoss, Reduction, Schedule, Space, Span, Step};
@@ -15,7 +19,7 @@ use crate::buffer::Region;
 use crate::envelope::{Context, Pattern};
 use crate::group::Address;
 use crate::log::contain;
-use crate::protocol::{Completion, Held, Mode, OpId, Target};
+use crate::protocol::{Completion, Mode, OpId, Target};
 use crate::{Error, Rank, Result, Status, Tag};
 
 /// From this many bytes on, a message from the same node is combined straight out of its ring.
@@ -42,14 +46,6 @@ pub(crate) trait Port {
     fn revocation(&mut self, context: Context) -> Option<Error>;
     fn job_size(&self) -> u32;
     fn host(&mut self, peer: Rank) -> Arc<str>;
-}
-
-/// The program's messages in a sparse exchange.
-pub(crate) struct Offers<'a> {
-    pub outgoing: Vec<(Rank, Region)>,
-    pub target: Target,
-    /// Is given each message that has come, with its sender's rank in the job.
-    pub deliver: Box<dyn FnMut(Rank, Held) + Send + 'a>,
 }
 
 /// A message of a halo exchange, which need not be contiguous.
@@ -173,7 +169,11 @@ impl Run {
                     self.recv(port, from, &buffer, self.ends_round());
                 }
                 Some(Step::Faces) => self.exchange_faces(port),
-                Some(&Step::Offer(mode)) => self.offer(port, mode),
+                Some(&Step::Offer(mode)) => {
+                    if !self.offer(port, mode) {
+                        return false;
+                    }
+                }
                 Some(Step::Wait) | None => {
                     let is_last = step.is_none();
                     if !(self.pending.is_empty() || self.finish_messages(port)) {
@@ -209,7 +209,7 @@ impl Run {
 
     /// Whether it has yet to take a step.
     pub(super) fn is_new(&self) -> bool {
-        self.next == 0
+        self.next == 0 && self.listener == OpId::NONE
     }
 
     /// Has a run that has [given up its operations](Self::take_operations) end with `error`.
@@ -450,54 +450,6 @@ impl Run {
                 self.recv(port, peer, &region, nth + 1 == self.faces.len());
             }
         }
-    }
-
-    #[inline(never)]
-    fn offer(&mut self, port: &mut impl Port, mode: Mode) {
-        self.listen(port);
-        let outgoing = self.offers.as_mut().map(|it| std::mem::take(&mut it.outgoing));
-        for (to, payload) in outgoing.unwrap_or_default() {
-            self.send(port, to, (self.tag | OFFER, &payload), mode);
-        }
-    }
-
-    fn listen(&mut self, port: &mut impl Port) {
-        let tags = tag::with_prefix(self.tag | OFFER);
-        // After a fault, the items of an offer may be of any size.
-        let target = self.offers.as_ref().filter(|_| !self.has_failed()).map(|it| it.target);
-        let pattern = Pattern { context: self.context, tags, source: None };
-        self.listener = port.recv_offer(pattern, target.unwrap_or(Target::buffer(Region::EMPTY)));
-    }
-
-    /// Returns whether the receive for offers had anything to report. If that has ended it, it is
-    /// posted again.
-    fn take_offer(&mut self, port: &mut impl Port) -> bool {
-        let completion = (self.listener != OpId::NONE).then(|| port.collect(self.listener));
-        let Some(completion) = completion.flatten() else { return false };
-        match completion.outcome {
-            // The messages that follow tell everyone of a member's failure.
-            _ if completion.pending => return true,
-            Ok((held, status)) => {
-                self.check(port, status, status.len);
-                if let Some(offers) = &mut self.offers {
-                    (offers.deliver)(status.source, held);
-                }
-            }
-            Err(Error::ItemSize { .. }) => self.refuse(port, Fault::Mismatch),
-            Err(error) => self.lose(port, error),
-        }
-        self.listen(port);
-        true
-    }
-
-    /// By now every offer has been announced, but its payload may still be on its way.
-    #[inline(never)]
-    fn stop_listening(&mut self, port: &mut impl Port) -> bool {
-        while self.take_offer(port) {}
-        if port.withdraw_unmatched(self.listener) {
-            self.listener = OpId::NONE;
-        }
-        self.listener == OpId::NONE
     }
 }
 
