@@ -183,10 +183,9 @@ fn reset_connections_to(host: usize) {
         if socket.peer_addr().is_ok_and(|peer| peer.ip().to_string() == address(host)) {
             let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; 14] };
             // SAFETY: the address outlives the call.
-            assert_eq!(
-                unsafe { libc::connect(descriptor, &nowhere, size_of_val(&nowhere) as _) },
-                0
-            );
+            let outcome =
+                unsafe { libc::connect(descriptor, &nowhere, size_of_val(&nowhere) as _) };
+            assert_eq!(outcome, 0);
         }
     }
 }
