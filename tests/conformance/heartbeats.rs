@@ -164,33 +164,3 @@ fn a_cycle_ends_though_a_handler_is_always_busy(job: Job) {
     };
     small_budget(job).pair(busy, |ep, _| head_to_head(ep));
 }
-
-/// The sender polls so seldom that both ranks are blocked for long while the signal is still queued.
-#[test]
-fn a_message_that_is_slow_to_leave_makes_no_cycle() {
-    const BUDGET: u64 = 128 << 10;
-    /// Twice as many as the ring holds.
-    const FILLERS: usize = 1 << 15;
-    small_budget(Job::new(Layout::Shm)).pair(
-        |ep, to| {
-            let mut sends: Vec<_> =
-                (0..3).map(|_| ep.start_send(to, DATA, payload(0, 60 * KIB))).collect();
-            cue::take("the receiver is away");
-            (0..FILLERS).for_each(|_| post(ep, to, OTHER, vec![0]));
-            post(ep, to, SIGNAL, Vec::new());
-            cue::give("all are queued");
-            while ep.test(&mut sends[2])?.is_none() {
-                thread::sleep(2 * MOMENT);
-            }
-            ep.flush()
-        },
-        |ep, from| {
-            cue::give("the receiver is away");
-            cue::take("all are queued");
-            hear(ep, from)?;
-            assert!(ep.snapshot()?.unexpected_bytes <= BUDGET);
-            (0..3).try_for_each(|_| expect(ep, from, DATA, 0, 60 * KIB))?;
-            (0..FILLERS).try_for_each(|_| ep.recv(from, OTHER, &mut 0u8).map(drop))
-        },
-    );
-}

@@ -69,12 +69,13 @@ fn a_shrink_with_nothing_wrong_interrupts_nobody_and_keeps_plain_messages(job: J
         let (world, me) = (ep.world(), ep.rank().0);
         let child = ep.duplicate(&world)?;
         let mut kept = ep.start_send(Rank((me + 1) % 3), DATA, payload(0, 10));
-        if me == 2 {
+        // Rank 0 has long been in the `shrink` when rank 2 gets rank 1's block.
+        if me == 1 {
             std::thread::sleep(15 * MOMENT);
         }
-        let mut value = [me];
-        ep.broadcast(&child, Rank(0), &mut value)?;
-        assert_eq!((ep.shrink(&world)?.size(), value), (3, [0]));
+        let mut all = [0; 3];
+        ep.gatherv(&child, Rank(2), &[me], &mut all, &[1; 3])?;
+        assert!(ep.shrink(&world)?.size() == 3 && (me != 2 || all == [0, 1, 2]));
         expect(ep, Rank((me + 2) % 3), DATA, 0, 10)?;
         ep.wait(&mut kept).map(drop)
     });
