@@ -2,13 +2,14 @@
 //! negotiate, and nothing to give back.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{Call, Extra, Kind, run, start};
 use crate::buffer::Region;
 use crate::engine::schedule::Itemwise;
-use crate::engine::{Engine, Handle, OpId};
+use crate::engine::{Engine, Handle, OpId, epoch_of};
 use crate::envelope::Context;
 use crate::{Group, Result};
 
@@ -62,6 +63,8 @@ pub(crate) enum Recipe {
 /// A group that is being made, by one collective of its parent.
 pub(crate) struct Founding {
     parent: Group,
+    /// The parent's, as the making began.
+    epoch: u64,
     words: Words,
     _making: Arc<()>,
 }
@@ -83,7 +86,7 @@ impl Founding {
                 Words::Parts(vec![[colour, key, context.0]], vec![[0; 3]; size])
             }
         };
-        Ok(Self { parent: parent.clone(), words, _making })
+        Ok(Self { parent: parent.clone(), epoch: epoch_in(parent), words, _making })
     }
 
     /// Starts the collective.
@@ -111,8 +114,16 @@ impl Founding {
             }
         };
         engine.remember(&group, Some(parent));
+        if epoch_in(parent) != self.epoch {
+            engine.drop_leftovers_of_late(&group, parent);
+        }
         Ok(group)
     }
+}
+
+fn epoch_in(group: &Group) -> u64 {
+    // Relaxed: the caller has the engine.
+    epoch_of(group.calls().load(Relaxed))
 }
 
 impl Words {

@@ -9,14 +9,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Engine;
+use super::recovery::Leftovers;
 use crate::envelope::Context;
 use crate::group::WeakGroup;
 use crate::{Group, Rank};
 
 /// The epoch is in the bits of a call's number from here up.
 const EPOCH_SHIFT: u32 = 40;
+/// A group that has been dropped is still known while it is this near an ancestor of one in use.
+const GENERATIONS: usize = 64;
 
-pub(super) fn epoch_of(call: u64) -> u64 {
+pub(crate) fn epoch_of(call: u64) -> u64 {
     call >> EPOCH_SHIFT
 }
 
@@ -41,10 +44,12 @@ pub(super) struct Groups {
 
 pub(super) struct Known {
     pub group: WeakGroup,
-    parent: Option<Context>,
+    pub parent: Option<Context>,
     pub epoch: u64,
     /// The epoch that its latest `shrink` has ended, and the digest of that decision.
     pub decision: Option<(u64, u32)>,
+    /// Which messages were from before this epoch.
+    pub leftovers: Option<Arc<Leftovers>>,
     /// Whether this rank has left this epoch's `shrink` with no decision.
     pub is_left_out: bool,
 }
@@ -77,6 +82,10 @@ impl Groups {
         context.is_founded() && self.get(context).is_none() && self.is_dropped(context)
     }
 
+    pub fn parents_first(&self) -> impl Iterator<Item = (Context, &Known)> {
+        self.order.iter().map(|context| (*context, &self.known[context]))
+    }
+
     /// A known group and its descendants.
     pub fn family(&self, context: Context) -> HashSet<Context> {
         let mut family = HashSet::from([context]);
@@ -99,31 +108,40 @@ impl Groups {
     }
 
     fn insert(&mut self, group: &Group, parent: Option<Context>) {
-        if self.order.len() >= self.limit {
-            self.forget_dropped();
-            self.limit = 2 * self.order.len() + 64;
-        }
         let epoch = parent.and_then(|it| self.get(it)).map_or(0, |parent| parent.epoch);
-        let known =
-            Known { group: group.downgrade(), parent, epoch, decision: None, is_left_out: false };
+        let known = Known {
+            group: group.downgrade(),
+            parent,
+            epoch,
+            decision: None,
+            leftovers: None,
+            is_left_out: false,
+        };
         if self.known.insert(group.context(), known).is_none() {
             self.order.push(group.context());
         }
         self.begin_epoch(group.context(), epoch);
     }
 
-    /// Keeps the groups in use and their parents, which other members may still revoke or ask about.
-    fn forget_dropped(&mut self) {
-        let live = self.known.iter().filter(|(_, known)| known.group.upgrade().is_some());
-        let kept: HashSet<_> = live.flat_map(|(&it, known)| [Some(it), known.parent]).collect();
+    /// Keeps the groups that have a handle or are `busy`, and their ancestors, which other members may
+    /// still revoke or ask about.
+    fn forget_dropped(&mut self, busy: &HashSet<Context>) {
+        let is_used = |(context, known): &(Context, &Known)| {
+            busy.contains(context) || known.group.upgrade().is_some()
+        };
+        let lineage =
+            |(context, _)| std::iter::successors(Some(context), |&it| self.get(it)?.parent);
+        let lineages = self.parents_first().filter(is_used).map(lineage);
+        let kept: HashSet<_> = lineages.flat_map(|it| it.take(1 + GENERATIONS)).collect();
         for context in &self.order {
-            let parent = self.known[context].parent.filter(|&it| !kept.contains(&Some(it)));
+            let parent = self.known[context].parent.filter(|&it| !kept.contains(&it));
             if let Some(grandparent) = parent.map(|it| self.known.get(&it)?.parent) {
                 self.known.entry(*context).and_modify(|known| known.parent = grandparent);
             }
         }
-        self.order.retain(|&context| kept.contains(&Some(context)));
-        self.known.retain(|&context, _| kept.contains(&Some(context)));
+        self.order.retain(|context| kept.contains(context));
+        self.known.retain(|context, _| kept.contains(context));
+        self.limit = 2 * self.order.len() + 64;
     }
 }
 
@@ -175,6 +193,9 @@ impl Engine {
     #[cold]
     pub fn remember(&mut self, group: &Group, parent: Option<&Group>) {
         self.groups.insert(group, parent.map(Group::context));
+        if self.groups.order.len() > self.groups.limit {
+            self.groups.forget_dropped(&self.protocol.contexts_in_use());
+        }
         self.enforce_revocations();
     }
 }

@@ -29,6 +29,7 @@ mod wakers;
 
 use std::sync::Arc;
 
+pub(crate) use groups::epoch_of;
 pub(crate) use handle::Handle;
 pub(crate) use hooks::Hooks;
 pub(crate) use shared::{Shared, Signals};

@@ -249,6 +249,10 @@ impl State<'_> {
         limit: Duration,
         hopeless: &dyn Fn(&Engine) -> bool,
     ) -> Result<Next> {
+        // A tick may have found a departure, with which a `shrink` can end.
+        if engine.dispatch() {
+            return Ok(Next::Poll);
+        }
         // No callback is due, and only another rank can make one so.
         let no_callbacks = engine.callbacks.is_empty() || engine.protocol.is_alone(None, None);
         if self.deadline.is_none()

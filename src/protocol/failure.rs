@@ -32,7 +32,7 @@ impl Protocol {
     }
 
     /// Of two live ranks that have lost each other, a `shrink` can keep only one. That is the lower,
-    /// unless it is the one that is cut off from all. Returns whether this rank is the other.
+    /// unless it is the one that is cut off from all. Returns whether this rank is the one left out.
     pub fn must_give_way_to(&self, rank: Rank) -> bool {
         self.prevailing.contains(&rank)
     }

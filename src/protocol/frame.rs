@@ -73,6 +73,8 @@ pub(crate) enum Subject {
     ShrinkQuestion,
     /// The sender has left that, with the decision of this digest or with this fault.
     ShrinkAnswer,
+    /// The sender has yet to come to that. The word says whether it has long been idle.
+    NotYet,
     /// The group is revoked in an epoch, for this fault.
     Revocation { ends_messages: bool },
     /// The sender does not have the group, and so cannot pass its revocation on.
@@ -80,11 +82,12 @@ pub(crate) enum Subject {
 }
 
 impl Subject {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Question,
         Self::Answer,
         Self::ShrinkQuestion,
         Self::ShrinkAnswer,
+        Self::NotYet,
         Self::Revocation { ends_messages: false },
         Self::Revocation { ends_messages: true },
         Self::Bypass,
@@ -134,7 +137,7 @@ pub(crate) enum Header {
     Token(Lap),
     /// The sender is deadlocked for want of room in its loan pool, and needs its queued loans back.
     PoolFull,
-    /// Is for the engine.
+    /// A question, an answer or news about a group, which the engine acts on.
     Notice(Notice),
 }
 

@@ -230,7 +230,8 @@ pub(super) struct Extra {
     pub error: Option<Error>,
     /// Whether the error is that of a message which the receive has taken.
     pub is_lost: bool,
-    /// Whether the error is that of a revocation, which is no news to the program.
+    /// Whether its group has been revoked. A flush or a close then does not report it, and its message
+    /// is never put back.
     pub is_revoked: bool,
     /// A vector here is the memory of the operation's region, and no caller can see it.
     pub held: Held,

@@ -89,7 +89,8 @@ impl Protocol {
     /// must follow. Also gives whether that has anything to do.
     pub fn post_deferred(&mut self, selector: &Selector<'_>, target: Target) -> (OpId, bool) {
         let has_bytes = |body: &_| !matches!(body, Body::Announced(_, it) if it.bytes().is_empty());
-        let found = self.unexpected.find(&selector.pattern);
+        let is_revoked = self.obstacles > 0 && self.revoked.contains_key(&selector.pattern.context);
+        let found = self.unexpected.find(&selector.pattern).filter(|_| !is_revoked);
         let Some(slot) = found.filter(|&slot| has_bytes(&self.unexpected[slot].body)) else {
             return (self.post_recv(selector, target), false);
         };
@@ -135,6 +136,7 @@ impl Protocol {
         let (held, error, transfer) =
             (std::mem::take(&mut extra.held), extra.error.take(), extra.partner);
         extra.is_lost = false;
+        let is_revoked = extra.is_revoked;
         if matches!(held, Held::Vector(_)) {
             self.ops[id].region = Region::EMPTY.with_item(region.item());
         }
@@ -144,7 +146,7 @@ impl Protocol {
             (Held::Claim(claimed), _) => {
                 let Some(slot) = self.unexpected.find(&claimed.into()) else { return };
                 self.unexpected.move_back(slot, envelope.context);
-                return self.rematch.returned.push(Reverse((arrival, slot)));
+                return self.offer_again(slot, is_revoked);
             }
             _ if !has_message => return,
             (_, Some(error)) => Body::Lost(error.into()),
@@ -162,7 +164,15 @@ impl Protocol {
         if let Body::Arriving(transfer) = self.unexpected[slot].body {
             self.ops[transfer].listener = Listener::Message(slot);
         }
-        self.rematch.returned.push(Reverse((arrival, slot)));
+        self.offer_again(slot, is_revoked);
+    }
+
+    fn offer_again(&mut self, slot: u32, is_revoked: bool) {
+        if is_revoked {
+            self.discard(slot);
+        } else {
+            self.rematch.returned.push(Reverse((self.unexpected[slot].arrival, slot)));
+        }
     }
 }
 
@@ -180,7 +190,8 @@ fn can_give_up(ops: &Operations, op: &Operation) -> bool {
 /// Whether `id` has met a message, or learnt that none will come, and could take an earlier one.
 /// A subscription that has ended can, until its handler has heard why.
 fn can_change(ops: &Operations, id: OpId) -> bool {
-    let is_cancelled = ops.extra(id).is_some_and(|it| matches!(it.error, Some(Error::Cancelled)));
+    let is_cancelled =
+        ops.extra(id).is_some_and(|it| it.is_revoked || matches!(it.error, Some(Error::Cancelled)));
     let has_met = |op: &&Operation| matches!(op.state, State::Filling | State::Done);
     let is_open = |op: &Operation| op.kind == Kind::Subscribe || can_give_up(ops, op);
     ops.get(id).filter(has_met).is_some_and(is_open) && !is_cancelled

@@ -1,7 +1,7 @@
 //! Contexts that the program has revoked: their unmatched sends and receives end, and new ones fail.
 //! Transfers that have matched run their course. The engine decides which contexts those are.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::Protocol;
 use super::completion::Event;
@@ -71,14 +71,19 @@ impl Protocol {
     pub fn end_revoked(&mut self, wire: &mut impl Wire, id: OpId) {
         let Some(context) = self.ops.get(id).map(|op| op.pattern.context) else { return };
         let mut error = self.ops.extra(id).and_then(|extra| extra.error.clone());
+        self.ops.extra_mut(id).is_revoked = true;
         if !self.is_matched(id) {
-            self.ops.extra_mut(id).is_revoked = true;
             self.withdraw(wire, id);
             error = Some(Error::Withdrawn { rank: self.me });
         }
         if let Some(error) = error.filter(|_| self.exists(id)) {
             self.ops.extra_mut(id).error = Some(self.explain(context, error));
         }
+    }
+
+    /// The groups that operations belong to.
+    pub fn contexts_in_use(&self) -> HashSet<Context> {
+        self.ops.iter().map(|op| op.pattern.context.plain()).collect()
     }
 
     /// Drops the queued messages of `context`. Their sends end as their ranks hear of the revocation.

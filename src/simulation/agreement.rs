@@ -161,6 +161,21 @@ fn all_that_decide_have_the_same_survivors_whoever_dies_meanwhile() {
     }
 }
 
+#[test]
+fn two_live_members_that_take_each_other_for_dead_are_not_given_different_groups() {
+    for seed in 0..300 {
+        let mut job = Job::new(seed, 3 + seed as u32 % 4, Members::new());
+        (0..job.size).for_each(|rank| job.join(rank));
+        job.events.retain(|event| matches!(event, Event::Deliver(from, to) if from + to != 1));
+        job.tell(0, |it| it.lose(1));
+        job.tell(1, |it| it.lose(0));
+        while job.step() {}
+        let decided = |rank| job.outcome(rank).filter(|it| matches!(it, Outcome::Decided(_)));
+        let decisions: Vec<_> = (0..job.size).filter_map(decided).collect();
+        assert!(decisions.iter().all(|it| *it == decisions[0]), "seed {seed}: {decisions:?}");
+    }
+}
+
 /// Prints the figures of the manual.
 #[test]
 fn ten_thousand_ranks_shrink_with_few_messages_and_connections() {

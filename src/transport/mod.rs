@@ -89,9 +89,9 @@ pub(crate) enum Departure {
     Closed,
     /// With how the loss showed.
     Failed(Arc<str>),
-    /// The same, but only the link is lost: the peer's process is known to be there still.
+    /// The link has failed, and the peer's process is known to be there still.
     Unreachable(Arc<str>),
-    /// The same, but the fault is this rank's: it has lost its network, or the peer has expelled it.
+    /// This rank has lost its network, or the peer has expelled it.
     Isolated(Arc<str>),
 }
 

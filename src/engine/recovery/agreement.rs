@@ -27,8 +27,16 @@ pub(crate) struct Terms {
     pub departed: Members,
     /// The epoch in which the group and its descendants go on.
     pub epoch: u64,
-    /// The contexts that are revoked, each with whether that ends its plain messages.
-    pub revoked: BTreeSet<(u64, bool)>,
+    pub revoked: BTreeSet<Revoked>,
+}
+
+/// A group of the family that is revoked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Revoked {
+    pub context: u64,
+    /// For the group of a node, its first member.
+    pub node: Option<u32>,
+    pub ends_messages: bool,
 }
 
 impl Terms {
@@ -47,7 +55,7 @@ impl Terms {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Proposal {
-    /// That of the new group.
+    /// The new group's context.
     pub context: u64,
     pub terms: Terms,
 }
@@ -129,6 +137,14 @@ impl Agreement {
         self.outcome.as_ref()
     }
 
+    /// The latest that it holds.
+    pub fn proposal(&self) -> Option<&Proposal> {
+        match &self.outcome {
+            Some(Outcome::Decided(decision)) => Some(decision),
+            _ => self.wave.as_ref().map(|wave| &wave.proposal),
+        }
+    }
+
     /// `member` has departed, or will take no more part.
     pub fn lose(&mut self, member: u32) {
         self.unfenced.remove(&member);
@@ -140,6 +156,12 @@ impl Agreement {
             _ if self.outcome.is_some() => {}
             Message::Fence => self.outbox.push((from, Message::Fenced)),
             Message::Fenced => _ = self.unfenced.remove(&from),
+            // Two live members can each take the other for dead. A proposal that this member has
+            // accepted without one of them may be committed, so that one is told that it is out.
+            Message::Propose { round, .. } if self.absent.contains(&round.0) => {
+                let absent = Members::from([round.0]);
+                self.outbox.push((from, Message::Answer { round, absent, objection: None }));
+            }
             Message::Propose { round, absent, proposal } => {
                 if self.wave.as_ref().is_none_or(|wave| wave.round < round) {
                     self.pass_down(round, absent, proposal, false);

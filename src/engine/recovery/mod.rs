@@ -2,11 +2,15 @@
 //! them all the same survivors. [`shrink`] joins the two to the engine.
 
 pub(crate) mod agreement;
+mod leftovers;
 pub(crate) mod overlay;
+mod questions;
 mod revocation;
 mod shrink;
 
 use std::collections::BTreeSet;
+
+pub(super) use leftovers::Leftovers;
 
 use super::Engine;
 use super::schedule::Fault;
@@ -16,6 +20,7 @@ use crate::{Error, Group, Rank, Result};
 pub(super) struct Recovery {
     revocations: revocation::Revocations,
     shrinks: shrink::Shrinks,
+    latecomers: leftovers::Latecomers,
     /// The ranks that some `shrink` has left out. Their loss explains no later trouble.
     left_out: BTreeSet<Rank>,
     /// Whether any group is revoked or shrinking, so that a collective must ask before it goes on.
@@ -32,7 +37,9 @@ impl Engine {
 
     pub(super) fn tick_recovery(&mut self) {
         self.tick_revocations();
-        self.tick_shrinks();
+        self.revoke_overdue_groups();
+        self.ask_awaited_members();
+        self.drop_latecomers();
     }
 
     fn note_activity(&mut self) {

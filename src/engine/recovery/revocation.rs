@@ -140,10 +140,11 @@ impl Engine {
         let epoch_of = |context| self.groups.get(context).map(|known| known.epoch);
         all.retain(|&(context, epoch), _| epoch_of(context) <= Some(epoch));
         in_force.clear();
-        for &key in all.keys().filter(|&&(context, epoch)| epoch_of(context) == Some(epoch)) {
-            for context in self.groups.family(key.0) {
-                in_force.entry(context).or_default().push(key);
-            }
+        for (context, known) in self.groups.parents_first().filter(|_| !all.is_empty()) {
+            let mut keys =
+                known.parent.and_then(|it| in_force.get(&it)).cloned().unwrap_or_default();
+            keys.extend(Some((context, known.epoch)).filter(|key| all.contains_key(key)));
+            in_force.extend((!keys.is_empty()).then_some((context, keys)));
         }
         self.note_activity();
         self.flood();
@@ -159,8 +160,7 @@ impl Engine {
     /// Tells the protocol in which contexts new sends and receives fail.
     fn refuse_revoked_messages(&mut self) {
         let revocations = &self.recovery.revocations;
-        let live = revocations.in_force.keys().filter(|&&it| !self.groups.is_dropped(it));
-        let causes = live.filter_map(|&context| {
+        let causes = revocations.in_force.keys().filter_map(|&context| {
             Some((context, revocations.of(context).find(|(_, it)| it.ends_messages)?.1.cause))
         });
         let causes: Vec<_> = causes.collect();
@@ -225,8 +225,6 @@ impl Engine {
         });
         if all.len() < before {
             self.enforce_revocations();
-        } else {
-            self.refuse_revoked_messages();
         }
         self.drop_revoked_messages();
     }

@@ -4,66 +4,40 @@
 //! It revokes the group only if members may be waiting in vain. So where nothing has gone wrong, a
 //! member that is still in the call before is not interrupted.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
-use super::agreement::{Agreement, Message, Outcome, Proposal, Terms};
+use super::agreement::{Agreement, Message, Outcome, Proposal, Revoked, Terms};
+use super::leftovers::agreement_in;
 use super::overlay::Members;
 use crate::buffer::Region;
-use crate::engine::groups::Groups;
 use crate::engine::schedule::Fault;
 use crate::engine::{Engine, Handle, Listener, Mode, OpId, Target, Wait};
 use crate::envelope::{Context, Pattern};
 use crate::group::Address;
 use crate::protocol::{Notice, Subject};
-use crate::{Error, Group, Rank, Result, Tag};
+use crate::{Error, Group, Rank, Result};
 
 /// After a loss, the members have this many ticks to come by themselves before the group is revoked.
-/// A rank also asks those that it waits for after as many, and again whenever its wait has doubled.
 const GRACE_TICKS: u64 = 2;
-/// Late messages are dropped for this many of the latest agreements.
-const REMEMBERED: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Shrinks {
-    under_way: Vec<Shrink>,
-    ended: VecDeque<Tag>,
-    stragglers: Vec<Straggler>,
+    /// In the order begun.
+    pub under_way: Vec<Shrink>,
 }
 
-/// A rank that has been left out, but whose messages can still come.
-struct Straggler {
-    rank: Rank,
-    leftovers: Arc<Leftovers>,
-    /// How many had come when they were last dropped.
-    received: u64,
-}
-
-/// The contexts whose messages from an old epoch nothing will receive.
-struct Leftovers {
-    contexts: HashSet<Context>,
-    ends_messages: bool,
-}
-
-impl Leftovers {
-    /// A descendant whose making has failed here is in no family, but its other members have used it.
-    fn include(&self, context: Context, groups: &Groups) -> bool {
-        self.contexts.contains(&context)
-            || (self.ends_messages || context.is_collective()) && groups.is_foreign(context.plain())
-    }
-}
-
-struct Shrink {
+pub(super) struct Shrink {
     /// The operation that finishes with it, and where the new group is put.
     id: OpId,
     survivors: Arc<OnceLock<Group>>,
-    group: Group,
+    pub group: Group,
     /// The epoch that it ends.
-    epoch: u64,
+    pub epoch: u64,
     /// The group and its descendants, until the decision.
     family: HashSet<Context>,
     /// Present from the end of the family's collectives until the decision.
-    agreement: Option<Agreement>,
+    pub agreement: Option<Agreement>,
     /// The receive for the agreement's next message, and its unfinished sends.
     listener: OpId,
     sends: Vec<OpId>,
@@ -72,9 +46,24 @@ struct Shrink {
     /// How many of the job's departures the agreement has been told of.
     departures: usize,
     ticks: u64,
-    /// The ticks since it last learnt of an absence.
-    idle_ticks: u64,
+    /// The ticks since a member that it asks, or the transport, last told it of an absence.
+    pub idle_ticks: u64,
+    /// What some members wait for this rank in, outside the family.
+    pub askers: HashMap<Rank, Notice>,
     making: Option<Arc<()>>,
+}
+
+impl Shrink {
+    /// It then waits only for its last sends.
+    pub fn has_decided(&self) -> bool {
+        self.family.is_empty()
+    }
+
+    /// Asks a member how it stands in this. With `in_return`, the member does not ask back.
+    pub fn question(&self, in_return: bool) -> Notice {
+        let (context, subject) = (self.group.context(), Subject::ShrinkQuestion);
+        Notice { context, call: self.epoch, word: in_return.into(), subject }
+    }
 }
 
 impl Shrinks {
@@ -90,21 +79,6 @@ impl Shrinks {
     fn covering(&self, context: Context) -> Option<&Shrink> {
         self.under_way.iter().find(|it| it.family.contains(&context.plain()))
     }
-
-    /// The undecided one that ends this epoch of this group.
-    fn of(&mut self, context: Context, epoch: u64) -> Option<&mut Shrink> {
-        let is_it = |it: &&mut Shrink| (it.group.context(), it.epoch) == (context, epoch);
-        self.under_way.iter_mut().find(is_it).filter(|it| !it.family.is_empty())
-    }
-}
-
-/// The messages of the agreement that ends `epoch` in the group of `context`.
-fn tag_of(context: Context, epoch: u64) -> Tag {
-    Tag(context.0 ^ epoch.wrapping_mul(0x9e37_79b9_7f4a_7c15))
-}
-
-fn messages_with(tag: Tag) -> Pattern {
-    Pattern { context: Context::AGREEMENTS, tags: tag.into(), source: None }
 }
 
 fn left_out() -> Error {
@@ -147,12 +121,14 @@ impl Engine {
         self.check_group(group)?;
         let context = group.context();
         // A revocation is ended only by shrinking the revoked group itself, in one call at a time.
-        let obstacle = match self.recovery.shrinks.cover(context) {
-            true => self.interruption(context, true),
-            false => self.recovery.revocations.inherited_by(context),
-        };
-        if let Some(cause) = obstacle {
+        let is_second = self.revoke_if_shrinking(context);
+        let own = self.why_revoked(context).filter(|_| is_second);
+        if let Some(cause) = own.or(self.recovery.revocations.inherited_by(context)) {
             return Err(self.error_for(cause));
+        }
+        if context == Context::WORLD {
+            // It is of the family, and other members may have used it.
+            self.node();
         }
         let known = self.groups.get(context).filter(|it| !it.is_left_out).ok_or_else(left_out)?;
         let (epoch, id) = (known.epoch, self.protocol.start_compound(group));
@@ -169,6 +145,7 @@ impl Engine {
             departures: 0,
             ticks: 0,
             idle_ticks: 0,
+            askers: HashMap::new(),
             making: Some(self.begin_group()),
         });
         self.advance_shrinks();
@@ -176,30 +153,18 @@ impl Engine {
         Ok(id)
     }
 
-    /// Why a collective of `context` must end now, if it must. One that `is_new`, or that a member waits
-    /// in without this rank, can never be made in an epoch that this rank is ending.
+    /// For a call in the group of `context` that this rank has not begun. If it is ending the group's
+    /// epoch, it never will, so it revokes the group that it is shrinking. Returns whether it is.
     #[cold]
-    pub(in crate::engine) fn interruption(
-        &mut self,
-        context: Context,
-        is_new: bool,
-    ) -> Option<Fault> {
-        if let Some(shrink) = self.recovery.shrinks.covering(context).filter(|_| is_new) {
-            self.revoke_for_loss(&shrink.group.clone(), false);
-        }
-        self.why_revoked(context)
-    }
-
-    /// The loss for which this rank waits for `member` in a `shrink`, if it does.
-    pub(in crate::engine) fn loss_shared_with(&self, member: Rank) -> Option<Fault> {
-        let groups = self.recovery.shrinks.under_way.iter().map(|it| &it.group);
-        groups.filter(|it| it.rank_of(member).is_some()).find_map(|it| self.loss_in(it))
+    pub(in crate::engine) fn revoke_if_shrinking(&mut self, context: Context) -> bool {
+        let group = self.recovery.shrinks.covering(context).map(|it| it.group.clone());
+        group.map(|group| self.revoke_for_loss(&group, false)).is_some()
     }
 
     pub(super) fn advance_shrinks(&mut self) {
         let mut nth = 0;
         while nth < self.recovery.shrinks.under_way.len() {
-            // A descendant's has begun before its ancestor's, and is found earlier.
+            // A shrink waits for those of its descendants, which have begun earlier and so come first.
             let mut shrink = self.recovery.shrinks.under_way.remove(nth);
             match self.advance_shrink(&mut shrink) {
                 Ok(false) => {
@@ -214,7 +179,7 @@ impl Engine {
 
     /// Returns whether it is over.
     fn advance_shrink(&mut self, shrink: &mut Shrink) -> Result<bool> {
-        if !shrink.family.is_empty() {
+        if !shrink.has_decided() {
             if let Some(cause) = self.recovery.revocations.inherited_by(shrink.group.context()) {
                 return Err(self.error_for(cause));
             } else if shrink.agreement.is_none() && !self.join_agreement(shrink)? {
@@ -227,7 +192,7 @@ impl Engine {
             }
         }
         shrink.sends.retain(|&id| self.protocol.collect(id, false).is_none());
-        Ok(shrink.family.is_empty() && shrink.sends.is_empty())
+        Ok(shrink.has_decided() && shrink.sends.is_empty())
     }
 
     /// Returns whether it could, which is once no collective of the family is under way.
@@ -242,7 +207,10 @@ impl Engine {
         let members_where = |chosen: &dyn Fn(Rank) -> bool| -> Members {
             (0..).zip(group.members()).filter(|it| chosen(*it.1)).map(|it| it.0).collect()
         };
-        let revoked = |&it: &Context| Some((it.0, self.recovery.revocations.own(it)?));
+        let revoked = |&context: &Context| {
+            let ends_messages = self.recovery.revocations.own(context)?;
+            Some(Revoked { context: context.0, node: self.node_of(context), ends_messages })
+        };
         let epochs = shrink.family.iter().filter_map(|&it| self.groups.get(it)).map(|it| it.epoch);
         let terms = Terms {
             departed: members_where(&|rank| self.protocol.has_departed(rank)),
@@ -258,11 +226,17 @@ impl Engine {
         Ok(true)
     }
 
+    /// Tells apart the nodes' groups, which all have one context.
+    fn node_of(&self, context: Context) -> Option<u32> {
+        (context == Context::NODE).then(|| self.wire.node()[0].0)
+    }
+
     /// Tells the agreement what has happened, and sends its messages.
     fn exchange(&mut self, shrink: &mut Shrink) -> Option<Outcome> {
         let Shrink { group, agreement, listener, .. } = shrink;
-        let (agreement, tag) = (agreement.as_mut()?, tag_of(group.context(), shrink.epoch));
-        while let Some((from, message)) = self.next_message(listener, tag) {
+        let (agreement, messages) =
+            (agreement.as_mut()?, agreement_in(group.context(), shrink.epoch));
+        while let Some((from, message)) = self.next_message(listener, messages) {
             if let Message::Fence = message {
                 shrink.fences.insert(from, self.protocol.arrivals());
             }
@@ -275,7 +249,16 @@ impl Engine {
             agreement.lose(absent.0);
             shrink.idle_ticks = 0;
         }
-        for (member, message) in agreement.poll() {
+        let (outgoing, tag) = (agreement.poll(), messages.example().tag);
+        // A revocation may still be on its way here. Once this rank has accepted, a member may decide, and
+        // send messages that no receive of the old epoch must take.
+        for it in agreement.proposal().iter().flat_map(|proposal| &proposal.terms.revoked) {
+            if it.node == self.node_of(Context(it.context)) {
+                let cause = self.loss_in(group).unwrap_or(Fault::Revoked(self.rank));
+                self.revoke_known(Context(it.context), cause, it.ends_messages);
+            }
+        }
+        for (member, message) in outgoing {
             let to = group.members()[member as usize];
             let address = Address { to, context: Context::AGREEMENTS, tag, shown: to };
             let bytes = postcard::to_stdvec(&message).expect("a vector has room");
@@ -290,12 +273,11 @@ impl Engine {
         agreement.outcome().cloned()
     }
 
-    /// The next message with `tag` that has come. If there is none, `listener` waits for it.
-    fn next_message(&mut self, listener: &mut OpId, tag: Tag) -> Option<(Rank, Message)> {
+    /// The next of `messages` that has come. If there is none, `listener` waits for it.
+    fn next_message(&mut self, listener: &mut OpId, messages: Pattern) -> Option<(Rank, Message)> {
         loop {
             if *listener == OpId::NONE {
-                *listener =
-                    self.protocol.post_recv(&messages_with(tag).into(), Target::vector::<u8>());
+                *listener = self.protocol.post_recv(&messages.into(), Target::vector::<u8>());
                 self.protocol.listen(*listener, Listener::Recovery);
             }
             let completion = self.protocol.collect(*listener, false)?;
@@ -312,46 +294,18 @@ impl Engine {
     }
 
     fn begin_next_epoch(&mut self, shrink: &mut Shrink, decision: &Proposal) {
-        let (group, Terms { departed, epoch, revoked }) = (shrink.group.clone(), &decision.terms);
-        let family = self.groups.family(group.context());
-        // A revocation may still be on its way here, and must not miss this rank's operations.
-        let cause = self.loss_in(&group).unwrap_or(Fault::Revoked(self.rank));
-        revoked
-            .iter()
-            .for_each(|&(it, ends_messages)| self.revoke_known(Context(it), cause, ends_messages));
-
-        let with_messages =
-            family.iter().filter(|&&it| self.recovery.revocations.ends_messages_of(it));
-        let ended = family.iter().map(|it| it.collective()).chain(with_messages.copied());
-        let ends_messages = self.recovery.revocations.ends_messages_of(group.context());
-        let leftovers = Arc::new(Leftovers { contexts: ended.collect(), ends_messages });
-        let (mut survivors, mut fences) = (Vec::new(), std::mem::take(&mut shrink.fences));
+        let (group, terms) = (shrink.group.clone(), &decision.terms);
+        let (mut survivors, mut left_out) = (Vec::new(), Vec::new());
         for (rank, &member) in (0..).zip(group.members()) {
-            if departed.contains(&rank) {
-                fences.insert(member, u64::MAX);
-                self.recovery.left_out.insert(member);
-                let (leftovers, received) =
-                    (leftovers.clone(), self.protocol.received_from(member));
-                self.recovery.shrinks.stragglers.push(Straggler {
-                    rank: member,
-                    leftovers,
-                    received,
-                });
-            } else {
-                survivors.push(member);
-            }
+            if terms.departed.contains(&rank) { &mut left_out } else { &mut survivors }
+                .push(member);
         }
-        // The new group's first messages come after their senders' fences.
+        self.recovery.left_out.extend(&left_out);
+        // The new group's first messages come after their senders' fences, so they need no shelter.
         shrink.making = None;
-        self.protocol.drop_messages(|it, arrival| {
-            fences.get(&it.source) >= Some(&arrival) && leftovers.include(it.context, &self.groups)
-        });
-
-        for &context in &family {
-            let old = self.groups.get(context).map_or(0, |known| known.epoch);
-            self.protocol.discard_all(messages_with(tag_of(context, old)));
-            self.groups.begin_epoch(context, *epoch);
-        }
+        let family = self.groups.family(group.context());
+        self.drop_leftovers(&group, &family, std::mem::take(&mut shrink.fences), &left_out);
+        family.into_iter().for_each(|context| self.groups.begin_epoch(context, terms.epoch));
         if let Some(known) = self.groups.get_mut(group.context()) {
             known.decision = Some((shrink.epoch, decision.digest()));
         }
@@ -361,18 +315,14 @@ impl Engine {
         shrink.survivors.get_or_init(|| survivors);
     }
 
-    fn end_shrink(&mut self, shrink: Shrink, outcome: Result<()>) {
-        shrink.sends.into_iter().chain([shrink.listener]).for_each(|id| self.withdraw(id));
-        if shrink.agreement.is_some() {
-            let known = self.groups.get_mut(shrink.group.context());
-            known.into_iter().for_each(|known| known.is_left_out = true);
+    pub(super) fn end_shrink(&mut self, shrink: Shrink, outcome: Result<()>) {
+        shrink.sends.iter().chain([&shrink.listener]).for_each(|&id| self.withdraw(id));
+        let (context, has_joined) = (shrink.group.context(), shrink.agreement.is_some());
+        if let Some(known) = self.groups.get_mut(context) {
+            known.is_left_out |= has_joined;
         }
-        let (ended, tag) =
-            (&mut self.recovery.shrinks.ended, tag_of(shrink.group.context(), shrink.epoch));
-        if shrink.agreement.is_some() || shrink.family.is_empty() {
-            ended.truncate(REMEMBERED - 1);
-            ended.push_front(tag);
-            self.protocol.discard_all(messages_with(tag));
+        if has_joined || shrink.has_decided() {
+            self.leave_agreement(context, shrink.epoch);
         }
         match outcome {
             Ok(()) => self.protocol.finish(shrink.id),
@@ -389,74 +339,13 @@ impl Engine {
         }
     }
 
-    /// A member that has decided, or left, sends nothing more. So one that waits for long asks.
-    pub(in crate::engine) fn on_shrink_notice(&mut self, from: Rank, notice: Notice) {
-        let Notice { context, call: epoch, word, subject } = notice;
-        if let Some(shrink) = self.recovery.shrinks.of(context, epoch) {
-            let member = shrink.group.rank_of(from).filter(|_| subject == Subject::ShrinkAnswer);
-            if let Some((agreement, member)) = shrink.agreement.as_mut().zip(member) {
-                if word == Fault::Left(from).word() {
-                    agreement.lose(member.0);
-                } else {
-                    agreement.hear(member.0, Message::Commit { digest: word });
-                }
-                shrink.idle_ticks = 0;
-                self.advance_shrinks();
-            }
-        } else if subject == Subject::ShrinkQuestion
-            && let Some(word) = self.standing_in_shrink(from, context, epoch)
-        {
-            self.protocol
-                .send_notice(from, Notice { word, subject: Subject::ShrinkAnswer, ..notice });
-        }
-    }
-
-    /// The digest of this rank's decision, or a fault, unless it is still to come to that `shrink`.
-    fn standing_in_shrink(&mut self, asker: Rank, context: Context, epoch: u64) -> Option<u32> {
-        self.make_if_predefined(context);
-        match self.groups.get(context) {
-            Some(known) if known.epoch > epoch => {
-                let decision = known.decision.filter(|it| it.0 == epoch);
-                return Some(decision.map_or(Fault::Mismatch.word(), |it| it.1));
-            }
-            Some(known) if known.epoch == epoch => {
-                self.interruption(context, true);
-                self.tell_of_revocations(context, asker);
-            }
-            _ => {}
-        }
-        let is_gone = self.groups.is_dropped(context)
-            || self.groups.get(context).is_some_and(|known| known.is_left_out);
-        (is_gone && self.recovery.revocations.inherited_by(context).is_none())
-            .then(|| Fault::Left(self.rank).word())
-    }
-
-    pub(super) fn tick_shrinks(&mut self) {
-        let Shrinks { under_way, ended, stragglers } = &mut self.recovery.shrinks;
-        let mut overdue = Vec::new();
-        for shrink in under_way.iter_mut().filter(|it| !it.family.is_empty()) {
-            (shrink.ticks, shrink.idle_ticks) = (shrink.ticks + 1, shrink.idle_ticks + 1);
-            overdue.extend((shrink.ticks >= GRACE_TICKS).then(|| shrink.group.clone()));
-            let (context, call) = (shrink.group.context(), shrink.epoch);
-            for member in shrink.agreement.iter().flat_map(Agreement::awaited) {
-                let peer = shrink.group.members()[member as usize];
-                self.clock.note_probe(Some(peer));
-                if shrink.idle_ticks >= GRACE_TICKS && shrink.idle_ticks.is_power_of_two() {
-                    let subject = Subject::ShrinkQuestion;
-                    self.protocol.send_notice(peer, Notice { context, call, word: 0, subject });
-                }
-            }
-        }
-        ended.iter().for_each(|&tag| self.protocol.discard_all(messages_with(tag)));
-        stragglers.retain_mut(|Straggler { rank, leftovers, received }| {
-            if std::mem::replace(received, self.protocol.received_from(*rank)) != *received {
-                self.protocol.drop_messages(|it, _| {
-                    it.source == *rank && leftovers.include(it.context, &self.groups)
-                });
-            }
-            !self.protocol.has_departed(*rank)
+    pub(super) fn revoke_overdue_groups(&mut self) {
+        let undecided = self.recovery.shrinks.under_way.iter_mut().filter(|it| !it.has_decided());
+        let overdue = undecided.filter_map(|shrink| {
+            shrink.ticks += 1;
+            (shrink.ticks >= GRACE_TICKS).then(|| shrink.group.clone())
         });
-        for group in overdue {
+        for group in overdue.collect::<Vec<_>>() {
             if self.loss_in(&group).is_some() {
                 self.revoke_for_loss(&group, false);
             }

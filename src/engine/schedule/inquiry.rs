@@ -85,7 +85,7 @@ impl Engine {
                 Fault::Mismatch
             }
             None if !is_answer => {
-                let Some(fault) = self.why_absent(from, context, call) else { return };
+                let Some(fault) = self.why_absent(from, notice) else { return };
                 let pattern = Pattern { context, tags: tag::of_call(call), source: Some(from) };
                 self.protocol.discard_all(pattern);
                 fault
@@ -97,7 +97,8 @@ impl Engine {
     }
 
     /// What to tell a member that waits in a call, if this rank is past that or will never make it.
-    fn why_absent(&mut self, asker: Rank, context: Context, call: u64) -> Option<Fault> {
+    fn why_absent(&mut self, asker: Rank, question: Notice) -> Option<Fault> {
+        let Notice { context, call, .. } = question;
         self.make_if_predefined(context.plain());
         let noted = self.schedules.faults.iter().find(|it| (it.0, it.1) == (context, call));
         let (noted, known) = (noted.map(|it| it.2), self.groups.get(context.plain()));
@@ -105,7 +106,10 @@ impl Engine {
         let (is_current, group) =
             (known.is_some() && epoch == epoch_of(call), self.groups.live(context.plain()));
         let is_begun = group.as_ref().is_some_and(|it| call < it.calls().load(Relaxed));
-        if is_current && let Some(cause) = self.interruption(context, !is_begun) {
+        if is_current && !is_begun {
+            self.revoke_if_shrinking(context);
+        }
+        if is_current && let Some(cause) = self.why_revoked(context) {
             self.tell_of_revocations(context, asker);
             return Some(cause);
         }
@@ -117,21 +121,25 @@ impl Engine {
             None if has_left => {}
             None if is_begun => return Some(Fault::Mismatch),
             None => {
-                return self.give_up_call_for_shrink(asker, &group.filter(|_| is_current)?, call);
+                if is_current {
+                    self.ask_in_return(asker, question);
+                }
+                return None;
             }
         }
         Some(self.recent_loss().unwrap_or(Fault::Left(self.rank)))
     }
 
-    /// After a loss, this rank may wait in `shrink` for a member that waits for it in a group which
-    /// that does not revoke. The call then counts as made, and failed.
-    fn give_up_call_for_shrink(&mut self, member: Rank, group: &Group, call: u64) -> Option<Fault> {
-        // Another thread may be about to make the call.
-        let is_alone = !self.threads.has_company() || self.clock.is_long_idle();
-        let loss = self.loss_shared_with(member).filter(|_| is_alone)?;
-        group.calls().store(call + 1, Relaxed);
-        self.note_fault(group.context().collective(), call, loss);
-        Some(loss)
+    /// Has the call that `asker` waits in count as made and failed, unless this rank has begun it since.
+    pub(in crate::engine) fn give_up_call(&mut self, asker: Rank, question: Notice, loss: Fault) {
+        let Notice { context, call, .. } = question;
+        if let Some(group) = self.groups.live(context.plain())
+            && group.calls().load(Relaxed) <= call
+        {
+            group.calls().store(call + 1, Relaxed);
+            self.note_fault(context, call, loss);
+            self.on_notice(asker, question);
+        }
     }
 
     /// Has a run do without the messages of `peer` that have not matched.

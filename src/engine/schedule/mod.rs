@@ -197,9 +197,10 @@ impl Engine {
     /// Returns whether the run is halted.
     #[cold]
     fn halt_if_interrupted(&mut self, run: &mut Run) -> bool {
-        if !run.is_halted
-            && let Some(cause) = self.interruption(run.context, run.is_new())
-        {
+        if run.is_new() {
+            self.revoke_if_shrinking(run.context);
+        }
+        if let Some(cause) = self.why_revoked(run.context).filter(|_| !run.is_halted) {
             run.messages().for_each(|(_, peer)| self.tell_of_revocations(run.context, peer));
             run.take_operations().into_iter().for_each(|id| self.withdraw(id));
             run.halt(self.error_for(cause));

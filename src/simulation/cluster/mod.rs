@@ -7,6 +7,7 @@
 pub mod network;
 mod programs;
 mod recovery;
+mod revocation;
 mod scheduler;
 mod tests;
 pub mod thread;

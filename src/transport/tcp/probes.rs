@@ -20,7 +20,7 @@ const NOTICE: Duration = Duration::from_millis(300);
 /// How long a process that is ending may take from closing one socket to closing the last.
 const EXIT_TIME: Duration = Duration::from_millis(50);
 
-/// The same on a crowded machine. A peer counts as alive only if it still answers a probe after this.
+/// How long an exit may take on a crowded machine. A peer is alive if it still answers a probe after this.
 const SLOW_EXIT_TIME: Duration = Duration::from_millis(300);
 
 /// How long bytes go unacknowledged before the host is probed, and how long each attempt lasts.
