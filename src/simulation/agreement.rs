@@ -163,13 +163,19 @@ fn all_that_decide_have_the_same_survivors_whoever_dies_meanwhile() {
 
 #[test]
 fn two_live_members_that_take_each_other_for_dead_are_not_given_different_groups() {
-    for seed in 0..300 {
+    for seed in 0..2000 {
         let mut job = Job::new(seed, 3 + seed as u32 % 4, Members::new());
         (0..job.size).for_each(|rank| job.join(rank));
-        job.events.retain(|event| matches!(event, Event::Deliver(from, to) if from + to != 1));
+        let run = |job: &mut Job, steps| {
+            (0..steps).all(|_| {
+                job.events.retain(|it| matches!(it, Event::Deliver(from, to) if from + to != 1));
+                job.step()
+            })
+        };
         job.tell(0, |it| it.lose(1));
+        run(&mut job, seed / 4 % 40);
         job.tell(1, |it| it.lose(0));
-        while job.step() {}
+        run(&mut job, u64::MAX);
         let decided = |rank| job.outcome(rank).filter(|it| matches!(it, Outcome::Decided(_)));
         let decisions: Vec<_> = (0..job.size).filter_map(decided).collect();
         assert!(decisions.iter().all(|it| *it == decisions[0]), "seed {seed}: {decisions:?}");

@@ -146,7 +146,7 @@ fn a_peer_that_is_disowned_counts_this_rank_as_failed() {
     introduce(&mut job, 0, 1);
     job[1].wire().disown(Rank(0));
     job[0].awaited.anyone = true;
-    assert!(matches!(departure(&mut job), (Rank(1), Departure::Failed(_))));
+    assert!(matches!(departure(&mut job), (Rank(1), Departure::Unreachable(_))));
 }
 
 #[test]
@@ -213,7 +213,7 @@ fn a_rank_that_gives_a_live_peer_up_tells_nobody_that_it_died() {
     let mut job = start("none", 3);
     introduce(&mut job, 0, 1);
     job[1].wire().disown(Rank(0));
-    assert!(matches!(departure(&mut job), (Rank(1), Departure::Failed(_))));
+    assert!(matches!(departure(&mut job), (Rank(1), Departure::Unreachable(_))));
     run_for(&mut job, Duration::from_secs(1));
     assert!(job[2].log.departed.is_empty());
 }
