@@ -13,6 +13,7 @@ use crate::group::Group;
 use crate::operands::{Operand, Operands};
 use crate::reduction::operation;
 use crate::request::{Keeping, Request, Started};
+use crate::turns::{Method, Original, replace, take_turns};
 use Kind::{Allreduce, Moving, Reducing};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -124,6 +125,14 @@ macro_rules! collectives {
             $(by: $op:ident,)?
         }
     )*) => {
+        /// Wraps every collective of [`Group`], whichever file declares it.
+        pub fn count_refused_calls(py: Python<'_>) -> PyResult<()> {
+            take_turns!(
+                py, $($name $start)* duplicate split
+                broadcast_pickled gather_pickled allgather_pickled scatter_pickled
+            )
+        }
+
         collectives!(@methods $(
             [$(#[$doc])*] $name, $start, $kind, ($($signature)*),
             ($($root: RankArg,)?

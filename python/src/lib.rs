@@ -22,6 +22,7 @@ mod ready;
 mod reduction;
 mod request;
 mod status;
+mod turns;
 mod waits;
 
 use std::ffi::OsString;
@@ -38,6 +39,8 @@ fn run_command(itself: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
 
 #[pymodule(gil_used = true)]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::{
         endpoint::Endpoint,
@@ -52,4 +55,9 @@ mod _native {
     #[pymodule_export]
     #[expect(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::collective::count_refused_calls(module.py())
+    }
 }

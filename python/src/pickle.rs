@@ -127,46 +127,63 @@ fn call_with<'py>(function: &Object<'py>, argument: &Object<'py>) -> PyResult<Ob
     }
 }
 
+/// An object's message, in parts that have not been joined.
+pub struct Parts {
+    /// Empty for a bare pickle.
+    header: Vec<u64>,
+    pickle: Vec<u8>,
+    buffers: Vec<Buffer>,
+}
+
+impl Parts {
+    pub fn new(object: &Object<'_>) -> PyResult<Self> {
+        let (pickle, buffers) = Pickler::dump(object)?;
+        let mut header = Vec::new();
+        if !buffers.is_empty() {
+            header.extend([MAGIC, 1 + buffers.len() as u64, pickle.len() as u64]);
+            header.extend(buffers.iter().map(|it| it.memory.len() as u64));
+        }
+        Ok(Self { header, pickle, buffers })
+    }
+
+    /// The message's runs of bytes, in order.
+    pub fn pieces(&self) -> Vec<&[u8]> {
+        if self.buffers.is_empty() {
+            return vec![&self.pickle];
+        }
+        let buffers = self.buffers.iter().filter_map(|it| it.memory.as_contiguous());
+        // SAFETY: the buffers keep their bytes in place, and the program leaves them alone.
+        let buffers = buffers.map(|bytes| unsafe { &*bytes });
+        let parts =
+            [bytemuck::cast_slice(&self.header), &self.pickle[..]].into_iter().chain(buffers);
+        parts.flat_map(|part| [part, padding(part.len())]).collect()
+    }
+}
+
 /// An object, ready to send.
 pub struct Pickled {
     pub memory: Memory,
-    _parts: (Vec<u8>, Vec<u64>, Vec<Buffer>),
+    _parts: Parts,
 }
 
 impl Pickled {
     pub fn new(object: &Object<'_>) -> PyResult<Self> {
-        let (pickle, buffers) = Pickler::dump(object)?;
-        let bytes = ptr::from_ref(&pickle[..]).cast_mut();
-        let mut header = Vec::new();
-        let memory = if buffers.is_empty() {
-            // SAFETY: the bytes are kept with it, and are only read.
-            unsafe { Memory::contiguous(bytes.cast(), bytes.len(), 1) }
-        } else {
-            let buffers = buffers.iter().filter_map(|it| it.memory.as_contiguous());
-            let parts: Vec<_> = [bytes].into_iter().chain(buffers).collect();
-            header.extend([MAGIC, parts.len() as u64]);
-            header.extend(parts.iter().map(|part| part.len() as u64));
-            let header = ptr::from_ref(bytemuck::cast_slice::<_, u8>(&header)).cast_mut();
-            let pieces = [header].into_iter().chain(parts).flat_map(|it| [it, padding(it.len())]);
-            // SAFETY: all of them are kept with it, and are only read.
-            unsafe { Memory::pieces(pieces) }
+        let parts = Parts::new(object)?;
+        // SAFETY: the parts are kept with it, do not move with it, and are only read.
+        let memory = unsafe {
+            if parts.buffers.is_empty() {
+                Memory::contiguous(parts.pickle.as_ptr().cast_mut(), parts.pickle.len(), 1)
+            } else {
+                Memory::pieces(parts.pieces().into_iter().map(|it| ptr::from_ref(it).cast_mut()))
+            }
         };
-        Ok(Self { memory, _parts: (pickle, header, buffers) })
-    }
-
-    /// Appends the message to `all`, up to a multiple of `ALIGNMENT`, and gives the bytes added.
-    pub fn append_to(&self, all: &mut Vec<u8>) -> usize {
-        let (start, len) = (all.len(), self.memory.len().next_multiple_of(ALIGNMENT));
-        all.resize(start + len, 0);
-        // SAFETY: these are the new bytes, which nothing else uses during the copy.
-        unsafe { Memory::contiguous(all[start..].as_mut_ptr(), len, 1) }.copy_from(&self.memory);
-        len
+        Ok(Self { memory, _parts: parts })
     }
 }
 
-fn padding(len: usize) -> *mut [u8] {
+fn padding(len: usize) -> &'static [u8] {
     static ZEROS: [u8; ALIGNMENT] = [0; ALIGNMENT];
-    ptr::from_ref(&ZEROS[..len.next_multiple_of(ALIGNMENT) - len]).cast_mut()
+    &ZEROS[..len.next_multiple_of(ALIGNMENT) - len]
 }
 
 /// Where the pickle and each buffer lie in a message that starts with `MAGIC`, if they fit in it.

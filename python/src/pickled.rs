@@ -1,22 +1,16 @@
 //! The methods that send and receive objects.
 
 use nearwire::Rank;
+use nearwire::raw::Collective;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 
 use crate::envelope::{RankArg, SourceArg, TagArg, TagsArg};
 use crate::group::Group;
 use crate::messages::with_status;
-use crate::pickle::{Pickled, load, unpickle};
+use crate::pickle::{Parts, Pickled, load, unpickle};
 use crate::request::{Keeping, Request, Started};
 
 type Object<'py> = Bound<'py, PyAny>;
-
-fn load_each<'py>(py: Python<'py>, mut all: &[u8], lens: &[usize]) -> PyResult<Object<'py>> {
-    let objects =
-        lens.iter().map(|&len| load(py, &all.split_off(..len).unwrap_or(&[]).to_vec().into()));
-    Ok(PyList::new(py, objects.collect::<PyResult<Vec<_>>>()?)?.into_any())
-}
 
 #[pymethods]
 impl Group {
@@ -74,15 +68,10 @@ impl Group {
         root: RankArg,
         obj: Option<Object<'py>>,
     ) -> PyResult<Object<'py>> {
-        let (group, obj) = (&self.group, obj.unwrap_or_else(|| py.None().into_bound(py)));
-        let (mut message, is_root) = (Vec::new(), root.0 == group.rank());
-        let mut len = [if is_root { Pickled::new(&obj)?.append_to(&mut message) } else { 0 }];
-        self.handles.call(py, |ep| {
-            ep.broadcast(group, root.0, &mut len)?;
-            message.resize(len[0], 0);
-            ep.broadcast(group, root.0, &mut message)
-        })?;
-        if is_root { Ok(obj) } else { load(py, &message.into()) }
+        let obj = obj.unwrap_or_else(|| py.None().into_bound(py));
+        let given = (root.0 == self.group.rank()).then(|| Parts::new(&obj)).transpose()?;
+        let mut got = self.exchange(py, Collective::Broadcast, root.0, given.as_slice())?;
+        Ok(got.pop().unwrap_or(obj))
     }
 
     /// Gives `root` a list of every member's `obj`, and the others `None`.
@@ -90,15 +79,14 @@ impl Group {
         &self,
         root: RankArg,
         obj: &Object<'py>,
-    ) -> PyResult<Option<Object<'py>>> {
-        let (all, lens) = self.gather_bytes(Some(root.0), obj)?;
-        (root.0 == self.group.rank()).then(|| load_each(obj.py(), &all, &lens)).transpose()
+    ) -> PyResult<Option<Vec<Object<'py>>>> {
+        let got = self.exchange(obj.py(), Collective::Gather, root.0, &[Parts::new(obj)?])?;
+        Ok((root.0 == self.group.rank()).then_some(got))
     }
 
     /// Gives every member a list of every member's `obj`.
-    fn allgather_pickled<'py>(&self, obj: &Object<'py>) -> PyResult<Object<'py>> {
-        let (all, lens) = self.gather_bytes(None, obj)?;
-        load_each(obj.py(), &all, &lens)
+    fn allgather_pickled<'py>(&self, obj: &Object<'py>) -> PyResult<Vec<Object<'py>>> {
+        self.exchange(obj.py(), Collective::Allgather, Rank(0), &[Parts::new(obj)?])
     }
 
     /// Gives each member its own of the `objs` of `root`.
@@ -108,44 +96,28 @@ impl Group {
         py: Python<'py>,
         root: RankArg,
         objs: Option<&Object<'py>>,
-    ) -> PyResult<Object<'py>> {
-        let (group, mut all, mut lens) = (&self.group, Vec::new(), Vec::new());
-        if let Some(objs) = objs.filter(|_| root.0 == group.rank()) {
-            for obj in objs.try_iter()? {
-                lens.push(Pickled::new(&obj?)?.append_to(&mut all));
-            }
-        }
-        let message = self.handles.call(py, |ep| {
-            let mut len = [0];
-            ep.scatter(group, root.0, &lens, &mut len)?;
-            let mut message = vec![0; len[0]];
-            ep.scatterv(group, root.0, &all, &lens, &mut message).map(|()| message)
-        })?;
-        load(py, &message.into())
+    ) -> PyResult<Option<Object<'py>>> {
+        let given = match objs.filter(|_| root.0 == self.group.rank()) {
+            Some(objs) => objs.try_iter()?.map(|obj| Parts::new(&obj?)).collect::<PyResult<_>>()?,
+            None => Vec::new(),
+        };
+        Ok(self.exchange(py, Collective::Scatter, root.0, &given)?.pop())
     }
 }
 
 impl Group {
-    /// Every member's pickle and its length, for `root` or else for all.
-    fn gather_bytes(
+    /// Makes a collective whose blocks are objects.
+    fn exchange<'py>(
         &self,
-        root: Option<Rank>,
-        obj: &Object<'_>,
-    ) -> PyResult<(Vec<u8>, Vec<usize>)> {
-        let (group, mut own) = (&self.group, Vec::new());
-        let len = [Pickled::new(obj)?.append_to(&mut own)];
-        self.handles.call(obj.py(), |ep| {
-            let mut lens = vec![0; group.members().len()];
-            match root {
-                Some(root) => ep.gather(group, root, &len, &mut lens),
-                None => ep.allgather_into(group, &len, &mut lens),
-            }?;
-            let mut all = vec![0; lens.iter().sum()];
-            match root {
-                Some(root) => ep.gatherv(group, root, &own, &mut all, &lens),
-                None => ep.allgatherv(group, &own, &mut all, &lens),
-            }?;
-            Ok((all, lens))
-        })
+        py: Python<'py>,
+        kind: Collective,
+        root: Rank,
+        given: &[Parts],
+    ) -> PyResult<Vec<Object<'py>>> {
+        let messages: Vec<_> = given.iter().map(Parts::pieces).collect();
+        let got = self
+            .handles
+            .call(py, |ep| ep.collective_of_messages(&self.group, kind, root, &messages))?;
+        got.into_iter().map(|message| load(py, &message.into())).collect()
     }
 }

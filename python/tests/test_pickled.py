@@ -1,4 +1,5 @@
 import pickle
+import resource
 import struct
 import time
 import tracemalloc
@@ -150,3 +151,41 @@ def test_a_request_whose_unpickling_is_interrupted_keeps_its_message(ep):
         request.wait()
     array, word = request.wait()
     assert (array.sum(), word) == (5000, "revived") and request.wait()[0] is array
+
+
+def peak_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
+@job(2, nodes=(1, 2))
+def test_the_collectives_take_no_memory_for_large_arrays_but_their_results(ep):
+    own, kept = np.full(8 << 20, ep.rank + 1), []
+    calls = [
+        (lambda: ep.broadcast_pickled(0, own), [0, 1]),
+        (lambda: ep.scatter_pickled(0, [own, own]), [1, 1]),
+        (lambda: ep.gather_pickled(0, own), [2, 0]),
+        (lambda: ep.allgather_pickled(own), [2, 2]),
+    ]
+    for call, results in calls:
+        before = peak_memory()
+        kept.append(call())
+        assert peak_memory() - before < (results[ep.rank] + 0.5) * own.nbytes
+
+
+@job(6, nodes=(1, 3, 6))
+def test_objects_in_many_pieces_pass_through_relays_whole(ep):
+    def pieces(rank, length):
+        return [np.arange(length * nth + rank) for nth in range(rank % 3 + 1)] + [str(rank)]
+
+    def check(got, ranks, length):
+        for arrays, rank in zip(got, ranks, strict=True):
+            pairs = zip(arrays, pieces(rank, length), strict=True)
+            assert all(np.array_equal(*pair) for pair in pairs)
+
+    for length in 1, 2500, 50_001:
+        own, everyone = pieces(ep.rank, length), [pieces(rank, length) for rank in range(6)]
+        check([ep.broadcast_pickled(5, own)], [5], length)
+        check([ep.scatter_pickled(2, everyone)], [ep.rank], length)
+        check(ep.gather_pickled(1, own) or everyone, range(6), length)
+        check(gathered := ep.allgather_pickled(own), range(6), length)
+        assert not np.shares_memory(gathered[ep.rank][-2], own[-2])

@@ -3,6 +3,7 @@
 //! A layout only ever describes memory inside the slices that it borrows.
 
 use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::Pod;
 
@@ -24,6 +25,8 @@ pub(crate) enum Layout {
         dimensions: [(usize, usize); MAX_DIMENSIONS],
     },
     Pieces(Vec<Piece>),
+    /// Pieces of which a collective sends and receives ranges. It keeps the layouts of those ranges.
+    Joined(Vec<Piece>, Mutex<Vec<Arc<Layout>>>),
     /// No memory: the bytes of a message are handed to `consumer`, once each and in order. For a
     /// send they are asked of it, in order, though that may start again.
     Consumer {
@@ -55,13 +58,21 @@ pub(crate) struct Piece {
     end: usize,
 }
 
+/// A range of a joined layout. It lasts as long as that does.
+pub(super) enum Window {
+    Contiguous(*mut u8),
+    Pieces(*const Layout),
+}
+
 impl Layout {
     pub fn len(&self) -> usize {
         match self {
             Self::Strided { block, dimensions, .. } => {
                 dimensions.iter().fold(*block, |len, (count, _)| len * count)
             }
-            Self::Pieces(pieces) => pieces.last().map_or(0, |last| last.end),
+            Self::Pieces(pieces) | Self::Joined(pieces, _) => {
+                pieces.last().map_or(0, |last| last.end)
+            }
             Self::Consumer { len, .. } => *len,
         }
     }
@@ -119,7 +130,7 @@ impl Layout {
                     done += blocks * run;
                 }
             }
-            Self::Pieces(ref pieces) => {
+            Self::Pieces(ref pieces) | Self::Joined(ref pieces, _) => {
                 let first = pieces.partition_point(|piece| piece.end <= at);
                 for piece in pieces[first..].iter().take_while(|piece| piece.start < at + len) {
                     let run = (piece.end - (at + done)).min(len - done);
@@ -192,10 +203,38 @@ impl Layout {
         Ok(Self::Strided { base: first.cast(), block, dimensions })
     }
 
+    /// Some runs of bytes, end to end, which a collective can divide anywhere.
+    pub fn joined(pieces: impl Iterator<Item = *mut [u8]>) -> Self {
+        let mut layout = Self::Joined(Vec::new(), Mutex::default());
+        pieces.filter(|piece| !piece.is_empty()).for_each(|piece| layout.push(piece));
+        layout
+    }
+
+    /// The `len` bytes from position `at` of a [joined](Self::joined) layout.
+    pub(super) fn window(&self, at: usize, len: usize) -> Window {
+        let Self::Joined(pieces, windows) = self else { unreachable!("it cannot be divided") };
+        let pieces = &pieces[pieces.partition_point(|piece| piece.end <= at)..];
+        let clip = |piece: &Piece| {
+            let (start, end) = (piece.start.max(at), piece.end.min(at + len));
+            let base = piece.base.wrapping_add(start - piece.start);
+            Piece { base, start: start - at, end: end - at }
+        };
+        match &pieces[..pieces.partition_point(|piece| piece.start < at + len)] {
+            [] => Window::Contiguous(std::ptr::dangling_mut()),
+            [only] => Window::Contiguous(clip(only).base),
+            several => {
+                let window = Arc::new(Self::Pieces(several.iter().map(clip).collect()));
+                let address = Arc::as_ptr(&window);
+                windows.lock().unwrap_or_else(PoisonError::into_inner).push(window);
+                Window::Pieces(address)
+            }
+        }
+    }
+
     pub fn push<T>(&mut self, items: *mut [T]) {
         let start = self.len();
         let end = start.checked_add(items.len() * size_of::<T>()).expect("the list is too long");
-        if let Self::Pieces(pieces) = self {
+        if let Self::Pieces(pieces) | Self::Joined(pieces, _) = self {
             pieces.push(Piece { base: items.cast(), start, end });
         }
     }

@@ -10,7 +10,7 @@ use std::slice;
 use bytemuck::Pod;
 
 use super::copy::copy;
-use super::layout::Layout;
+use super::layout::{Layout, Window};
 
 /// A copy from one layout to another goes through a buffer of this length.
 const GATHERED_PIECE: usize = 4 << 10;
@@ -106,11 +106,35 @@ impl Region {
         Some(NonNull::slice_from_raw_parts(base?, len))
     }
 
-    /// The `len` bytes from position `at` of a contiguous region.
+    /// The `len` bytes from position `at` of a region that is contiguous or [joined](Layout::joined).
     #[inline(always)]
     pub(crate) fn bytes(&self, at: usize, len: usize) -> Self {
-        assert!(at <= self.len && len <= self.len - at && self.layout().is_none());
-        Self { base: self.base.wrapping_add(at), len, ..Self::EMPTY }
+        assert!(at <= self.len && len <= self.len - at);
+        let (base, form) = match self.layout() {
+            None => (self.base.wrapping_add(at), Self::EMPTY.form),
+            Some(layout) => Self::window(layout, at, len),
+        };
+        Self { base, len, form }
+    }
+
+    /// Gives only the base and the form, which come back in registers.
+    #[cold]
+    fn window(layout: &Layout, at: usize, len: usize) -> (*mut u8, usize) {
+        match layout.window(at, len) {
+            Window::Contiguous(first) => (first, Self::EMPTY.form),
+            Window::Pieces(layout) => (layout.cast_mut().cast(), Self::EMPTY.form + 1),
+        }
+    }
+
+    /// Copies a region of the same length. The two may overlap if both are contiguous.
+    #[inline]
+    pub(crate) fn copy_from(&self, source: &Self) {
+        assert!(source.len == self.len);
+        if self.layout().is_some() || source.layout().is_some() {
+            return self.write_part(source.part(0, source.len));
+        }
+        // SAFETY: both have that many bytes, and only a region that may be written is written to.
+        unsafe { ptr::copy(source.base, self.base, self.len) }
     }
 
     /// The first byte of a contiguous region.

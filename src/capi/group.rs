@@ -1,7 +1,5 @@
 //! Groups. The engine keeps each under a name that is not used again, until it is freed or closed.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::envelope::array;
 use super::handle::nw_endpoint;
 use super::result::nw_result::{self, NW_ERR_HANDLE, NW_OK};
@@ -38,7 +36,9 @@ pub extern "C" fn nw_duplicate(
     of: nw_group,
     group: Option<&mut nw_group>,
 ) -> nw_result {
-    of.enter(endpoint, |handle, of| give(handle, group, |handle| collective::duplicate(handle, of)))
+    of.enter_collective(endpoint, |handle, of| {
+        give(handle, group, |handle| collective::duplicate(handle, of))
+    })
 }
 
 /// Gives the members of `of` with the same `colour`, in the order of their keys. It is a collective.
@@ -50,7 +50,7 @@ pub extern "C" fn nw_split(
     key: u64,
     group: Option<&mut nw_group>,
 ) -> nw_result {
-    of.enter(endpoint, |handle, of| {
+    of.enter_collective(endpoint, |handle, of| {
         give(handle, group, |handle| collective::split(handle, of, colour, key))
     })
 }
@@ -165,13 +165,7 @@ impl nw_group {
         body: impl FnOnce(&mut Handle, &Group) -> Result<nw_result>,
     ) -> nw_result {
         self.enter(endpoint, |handle, group| {
-            // Relaxed: one thread at a time makes a group's collectives.
-            let before = group.calls().load(Relaxed);
-            let outcome = body(handle, group);
-            if outcome.is_err() && group.calls().load(Relaxed) == before {
-                handle.with(|engine| engine.skip_call_in(group))?;
-            }
-            outcome
+            collective::attempt(handle, group, |handle| body(handle, group))
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use super::Refusal;
 use super::plan::{Blocks, Plan};
+use super::turn::NUMBERS;
 use crate::buffer::Region;
 use crate::engine::schedule::{OnLoss, Schedule, Space, Span, Step};
 use crate::envelope::Context;
@@ -55,6 +56,8 @@ impl Kind {
 pub(crate) struct Call<'a> {
     pub kind: Kind,
     pub root: Rank,
+    /// How many of its turn's numbers it uses up.
+    pub(super) numbers: u8,
     input: Region,
     output: Region,
     /// The size of an item, which is never zero.
@@ -67,10 +70,20 @@ pub(crate) struct Call<'a> {
 
 impl<'a> Call<'a> {
     /// # Safety
-    /// The regions are contiguous and do not overlap, and `output` may be written.
+    /// The regions do not overlap, and `output` may be written. They are contiguous, or else
+    /// [joined](crate::buffer::Layout::joined) if the call neither combines items nor is `Alltoall`.
     #[inline(always)]
     pub unsafe fn new(kind: Kind, input: Region, output: Region, item: usize) -> Self {
-        Self { kind, root: Rank(0), input, output, item: item.max(1), counts: [&[]; 2], unit: item }
+        Self {
+            kind,
+            root: Rank(0),
+            numbers: NUMBERS,
+            input,
+            output,
+            item: item.max(1),
+            counts: [&[]; 2],
+            unit: item,
+        }
     }
 
     /// A call with no buffers.
@@ -90,6 +103,11 @@ impl<'a> Call<'a> {
         Self { counts: [input, output], ..self }
     }
 
+    /// Makes it one of two that share a turn.
+    pub(super) fn half(self) -> Self {
+        Self { numbers: NUMBERS / 2, ..self }
+    }
+
     #[inline(always)]
     pub(super) fn buffers(&self) -> (Region, Region) {
         (self.input, self.output)
@@ -98,7 +116,7 @@ impl<'a> Call<'a> {
     /// All that the schedule depends on, besides the counts.
     #[inline(always)]
     fn key(&self, context: Context) -> [u64; 5] {
-        let call = self.kind as u64 | u64::from(self.root.0) << 8;
+        let call = self.kind as u64 | u64::from(self.numbers) << 8 | u64::from(self.root.0) << 32;
         [context.0, call, self.item as u64, self.input.len() as u64, self.output.len() as u64]
     }
 
@@ -182,7 +200,7 @@ impl<'a> Call<'a> {
         let kind = if self.kind == Kind::AllreduceInPlace { Kind::Allreduce } else { self.kind };
         let item = if self.is_reduction() || kind == Kind::SparseExchange { self.item } else { 1 };
         let offsets = if kind == Kind::Allgatherv { offsets } else { &[] };
-        [kind as usize, self.root.index(), item, block]
+        [kind as usize, self.numbers.into(), self.root.index(), item, block]
             .iter()
             .chain(offsets)
             .fold(0, |hash, &word| {

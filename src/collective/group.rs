@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::{Call, Extra, Kind, run, start};
+use super::{Call, Extra, Kind, Turn, run, start};
 use crate::buffer::Region;
 use crate::engine::schedule::Itemwise;
 use crate::engine::{Engine, Handle, OpId, epoch_of};
@@ -78,7 +78,9 @@ enum Words {
 
 impl Founding {
     pub fn new(engine: &mut Engine, parent: &Group, recipe: Recipe) -> Result<Self> {
-        let (_making, context) = (engine.begin_group(), engine.found_context()?);
+        let (_making, context) = (engine.begin_group(), engine.found_context());
+        let context =
+            context.inspect_err(|_| Turn::next_in(parent).forfeit(engine, parent, None))?;
         let size = parent.members().len();
         let words = match recipe {
             Recipe::Duplicate => Words::Context(vec![context.0]),

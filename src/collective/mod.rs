@@ -7,21 +7,27 @@ mod call;
 mod cube;
 mod gather;
 mod group;
+mod messages;
 mod plan;
 mod reduce;
 mod scan;
 mod sparse;
 #[cfg(test)]
 mod tests;
+mod turn;
 
 use std::mem::{ManuallyDrop, transmute};
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use call::{Call, Kind};
 #[cfg(feature = "capi")]
 pub(crate) use group::of_members;
 pub(crate) use group::{Founding, Recipe, duplicate, split};
+pub(crate) use messages::{exchange_messages, room};
 pub(crate) use sparse::offers;
+pub use turn::Turn;
+pub(crate) use turn::attempt;
 
 use crate::engine::schedule::{Combine, Face, Offers, Run, Schedule};
 use crate::engine::{Engine, Handle, OpId};
@@ -36,6 +42,8 @@ pub(crate) type Refusal = Option<Box<Error>>;
 pub(crate) enum Extra<'a> {
     #[default]
     Nothing,
+    /// The call has no data, and tells the others so.
+    Refusal(Box<Error>),
     /// An operation that only the calling thread uses, unless the caller of [`start`] vouches for more.
     Operation(&'a dyn Combine),
     /// An operation that any thread may use, as a call that is only started needs it.
@@ -113,7 +121,7 @@ fn refuse(engine: &mut Engine, group: &Group, call: &Call<'_>) -> Error {
     if !group.is_of(engine.rank, engine.protocol.size()) {
         return Error::invalid("this group belongs to another endpoint");
     }
-    engine.skip_call_in(group);
+    Turn::next_in(group).forfeit(engine, group, None);
     Error::RankOutOfRange { rank: call.root, size: group.size() }
 }
 
@@ -127,6 +135,8 @@ unsafe fn begin(
     extra: &mut Extra<'_>,
 ) -> Box<Run> {
     let number = engine.next_call_in(group);
+    // Relaxed: only the thread that has the engine counts.
+    group.calls().store(number.1 + u64::from(call.numbers), Relaxed);
     let (mut run, mut refusal) = (engine.schedules().spare(), None);
     let fits = |schedule: &Schedule| call.is_planned_in(schedule, group.context());
     if !fits(&run.schedule) && !engine.schedules().plans.exchange(&mut run.schedule, fits) {
@@ -174,6 +184,7 @@ unsafe fn load(
 fn hand_over(run: &mut Run, extra: Extra<'static>) -> Refusal {
     match extra {
         Extra::Nothing | Extra::Operation(_) => None,
+        Extra::Refusal(error) => Some(error),
         Extra::OwnedOperation(operation) => {
             run.kept = Some(operation);
             None

@@ -5,7 +5,7 @@ use bytemuck::Pod;
 
 use super::{AsyncEndpoint, Endpoint, Scope};
 use crate::buffer::Region;
-use crate::collective::{self, Call, Extra, Kind};
+use crate::collective::{self, Call, Extra, Kind, Turn, attempt, room};
 use crate::engine::schedule::Itemwise;
 use crate::engine::{Engine, Target};
 use crate::{Group, Rank, Result, Status, Ticket};
@@ -210,7 +210,7 @@ impl Endpoint {
 
     /// As [`allgather_into`](Self::allgather_into) a new vector.
     pub fn allgather<T: Pod>(&mut self, group: &Group, data: &[T]) -> Result<Vec<T>> {
-        let mut all = bytemuck::zeroed_vec(data.len() * group.members().len());
+        let mut all = attempt(&mut self.handle, group, |_| room_for_all(group, data))?;
         self.allgather_into(group, data, &mut all).map(|()| all)
     }
 
@@ -236,7 +236,8 @@ impl Endpoint {
         messages: impl IntoIterator<Item = (Rank, &'a M)>,
     ) -> Result<Vec<(Rank, Vec<T>)>> {
         let mut received = Vec::new();
-        let offers = offers(group, messages, &mut received);
+        let offers =
+            attempt(&mut self.handle, group, |_| Ok(offers(group, messages, &mut received)))?;
         let call = Call::empty(Kind::SparseExchange, size_of::<T>());
         collective::run(&mut self.handle, group, &call, offers).map(|()| received)
     }
@@ -258,9 +259,16 @@ impl AsyncEndpoint {
         group: &Group,
         data: Vec<T>,
     ) -> impl Future<Output = Result<Vec<T>>> + Send {
-        let all = bytemuck::zeroed_vec(data.len() * group.members().len());
-        let gather = self.allgather_into(group, data, all);
-        async { gather.await.map(|(_, all)| all) }
+        let post = |engine: &mut Engine, (data, all): &mut (Vec<T>, Vec<T>)| {
+            let forfeit = |_: &_| Turn::next_in(group).forfeit(engine, group, None);
+            *all = room_for_all(group, data).inspect_err(forfeit)?;
+            // SAFETY: a started operation keeps its vectors alive and hidden until it ends.
+            unsafe {
+                collective::start(engine, group, &call(Kind::Allgather, data, all), Extra::Nothing)
+            }
+        };
+        let len = size_of_val(&data[..]).saturating_mul(group.members().len());
+        self.start(len, (data, Vec::new()), post, |(_, all), _| all)
     }
 
     /// As [`Endpoint::sparse_exchange`].
@@ -296,7 +304,8 @@ impl<'buffers> Scope<'_, 'buffers> {
         messages: impl IntoIterator<Item = (Rank, &'buffers M)>,
         received: &'buffers mut Vec<(Rank, Vec<T>)>,
     ) -> Result<Ticket> {
-        let offers = offers(group, messages, received);
+        let offers =
+            attempt(&mut self.endpoint.handle, group, |_| Ok(offers(group, messages, received)))?;
         self.start_collective(group, &Call::empty(Kind::SparseExchange, size_of::<T>()), offers)
     }
 
@@ -312,6 +321,10 @@ impl<'buffers> Scope<'_, 'buffers> {
             handle.with(|engine| unsafe { collective::start(engine, group, call, extra) })??;
         Ok(self.enlist(id, Status::default()))
     }
+}
+
+fn room_for_all<T: Pod>(group: &Group, block: &[T]) -> Result<Vec<T>> {
+    room(block.len().saturating_mul(group.members().len()))
 }
 
 fn offers<'a, 'm: 'a, T: Pod + Send, M: AsRef<[T]> + ?Sized + 'm>(

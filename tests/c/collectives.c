@@ -150,6 +150,17 @@ static void bad_arguments_are_refused(void) {
     MESSAGE_HAS("disagree");
 }
 
+static void a_call_that_one_member_refuses_fails_on_all_and_counts(void) {
+    nw_group group, *out = rank == 1 ? NULL : &group;
+    int64_t count = 1;
+    EXPECT(NW_ERR_INVALID, nw_duplicate(ep, world, out));
+    EXPECT(NW_ERR_INVALID, nw_split(ep, world, 0, 0, out));
+    EXPECT(NW_ERR_INVALID, nw_allreduce(ep, world, &count, &count, 1, rank == 1 ? NULL : &SUM, NULL));
+    count = 10;
+    OK(nw_allreduce(ep, world, &count, &count, 1, &SUM, NULL));
+    CHECK(count == 10 * RANKS);
+}
+
 static void a_revocation_ends_receives_until_the_shrink(void) {
     nw_group same;
     nw_status status;
@@ -189,6 +200,7 @@ int main(void) {
     groups_are_made_and_a_freed_one_is_refused();
     a_runtime_makes_groups_without_messages();
     bad_arguments_are_refused();
+    a_call_that_one_member_refuses_fails_on_all_and_counts();
     a_revocation_ends_receives_until_the_shrink();
     OK(nw_barrier(ep, world, NULL));
     the_survivors_go_on();

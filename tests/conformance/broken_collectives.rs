@@ -59,3 +59,30 @@ fn an_operation_whose_drop_panics_does_not_unwind_through_a_poll() {
         Ok(())
     });
 }
+
+#[apply(on_each_transport)]
+fn a_call_whose_arguments_panic_still_counts(job: Job) {
+    job.all(2, |ep| {
+        let world = ep.world();
+        for is_started in [false, true] {
+            if ep.rank() == Rank(0) {
+                let outcome = ep.sparse_exchange(&world, [(Rank(1), &[1u8][..])]);
+                assert_fails!(outcome, Error::Invalid(_));
+            } else {
+                let messages = std::iter::from_fn(|| -> Option<(Rank, &[u8])> {
+                    std::panic::resume_unwind(Box::new(()))
+                });
+                let mut received = Vec::new();
+                let call = || match is_started {
+                    true => {
+                        ep.scope(|s| s.sparse_exchange(&world, messages, &mut received).map(drop))
+                    }
+                    false => ep.sparse_exchange(&world, messages).map(drop),
+                };
+                assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(call)).is_err());
+            }
+            assert_eq!(ep.allgather(&world, &[ep.rank().0])?, [0, 1]);
+        }
+        Ok(())
+    });
+}

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use crate::buffer::Region;
-use crate::collective::{self, Extra, Kind};
+use crate::collective::{self, Extra, Kind, Turn};
 use crate::engine::schedule::{Combine, Itemwise};
 use crate::{Endpoint, Group, Rank, Request, Result, Status};
 
@@ -82,6 +82,46 @@ impl<'a> Call<'a> {
 }
 
 impl Endpoint {
+    /// Counts the call whose `turn` it was as made, unless it has been. The members that depend on this
+    /// rank in that call get [`Error::Invalid`](crate::Error::Invalid).
+    ///
+    /// ```
+    /// # let mut ep = nearwire::Endpoint::from_env()?;
+    /// # let (world, argument) = (ep.world(), "first");
+    /// let turn = nearwire::raw::Turn::next_in(&world);
+    /// match argument.parse() {
+    ///     Ok(root) => ep.broadcast(&world, nearwire::Rank(root), &mut [0u8])?,
+    ///     Err(_) => ep.forfeit(&world, turn)?,
+    /// }
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn forfeit(&mut self, group: &Group, turn: Turn) -> Result<()> {
+        self.handle.with(|engine| turn.forfeit(engine, group, None))
+    }
+
+    /// A `Broadcast`, `Gather`, `Scatter`, `Allgather` or `Alltoall` whose blocks are messages of any
+    /// length. This rank gives one for each block of its input, as a list of pieces that are sent from
+    /// where they are. It gets a vector for each block of its output. In a broadcast, the root gives
+    /// one and gets none.
+    ///
+    /// ```
+    /// # use nearwire::{Rank, raw::Collective};
+    /// # let mut ep = nearwire::Endpoint::from_env()?;
+    /// let pieces = [&b"head"[..], b" and body"];
+    /// let all = ep.collective_of_messages(&ep.world(), Collective::Allgather, Rank(0), &[pieces])?;
+    /// assert_eq!(all[0], b"head and body");
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn collective_of_messages<'a>(
+        &mut self,
+        group: &Group,
+        kind: Collective,
+        root: Rank,
+        messages: &[impl AsRef<[&'a [u8]]>],
+    ) -> Result<Vec<Vec<u8>>> {
+        collective::exchange_messages(&mut self.handle, group, (kind.parts().0, root), messages)
+    }
+
     /// Makes `call`, and returns once this rank's part in it is over.
     ///
     /// # Safety

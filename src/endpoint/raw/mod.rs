@@ -5,6 +5,8 @@
 //! | describe an array whose strides are known at run time | [`Memory`] |
 //! | start an operation on memory that the caller keeps alive | [`Endpoint::start_raw`], [`Endpoint::start_raw_recv`], [`Request::drop_with`] |
 //! | choose a collective and its operation at run time | [`Call`] |
+//! | count a collective whose arguments the binding refuses | [`Turn`], [`Endpoint::forfeit`] |
+//! | gather or spread messages of any length | [`Endpoint::collective_of_messages`] |
 //! | release a lock during a wait, or interrupt it | [`Endpoint::set_wait_hook`] |
 //! | trade boxes of an array with neighbours | with the feature `ndarray`, `Faces` |
 //! | wait for something that is no operation | [`Endpoint::wait_until`] |
@@ -27,6 +29,7 @@ pub use faces::Faces;
 use super::blocking::select;
 use super::{Endpoint, Loan, Request, Scope, Ticket, View};
 pub use crate::buffer::Memory;
+pub use crate::collective::Turn;
 use crate::engine::{Handle, Target};
 pub use crate::transport::loans::Pin;
 use crate::{Error, RecvBuffer, Result, Source, Status, Tags};

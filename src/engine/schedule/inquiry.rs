@@ -15,7 +15,7 @@ use super::tag::{self, Fault};
 use crate::engine::groups::{epoch_of, first_call_of};
 use crate::envelope::{Context, Pattern};
 use crate::protocol::{Notice, Subject};
-use crate::{Group, Rank};
+use crate::{Error, Group, Rank};
 
 /// A run asks after this many ticks, and again whenever its wait has doubled.
 const PATIENCE: u64 = 2;
@@ -34,9 +34,13 @@ pub(super) type Faults = VecDeque<(Context, u64, Fault)>;
 impl Engine {
     /// Counts a call in which this rank takes no part, so that the next is the same on all members.
     #[cold]
-    pub fn skip_call_in(&mut self, group: &Group) {
+    pub fn skip_call_in(&mut self, group: &Group, why: Option<&Error>) {
         let (context, call) = self.next_call_in(group);
-        self.note_fault(context, call, Fault::Mismatch);
+        let fault = match why {
+            Some(Error::Cancelled) => Fault::Left(self.rank),
+            _ => why.map_or(Fault::Mismatch, Fault::of),
+        };
+        self.note_fault(context, call, fault);
     }
 
     pub(in crate::engine) fn recent_faults(&self) -> impl Iterator<Item = Fault> {

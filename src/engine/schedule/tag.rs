@@ -95,9 +95,9 @@ impl Fault {
 
     pub fn error(self, host: impl FnOnce(Rank) -> Arc<str>) -> Error {
         match self {
-            Self::Mismatch => {
-                Error::invalid("the ranks disagree on which collective to call, or on its length")
-            }
+            Self::Mismatch => Error::invalid(
+                "the ranks disagree on which collective to call or on its length, or one has refused its arguments",
+            ),
             Self::Failed(rank) => {
                 let cause = "another member of the group has lost it".into();
                 Error::PeerFailed(Arc::new(Failure { rank, host: host(rank), cause }))
