@@ -1,6 +1,7 @@
 //! One rank's call: checking its arguments, and choosing its algorithm.
 
 use super::Refusal;
+use super::kinds::{Arguments, Extent, Kind};
 use super::plan::{Blocks, Plan};
 use super::turn::NUMBERS;
 use crate::buffer::Region;
@@ -8,50 +9,6 @@ use crate::engine::schedule::{OnLoss, Schedule, Space, Span, Step};
 use crate::envelope::Context;
 use crate::topology::Topology;
 use crate::{Error, Rank, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Barrier = 1,
-    Broadcast,
-    Reduce,
-    Allreduce,
-    /// An allreduce whose input is in its output.
-    AllreduceInPlace,
-    ReduceScatter,
-    Scan,
-    ExclusiveScan,
-    Gather,
-    Scatter,
-    Allgather,
-    Alltoall,
-    Gatherv,
-    Scatterv,
-    Allgatherv,
-    Alltoallv,
-    SparseExchange,
-    #[cfg_attr(not(feature = "ndarray"), expect(dead_code))]
-    Halo,
-}
-
-impl Kind {
-    /// How many blocks a rank's input and output have, in a group of `size`.
-    #[inline(always)]
-    pub fn blocks(self, size: usize, is_root: bool) -> [usize; 2] {
-        use Kind::*;
-        let at_root = |blocks: usize| if is_root { blocks } else { 0 };
-        match self {
-            Barrier | SparseExchange | Halo => [0, 0],
-            Broadcast | AllreduceInPlace => [0, 1],
-            Allreduce | Scan | ExclusiveScan => [1, 1],
-            Reduce => [1, at_root(1)],
-            Gather | Gatherv => [1, at_root(size)],
-            Scatter | Scatterv => [at_root(size), 1],
-            ReduceScatter => [size, 1],
-            Allgather | Allgatherv => [1, size],
-            Alltoall | Alltoallv => [size, size],
-        }
-    }
-}
 
 pub(crate) struct Call<'a> {
     pub kind: Kind,
@@ -116,6 +73,7 @@ impl<'a> Call<'a> {
     /// All that the schedule depends on, besides the counts.
     #[inline(always)]
     fn key(&self, context: Context) -> [u64; 5] {
+        // It is never `NO_KEY`, since a call uses up some numbers.
         let call = self.kind as u64 | u64::from(self.numbers) << 8 | u64::from(self.root.0) << 32;
         [context.0, call, self.item as u64, self.input.len() as u64, self.output.len() as u64]
     }
@@ -146,60 +104,39 @@ impl<'a> Call<'a> {
         (members, me): (&[Rank], Rank),
         topology: &Topology,
     ) -> Refusal {
-        use Kind::*;
         let (size, me, root) = (members.len(), me.index(), self.root.index());
         schedule.offsets.iter_mut().for_each(Vec::clear);
         let [mut sent, mut got] = std::mem::take(&mut schedule.offsets);
         let lengths = self.lengths(size, me, [&mut sent, &mut got]);
         let (input, output) = lengths.spans();
-        let has_counts = matches!(self.kind, Gatherv | Scatterv | Allgatherv | Alltoallv);
+        let has_counts = self.kind.extents().into_iter().any(Extent::is_counted);
         schedule.steps.clear();
         schedule.scratch = 0;
         schedule.key = if lengths.fault.is_some() { Schedule::NO_KEY } else { self.key(context) };
         schedule.signature = self.signature(lengths.block, &got);
         schedule.on_loss = match self.kind {
-            Reduce | Gather | Gatherv if me != root => OnLoss::Relay,
+            kind if me != root && kind.extents()[1].is_only_at_root() => OnLoss::Relay,
             _ => OnLoss::Fail,
         };
 
         let blocks =
             |uneven| if has_counts { Blocks::Uneven(uneven) } else { Blocks::Even(lengths.block) };
-        let item = if self.is_reduction() { self.item } else { 1 };
+        let item = if self.kind.is_reduction() { self.item } else { 1 };
         let mut plan = Plan { schedule, members, topology, me, item };
-        match self.kind {
-            Barrier => plan.barrier(),
-            Broadcast => plan.broadcast(root, output),
-            Reduce => plan.reduce_to(root, input, output),
-            Allreduce => plan.allreduce(input, output),
-            AllreduceInPlace => plan.allreduce(output, output),
-            ReduceScatter => plan.reduce_scatter(input, output),
-            Scan | ExclusiveScan => plan.scan(input, output, self.kind == Scan),
-            Gather | Gatherv => plan.gather(root, input, output, blocks(&got)),
-            Scatter | Scatterv => plan.scatter(root, input, output, blocks(&sent)),
-            Allgather | Allgatherv => plan.allgather(input, output, blocks(&got)),
-            Alltoall | Alltoallv => plan.alltoall((input, blocks(&sent)), (output, blocks(&got))),
-            SparseExchange => plan.sparse_exchange(),
-            Halo => plan.push(Step::Faces),
-        }
+        let arguments = Arguments { root, input, output, sent: blocks(&sent), got: blocks(&got) };
+        self.kind.algorithm()(&mut plan, arguments);
         schedule.steps.pop_if(|step| matches!(step, Step::Wait));
         schedule.is_one_round = !schedule.steps.iter().any(|step| matches!(step, Step::Wait));
         schedule.offsets = [sent, got];
         lengths.fault.map(Box::new)
     }
 
-    fn is_reduction(&self) -> bool {
-        use Kind::*;
-        matches!(
-            self.kind,
-            Reduce | Allreduce | AllreduceInPlace | ReduceScatter | Scan | ExclusiveScan
-        )
-    }
-
     /// Hashes what all members must agree on. Each message's length is checked besides.
     fn signature(&self, block: usize, offsets: &[usize]) -> u64 {
         let kind = if self.kind == Kind::AllreduceInPlace { Kind::Allreduce } else { self.kind };
-        let item = if self.is_reduction() || kind == Kind::SparseExchange { self.item } else { 1 };
-        let offsets = if kind == Kind::Allgatherv { offsets } else { &[] };
+        let item =
+            if self.kind.is_reduction() || kind == Kind::SparseExchange { self.item } else { 1 };
+        let offsets = if kind.extents() == [Extent::One, Extent::Counted] { offsets } else { &[] };
         [kind as usize, self.numbers.into(), self.root.index(), item, block]
             .iter()
             .chain(offsets)
@@ -210,7 +147,7 @@ impl<'a> Call<'a> {
 
     /// Works out how long the buffers should be, and where each rank's block starts.
     fn lengths(&self, size: usize, me: usize, [sent, got]: [&mut Vec<usize>; 2]) -> Lengths {
-        use Kind::*;
+        use Extent::*;
         let (input, output, is_root) =
             (self.input.len(), self.output.len(), me == self.root.index());
         let even = |block: usize| (block, self.kind.blocks(size, is_root).map(|it| it * block));
@@ -223,21 +160,17 @@ impl<'a> Call<'a> {
             }
             (into[size], into[me + 1] - into[me])
         };
-        let (block, wanted) = match self.kind {
-            Barrier | SparseExchange | Halo => even(0),
-            Broadcast | AllreduceInPlace | Scatter | ReduceScatter => even(output),
-            Reduce | Allreduce | Scan | ExclusiveScan | Gather | Allgather => even(input),
-            Alltoall => even(input / self.item / size * self.item),
-            Gatherv | Scatterv if !is_root => (0, [input, output]),
-            Gatherv | Allgatherv => {
+        let (block, wanted) = match self.kind.extents() {
+            [CountedAtRoot, _] | [_, CountedAtRoot] if !is_root => (0, [input, output]),
+            [One, Counted | CountedAtRoot] => {
                 let (all, own) = offsets(got, 1, output);
                 (0, [own, all])
             }
-            Scatterv => {
+            [Counted | CountedAtRoot, One] => {
                 let (all, own) = offsets(sent, 0, input);
                 (0, [all, own])
             }
-            Alltoallv => {
+            [Counted | CountedAtRoot, _] | [_, Counted | CountedAtRoot] => {
                 let (sent, got) = (offsets(sent, 0, input), offsets(got, 1, output));
                 if sent.1 != got.1 {
                     fault.get_or_insert(Error::invalid(
@@ -246,16 +179,15 @@ impl<'a> Call<'a> {
                 }
                 (0, [sent.0, got.0])
             }
+            [Unused, Unused] => even(0),
+            [One, _] => even(input),
+            [_, One] => even(output),
+            [Unused, _] => even(output / self.item / size * self.item),
+            _ => even(input / self.item / size * self.item),
         };
         // Other ranks than the root may leave out what only the root needs.
-        let is_exact = match self.kind {
-            Reduce | Gather if !is_root => [true, false],
-            Scatter if !is_root => [false, true],
-            Gatherv | Allgatherv => [true, false],
-            Scatterv => [false, true],
-            Alltoallv => [false, false],
-            _ => [true, true],
-        };
+        let is_exact =
+            self.kind.extents().map(|it| !it.is_counted() && (is_root || !it.is_only_at_root()));
         for (side, len) in [input, output].into_iter().enumerate() {
             if is_exact[side] && len != wanted[side] {
                 let (name, has, needs) = (SIDES[side], len / self.item, wanted[side] / self.item);

@@ -7,6 +7,7 @@ mod call;
 mod cube;
 mod gather;
 mod group;
+mod kinds;
 mod messages;
 mod plan;
 mod reduce;
@@ -20,10 +21,11 @@ use std::mem::{ManuallyDrop, transmute};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub(crate) use call::{Call, Kind};
+pub(crate) use call::Call;
 #[cfg(feature = "capi")]
 pub(crate) use group::of_members;
 pub(crate) use group::{Founding, Recipe, duplicate, split};
+pub(crate) use kinds::{Kind, with_kinds};
 pub(crate) use messages::{exchange_messages, room};
 pub(crate) use sparse::offers;
 pub use turn::Turn;

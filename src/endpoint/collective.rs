@@ -1,11 +1,11 @@
-//! The collectives. Each is declared once, which gives a blocking call on [`Endpoint`], one of the
+//! The collectives. Each entry in `collective::kinds` gives a blocking call on [`Endpoint`], one of the
 //! same name on [`Scope`] that only starts it, and a future on [`AsyncEndpoint`].
 
 use bytemuck::Pod;
 
 use super::{AsyncEndpoint, Endpoint, Scope};
 use crate::buffer::Region;
-use crate::collective::{self, Call, Extra, Kind, Turn, attempt, room};
+use crate::collective::{self, Call, Extra, Kind, Turn, attempt, room, with_kinds};
 use crate::engine::schedule::Itemwise;
 use crate::engine::{Engine, Target};
 use crate::{Group, Rank, Result, Status, Ticket};
@@ -18,10 +18,15 @@ unsafe fn call<'a, T: Pod>(kind: Kind, input: &[T], output: &mut [T]) -> Call<'a
     unsafe { Call::new(kind, Region::of(input), Region::of_mut(output), size_of::<T>()) }
 }
 
-/// The arguments come in this order: the root, the input and its counts, the output and its counts,
-/// and the operation. Each part in brackets may be left out.
+/// Each part in brackets may be left out.
 macro_rules! collectives {
-    ($(
+    ([$(
+        $kind:ident $(($operation:ident))?: $extents:expr => $plan:expr,
+        {$($(#[$doc:meta])* fn $name:ident $parameters:tt;)*}
+    )*] $($others:tt)*) => {
+        collectives!(@calls $($($(#[$doc])* $kind: fn $name $parameters;)*)*);
+    };
+    (@calls $(
         $(#[$doc:meta])*
         $kind:ident: fn $name:ident(
             $(root: $root:ident,)?
@@ -117,89 +122,7 @@ macro_rules! vector {
     };
 }
 
-collectives! {
-    /// Copies `data` from the member `root` to every other, whose slices must be as long.
-    Broadcast: fn broadcast(root: root, into: data);
-
-    /// Combines the members' `data`, item by item, and leaves the result in it.
-    ///
-    /// `combine` is one of [`op`](crate::op) or any closure. It should be associative, and gets the
-    /// lower ranks' value first. Every member computes the same expression, so even a floating-point
-    /// sum has the same bits on all, and in every run with the same ranks on the same nodes.
-    ///
-    /// ```
-    /// # let mut ep = nearwire::Endpoint::from_env()?;
-    /// let mut total = [u64::from(ep.rank().0) + 1];
-    /// ep.allreduce(&ep.world(), &mut total, |a, b| a + b)?;
-    /// assert_eq!(total[0], (1..=u64::from(ep.size())).sum());
-    /// # Ok::<(), nearwire::Error>(())
-    /// ```
-    AllreduceInPlace: fn allreduce(into: data, by: combine);
-
-    /// As [`allreduce`](Self::allreduce), from `input` into an `output` of the same length.
-    Allreduce: fn allreduce_into(from: input, into: output, by: combine);
-
-    /// As [`allreduce_into`](Self::allreduce_into), but only `root` gets the result. The others'
-    /// `output` is not used, and may be empty.
-    Reduce: fn reduce(root: root, from: input, into: output, by: combine);
-
-    /// As [`allreduce_into`](Self::allreduce_into), but each member gets only its own block of the
-    /// result. `input` has a block as long as `output` for each member.
-    ReduceScatter: fn reduce_scatter(from: input, into: output, by: combine);
-
-    /// Combines the `input` of the members up to this one, item by item.
-    Scan: fn scan(from: input, into: output, by: combine);
-
-    /// Combines the `input` of the members before this one. The first one's `output` is left as it is.
-    ///
-    /// ```
-    /// # let mut ep = nearwire::Endpoint::from_env()?;
-    /// let (rows_here, mut first_row) = ([100u64], [0]);
-    /// ep.exclusive_scan(&ep.world(), &rows_here, &mut first_row, nearwire::op::sum)?;
-    /// assert_eq!(first_row, [100 * u64::from(ep.rank().0)]);
-    /// # Ok::<(), nearwire::Error>(())
-    /// ```
-    ExclusiveScan: fn exclusive_scan(from: input, into: output, by: combine);
-
-    /// Puts every member's `input` in the `output` of `root`, end to end in rank order. The others'
-    /// `output` is not used, and may be empty.
-    Gather: fn gather(root: root, from: input, into: output);
-
-    /// Gives each member its block of the `input` of `root`. The others' `input` is not used, and may
-    /// be empty.
-    Scatter: fn scatter(root: root, from: input, into: output);
-
-    /// Puts every member's `input` in every member's `output`, end to end in rank order.
-    Allgather: fn allgather_into(from: input, into: output);
-
-    /// Sends each member a block of `input`, and puts the block from each in `output`. Both have one
-    /// equal block for each member, in rank order.
-    Alltoall: fn alltoall(from: input, into: output);
-
-    /// As [`gather`](Self::gather), with `counts[n]` items from member `n`. Only `root` needs `counts`.
-    Gatherv: fn gatherv(root: root, from: input, into: output[counts]);
-
-    /// As [`scatter`](Self::scatter), with `counts[n]` items for member `n`. Only `root` needs `counts`.
-    Scatterv: fn scatterv(root: root, from: input[counts], into: output);
-
-    /// As [`allgather_into`](Self::allgather_into), with `counts[n]` items from member `n`.
-    Allgatherv: fn allgatherv(from: input, into: output[counts]);
-
-    /// As [`alltoall`](Self::alltoall), with `send_counts[n]` items for member `n`, and
-    /// `recv_counts[n]` from it. Blocks lie end to end, and what follows the last is left alone.
-    ///
-    /// ```
-    /// # let mut ep = nearwire::Endpoint::from_env()?;
-    /// # let (world, keys, send_counts) = (ep.world(), [5u32, 7], [2]);
-    /// let mut recv_counts = vec![0; send_counts.len()];
-    /// ep.alltoall(&world, &send_counts, &mut recv_counts)?;
-    /// let mut mine = vec![0; recv_counts.iter().sum()];
-    /// ep.alltoallv(&world, &keys, &send_counts, &mut mine, &recv_counts)?;
-    /// # assert_eq!(mine, keys);
-    /// # Ok::<(), nearwire::Error>(())
-    /// ```
-    Alltoallv: fn alltoallv(from: input[send_counts], into: output[recv_counts]);
-}
+with_kinds!(collectives);
 
 impl Endpoint {
     /// Returns once every member of `group` has called it.

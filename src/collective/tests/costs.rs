@@ -33,14 +33,7 @@ struct Cost {
 
 fn cost_of(kind: Kind, nodes: &[u32], block: usize) -> Cost {
     let ((members, topology), size) = (job(nodes, false), nodes.len());
-    let [input, output] = match kind {
-        Barrier | SparseExchange => [0, 0],
-        Broadcast => [0, block],
-        Gather | Allgather => [block, size * block],
-        Scatter | ReduceScatter => [size * block, block],
-        Alltoall => [size * block; 2],
-        _ => [block; 2],
-    };
+    let [input, output] = kind.blocks(size, true).map(|blocks| blocks * block);
     let (input, mut output) = (vec![0u8; input], vec![0u8; output]);
     // SAFETY: the call is only planned.
     let call = unsafe { Call::new(kind, Region::of(&input), Region::of_mut(&mut output[..]), 8) };

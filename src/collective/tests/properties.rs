@@ -13,25 +13,6 @@ use crate::engine::schedule::{Itemwise, Run, Step};
 use crate::envelope::Context;
 use crate::{Error, Group, Rank, Result};
 
-const KINDS: [Kind; 16] = [
-    Barrier,
-    Broadcast,
-    Reduce,
-    Allreduce,
-    AllreduceInPlace,
-    ReduceScatter,
-    Scan,
-    ExclusiveScan,
-    Gather,
-    Scatter,
-    Allgather,
-    Alltoall,
-    Gatherv,
-    Scatterv,
-    Allgatherv,
-    Alltoallv,
-];
-
 /// The first and last rank that an item has been combined from, and a sum. Its size is no power of two,
 /// and it is long, so that long vectors take few calls of the operation.
 type Item = [u32; 21];
@@ -154,7 +135,7 @@ impl Case {
         let inputs: Vec<_> = ranks.clone().map(|rank| self.input(kind, rank)).collect();
         let expected: Vec<_> =
             ranks.clone().map(|rank| self.expected(kind, &inputs, rank)).collect();
-        let is_in_place = matches!(kind, Broadcast | AllreduceInPlace);
+        let is_in_place = kind.blocks(self.size(), true)[0] == 0;
         let mut outputs: Vec<_> = match is_in_place {
             true => inputs.clone(),
             false => expected.iter().map(|it| vec![UNTOUCHED; it.len()]).collect(),
@@ -244,7 +225,7 @@ proptest! {
 
     #[test]
     fn short_collectives_match_the_reference(case in cases(1..=17usize, (0..5usize).boxed())) {
-        KINDS.into_iter().for_each(|kind| case.check(kind));
+        Kind::ON_BUFFERS.iter().for_each(|&kind| case.check(kind));
     }
 
     #[test]
@@ -293,12 +274,12 @@ proptest! {
 
     #[test]
     fn long_collectives_match_the_reference(case in cases(1..=17usize, prop_oneof![20..120usize, 390..500usize].boxed())) {
-        KINDS.into_iter().for_each(|kind| case.check(kind));
+        Kind::ON_BUFFERS.iter().for_each(|&kind| case.check(kind));
     }
 
     #[test]
     fn larger_groups_match_the_reference(case in cases(18..70usize, (0..3usize).boxed())) {
-        KINDS.into_iter().for_each(|kind| case.check(kind));
+        Kind::ON_BUFFERS.iter().for_each(|&kind| case.check(kind));
     }
 }
 

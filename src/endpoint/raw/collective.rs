@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use crate::buffer::Region;
-use crate::collective::{self, Extra, Kind, Turn};
+use crate::collective::{self, Extra, Kind, Turn, with_kinds};
 use crate::engine::schedule::{Combine, Itemwise};
 use crate::{Endpoint, Group, Rank, Request, Result, Status};
 
@@ -20,33 +20,33 @@ impl Operation {
     }
 }
 
-macro_rules! kinds {
-    ($($moving:ident)*; $($reducing:ident)*) => {
+macro_rules! declare {
+    (
+        [$($kind:ident $(($operation:ident))?: $extents:expr => $plan:expr, $calls:tt)*]
+        $($others:tt)*
+    ) => {
         /// Each is the call of [`Endpoint`] with that name. `Broadcast` and `AllreduceInPlace` have
         /// only an output.
         #[derive(Clone, Copy)]
         #[expect(missing_docs, reason = "each is documented on `Endpoint`")]
         pub enum Collective {
-            $($moving,)*
-            $($reducing(Operation),)*
+            $($kind $(($operation))?,)*
         }
 
         impl Collective {
             #[inline]
             fn parts(self) -> (Kind, Option<Operation>) {
                 match self {
-                    $(Self::$moving => (Kind::$moving, None),)*
-                    $(Self::$reducing(operation) => (Kind::$reducing, Some(operation)),)*
+                    $(Self::$kind $((it @ $operation { .. }))? => {
+                        (Kind::$kind, None $(.or(Some::<$operation>(it)))?)
+                    })*
                 }
             }
         }
     };
 }
 
-kinds!(
-    Barrier Broadcast Gather Scatter Allgather Alltoall Gatherv Scatterv Allgatherv Alltoallv;
-    Reduce Allreduce AllreduceInPlace ReduceScatter Scan ExclusiveScan
-);
+with_kinds!(declare);
 
 /// One rank's arguments to a collective. What it does not need may be empty.
 pub struct Call<'a> {
