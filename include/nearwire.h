@@ -58,8 +58,14 @@
 
 #define NW_DOUBLE 10
 
-// The operations of a reduction. Integers wrap around, and a NaN wins a minimum or a maximum. The
-// last three are bitwise, and only for integers.
+// IEEE 754's binary16.
+#define NW_FLOAT16 11
+
+// The upper half of a `float`.
+#define NW_BFLOAT16 12
+
+// The operations of a reduction. Integers wrap around, and a NaN wins a minimum or a maximum.
+// `NW_AND`, `NW_OR` and `NW_XOR` are bitwise, and only for integers.
 #define NW_SUM 101
 
 #define NW_PRODUCT 102
@@ -73,6 +79,15 @@
 #define NW_OR 106
 
 #define NW_XOR 107
+
+// The sum, divided by the number of members that it is from. Only for floating-point types.
+#define NW_MEAN 108
+
+// The least and the greatest value, each with its location, which is the lowest if there are several.
+// An item is a `struct { TYPE value; int64_t location; }`.
+#define NW_MINLOC 109
+
+#define NW_MAXLOC 110
 
 // How a call or an operation ended. Errors are negative, and `nw_error_message` explains them.
 typedef enum {

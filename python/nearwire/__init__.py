@@ -24,7 +24,18 @@ from ._errors import (
     Undelivered,
     Withdrawn,
 )
-from ._native import Claim, Endpoint, Group, Request, Status, Tags, __version__, wait_all, wait_any
+from ._native import (
+    Claim,
+    Endpoint,
+    Group,
+    Request,
+    Status,
+    Tags,
+    __version__,
+    located,
+    wait_all,
+    wait_any,
+)
 
 ANY_SOURCE: Final = None
 ANY_TAG: Final = None
@@ -55,6 +66,7 @@ __all__ = [
     "Undelivered",
     "Withdrawn",
     "__version__",
+    "located",
     "wait_all",
     "wait_any",
 ]

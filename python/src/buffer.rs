@@ -1,6 +1,6 @@
 //! The memory of a Python object, held so that it can be neither freed nor resized.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::slice;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
@@ -9,7 +9,7 @@ use nearwire::raw::Memory;
 use numpy::npyffi::{
     self, NPY_ARRAY_C_CONTIGUOUS, NPY_ARRAY_WRITEABLE, NPY_TYPES, PyDataType_ELSIZE,
 };
-use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::buffer::ElementType;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
@@ -110,6 +110,25 @@ impl Buffer {
             }
             Owner::Export(view) => kind_of(view.format()),
         }
+    }
+
+    /// Its dtype, if it is an array or has plain numbers in either byte order.
+    pub fn dtype<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyArrayDescr>> {
+        let view = match &self.owner {
+            Owner::Array(array) => return Some(array.bind(py).dtype()),
+            Owner::Export(view) => view,
+        };
+        // SAFETY: the export holds a reference to its object, if it has one.
+        let object = unsafe { Borrowed::from_ptr_or_opt(py, view.0.obj) };
+        if let Some(array) = object.and_then(|it| it.cast::<PyUntypedArray>().ok()) {
+            return Some(array.dtype());
+        }
+        let (order, code) = match view.format().to_bytes() {
+            [order, code @ ..] if FOREIGN_ORDERS.contains(order) => (FOREIGN_ORDERS[0], code),
+            [b'@' | b'=' | b'<' | b'>' | b'!', code @ ..] | code => (b'=', code),
+        };
+        let kind = char::from(Some(kind_of(&CString::new(code).ok()?)).filter(|&it| it != 0)?);
+        PyArrayDescr::new(py, format!("{}{kind}{}", char::from(order), self.memory.item())).ok()
     }
 
     /// Whether both are contiguous and share a byte.

@@ -26,6 +26,8 @@ const SIGNAL_INTERVAL: Duration = Duration::from_millis(20);
 /// How often a thread looks again whether another has given it a handle.
 const RETRY: Duration = Duration::from_micros(200);
 
+pub type Combine<'a> = dyn FnMut(&mut Paused<'_>, [&[u8]; 2]) -> nearwire::Result<Vec<u8>> + 'a;
+
 pub struct Handles {
     pool: Guarded<Pool>,
     /// Asks waits to take the GIL and look at the pool. Relaxed: the GIL orders the rest.
@@ -45,7 +47,7 @@ struct Pool {
     is_leaving: Cell<bool>,
     /// Whether a thread that Python did not start, and so does not count, has needed a handle.
     has_foreign_threads: Cell<bool>,
-    /// The waits that are running signal handlers, which may make calls of their own.
+    /// The waits that are running signal handlers or operations, which may make calls of their own.
     paused: RefCell<Vec<(ThreadId, NonNull<Paused<'static>>)>>,
 }
 
@@ -99,6 +101,31 @@ impl Handles {
         let outcome = call(endpoint);
         wait.take_gil();
         outcome.map_err(|error| wait.exception(py, error))
+    }
+
+    /// As [`call`](Self::call), for a reduction. `call` is given a function that runs `combine` with the
+    /// GIL, as a signal handler is run. What that raises is the outcome.
+    pub fn call_combining(
+        self: &Arc<Self>,
+        py: Python<'_>,
+        combine: impl Fn([&[u8]; 2]) -> PyResult<Vec<u8>>,
+        call: impl FnOnce(&mut Endpoint, &mut Combine<'_>) -> nearwire::Result<()>,
+    ) -> PyResult<()> {
+        let mut borrowed = Borrowed { handle: Some(self.take(py)?), pool: self.pool.get(py) };
+        let Handle { endpoint, wait } = &mut **borrowed.handle.as_mut().expect("it is taken");
+        let mut raised = None;
+        let outcome = call(endpoint, &mut |paused, operands| {
+            wait.take_gil();
+            self.while_paused(py, paused, || combine(operands)).map_err(|exception| {
+                raised = Some(exception);
+                Error::Cancelled
+            })
+        });
+        wait.take_gil();
+        match (wait.interruption.take().or(raised), outcome) {
+            (Some(exception), _) => Err(exception),
+            (None, outcome) => outcome.map_err(|error| errors::exception(py, error)),
+        }
     }
 
     /// Ends the calls of other threads, and leaves the job. It does nothing in a forked child.
@@ -196,13 +223,18 @@ impl Handles {
         pool.count.set(pool.count.get() + 1);
     }
 
-    fn run_signal_handlers(&self, py: Python<'_>, paused: &mut Paused<'_>) -> PyResult<()> {
+    /// Runs the program's code, which may make calls of its own.
+    fn while_paused<R>(
+        &self,
+        py: Python<'_>,
+        paused: &mut Paused<'_>,
+        code: impl FnOnce() -> R,
+    ) -> R {
         let pool = self.pool.get(py);
         let entry = (thread::current().id(), NonNull::from(paused).cast());
         pool.paused.borrow_mut().push(entry);
-        let handled = py.check_signals();
-        pool.paused.borrow_mut().retain(|&other| other != entry);
-        handled
+        let _unlist = Unlist(pool, entry);
+        code()
     }
 
     /// Keeps a spare handle just while there are other threads. The engine knows of them only by
@@ -240,7 +272,7 @@ impl Wait {
         // SAFETY: it has just been taken.
         let py = unsafe { Python::assume_attached() };
         if self.interruption.borrow().is_none() {
-            let mut outcome = handles.run_signal_handlers(py, paused);
+            let mut outcome = handles.while_paused(py, paused, || py.check_signals());
             if !(is_closing || is_over) {
                 outcome = outcome.and_then(|()| handles.fit_to_threads(py, paused));
             }
@@ -268,6 +300,15 @@ impl Wait {
     #[cold]
     fn exception(&self, py: Python<'_>, error: Error) -> PyErr {
         self.interruption.take().unwrap_or_else(|| errors::exception(py, error))
+    }
+}
+
+/// Takes a wait off the list of paused ones, even after a panic.
+struct Unlist<'a>(&'a Pool, (ThreadId, NonNull<Paused<'static>>));
+
+impl Drop for Unlist<'_> {
+    fn drop(&mut self) {
+        self.0.paused.borrow_mut().retain(|&other| other != self.1);
     }
 }
 

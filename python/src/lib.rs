@@ -14,6 +14,7 @@ mod event_loop;
 mod gil;
 mod group;
 mod handles;
+mod items;
 mod messages;
 mod operands;
 mod pickle;
@@ -21,6 +22,7 @@ mod pickled;
 mod ready;
 mod reduction;
 mod request;
+mod scalars;
 mod status;
 mod turns;
 mod waits;
@@ -46,6 +48,7 @@ mod _native {
         endpoint::Endpoint,
         envelope::{Claim, Tags},
         group::Group,
+        items::located,
         request::Request,
         run_command,
         status::Status,

@@ -22,6 +22,7 @@ use crate::handles::Handles;
 use crate::operands::Operands;
 use crate::pickle::{Pickled, unpickle};
 use crate::ready::until_ready;
+use crate::scalars::Returned;
 use crate::status::{self, Status};
 
 /// A send, a receive or a collective that is under way. Wait for it, or `await` it.
@@ -40,11 +41,18 @@ pub type Started<'py> = PyResult<Bound<'py, Request>>;
 
 /// What an operation uses until it has finished.
 pub enum Keeping {
-    Send { _data: Buffer },
-    Receive { _buffer: Buffer },
-    SendPickled { _pickle: Box<Pickled> },
+    Send {
+        _data: Buffer,
+    },
+    Receive {
+        _buffer: Buffer,
+    },
+    SendPickled {
+        _pickle: Box<Pickled>,
+    },
     ReceivePickled,
-    Collective(Box<Operands>),
+    /// With what it returns, if its data was a scalar.
+    Collective(Box<Operands>, Option<Returned>),
 }
 
 impl Keeping {
@@ -61,6 +69,7 @@ enum State {
     /// Kept until it has been unpickled, which a signal may interrupt.
     Arrived(Message, nearwire::Status),
     Unpickled(Py<PyAny>, nearwire::Status),
+    Returned(Returned),
     Failed(Py<PyBaseException>),
 }
 
@@ -144,9 +153,9 @@ impl Request {
                 let message = state.take().and_then(|(request, _)| request.into_buffer());
                 State::Arrived(message.unwrap_or_default().into(), status)
             }
-            (_, Keeping::Collective(operands)) => {
+            (_, Keeping::Collective(operands, returned)) => {
                 operands.deliver();
-                State::Done(None)
+                returned.take().map_or(State::Done(None), State::Returned)
             }
             _ => State::Done(None),
         };
@@ -172,6 +181,7 @@ impl Request {
                 Ok(object)
             }
             State::Unpickled(object, _) => Ok(object.bind(py).clone()),
+            State::Returned(returned) => returned.value(py),
             State::Failed(exception) => {
                 Err(PyErr::from_value(exception.bind(py).clone().into_any()))
             }
@@ -202,7 +212,7 @@ impl State {
 
 #[pymethods]
 impl Request {
-    /// Waits, and gives a receive's status or unpickled object, and otherwise `None`. After
+    /// Waits, and gives a receive's status or unpickled object, or what a collective returns. After
     /// `timeout` seconds it raises `TimeoutError`, and the request goes on.
     #[pyo3(signature = (timeout = None))]
     fn wait<'py>(this: &Bound<'py, Self>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {

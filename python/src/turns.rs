@@ -56,8 +56,8 @@ pub fn replace<M: Method>(py: Python<'_>) -> PyResult<()> {
     let unexpected = || PySystemError::new_err(format!("cannot wrap the method {}", M::NAME));
     let found = definition(py, M::NAME).ok_or_else(unexpected)?;
     let original = match found.ml_flags {
-        // SAFETY: the flags say which kind of function the union holds.
         WITH_ARGUMENTS => {
+            // SAFETY: the flags say which kind of function the union holds.
             Original::WithArguments(unsafe { found.ml_meth.PyCFunctionFastWithKeywords })
         }
         // SAFETY: as above.

@@ -8,7 +8,7 @@ FLOAT = {"sum": np.add, "product": np.multiply, "min": np.minimum, "max": np.max
 BITS = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 OPERATIONS = {
     "i1 i2 i4 i8 u1 u2 u4 u8": FLOAT | BITS,
-    "f4 f8": FLOAT,
+    "f4 f8 f2": FLOAT,
     "c8 c16": {"sum": np.add, "product": np.multiply},
     "?": BITS | {"min": np.minimum, "max": np.maximum},
 }
@@ -92,12 +92,12 @@ def test_groups_number_their_members_and_keep_their_messages(ep):
 
 
 def test_what_cannot_be_reduced_is_refused(ep):
-    for data, op in (np.zeros(1, ">f8"), "sum"), (np.zeros(1, "f2"), "sum"), (np.zeros(1), "xor"):
+    for data, op in (np.zeros(1, ">f8"), "sum"), (np.zeros(1, int), "mean"), (np.zeros(1), "xor"):
         for wrap in np.asarray, memoryview:
             with pytest.raises(TypeError, match="cannot reduce"):
                 ep.allreduce(wrap(data), op=op)
     with pytest.raises(ValueError, match="no operation"):
-        ep.allreduce(np.zeros(1), op="mean")
+        ep.allreduce(np.zeros(1), op="median")
     with pytest.raises(TypeError, match="different dtypes"):
         ep.allreduce(np.zeros(1), np.zeros(1, int))
     with pytest.raises(BufferError, match="read-only"):

@@ -362,12 +362,12 @@ impl Arguments {
         start: Option<&nw_start>,
     ) -> nw_result {
         group.enter_collective(endpoint, |handle, group| {
-            let (operation, item) = operation(reduction)?;
+            let (operation, item, (items, operator)) = operation(reduction)?;
             let extents = [Extent::Block(count.saturating_mul(item)); 2];
             if self.kind == Kind::Allreduce && self.buffers[0] == self.buffers[1] {
                 self.kind = Kind::AllreduceInPlace;
             }
-            let call = self.call(group, extents, item)?;
+            let call = self.call(group, extents, item)?.of(items, operator);
             make(handle, group, &call, operation, start)
         })
     }

@@ -3,9 +3,9 @@
 use std::ffi::c_void;
 
 use super::result::required;
-use crate::collective::Extra;
-use crate::engine::schedule::{Combine, Itemwise, Operands};
-use crate::op::{self, Number};
+use crate::collective::{Extra, ItemType, Operation, Operator};
+use crate::engine::schedule::{Combine, Operands};
+use crate::op::{bf16, f16};
 use crate::{Error, Result};
 
 /// The types of the items of a reduction.
@@ -19,9 +19,13 @@ pub const NW_UINT32: u32 = 7;
 pub const NW_UINT64: u32 = 8;
 pub const NW_FLOAT: u32 = 9;
 pub const NW_DOUBLE: u32 = 10;
+/// IEEE 754's binary16.
+pub const NW_FLOAT16: u32 = 11;
+/// The upper half of a `float`.
+pub const NW_BFLOAT16: u32 = 12;
 
-/// The operations of a reduction. Integers wrap around, and a NaN wins a minimum or a maximum. The
-/// last three are bitwise, and only for integers.
+/// The operations of a reduction. Integers wrap around, and a NaN wins a minimum or a maximum.
+/// `NW_AND`, `NW_OR` and `NW_XOR` are bitwise, and only for integers.
 pub const NW_SUM: u32 = 101;
 pub const NW_PRODUCT: u32 = 102;
 pub const NW_MIN: u32 = 103;
@@ -29,6 +33,12 @@ pub const NW_MAX: u32 = 104;
 pub const NW_AND: u32 = 105;
 pub const NW_OR: u32 = 106;
 pub const NW_XOR: u32 = 107;
+/// The sum, divided by the number of members that it is from. Only for floating-point types.
+pub const NW_MEAN: u32 = 108;
+/// The least and the greatest value, each with its location, which is the lowest if there are several.
+/// An item is a `struct { TYPE value; int64_t location; }`.
+pub const NW_MINLOC: u32 = 109;
+pub const NW_MAXLOC: u32 = 110;
 
 /// How to combine items: `{.type = NW_DOUBLE, .op = NW_SUM}`, or a function of your own.
 #[repr(C)]
@@ -56,16 +66,19 @@ pub struct nw_reduction {
     pub argument: *mut c_void,
 }
 
-type BuiltIn = &'static dyn Combine;
-
-/// The operation, which any thread may use, and the size of its items.
+/// The operation, which any thread may use, the size of its items, and the names of both.
 #[inline(always)]
-pub(super) fn operation(reduction: Option<&nw_reduction>) -> Result<(Extra<'static>, usize)> {
+pub(super) fn operation(
+    reduction: Option<&nw_reduction>,
+) -> Result<(Extra<'static>, usize, (ItemType, Operator))> {
     let it = required(reduction, "reduction")?;
-    match (it.combine, built_in(it)) {
-        (None, Some(found)) => Ok((Extra::Operation(found), found.item())),
+    match (it.combine, Operation::built_in(numbers(it.r#type), operator(it.op))) {
+        (None, Some(Operation { combine: Some(found), items, operator })) => {
+            Ok((Extra::Operation(found), found.item(), (items, operator)))
+        }
         (Some(_), _) if it.item > 0 => {
-            Ok((Extra::OwnedOperation(Box::new(Callback(*it))), it.item))
+            let unknown = (ItemType::UNKNOWN, Operator::Unknown);
+            Ok((Extra::OwnedOperation(Box::new(Callback(*it))), it.item, unknown))
         }
         _ => Err(Error::invalid(
             "a reduction needs a type and an operation on that, or a function and its item's size",
@@ -73,46 +86,40 @@ pub(super) fn operation(reduction: Option<&nw_reduction>) -> Result<(Extra<'stat
     }
 }
 
-#[inline]
-fn built_in(it: &nw_reduction) -> Option<BuiltIn> {
-    match it.r#type {
-        NW_INT8 => arithmetic::<i8>(it.op).or_else(|| bitwise::<u8>(it.op)),
-        NW_INT16 => arithmetic::<i16>(it.op).or_else(|| bitwise::<u16>(it.op)),
-        NW_INT32 => arithmetic::<i32>(it.op).or_else(|| bitwise::<u32>(it.op)),
-        NW_INT64 => arithmetic::<i64>(it.op).or_else(|| bitwise::<u64>(it.op)),
-        NW_UINT8 => arithmetic::<u8>(it.op).or_else(|| bitwise::<u8>(it.op)),
-        NW_UINT16 => arithmetic::<u16>(it.op).or_else(|| bitwise::<u16>(it.op)),
-        NW_UINT32 => arithmetic::<u32>(it.op).or_else(|| bitwise::<u32>(it.op)),
-        NW_UINT64 => arithmetic::<u64>(it.op).or_else(|| bitwise::<u64>(it.op)),
-        NW_FLOAT => arithmetic::<f32>(it.op),
-        NW_DOUBLE => arithmetic::<f64>(it.op),
-        _ => None,
+#[inline(always)]
+fn numbers(r#type: u32) -> ItemType {
+    match r#type {
+        NW_INT8 => ItemType::of::<i8>(),
+        NW_INT16 => ItemType::of::<i16>(),
+        NW_INT32 => ItemType::of::<i32>(),
+        NW_INT64 => ItemType::of::<i64>(),
+        NW_UINT8 => ItemType::of::<u8>(),
+        NW_UINT16 => ItemType::of::<u16>(),
+        NW_UINT32 => ItemType::of::<u32>(),
+        NW_UINT64 => ItemType::of::<u64>(),
+        NW_FLOAT => ItemType::of::<f32>(),
+        NW_DOUBLE => ItemType::of::<f64>(),
+        NW_FLOAT16 => ItemType::of::<f16>(),
+        NW_BFLOAT16 => ItemType::of::<bf16>(),
+        _ => ItemType::UNKNOWN,
     }
 }
 
-fn arithmetic<T: Number>(op: u32) -> Option<BuiltIn> {
-    Some(match op {
-        NW_SUM => &const { Itemwise::new(op::sum::<T>) },
-        NW_PRODUCT => &const { Itemwise::new(op::product::<T>) },
-        NW_MIN => &const { Itemwise::new(op::min::<T>) },
-        NW_MAX => &const { Itemwise::new(op::max::<T>) },
-        _ => return None,
-    })
-}
-
-fn bitwise<T>(op: u32) -> Option<BuiltIn>
-where
-    T: Number
-        + std::ops::BitAnd<Output = T>
-        + std::ops::BitOr<Output = T>
-        + std::ops::BitXor<Output = T>,
-{
-    Some(match op {
-        NW_AND => &const { Itemwise::new(op::and::<T>) },
-        NW_OR => &const { Itemwise::new(op::or::<T>) },
-        NW_XOR => &const { Itemwise::new(op::xor::<T>) },
-        _ => return None,
-    })
+#[inline(always)]
+fn operator(op: u32) -> Operator {
+    match op {
+        NW_SUM => Operator::Sum,
+        NW_PRODUCT => Operator::Product,
+        NW_MIN => Operator::Min,
+        NW_MAX => Operator::Max,
+        NW_AND => Operator::And,
+        NW_OR => Operator::Or,
+        NW_XOR => Operator::Xor,
+        NW_MEAN => Operator::Mean,
+        NW_MINLOC => Operator::MinLoc,
+        NW_MAXLOC => Operator::MaxLoc,
+        _ => Operator::Unknown,
+    }
 }
 
 struct Callback(nw_reduction);

@@ -1,11 +1,12 @@
 //! One rank's call: checking its arguments, and choosing its algorithm.
 
 use super::Refusal;
+use super::items::{ItemType, Operator};
 use super::kinds::{Arguments, Extent, Kind};
 use super::plan::{Blocks, Plan};
 use super::turn::NUMBERS;
 use crate::buffer::Region;
-use crate::engine::schedule::{OnLoss, Schedule, Space, Span, Step};
+use crate::engine::schedule::{OnLoss, Schedule, Space, Span, Step, meaning};
 use crate::envelope::Context;
 use crate::topology::Topology;
 use crate::{Error, Rank, Result};
@@ -15,6 +16,9 @@ pub(crate) struct Call<'a> {
     pub root: Rank,
     /// How many of its turn's numbers it uses up.
     pub(super) numbers: u8,
+    /// Its item type and operation, as its messages carry them. The schedule does not depend on that.
+    pub(super) meaning: u16,
+    is_mean: bool,
     input: Region,
     output: Region,
     /// The size of an item, which is never zero.
@@ -35,6 +39,8 @@ impl<'a> Call<'a> {
             kind,
             root: Rank(0),
             numbers: NUMBERS,
+            meaning: 0,
+            is_mean: false,
             input,
             output,
             item: item.max(1),
@@ -50,6 +56,12 @@ impl<'a> Call<'a> {
         unsafe { Self::new(kind, Region::EMPTY, Region::EMPTY, item) }
     }
 
+    /// A call with no buffers, whose messages have items of type `T`.
+    #[inline(always)]
+    pub fn of_items<T: 'static>(kind: Kind) -> Self {
+        Self::empty(kind, size_of::<T>()).of(ItemType::of::<T>(), Operator::Unknown)
+    }
+
     #[inline(always)]
     pub fn rooted(self, root: Rank) -> Self {
         Self { root, ..self }
@@ -58,6 +70,14 @@ impl<'a> Call<'a> {
     #[inline(always)]
     pub fn counted(self, input: &'a [usize], output: &'a [usize]) -> Self {
         Self { counts: [input, output], ..self }
+    }
+
+    /// Names the items, and the operation if it has one. Bytes that are only moved may be anything.
+    #[inline(always)]
+    pub fn of(self, items: ItemType, operator: Operator) -> Self {
+        let is_untyped = items == ItemType::of::<u8>() && !self.kind.is_reduction();
+        let meaning = if is_untyped { 0 } else { meaning(items.0, operator as u8) };
+        Self { meaning, is_mean: operator == Operator::Mean, ..self }
     }
 
     /// Makes it one of two that share a turn.
@@ -74,7 +94,10 @@ impl<'a> Call<'a> {
     #[inline(always)]
     fn key(&self, context: Context) -> [u64; 5] {
         // It is never `NO_KEY`, since a call uses up some numbers.
-        let call = self.kind as u64 | u64::from(self.numbers) << 8 | u64::from(self.root.0) << 32;
+        let call = self.kind as u64
+            | u64::from(self.numbers) << 8
+            | u64::from(self.is_mean) << 16
+            | u64::from(self.root.0) << 32;
         [context.0, call, self.item as u64, self.input.len() as u64, self.output.len() as u64]
     }
 
@@ -127,6 +150,15 @@ impl<'a> Call<'a> {
         self.kind.algorithm()(&mut plan, arguments);
         schedule.steps.pop_if(|step| matches!(step, Step::Wait));
         schedule.is_one_round = !schedule.steps.iter().any(|step| matches!(step, Step::Wait));
+        schedule.is_reduction = self.kind.is_reduction();
+        let terms = match self.kind {
+            Kind::Scan => me + 1,
+            Kind::ExclusiveScan => me,
+            _ => size,
+        };
+        if self.is_mean && terms > 1 {
+            schedule.steps.extend([Step::Wait, Step::Divide(output, terms as u32)]);
+        }
         schedule.offsets = [sent, got];
         lengths.fault.map(Box::new)
     }

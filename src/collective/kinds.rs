@@ -13,8 +13,8 @@ use crate::engine::schedule::{Span, Step};
 /// - the kind, with `(Operation)` if it combines items;
 /// - the [`Extent`] of its input and of its output;
 /// - its algorithm;
-/// - the Rust calls that make it, whose parameters come in the order of root, input and its counts,
-///   output and its counts, and operation.
+/// - the Rust calls that make it, each with the name of its form that gives a request. Parameters come
+///   in the order of root, input and its counts, output and its counts, and operation.
 ///
 /// The kinds after the list have no buffers that a program passes in this way.
 macro_rules! with_kinds {
@@ -25,7 +25,7 @@ macro_rules! with_kinds {
 
                 Broadcast: [Unused, One] => |plan, it| plan.broadcast(it.root, it.output), {
                     /// Copies `data` from the member `root` to every other, whose slices must be as long.
-                    fn broadcast(root: root, into: data);
+                    fn broadcast, start_broadcast(root: root, into: data);
                 }
 
                 AllreduceInPlace(Operation): [Unused, One] => |plan, it| plan.allreduce(it.output, it.output), {
@@ -42,29 +42,47 @@ macro_rules! with_kinds {
                     /// assert_eq!(total[0], (1..=u64::from(ep.size())).sum());
                     /// # Ok::<(), nearwire::Error>(())
                     /// ```
-                    fn allreduce(into: data, by: combine);
+                    fn allreduce, start_allreduce(into: data, by: combine);
+
+                    /// As [`allreduce`](Self::allreduce), for the mean: the sum, divided by the size of the group.
+                    /// The sum is of the items' own type, and so may overflow where the mean would not.
+                    ///
+                    /// ```
+                    /// # let mut ep = nearwire::Endpoint::from_env()?;
+                    /// let mut gradient = [nearwire::op::bf16::from_f32(0.5); 4];
+                    /// ep.allreduce_mean(&ep.world(), &mut gradient)?;
+                    /// assert_eq!(gradient[0].to_f32(), 0.5);
+                    /// # Ok::<(), nearwire::Error>(())
+                    /// ```
+                    fn allreduce_mean, start_allreduce_mean(into: data, mean_of: Float);
                 }
 
                 Allreduce(Operation): [One, One] => |plan, it| plan.allreduce(it.input, it.output), {
                     /// As [`allreduce`](Self::allreduce), from `input` into an `output` of the same length.
-                    fn allreduce_into(from: input, into: output, by: combine);
+                    fn allreduce_into, start_allreduce_into(from: input, into: output, by: combine);
                 }
 
                 Reduce(Operation): [One, OneAtRoot] => |plan, it| plan.reduce_to(it.root, it.input, it.output), {
                     /// As [`allreduce_into`](Self::allreduce_into), but only `root` gets the result. The others'
                     /// `output` is not used, and may be empty.
-                    fn reduce(root: root, from: input, into: output, by: combine);
+                    fn reduce, start_reduce(root: root, from: input, into: output, by: combine);
+
+                    /// As [`reduce`](Self::reduce), for the [mean](Self::allreduce_mean).
+                    fn reduce_mean, start_reduce_mean(root: root, from: input, into: output, mean_of: Float);
                 }
 
                 ReduceScatter(Operation): [Each, One] => |plan, it| plan.reduce_scatter(it.input, it.output), {
                     /// As [`allreduce_into`](Self::allreduce_into), but each member gets only its own block of the
                     /// result. `input` has a block as long as `output` for each member.
-                    fn reduce_scatter(from: input, into: output, by: combine);
+                    fn reduce_scatter, start_reduce_scatter(from: input, into: output, by: combine);
+
+                    /// As [`reduce_scatter`](Self::reduce_scatter), for the [mean](Self::allreduce_mean).
+                    fn reduce_scatter_mean, start_reduce_scatter_mean(from: input, into: output, mean_of: Float);
                 }
 
                 Scan(Operation): [One, One] => |plan, it| plan.scan(it.input, it.output, true), {
                     /// Combines the `input` of the members up to this one, item by item.
-                    fn scan(from: input, into: output, by: combine);
+                    fn scan, start_scan(from: input, into: output, by: combine);
                 }
 
                 ExclusiveScan(Operation): [One, One] => |plan, it| plan.scan(it.input, it.output, false), {
@@ -77,45 +95,45 @@ macro_rules! with_kinds {
                     /// assert_eq!(first_row, [100 * u64::from(ep.rank().0)]);
                     /// # Ok::<(), nearwire::Error>(())
                     /// ```
-                    fn exclusive_scan(from: input, into: output, by: combine);
+                    fn exclusive_scan, start_exclusive_scan(from: input, into: output, by: combine);
                 }
 
                 Gather: [One, EachAtRoot] => |plan, it| plan.gather(it.root, it.input, it.output, it.got), {
                     /// Puts every member's `input` in the `output` of `root`, end to end in rank order. The others'
                     /// `output` is not used, and may be empty.
-                    fn gather(root: root, from: input, into: output);
+                    fn gather, start_gather(root: root, from: input, into: output);
                 }
 
                 Scatter: [EachAtRoot, One] => |plan, it| plan.scatter(it.root, it.input, it.output, it.sent), {
                     /// Gives each member its block of the `input` of `root`. The others' `input` is not used, and may
                     /// be empty.
-                    fn scatter(root: root, from: input, into: output);
+                    fn scatter, start_scatter(root: root, from: input, into: output);
                 }
 
                 Allgather: [One, Each] => |plan, it| plan.allgather(it.input, it.output, it.got), {
                     /// Puts every member's `input` in every member's `output`, end to end in rank order.
-                    fn allgather_into(from: input, into: output);
+                    fn allgather_into, start_allgather_into(from: input, into: output);
                 }
 
                 Alltoall: [Each, Each] => |plan, it| plan.alltoall((it.input, it.sent), (it.output, it.got)), {
                     /// Sends each member a block of `input`, and puts the block from each in `output`. Both have one
                     /// equal block for each member, in rank order.
-                    fn alltoall(from: input, into: output);
+                    fn alltoall, start_alltoall(from: input, into: output);
                 }
 
                 Gatherv: [One, CountedAtRoot] => |plan, it| plan.gather(it.root, it.input, it.output, it.got), {
                     /// As [`gather`](Self::gather), with `counts[n]` items from member `n`. Only `root` needs `counts`.
-                    fn gatherv(root: root, from: input, into: output[counts]);
+                    fn gatherv, start_gatherv(root: root, from: input, into: output[counts]);
                 }
 
                 Scatterv: [CountedAtRoot, One] => |plan, it| plan.scatter(it.root, it.input, it.output, it.sent), {
                     /// As [`scatter`](Self::scatter), with `counts[n]` items for member `n`. Only `root` needs `counts`.
-                    fn scatterv(root: root, from: input[counts], into: output);
+                    fn scatterv, start_scatterv(root: root, from: input[counts], into: output);
                 }
 
                 Allgatherv: [One, Counted] => |plan, it| plan.allgather(it.input, it.output, it.got), {
                     /// As [`allgather_into`](Self::allgather_into), with `counts[n]` items from member `n`.
-                    fn allgatherv(from: input, into: output[counts]);
+                    fn allgatherv, start_allgatherv(from: input, into: output[counts]);
                 }
 
                 Alltoallv: [Counted, Counted] => |plan, it| plan.alltoall((it.input, it.sent), (it.output, it.got)), {
@@ -132,7 +150,7 @@ macro_rules! with_kinds {
                     /// # assert_eq!(mine, keys);
                     /// # Ok::<(), nearwire::Error>(())
                     /// ```
-                    fn alltoallv(from: input[send_counts], into: output[recv_counts]);
+                    fn alltoallv, start_alltoallv(from: input[send_counts], into: output[recv_counts]);
                 }
             ]
             SparseExchange: [Unused, Unused] => |plan, _| plan.sparse_exchange(),

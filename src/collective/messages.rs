@@ -62,11 +62,8 @@ pub(crate) fn exchange_messages<'a>(
         let output = Layout::joined(received.iter_mut().map(|it| ptr::from_mut(&mut it[..])));
         // SAFETY: the layouts and their memory are left alone until the call has ended, and the
         // messages are only read.
-        half(
-            uneven,
-            [&input, &output].map(|it| unsafe { Region::laid_out(it, 1) }),
-            [&sent, &got],
-        )?;
+        let regions = unsafe { [Region::laid_out(&input, 1), Region::laid_out(&output, 1)] };
+        half(uneven, regions, [&sent, &got])?;
         Ok(received)
     })
 }

@@ -7,8 +7,10 @@ mod call;
 mod cube;
 mod gather;
 mod group;
+mod items;
 mod kinds;
 mod messages;
+mod operation;
 mod plan;
 mod reduce;
 mod scan;
@@ -25,13 +27,16 @@ pub(crate) use call::Call;
 #[cfg(feature = "capi")]
 pub(crate) use group::of_members;
 pub(crate) use group::{Founding, Recipe, duplicate, split};
+pub use items::{ItemType, Operator};
 pub(crate) use kinds::{Kind, with_kinds};
 pub(crate) use messages::{exchange_messages, room};
+pub use operation::Operation;
+pub(crate) use operation::mean;
 pub(crate) use sparse::offers;
 pub use turn::Turn;
 pub(crate) use turn::attempt;
 
-use crate::engine::schedule::{Combine, Face, Offers, Run, Schedule};
+use crate::engine::schedule::{Combine, Face, Offers, Outside, Run, Schedule};
 use crate::engine::{Engine, Handle, OpId};
 use crate::envelope::Context;
 use crate::{Error, Group, Rank, Result};
@@ -65,6 +70,18 @@ pub(crate) fn run(
     call: &Call<'_>,
     extra: Extra<'_>,
 ) -> Result<()> {
+    run_combining(handle, group, call, extra, None)
+}
+
+/// As [`run`]. A reduction whose `extra` is nothing needs `outside`, which is then its operation.
+#[inline(always)]
+pub(crate) fn run_combining(
+    handle: &mut Handle,
+    group: &Group,
+    call: &Call<'_>,
+    extra: Extra<'_>,
+    outside: Option<&mut Outside<'_>>,
+) -> Result<()> {
     if !is_possible(group, call, (handle.rank(), handle.size())) {
         return Err(handle.with(|engine| refuse(engine, group, call))?);
     }
@@ -72,7 +89,7 @@ pub(crate) fn run(
     // SAFETY: the run ends before this returns or unwinds, and only this thread advances it.
     match handle.with(|engine| unsafe { begin_and_drive(engine, group, call, &mut extra) }) {
         Ok(None) => Ok(()),
-        Ok(Some(key)) => handle.finish_schedule(key),
+        Ok(Some(key)) => handle.finish_schedule(key, outside),
         Err(error) => {
             drop(ManuallyDrop::into_inner(extra));
             Err(error)
@@ -177,7 +194,7 @@ unsafe fn load(
         }
     }
     // SAFETY: a call's regions are as this needs them, and the caller has vouched for the operation.
-    unsafe { run.begin(number, call.buffers(), operation) };
+    unsafe { run.begin(number, call.buffers(), (operation, call.meaning)) };
     if let Some(error) = refusal {
         run.fail(*error);
     }

@@ -37,7 +37,7 @@ use crate::{Failure, Group, Rank, Result, Settings, Snapshot, TransportKind};
 /// |---|---|
 /// | send and receive, blocking | [`send`](Self::send), [`ssend`](Self::ssend), [`recv`](Self::recv), [`recv_vec`](Self::recv_vec), [`send_recv`](Self::send_recv) |
 /// | overlap, with borrowed buffers | [`scope`](Self::scope) |
-/// | overlap, with owned buffers | [`start_send`](Self::start_send), [`start_recv`](Self::start_recv), [`wait`](Self::wait), [`flush`](Self::flush), [`cancel`](Self::cancel) |
+/// | overlap, with owned buffers | [`start_send`](Self::start_send), [`start_recv`](Self::start_recv), [`start_allreduce`](Self::start_allreduce), [`wait`](Self::wait), [`flush`](Self::flush), [`cancel`](Self::cancel) |
 /// | repeat an exchange | [`persistent_send`](Self::persistent_send), [`persistent_recv`](Self::persistent_recv); with the feature `ndarray`, `exchange_halo` and `apply_stencil` |
 /// | look before receiving | [`probe`](Self::probe), [`peek`](Self::peek), [`claim`](Self::claim) |
 /// | react to messages | [`on_complete`](Self::on_complete), [`subscribe`](Self::subscribe) |

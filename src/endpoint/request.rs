@@ -52,10 +52,10 @@ impl AsRef<Ticket> for Ticket {
     }
 }
 
-/// A send or a receive that owns its buffer, and so may outlive any scope.
+/// A send, a receive or a collective that owns its buffer, and so may outlive any scope.
 ///
-/// If it is dropped before a wait or a test has given its outcome, a send goes on, and a receive
-/// takes no message: one that it has matched goes to the next receive, unless it is truncated.
+/// If it is dropped before a wait or a test has given its outcome, a send or a collective goes on, and
+/// a receive takes no message: one that it has matched goes to the next receive, unless it is truncated.
 ///
 /// ```
 /// # use nearwire::{Endpoint, Rank, Source, Tag};
@@ -81,6 +81,9 @@ impl AsRef<Ticket> for Ticket {
 pub struct Request<T: Pod + Send> {
     ticket: Ticket,
     buffer: Vec<T>,
+    /// The input of a collective that has one besides its buffer.
+    #[expect(clippy::box_collection, reason = "most requests have none, and should stay small")]
+    input: Option<Box<Vec<T>>>,
     progress: Progress,
 }
 
@@ -110,13 +113,22 @@ impl<T: Pod + Send> Request<T> {
         self.buffer().is_some().then(|| std::mem::take(&mut self.buffer))
     }
 
+    /// Takes a collective's input and its [`buffer`](Self::buffer) back. If the operation has only
+    /// one vector, the first is empty.
+    pub fn into_buffers(mut self) -> Option<(Vec<T>, Vec<T>)> {
+        self.buffer()?;
+        let input = self.input.take().map_or_else(Vec::new, |input| *input);
+        Some((input, std::mem::take(&mut self.buffer)))
+    }
+
     /// Drops the request, and `owner` once the operation has no more use for its memory. That may
     /// be within any later call on the endpoint, on any thread. A panic in that drop goes no further.
     pub fn drop_with(mut self, owner: impl Send + 'static) {
         let cancelled = Progress::Finished(Err(Error::Cancelled));
         if let Progress::Pending(signals) = std::mem::replace(&mut self.progress, cancelled) {
             let buffer = std::mem::take(&mut self.buffer);
-            signals.leave_orphan(self.ticket.id, Owner::of_orphan((buffer, owner)));
+            signals
+                .leave_orphan(self.ticket.id, Owner::of_orphan((buffer, self.input.take(), owner)));
         }
     }
 
@@ -128,7 +140,13 @@ impl<T: Pod + Send> Request<T> {
             OpId::NONE => Progress::Finished(started.map(|_| status)),
             _ => Progress::Pending(handle.signals().clone()),
         };
-        Self { ticket: Ticket::new(handle, id, status), buffer, progress }
+        Self { ticket: Ticket::new(handle, id, status), buffer, input: None, progress }
+    }
+
+    /// Has it keep the `input` of its collective too.
+    pub(super) fn keeping(mut self, input: Vec<T>) -> Self {
+        self.input = Some(Box::new(input));
+        self
     }
 
     /// The outcome that the request has had, or else `outcome`, which it then keeps.
@@ -159,7 +177,9 @@ impl<T: Pod + Send> Drop for Request<T> {
         if let Progress::Pending(signals) = &self.progress {
             let buffer = std::mem::take(&mut self.buffer);
             // A raw request has an empty vector, and its memory is its caller's.
-            let memory = if buffer.is_empty() {
+            let memory = if let Some(input) = self.input.take() {
+                Orphaned::Other(Box::new((input, buffer)))
+            } else if buffer.is_empty() {
                 Orphaned::Other(Box::new(()))
             } else {
                 Orphaned::Vector(Box::new(buffer))

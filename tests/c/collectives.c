@@ -48,6 +48,31 @@ static void every_built_in_operation_works(void) {
     CHECK(half == 1.5);
 }
 
+static void means_locations_and_short_floats_are_reduced(void) {
+    const nw_reduction mean = {.type = NW_DOUBLE, .op = NW_MEAN};
+    double own = 2.0 * rank, out = -1;
+    DO(nw_exclusive_scan(ep, world, &own, &out, 1, &mean, start));
+    CHECK(out == rank - 1.0);
+    DO(nw_scan(ep, world, &own, &out, 1, &mean, start));
+    CHECK(out == rank);
+    DO(nw_allreduce(ep, world, &own, &own, 1, &mean, start));
+    CHECK(own == 3);
+
+    // These are the bits of 1.5, and then of 6.
+    uint16_t half = 0x3e00, brain = 0x3fc0;
+    DO(nw_allreduce(ep, world, &half, &half, 1, &(nw_reduction){.type = NW_FLOAT16, .op = NW_SUM}, start));
+    DO(nw_allreduce(ep, world, &brain, &brain, 1, &(nw_reduction){.type = NW_BFLOAT16, .op = NW_SUM}, start));
+    CHECK(half == 0x4600 && brain == 0x40c0);
+
+    struct {
+        float value;
+        int64_t location;
+    } mine = {rank % 2, 10 - rank}, least, most;
+    DO(nw_allreduce(ep, world, &mine, &least, 1, &(nw_reduction){.type = NW_FLOAT, .op = NW_MINLOC}, start));
+    DO(nw_allreduce(ep, world, &mine, &most, 1, &(nw_reduction){.type = NW_FLOAT, .op = NW_MAXLOC}, start));
+    CHECK(least.value == 0 && least.location == 8 && most.value == 1 && most.location == 7);
+}
+
 typedef struct {
     _Alignas(16) int64_t digits;
     int64_t scale;
@@ -161,6 +186,20 @@ static void a_call_that_one_member_refuses_fails_on_all_and_counts(void) {
     CHECK(count == 10 * RANKS);
 }
 
+static void add(void *unused, const void *left, const void *right, void *into, size_t count) {
+    (void)unused;
+    for (size_t n = 0; n < count; n++) ((int64_t *)into)[n] = ((const int64_t *)left)[n] + ((const int64_t *)right)[n];
+}
+
+static void built_in_reductions_must_agree_and_a_function_agrees_with_any(void) {
+    const nw_reduction others[] = {{.type = NW_DOUBLE, .op = NW_SUM}, {.type = NW_INT64, .op = NW_MAX}};
+    int64_t own = 1, all;
+    for (size_t n = 0; n < COUNT(others); n++)
+        EXPECT(NW_ERR_INVALID, nw_allreduce(ep, world, &own, &all, 1, rank == 2 ? &others[n] : &SUM, NULL));
+    OK(nw_allreduce(ep, world, &own, &all, 1, rank == 2 ? &(nw_reduction){.combine = add, .item = 8} : &SUM, NULL));
+    CHECK(all == RANKS);
+}
+
 static void a_revocation_ends_receives_until_the_shrink(void) {
     nw_group same;
     nw_status status;
@@ -193,6 +232,7 @@ int main(void) {
         start = ways[way];
         reductions_combine_the_right_ranks();
         every_built_in_operation_works();
+        means_locations_and_short_floats_are_reduced();
         a_function_gets_aligned_operands_in_rank_order();
         blocks_reach_their_places();
         a_sparse_exchange_names_the_senders();
@@ -200,6 +240,7 @@ int main(void) {
     groups_are_made_and_a_freed_one_is_refused();
     a_runtime_makes_groups_without_messages();
     bad_arguments_are_refused();
+    built_in_reductions_must_agree_and_a_function_agrees_with_any();
     a_call_that_one_member_refuses_fails_on_all_and_counts();
     a_revocation_ends_receives_until_the_shrink();
     OK(nw_barrier(ep, world, NULL));

@@ -53,6 +53,7 @@ fn short_collectives_allocate_nothing() {
             (0..count).try_for_each(|_| {
                 ep.barrier(&world)?;
                 ep.allreduce(&world, &mut all, nearwire::op::max)?;
+                ep.allreduce_mean(&world, &mut [1.0f32])?;
                 ep.broadcast(&world, Rank(1), &mut all)?;
                 ep.allgatherv(&world, &own, &mut all, &[1; 3])?;
                 ep.scope(|s| s.allreduce(&world, &mut all, nearwire::op::max).map(drop))

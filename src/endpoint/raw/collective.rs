@@ -1,24 +1,10 @@
 //! Collectives whose kind, item size and operation are values.
 
-use bytemuck::Pod;
-
+use super::Paused;
 use crate::buffer::Region;
-use crate::collective::{self, Extra, Kind, Turn, with_kinds};
-use crate::engine::schedule::{Combine, Itemwise};
-use crate::{Endpoint, Group, Rank, Request, Result, Status};
-
-/// The operation of a reduction, with the type of its items erased.
-#[derive(Clone, Copy)]
-pub struct Operation(&'static (dyn Combine + Sync));
-
-impl Operation {
-    /// `combine` is a function, or a closure that captures nothing.
-    #[inline]
-    pub fn new<T: Pod, F: Fn(T, T) -> T + Sync + 'static>(combine: F) -> Self {
-        const { assert!(size_of::<F>() == 0, "a box of it must take no memory") };
-        Self(Box::leak(Box::new(Itemwise::new(combine))))
-    }
-}
+use crate::collective::{self, Extra, ItemType, Kind, Operation, Operator, Turn, with_kinds};
+use crate::engine::Handle;
+use crate::{Endpoint, Error, Group, Rank, Request, Result, Status};
 
 macro_rules! declare {
     (
@@ -58,7 +44,7 @@ pub struct Call<'a> {
     pub input: *const [u8],
     /// What this rank gets.
     pub output: *mut [u8],
-    /// The size of an item in bytes. A reduction uses that of its operation.
+    /// The size of an item in bytes. A reduction uses that of its operation, if that has one.
     pub item: usize,
     /// How many items of the input are for each rank, and how many of the output come from each.
     pub counts: [&'a [usize]; 2],
@@ -67,23 +53,38 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     /// # Safety
     /// As for [`Endpoint::collective`].
-    #[inline]
-    unsafe fn parts(&self) -> (collective::Call<'a>, Extra<'static>) {
+    #[inline(always)]
+    unsafe fn parts(&self, items: ItemType) -> (collective::Call<'a>, Extra<'static>) {
         let (kind, operation) = self.kind.parts();
-        let item = operation.map_or(self.item, |it| it.0.item());
+        let (item, items, operator, extra) = match operation {
+            None => (self.item, items, Operator::Unknown, Extra::Nothing),
+            Some(Operation { combine: None, .. }) => {
+                (self.item, items, Operator::Unknown, no_function())
+            }
+            Some(Operation { combine: Some(combine), items: own, operator }) => {
+                let items = if own == ItemType::UNKNOWN { items } else { own };
+                (combine.item(), items, operator, Extra::Operation(combine))
+            }
+        };
         // SAFETY: the caller's promise.
         let call = unsafe {
             let input = Region::of_mut(self.input.cast_mut());
             collective::Call::new(kind, input, Region::of_mut(self.output), item)
         };
-        let extra = operation.map_or(Extra::Nothing, |it| Extra::Operation(it.0));
-        (call.rooted(self.root).counted(self.counts[0], self.counts[1]), extra)
+        (call.rooted(self.root).counted(self.counts[0], self.counts[1]).of(items, operator), extra)
     }
+}
+
+#[cold]
+fn no_function() -> Extra<'static> {
+    Extra::Refusal(Box::new(Error::invalid(
+        "only `collective_combining` takes `Operation::CALLERS`",
+    )))
 }
 
 impl Endpoint {
     /// Counts the call whose `turn` it was as made, unless it has been. The members that depend on this
-    /// rank in that call get [`Error::Invalid`](crate::Error::Invalid).
+    /// rank in that call get [`Error::Invalid`].
     ///
     /// ```
     /// # let mut ep = nearwire::Endpoint::from_env()?;
@@ -129,8 +130,47 @@ impl Endpoint {
     /// are left alone meanwhile.
     pub unsafe fn collective(&mut self, group: &Group, call: &Call<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        let (call, extra) = unsafe { call.parts() };
+        unsafe { self.typed_collective(group, call, ItemType::UNKNOWN) }
+    }
+
+    /// As [`collective`](Self::collective), and members whose `items` differ get [`Error::Invalid`].
+    /// A reduction has the type of its operation, if that is known.
+    ///
+    /// # Safety
+    /// As for [`collective`](Self::collective).
+    pub unsafe fn typed_collective(
+        &mut self,
+        group: &Group,
+        call: &Call<'_>,
+        items: ItemType,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let (call, extra) = unsafe { call.parts(items) };
         collective::run(&mut self.handle, group, &call, extra)
+    }
+
+    /// As [`typed_collective`](Self::typed_collective), for a reduction by [`Operation::CALLERS`].
+    ///
+    /// `combine` gets some whole items of the left operand and of the right, and gives their results. It
+    /// runs on this thread with no lock held, as a [wait hook](Self::set_wait_hook) does. If it fails,
+    /// so does the call, and the members that depend on this rank get [`Error::Invalid`].
+    ///
+    /// # Safety
+    /// As for [`collective`](Self::collective).
+    pub unsafe fn collective_combining(
+        &mut self,
+        group: &Group,
+        call: &Call<'_>,
+        items: ItemType,
+        mut combine: impl FnMut(&mut Paused<'_>, [&[u8]; 2]) -> Result<Vec<u8>>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let (call, extra) = unsafe { call.parts(items) };
+        let extra = if matches!(extra, Extra::Refusal(_)) { Extra::Nothing } else { extra };
+        let mut outside = |handle: &mut Handle, operands: [&[u8]; 2]| {
+            combine(&mut Paused { handle, is_over: false }, operands)
+        };
+        collective::run_combining(&mut self.handle, group, &call, extra, Some(&mut outside))
     }
 
     /// Starts `call`. If its request is dropped, it goes on.
@@ -142,9 +182,23 @@ impl Endpoint {
         group: &Group,
         call: &Call<'_>,
     ) -> Result<Request<u8>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_typed_collective(group, call, ItemType::UNKNOWN) }
+    }
+
+    /// Starts a [`typed_collective`](Self::typed_collective).
+    ///
+    /// # Safety
+    /// As for [`start_collective`](Self::start_collective).
+    pub unsafe fn start_typed_collective(
+        &mut self,
+        group: &Group,
+        call: &Call<'_>,
+        items: ItemType,
+    ) -> Result<Request<u8>> {
         // SAFETY: the caller's promise. An `Operation` is static, and any thread may use it.
         let id = self.handle.with(|engine| unsafe {
-            let (call, extra) = call.parts();
+            let (call, extra) = call.parts(items);
             collective::start(engine, group, &call, extra)
         })??;
         Ok(Request::new(&self.handle, Ok((id, Status::default())), Vec::new()))

@@ -158,7 +158,7 @@ impl Endpoint {
     {
         // SAFETY: both are borrowed until this returns, and the call ends before that.
         let (group, faces) = unsafe { faces.describe(&mut array) };
-        collective::run(&mut self.handle, group, &Call::empty(Kind::Halo, size_of::<T>()), faces)
+        collective::run(&mut self.handle, group, &Call::of_items::<T>(Kind::Halo), faces)
     }
 }
 
@@ -175,6 +175,6 @@ impl<'buffers> Scope<'_, 'buffers> {
     {
         // SAFETY: both outlive the scope, which ends the call.
         let (group, faces) = unsafe { faces.describe(&mut array) };
-        self.start_collective(group, &Call::empty(Kind::Halo, size_of::<T>()), faces)
+        self.start_collective(group, &Call::of_items::<T>(Kind::Halo), faces)
     }
 }

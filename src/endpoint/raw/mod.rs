@@ -4,7 +4,8 @@
 //! |---|---|
 //! | describe an array whose strides are known at run time | [`Memory`] |
 //! | start an operation on memory that the caller keeps alive | [`Endpoint::start_raw`], [`Endpoint::start_raw_recv`], [`Request::drop_with`] |
-//! | choose a collective and its operation at run time | [`Call`] |
+//! | choose a collective and its operation at run time | [`Call`], [`Operation`], [`ItemType`] |
+//! | reduce by a function of the other language | [`Endpoint::collective_combining`] |
 //! | count a collective whose arguments the binding refuses | [`Turn`], [`Endpoint::forfeit`] |
 //! | gather or spread messages of any length | [`Endpoint::collective_of_messages`] |
 //! | release a lock during a wait, or interrupt it | [`Endpoint::set_wait_hook`] |
@@ -22,14 +23,14 @@ mod faces;
 use std::sync::Arc;
 use std::task::Waker;
 
-pub use collective::{Call, Collective, Operation};
+pub use collective::{Call, Collective};
 #[cfg(feature = "ndarray")]
 pub use faces::Faces;
 
 use super::blocking::select;
 use super::{Endpoint, Loan, Request, Scope, Ticket, View};
 pub use crate::buffer::Memory;
-pub use crate::collective::Turn;
+pub use crate::collective::{ItemType, Operation, Operator, Turn};
 use crate::engine::{Handle, Target};
 pub use crate::transport::loans::Pin;
 use crate::{Error, RecvBuffer, Result, Source, Status, Tags};

@@ -6,6 +6,7 @@
 mod inquiry;
 #[cfg(feature = "capi")]
 mod named;
+mod outside;
 mod plans;
 mod reducer;
 mod run;
@@ -15,15 +16,15 @@ mod tag;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-#[cfg(feature = "capi")]
-pub(crate) use reducer::Operands;
-pub(crate) use reducer::{Combine, Itemwise};
+pub(crate) use outside::Outside;
+pub(crate) use reducer::{Combine, Itemwise, Operands};
 pub(crate) use run::{Face, Offers, Port, Run};
 use slab::Slab;
 pub(crate) use step::{OnLoss, Reduction, Schedule, Space, Span, Step};
 pub(crate) use tag::Fault;
 #[cfg(test)]
 pub(crate) use tag::OFFER;
+pub(crate) use tag::meaning;
 
 use super::{Completion, Engine, Handle, Listener, Mode, OpId, Target, Wait};
 use crate::buffer::Region;
@@ -119,11 +120,16 @@ impl Schedules {
 impl Handle {
     /// Takes a blocking call's run to its end, from where [`Engine::drive`] has left it.
     #[inline(never)]
-    pub fn finish_schedule(&mut self, key: usize) -> Result<()> {
+    pub fn finish_schedule(
+        &mut self,
+        key: usize,
+        mut outside: Option<&mut Outside<'_>>,
+    ) -> Result<()> {
         loop {
             let guard = Abandon { handle: self, key };
             let awaited = guard.handle.with(|engine| engine.schedules.awaited_by(key))?;
-            if awaited.clone().next().is_some() {
+            let combine = |it: &mut &mut Outside<'_>| guard.handle.combine_outside(key, it);
+            if !outside.as_mut().map_or(Ok(false), combine)? && awaited.clone().next().is_some() {
                 guard.handle.wait_any(awaited, Wait::new("in a collective", None))?;
             }
             std::mem::forget(guard);

@@ -31,6 +31,9 @@ pub(crate) trait Combine {
     /// All three are valid for `len` bytes, and otherwise unused. `into` is one of the operands, or
     /// overlaps neither.
     unsafe fn combine(&self, operands: Operands);
+
+    /// Turns sums of `count` items each into means. Only the operation of a mean is asked to.
+    fn divide(&self, _sums: &mut [u8], _count: u32) {}
 }
 
 /// The [`Combine`] of a closure. Its loops are compiled for that closure, and so are vectorised.
@@ -93,7 +96,10 @@ impl<T: Pod, F: Fn(T, T) -> T> Combine for Itemwise<T, F> {
 
 /// A schedule's operation, and the reduction that it has under way.
 pub(super) struct Reducer {
+    /// A reduction without one [runs outside](super::outside).
     pub operation: Option<NonNull<dyn Combine>>,
+    /// What is to be combined outside before the next step.
+    pub postponed: Option<Operands>,
     /// What the operation has panicked with. It is not called again.
     pub panic: Option<Box<dyn Any + Send>>,
     /// Those of the reduction under way, with this rank's operand on both sides.
@@ -108,7 +114,8 @@ impl Reducer {
     /// As for [`Combine::combine`], and the operation is still there.
     #[inline]
     pub unsafe fn combine(&mut self, operands: Operands) {
-        if let Some(operation) = self.operation.filter(|_| self.panic.is_none()) {
+        let Some(operation) = self.operation else { return self.postponed = Some(operands) };
+        if self.panic.is_none() {
             // SAFETY: the caller's promise.
             let combine = || unsafe { operation.as_ref().combine(operands) };
             // The engine may be in the middle of a frame, so nothing may unwind through it.
@@ -157,6 +164,7 @@ impl Default for PinnedReducer {
         let operands = Operands { left: nowhere, right: nowhere, into: nowhere, len: 0 };
         let reducer = Reducer {
             operation: None,
+            postponed: None,
             panic: None,
             operands,
             theirs_first: false,

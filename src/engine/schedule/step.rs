@@ -67,6 +67,8 @@ pub(crate) enum Step {
         right: Span,
         into: Span,
     },
+    /// Turns sums of this many items each into means.
+    Divide(Span, u32),
     /// Sends the messages of a sparse exchange, and from now on takes those of any other rank.
     Offer(Mode),
     /// Sends and receives the faces of a halo.
@@ -84,6 +86,7 @@ pub(crate) struct Schedule {
     /// What the members must agree on. Every message carries it.
     pub signature: u64,
     pub on_loss: OnLoss,
+    pub is_reduction: bool,
     /// With more rounds, a message that is sent early may find its receiver in an earlier one, and
     /// so cost a copy.
     pub is_one_round: bool,

@@ -1,10 +1,12 @@
 //! The tag of a collective's message.
 //!
 //! ```text
-//! which of the group's calls: 32 | offer: 1 | fault: 3 | signature, or the fault's rank: 28
+//! which of the group's calls: 32 | offer: 1 | fault: 3 | the fault's rank: 28
+//!                                            no fault | signature: 16 | item type: 8 | operation: 4
 //! ```
 //!
 //! A receive matches only the call and the offer bit, and then checks the rest, which is the *word*.
+//! Signatures must be equal. So must item types and operations, unless either is zero, for unknown.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
@@ -15,6 +17,9 @@ use crate::{Error, Failure, Rank, Tag, Tags};
 pub(crate) const OFFER: u64 = 1 << 31;
 const WORD: u64 = OFFER - 1;
 const FAULT_SHIFT: u32 = 28;
+const SIGNATURE_SHIFT: u32 = 12;
+const ITEM_TYPE: u64 = 0xff0;
+const OPERATION: u64 = 0xf;
 
 /// The high half of the tags of a group's call number `call`.
 #[inline]
@@ -37,10 +42,25 @@ pub(super) fn word_of(tag: Tag) -> u32 {
     (tag.0 & WORD) as u32
 }
 
-/// The word of a message that has its data.
+/// The word of a message that has its data, and whose item type and operation are unknown.
 #[inline]
 pub(super) fn healthy(signature: u64) -> u32 {
-    (signature >> (64 - FAULT_SHIFT)) as u32
+    ((signature >> (64 - FAULT_SHIFT + SIGNATURE_SHIFT)) as u32) << SIGNATURE_SHIFT
+}
+
+/// What an item type and an operation add to a healthy word.
+#[inline(always)]
+pub(crate) fn meaning(item_type: u8, operation: u8) -> u16 {
+    u16::from(item_type) << ITEM_TYPE.trailing_zeros() | u16::from(operation) & OPERATION as u16
+}
+
+/// If a tag agrees with one that is healthy, gives the tag with all that either knows.
+pub(super) fn merge(healthy: u64, other: u64) -> Option<u64> {
+    let differs = |field: u64| (healthy ^ other) & field != 0;
+    let conflicts = |field: u64| differs(field) && healthy & field != 0 && other & field != 0;
+    let agrees =
+        !(differs(!(ITEM_TYPE | OPERATION)) || conflicts(ITEM_TYPE) || conflicts(OPERATION));
+    agrees.then_some(healthy | other)
 }
 
 /// Why a message has no data. Ranks are those of the job.
@@ -96,7 +116,8 @@ impl Fault {
     pub fn error(self, host: impl FnOnce(Rank) -> Arc<str>) -> Error {
         match self {
             Self::Mismatch => Error::invalid(
-                "the ranks disagree on which collective to call or on its length, or one has refused its arguments",
+                "the ranks disagree on which collective to call, or on its root, length, item type \
+                 or operation, or one has refused its arguments",
             ),
             Self::Failed(rank) => {
                 let cause = "another member of the group has lost it".into();

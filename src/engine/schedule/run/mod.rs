@@ -4,6 +4,7 @@
 //! So that reaches everyone who depends on the rank, nobody is left waiting, and no message is left
 //! over.
 
+mod local;
 mod offers;
 
 use std::any::Any;
@@ -134,10 +135,11 @@ impl Run {
         &mut self,
         (context, call): (Context, u64),
         (input, output): (Region, Region),
-        operation: Option<NonNull<dyn Combine>>,
+        (operation, meaning): (Option<NonNull<dyn Combine>>, u16),
     ) {
         (self.context, self.call, self.next) = (context, call, 0);
-        self.tag = tag::prefix(call) | u64::from(tag::healthy(self.schedule.signature));
+        self.tag = tag::prefix(call)
+            | u64::from(tag::healthy(self.schedule.signature) | u32::from(meaning));
         self.reducer.get().operation = operation;
         if self.scratch.len() < self.schedule.scratch {
             let grown = grow(&mut self.scratch, self.schedule.scratch);
@@ -180,11 +182,19 @@ impl Run {
                         return false;
                     }
                     self.finish_reduction();
-                    if is_last {
+                    if self.has_postponed() {
+                        return false;
+                    } else if is_last {
                         return self.listener == OpId::NONE || self.stop_listening(port);
                     }
                 }
-                Some(&local) => self.compute(local),
+                Some(&local) => {
+                    self.compute(local);
+                    if self.has_postponed() {
+                        self.next += 1;
+                        return false;
+                    }
+                }
             }
             self.next += 1;
         }
@@ -230,6 +240,7 @@ impl Run {
     /// Ends the call. The outer error is what its operation has panicked with.
     pub fn end(&mut self) -> Result<Result<()>, Box<dyn Any + Send>> {
         self.release();
+        self.take_postponed();
         let has_result =
             std::mem::take(&mut self.is_halted) || self.schedule.on_loss == OnLoss::Fail;
         let is_ours = |error: &Error| has_result || Fault::of(error) == Fault::Mismatch;
@@ -301,7 +312,17 @@ impl Run {
     #[inline(always)]
     fn check(&mut self, port: &mut impl Port, status: Status, expected: usize) {
         if status.tag.0 & !OFFER != self.tag || status.len != expected {
-            self.refuse(port, Fault::in_word(tag::word_of(status.tag), port.job_size()));
+            self.reconcile(port, status.tag, status.len == expected);
+        }
+    }
+
+    /// A reduction passes on what it learns, so that no rank with a closure hides a disagreement.
+    #[cold]
+    fn reconcile(&mut self, port: &mut impl Port, theirs: Tag, has_length: bool) {
+        match tag::merge(self.tag, theirs.0 & !OFFER).filter(|_| has_length && !self.has_failed()) {
+            Some(merged) if self.schedule.is_reduction => self.tag = merged,
+            Some(_) => {}
+            None => self.refuse(port, Fault::in_word(tag::word_of(theirs), port.job_size())),
         }
     }
 
@@ -371,7 +392,7 @@ impl Run {
     fn prepare(&mut self, reduction: Reduction, may_use_ring: bool) -> Region {
         let Reduction { own, into, theirs_first } = reduction;
         let (len, is_in_place) = (into.len, own == into);
-        let in_ring = len >= IN_RING && may_use_ring;
+        let in_ring = len >= IN_RING && may_use_ring && self.reducer.get().operation.is_some();
         if is_in_place && !in_ring && self.inbox.len() < len {
             grow(&mut self.inbox, len).unwrap_or_else(|error| self.fail(error));
         }
@@ -408,35 +429,6 @@ impl Run {
         if self.reducer.get().panic.is_some() {
             self.fail(panicked());
         }
-    }
-
-    #[inline(never)]
-    fn compute(&mut self, step: Step) {
-        match step {
-            _ if self.has_failed() => {}
-            Step::Copy { from, into } => self.copy(from, into),
-            Step::CopyStrided { mut from, mut into, count, strides } => {
-                for _ in 0..count {
-                    self.copy(from, into);
-                    from.at = from.at.wrapping_add_signed(strides[0]);
-                    into.at = into.at.wrapping_add_signed(strides[1]);
-                }
-            }
-            Step::Combine { left, right, into } => {
-                let [left, right] = [left, right].map(|it| self.read(Span { len: into.len, ..it }));
-                let (left, right, len) = (left.start(), right.start(), into.len);
-                let operands = Operands { left, right, into: self.write(into).start(), len };
-                // SAFETY: the spans are within their spaces, and no message of the round uses `into`.
-                unsafe { self.reducer.get().combine(operands) }
-                self.note_panic();
-            }
-            _ => unreachable!("the other steps are messages"),
-        }
-    }
-
-    fn copy(&self, from: Span, into: Span) {
-        // No message of the round uses `into`.
-        self.write(into).copy_from(&self.read(Span { len: into.len, ..from }));
     }
 
     #[inline(never)]

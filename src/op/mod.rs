@@ -1,5 +1,8 @@
 //! The usual operations of a reduction. Any other function or closure serves as well.
 //!
+//! The mean is no function of two values, and has calls of its own, such as
+//! [`allreduce_mean`](crate::Endpoint::allreduce_mean).
+//!
 //! ```
 //! use nearwire::op;
 //!
@@ -9,16 +12,26 @@
 //! assert_eq!(longest, [0.25 * f64::from(ep.size())]);
 //! # Ok::<(), nearwire::Error>(())
 //! ```
-#![forbid(unsafe_code)]
+
+mod located;
 
 use std::ops::{BitAnd, BitOr, BitXor};
 
 use bytemuck::Pod;
+pub use half::{bf16, f16};
+pub use located::{Locatable, Located, maxloc, minloc};
 
-/// A primitive integer or floating-point number.
+/// A primitive integer or floating-point number, or one of the `half` crate's.
 pub trait Number: Pod + PartialOrd + sealed::Arithmetic {}
 
+/// A floating-point [`Number`].
+pub trait Float: Number + sealed::Division {}
+
 mod sealed {
+    pub trait Division {
+        fn over(self, count: u32) -> Self;
+    }
+
     pub trait Arithmetic {
         fn plus(self, other: Self) -> Self;
         fn times(self, other: Self) -> Self;
@@ -44,7 +57,28 @@ macro_rules! numbers {
 }
 
 numbers!(Self::wrapping_add, Self::wrapping_mul: u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
-numbers!(std::ops::Add::add, std::ops::Mul::mul: f32 f64);
+numbers!(std::ops::Add::add, std::ops::Mul::mul: f16 bf16 f32 f64);
+
+macro_rules! floats {
+    ($($float:ty: $over:expr,)*) => {$(
+        impl Float for $float {}
+
+        impl sealed::Division for $float {
+            #[inline(always)]
+            fn over(self, count: u32) -> Self {
+                $over(self, count)
+            }
+        }
+    )*};
+}
+
+// A 16-bit number cannot hold every count, so those divide as `f32`.
+floats! {
+    f16: |sum, count| f16::from_f32(f32::from(sum) / count as f32),
+    bf16: |sum, count| bf16::from_f32(f32::from(sum) / count as f32),
+    f32: |sum, count| sum / count as f32,
+    f64: |sum, count| sum / f64::from(count),
+}
 
 /// Adds. Integers wrap around.
 #[inline(always)]

@@ -1,0 +1,138 @@
+"""Means, locations, 16-bit floats, scalars and callables."""
+
+import math
+import operator
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+from jobs import job
+
+import nearwire
+
+
+@job(3, nodes=(1, 2))
+def test_short_floats_are_summed_and_all_floats_have_a_mean(ep):
+    for dtype in "f2", ml_dtypes.bfloat16, "f4", "f8", "c16":
+        own = np.full(5000, 3 * ep.rank, dtype)
+        ep.allreduce(own, out := np.zeros_like(own))
+        assert (out == 9).all()
+        ep.start_scan(own, out, op="mean").wait()
+        assert (out == 1.5 * ep.rank).all()
+        ep.allreduce(own[::2], op="mean")
+        assert (own[::2] == 3).all() and (own[1::2] == 3 * ep.rank).all()
+
+
+@job(3)
+def test_a_minimum_and_a_maximum_come_with_their_lowest_location(ep):
+    everyone = np.random.default_rng(1).integers(0, 3, (3, 100))
+    for dtype in "i1", "u8", "f2", ml_dtypes.bfloat16, "f8":
+        own = np.zeros(100, nearwire.located(dtype))
+        own["value"], own["location"] = everyone[ep.rank], ep.rank
+        for op, find in ("minloc", np.argmin), ("maxloc", np.argmax):
+            ep.allreduce(own, out := np.zeros_like(own), op=op)
+            assert np.array_equal(out["location"], find(everyone, axis=0))
+            assert np.array_equal(out["value"], everyone[out["location"], range(100)])
+    for data, op in (own, "min"), (np.zeros(2), "minloc"):
+        with pytest.raises(TypeError, match="cannot reduce"):
+            ep.allreduce(data, op=op)
+    with pytest.raises(TypeError, match="no integer or floating"):
+        nearwire.located(complex)
+
+
+@job(3, nodes=(1, 2))
+def test_a_scalar_gives_a_result_of_its_own_sort(ep):
+    me = ep.rank
+    cases = [
+        ("allreduce", [me + 1], "sum", 6),
+        ("allreduce", [me], "mean", 1.0),
+        ("allreduce", [me * 1j], "sum", 3j),
+        ("allreduce", [me == 1], "or", True),
+        ("allreduce", [np.float32(me)], "max", np.float32(2)),
+        ("allreduce", [ml_dtypes.bfloat16(me)], "sum", ml_dtypes.bfloat16(3)),
+        ("allreduce", [(abs(me - 1.25), 10 * me)], "minloc", (0.25, 10)),
+        ("reduce", [1, me + 0.5], "sum", 4.5 if me == 1 else None),
+        ("scan", [me + 1], "product", [1, 2, 6][me]),
+        ("exclusive_scan", [me + 1], "sum", [None, 1, 3][me]),
+        ("broadcast", [2, me / 2], None, 1.0),
+        ("gather", [0, me], None, None if me else np.arange(3)),
+        ("allgather", [me], None, np.arange(3)),
+    ]
+    for name, arguments, op, expected in cases:
+        options = {"op": op} if op else {}
+        request = getattr(ep, "start_" + name)(*arguments, **options)
+        for result in getattr(ep, name)(*arguments, **options), request.wait(), request.wait():
+            assert type(result) is type(expected) and np.array_equal(result, expected), name
+    assert ep.allreduce(1.0, out := np.zeros(1)) is None and out[0] == 3
+    with pytest.raises(nearwire.Invalid, match="item type"):
+        ep.allreduce(1.5 if me else 0)
+    with pytest.raises(OverflowError):
+        ep.allreduce(1 << 63)
+
+
+@job(5, nodes=(1, 2))
+def test_a_callable_combines_in_rank_order_in_every_reduction(ep):
+    def join(left, right):
+        return left * 10 ** (np.log10(right).astype(int) + 1) + right
+
+    for length in 1, 20_000:
+        own, out = np.full(5 * length, ep.rank + 1), np.zeros(5 * length, int)
+        ep.exclusive_scan(own, out, op=join)
+        assert (out == [0, 1, 12, 123, 1234][ep.rank]).all()
+        ep.scan(own, out, op=join)
+        assert (out == [1, 12, 123, 1234, 12345][ep.rank]).all()
+        ep.reduce(2, own, out, op=join)
+        assert ep.rank != 2 or (out == 12345).all()
+        ep.reduce_scatter(own, out[:length], op=join)
+        ep.allreduce(own, op=join)
+        assert (own == 12345).all() and (out[:length] == 12345).all()
+    assert ep.allreduce(12 * (ep.rank + 2), op=math.gcd) == 12
+    assert ep.allreduce(ep.rank, op=["sum", operator.add][ep.rank % 2]) == 10
+    ep.allreduce(days := np.array([ep.rank], "M8[D]"), op=np.maximum)
+    assert days[0] == np.datetime64("1970-01-05")
+
+
+@job(2)
+def test_a_callable_that_fails_fails_the_call_and_leaves_the_ranks_in_step(ep):
+    for error, op in [
+        (ZeroDivisionError, lambda left, right: 1 / 0),
+        (nearwire.Invalid, lambda left, right: left.sum()),
+        (TypeError, lambda left, right: left / 2),
+    ]:
+        with pytest.raises(error):
+            ep.allreduce(np.ones(1000, int), op=op)
+        assert ep.allreduce(1) == 2
+    with pytest.raises([TypeError, nearwire.Invalid][ep.rank]):
+        ep.start_allreduce(1, op=[max, "max"][ep.rank]).wait()
+    assert ep.allreduce(1) == 2
+
+
+@job(3)
+def test_a_callable_that_fails_fails_the_ranks_that_need_its_result(ep):
+    def add(left, right):
+        assert ep.rank != 1
+        return left + right
+
+    if ep.rank == 0:
+        ep.scan(1, op=add)
+    else:
+        with pytest.raises([AssertionError, nearwire.Invalid][ep.rank - 1]):
+            ep.scan(1, op=add)
+    assert ep.allreduce(1) == 3
+
+
+@job(2, nodes=(1, 2))
+def test_a_callable_may_use_the_endpoint_while_other_threads_do(ep):
+    def add(left, right):
+        ep.progress()
+        return left + right
+
+    def work(group):
+        for length in [1, 3000, 100_000] * 5:
+            group.allreduce(data := np.ones(length), op=add)
+            assert (data == 2).all()
+
+    work(ep)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, [ep.duplicate() for _ in range(3)]))
