@@ -21,7 +21,6 @@ mod turn;
 
 use std::mem::{ManuallyDrop, transmute};
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use call::Call;
 #[cfg(feature = "capi")]
@@ -153,9 +152,7 @@ unsafe fn begin(
     call: &Call<'_>,
     extra: &mut Extra<'_>,
 ) -> Box<Run> {
-    let number = engine.next_call_in(group);
-    // Relaxed: only the thread that has the engine counts.
-    group.calls().store(number.1 + u64::from(call.numbers), Relaxed);
+    let number = engine.next_call_in(group, call.numbers);
     let (mut run, mut refusal) = (engine.schedules().spare(), None);
     let fits = |schedule: &Schedule| call.is_planned_in(schedule, group.context());
     if !fits(&run.schedule) && !engine.schedules().plans.exchange(&mut run.schedule, fits) {

@@ -7,12 +7,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::engine::schedule::NUMBERS;
 use crate::engine::{Engine, Handle};
 use crate::{Error, Group, Result};
-
-/// Every call uses up this many numbers. One that exchanges lengths before its data needs both, and
-/// members that disagree on which call to make must still agree on the number of the next.
-pub(super) const NUMBERS: u8 = 2;
 
 /// This rank's place in the order of a group's collectives. A binding takes it before it looks at a
 /// call's arguments, and [forfeits](crate::Endpoint::forfeit) it if the call fails.

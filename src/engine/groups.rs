@@ -175,12 +175,12 @@ impl Engine {
         }
     }
 
-    /// Gives the context and the number of the next call in `group`.
+    /// Gives the context and the number of the next call in `group`, which uses up so many `numbers`.
     #[inline(always)]
-    pub fn next_call_in(&mut self, group: &Group) -> (Context, u64) {
+    pub fn next_call_in(&mut self, group: &Group, numbers: u8) -> (Context, u64) {
         // Relaxed: only the thread that has the engine counts.
         let call = group.calls().load(Relaxed);
-        group.calls().store(call + 1, Relaxed);
+        group.calls().store(call + u64::from(numbers), Relaxed);
         (group.context().collective(), call)
     }
 

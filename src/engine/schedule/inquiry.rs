@@ -35,7 +35,7 @@ impl Engine {
     /// Counts a call in which this rank takes no part, so that the next is the same on all members.
     #[cold]
     pub fn skip_call_in(&mut self, group: &Group, why: Option<&Error>) {
-        let (context, call) = self.next_call_in(group);
+        let (context, call) = self.next_call_in(group, 1);
         let fault = match why {
             Some(Error::Cancelled) => Fault::Left(self.rank),
             _ => why.map_or(Fault::Mismatch, Fault::of),
@@ -140,8 +140,9 @@ impl Engine {
         if let Some(group) = self.groups.live(context.plain())
             && group.calls().load(Relaxed) <= call
         {
-            group.calls().store(call + 1, Relaxed);
-            self.note_fault(context, call, loss);
+            let numbers = tag::rest_of_turn(call);
+            group.calls().store(numbers.end, Relaxed);
+            numbers.for_each(|call| self.note_fault(context, call, loss));
             self.on_notice(asker, question);
         }
     }

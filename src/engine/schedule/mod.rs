@@ -24,7 +24,7 @@ pub(crate) use step::{OnLoss, Reduction, Schedule, Space, Span, Step};
 pub(crate) use tag::Fault;
 #[cfg(test)]
 pub(crate) use tag::OFFER;
-pub(crate) use tag::meaning;
+pub(crate) use tag::{NUMBERS, meaning};
 
 use super::{Completion, Engine, Handle, Listener, Mode, OpId, Target, Wait};
 use crate::buffer::Region;
