@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::slice;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 use nearwire::raw::Memory;
@@ -41,7 +41,7 @@ const FOREIGN_ORDERS: &[u8] = if cfg!(target_endian = "little") { b">!" } else {
 impl Buffer {
     #[inline(always)]
     pub fn new(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
-        let Ok(array) = object.cast_exact::<PyUntypedArray>() else {
+        let Some(array) = as_plain_array(object) else {
             return Self::of_any(object, access);
         };
         // SAFETY: the array is alive, and so is its dtype.
@@ -139,6 +139,21 @@ impl Buffer {
             one.addr().max(other.addr()) < (one.addr() + one.len()).min(other.addr() + other.len())
         })
     }
+}
+
+/// As `cast_exact`, which looks NumPy's class up every time.
+#[inline(always)]
+pub fn as_plain_array<'a, 'py>(
+    object: &'a Bound<'py, PyAny>,
+) -> Option<&'a Bound<'py, PyUntypedArray>> {
+    /// Null until an array has been seen. Relaxed: it is only compared.
+    static CLASS: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(std::ptr::null_mut());
+    let class = object.get_type_ptr();
+    if class == CLASS.load(Relaxed) {
+        // SAFETY: that is the class of arrays, which is static.
+        return Some(unsafe { object.cast_unchecked() });
+    }
+    object.cast_exact().ok().inspect(|_| CLASS.store(class, Relaxed))
 }
 
 #[inline]

@@ -3,11 +3,10 @@
 
 use nearwire::Rank;
 use nearwire::raw::{Call, Collective, ItemType, Operation};
-use numpy::PyUntypedArray;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
-use crate::buffer::Access;
+use crate::buffer::{Access, as_plain_array};
 use crate::envelope::RankArg;
 use crate::errors;
 use crate::group::Group;
@@ -59,9 +58,7 @@ impl<'a, 'py> Arguments<'a, 'py> {
     #[inline(always)]
     fn scalar(&self) -> PyResult<Option<Scalar<'py>>> {
         match if self.is_broadcast() { self.output } else { self.input } {
-            Some(data) if !data.is_exact_instance_of::<PyUntypedArray>() => {
-                Scalar::of(data, self.op.operator())
-            }
+            Some(data) if as_plain_array(data).is_none() => Scalar::of(data, self.op.operator()),
             _ => Ok(None),
         }
     }

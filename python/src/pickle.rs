@@ -146,10 +146,15 @@ impl Parts {
         Ok(Self { header, pickle, buffers })
     }
 
+    /// The whole message, if it is only a pickle.
+    pub fn bare(&self) -> Option<&[u8]> {
+        self.buffers.is_empty().then_some(&self.pickle)
+    }
+
     /// The message's runs of bytes, in order.
     pub fn pieces(&self) -> Vec<&[u8]> {
-        if self.buffers.is_empty() {
-            return vec![&self.pickle];
+        if let Some(pickle) = self.bare() {
+            return vec![pickle];
         }
         let buffers = self.buffers.iter().filter_map(|it| it.memory.as_contiguous());
         // SAFETY: the buffers keep their bytes in place, and the program leaves them alone.
@@ -171,8 +176,8 @@ impl Pickled {
         let parts = Parts::new(object)?;
         // SAFETY: the parts are kept with it, do not move with it, and are only read.
         let memory = unsafe {
-            if parts.buffers.is_empty() {
-                Memory::contiguous(parts.pickle.as_ptr().cast_mut(), parts.pickle.len(), 1)
+            if let Some(pickle) = parts.bare() {
+                Memory::contiguous(pickle.as_ptr().cast_mut(), pickle.len(), 1)
             } else {
                 Memory::pieces(parts.pieces().into_iter().map(|it| ptr::from_ref(it).cast_mut()))
             }

@@ -114,10 +114,16 @@ impl Group {
         root: Rank,
         given: &[Parts],
     ) -> PyResult<Vec<Object<'py>>> {
-        let messages: Vec<_> = given.iter().map(Parts::pieces).collect();
-        let got = self
-            .handles
-            .call(py, |ep| ep.collective_of_messages(&self.group, kind, root, &messages))?;
+        let got = if let [only] = given
+            && let Some(pickle) = only.bare()
+        {
+            self.handles
+                .call(py, |ep| ep.collective_of_messages(&self.group, kind, root, &[[pickle]]))
+        } else {
+            let messages: Vec<_> = given.iter().map(Parts::pieces).collect();
+            self.handles
+                .call(py, |ep| ep.collective_of_messages(&self.group, kind, root, &messages))
+        }?;
         got.into_iter().map(|message| load(py, &message.into())).collect()
     }
 }

@@ -84,8 +84,8 @@ impl Op<'_, '_> {
             (Class::Complex, Product) => return Ok(product!(Complex32, f32)),
             _ => false,
         };
-        let found = has_it.then(|| Operation::built_in(items.numbers, operator));
-        found.flatten().ok_or_else(|| unsuitable(operator))
+        let found = if has_it { Operation::built_in(items.numbers, operator) } else { None };
+        found.ok_or_else(|| unsuitable(operator))
     }
 }
 

@@ -106,35 +106,22 @@ impl Region {
         Some(NonNull::slice_from_raw_parts(base?, len))
     }
 
-    /// The `len` bytes from position `at` of a region that is contiguous or [joined](Layout::joined).
+    /// The `len` bytes from position `at` of a contiguous region.
     #[inline(always)]
     pub(crate) fn bytes(&self, at: usize, len: usize) -> Self {
+        assert!(at <= self.len && len <= self.len - at && self.layout().is_none());
+        Self { base: self.base.wrapping_add(at), len, ..Self::EMPTY }
+    }
+
+    /// As [`bytes`](Self::bytes), for a region that may also be [joined](Layout::joined).
+    pub(crate) fn window(&self, at: usize, len: usize) -> Self {
+        let Some(layout) = self.layout() else { return self.bytes(at, len) };
         assert!(at <= self.len && len <= self.len - at);
-        let (base, form) = match self.layout() {
-            None => (self.base.wrapping_add(at), Self::EMPTY.form),
-            Some(layout) => Self::window(layout, at, len),
-        };
-        Self { base, len, form }
-    }
-
-    /// Gives only the base and the form, which come back in registers.
-    #[cold]
-    fn window(layout: &Layout, at: usize, len: usize) -> (*mut u8, usize) {
         match layout.window(at, len) {
-            Window::Contiguous(first) => (first, Self::EMPTY.form),
-            Window::Pieces(layout) => (layout.cast_mut().cast(), Self::EMPTY.form + 1),
+            Window::Contiguous(base) => Self { base, len, ..Self::EMPTY },
+            // SAFETY: the window lasts as long as this region's layout, and is part of its memory.
+            Window::Pieces(window) => unsafe { Self::laid_out(&*window, 1) },
         }
-    }
-
-    /// Copies a region of the same length. The two may overlap if both are contiguous.
-    #[inline]
-    pub(crate) fn copy_from(&self, source: &Self) {
-        assert!(source.len == self.len);
-        if self.layout().is_some() || source.layout().is_some() {
-            return self.write_part(source.part(0, source.len));
-        }
-        // SAFETY: both have that many bytes, and only a region that may be written is written to.
-        unsafe { ptr::copy(source.base, self.base, self.len) }
     }
 
     /// The first byte of a contiguous region.

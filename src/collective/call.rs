@@ -10,14 +10,19 @@ use crate::envelope::Context;
 use crate::topology::Topology;
 use crate::{Error, Rank, Result};
 
+/// Is always set, so that no key is `Schedule::NO_KEY`.
+const IS_CALL: u32 = 1 << 8;
+const IS_HALF: u32 = 1 << 9;
+const IS_JOINED: u32 = 1 << 10;
+const IS_MEAN: u32 = 1 << 11;
+
 pub(crate) struct Call<'a> {
     pub kind: Kind,
     pub root: Rank,
-    /// How many of its turn's numbers it uses up.
-    pub(super) numbers: u8,
+    /// The kind and the flags below, in one word that compiles to a constant.
+    variant: u32,
     /// Its item type and operation, as its messages carry them. The schedule does not depend on that.
     pub(super) meaning: u16,
-    is_mean: bool,
     input: Region,
     output: Region,
     /// The size of an item, which is never zero.
@@ -31,15 +36,14 @@ pub(crate) struct Call<'a> {
 impl<'a> Call<'a> {
     /// # Safety
     /// The regions do not overlap, and `output` may be written. They are contiguous, or else
-    /// [joined](crate::buffer::Layout::joined) if the call neither combines items nor is `Alltoall`.
+    /// [joined](crate::buffer::Layout::joined) if it is made a [half](Self::half).
     #[inline(always)]
     pub unsafe fn new(kind: Kind, input: Region, output: Region, item: usize) -> Self {
         Self {
             kind,
             root: Rank(0),
-            numbers: NUMBERS,
+            variant: kind as u32 | IS_CALL,
             meaning: 0,
-            is_mean: false,
             input,
             output,
             item: item.max(1),
@@ -76,12 +80,20 @@ impl<'a> Call<'a> {
     pub fn of(self, items: ItemType, operator: Operator) -> Self {
         let is_untyped = items == ItemType::of::<u8>() && !self.kind.is_reduction();
         let meaning = if is_untyped { 0 } else { meaning(items.0, operator as u8) };
-        Self { meaning, is_mean: operator == Operator::Mean, ..self }
+        let variant = self.variant | if operator == Operator::Mean { IS_MEAN } else { 0 };
+        Self { meaning, variant, ..self }
     }
 
     /// Makes it one of two that share a turn.
     pub(super) fn half(self) -> Self {
-        Self { numbers: NUMBERS / 2, ..self }
+        let is_joined = [self.input, self.output].iter().any(|it| it.contiguous(0).is_none());
+        Self { variant: self.variant | IS_HALF | if is_joined { IS_JOINED } else { 0 }, ..self }
+    }
+
+    /// How many of its turn's numbers it uses up.
+    #[inline(always)]
+    pub(super) fn numbers(&self) -> u8 {
+        if self.variant & IS_HALF == 0 { NUMBERS } else { NUMBERS / 2 }
     }
 
     #[inline(always)]
@@ -92,11 +104,7 @@ impl<'a> Call<'a> {
     /// All that the schedule depends on, besides the counts.
     #[inline(always)]
     fn key(&self, context: Context) -> [u64; 5] {
-        // It is never `NO_KEY`, since a call uses up some numbers.
-        let call = self.kind as u64
-            | u64::from(self.numbers) << 8
-            | u64::from(self.is_mean) << 16
-            | u64::from(self.root.0) << 32;
+        let call = u64::from(self.variant) | u64::from(self.root.0) << 32;
         [context.0, call, self.item as u64, self.input.len() as u64, self.output.len() as u64]
     }
 
@@ -155,8 +163,11 @@ impl<'a> Call<'a> {
             Kind::ExclusiveScan => me,
             _ => size,
         };
-        if self.is_mean && terms > 1 {
+        if self.variant & IS_MEAN != 0 && terms > 1 {
             schedule.steps.extend([Step::Wait, Step::Divide(output, terms as u32)]);
+        }
+        if self.variant & IS_JOINED != 0 {
+            schedule.steps.iter_mut().for_each(|step| *step = step.joined());
         }
         schedule.offsets = [sent, got];
         lengths.fault.map(Box::new)
@@ -168,7 +179,7 @@ impl<'a> Call<'a> {
         let item =
             if self.kind.is_reduction() || kind == Kind::SparseExchange { self.item } else { 1 };
         let offsets = if kind.extents() == [Extent::One, Extent::Counted] { offsets } else { &[] };
-        [kind as usize, self.numbers.into(), self.root.index(), item, block]
+        [kind as usize, self.numbers().into(), self.root.index(), item, block]
             .iter()
             .chain(offsets)
             .fold(0, |hash, &word| {

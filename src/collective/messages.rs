@@ -58,14 +58,35 @@ pub(crate) fn exchange_messages<'a>(
 
         let mut received = got.iter().map(|&len| room(len)).collect::<Result<Vec<_>>>()?;
         let pieces = messages.iter().flat_map(AsRef::as_ref);
-        let input = Layout::joined(pieces.map(|&piece| ptr::from_ref(piece).cast_mut()));
-        let output = Layout::joined(received.iter_mut().map(|it| ptr::from_mut(&mut it[..])));
+        let [mut input, mut output] = [None, None];
         // SAFETY: the layouts and their memory are left alone until the call has ended, and the
         // messages are only read.
-        let regions = unsafe { [Region::laid_out(&input, 1), Region::laid_out(&output, 1)] };
+        let regions = unsafe {
+            [
+                join(pieces.map(|&piece| ptr::from_ref(piece).cast_mut()), &mut input),
+                join(received.iter_mut().map(|it| ptr::from_mut(&mut it[..])), &mut output),
+            ]
+        };
         half(uneven, regions, [&sent, &got])?;
         Ok(received)
     })
+}
+
+/// One region of all the pieces. If there are several, it needs a `layout`.
+///
+/// # Safety
+/// As for [`Region::laid_out`].
+unsafe fn join(mut pieces: impl Iterator<Item = *mut [u8]>, layout: &mut Option<Layout>) -> Region {
+    match [pieces.next(), pieces.next()] {
+        [None, _] => Region::EMPTY,
+        // SAFETY: the caller's promise.
+        [Some(only), None] => unsafe { Region::of_mut(only) },
+        [Some(first), Some(second)] => {
+            let layout = layout.insert(Layout::joined([first, second].into_iter().chain(pieces)));
+            // SAFETY: the caller's promise.
+            unsafe { Region::laid_out(layout, 1) }
+        }
+    }
 }
 
 /// Memory for the result of a collective.

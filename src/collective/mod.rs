@@ -152,7 +152,7 @@ unsafe fn begin(
     call: &Call<'_>,
     extra: &mut Extra<'_>,
 ) -> Box<Run> {
-    let number = engine.next_call_in(group, call.numbers);
+    let number = engine.next_call_in(group, call.numbers());
     let (mut run, mut refusal) = (engine.schedules().spare(), None);
     let fits = |schedule: &Schedule| call.is_planned_in(schedule, group.context());
     if !fits(&run.schedule) && !engine.schedules().plans.exchange(&mut run.schedule, fits) {

@@ -33,7 +33,7 @@ impl Operation {
 
     /// `operator` on numbers of up to 64 bits, if they have it. The items of `MinLoc` and `MaxLoc` are
     /// [`Located`](op::Located) ones.
-    #[inline]
+    #[inline(always)]
     pub fn built_in(numbers: ItemType, operator: Operator) -> Option<Self> {
         macro_rules! by_type {
             ($($table:ident: $($number:ty)*;)*) => {$($(

@@ -20,7 +20,7 @@ pub(crate) use outside::Outside;
 pub(crate) use reducer::{Combine, Itemwise, Operands};
 pub(crate) use run::{Face, Offers, Port, Run};
 use slab::Slab;
-pub(crate) use step::{OnLoss, Reduction, Schedule, Space, Span, Step};
+pub(crate) use step::{OnLoss, Reduction, Schedule, Space, Span, Step, Transfer};
 pub(crate) use tag::Fault;
 #[cfg(test)]
 pub(crate) use tag::OFFER;

@@ -67,6 +67,8 @@ pub(crate) enum Step {
         right: Span,
         into: Span,
     },
+    /// Moves bytes of buffers that need not be contiguous.
+    Joined(Transfer),
     /// Turns sums of this many items each into means.
     Divide(Span, u32),
     /// Sends the messages of a sparse exchange, and from now on takes those of any other rank.
@@ -75,6 +77,25 @@ pub(crate) enum Step {
     Faces,
     /// Ends a round. So does the end of the schedule.
     Wait,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Transfer {
+    Send(Rank, Span),
+    Recv(Rank, Span),
+    Copy { from: Span, into: Span },
+}
+
+impl Step {
+    /// The same step for [joined](crate::buffer::Layout::joined) buffers.
+    pub fn joined(self) -> Self {
+        match self {
+            Self::Send(to, span) => Self::Joined(Transfer::Send(to, span)),
+            Self::Recv(from, span) => Self::Joined(Transfer::Recv(from, span)),
+            Self::Copy { from, into } => Self::Joined(Transfer::Copy { from, into }),
+            other => other,
+        }
+    }
 }
 
 /// One rank's part in a collective.

@@ -45,7 +45,8 @@ impl Run {
     }
 
     fn copy(&self, from: Span, into: Span) {
-        // No message of the round uses `into`.
-        self.write(into).copy_from(&self.read(Span { len: into.len, ..from }));
+        let (from, to) = (self.read(Span { len: into.len, ..from }), self.write(into));
+        // SAFETY: both are within their spaces, and no message of the round uses `into`.
+        unsafe { std::ptr::copy(from.start(), to.start(), into.len) }
     }
 }

@@ -4,6 +4,7 @@
 //! So that reaches everyone who depends on the rank, nobody is left waiting, and no message is left
 //! over.
 
+mod joined;
 mod local;
 mod offers;
 
@@ -128,7 +129,7 @@ impl Run {
     /// Starts the schedule afresh, as the collective that is number `call` in `context`.
     ///
     /// # Safety
-    /// The regions are contiguous and do not overlap, and `output` may be written. `operation` lasts
+    /// The regions do not overlap, and `output` may be written. `operation` lasts
     /// until the run ends, and may be called by each thread that advances it.
     #[inline(always)]
     pub unsafe fn begin(
@@ -170,6 +171,7 @@ impl Run {
                     let buffer = self.prepare(reduction, port.may_reduce_in_ring(from));
                     self.recv(port, from, &buffer, self.ends_round());
                 }
+                Some(&Step::Joined(transfer)) => self.transfer(port, transfer),
                 Some(Step::Faces) => self.exchange_faces(port),
                 Some(&Step::Offer(mode)) => {
                     if !self.offer(port, mode) {
