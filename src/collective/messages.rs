@@ -5,10 +5,14 @@
 
 use std::ptr;
 
+use rustix::mm::{Advice, madvise};
+
 use super::{Call, Extra, Kind, attempt, run};
 use crate::buffer::{Layout, Region};
 use crate::engine::Handle;
 use crate::{Error, Group, Rank, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
 
 /// Makes the call `kind`, with one of `messages` for each block of its input, and returns one for each
 /// block of its output. A broadcast's root has the input, and the other members the output.
@@ -56,7 +60,10 @@ pub(crate) fn exchange_messages<'a>(
         // SAFETY: neither vector is used until the call has ended.
         half(kind, unsafe { [Region::of(&sent), Region::of_mut(&mut got[..])] }, [&[]; 2])?;
 
-        let mut received = got.iter().map(|&len| room(len)).collect::<Result<Vec<_>>>()?;
+        let mut received = got
+            .iter()
+            .map(|&len| room(len).inspect(|it| ask_for_huge_pages(it)))
+            .collect::<Result<Vec<_>>>()?;
         let pieces = messages.iter().flat_map(AsRef::as_ref);
         let [mut input, mut output] = [None, None];
         // SAFETY: the layouts and their memory are left alone until the call has ended, and the
@@ -86,6 +93,18 @@ unsafe fn join(mut pieces: impl Iterator<Item = *mut [u8]>, layout: &mut Option<
             // SAFETY: the caller's promise.
             unsafe { Region::laid_out(layout, 1) }
         }
+    }
+}
+
+/// Faults on new 4 KiB pages take longer than the message that fills them. NumPy asks from the same
+/// length on.
+fn ask_for_huge_pages(fresh: &[u8]) {
+    if fresh.len() >= 2 * HUGE_PAGE {
+        let aligned = &fresh[fresh.as_ptr().addr().wrapping_neg() % HUGE_PAGE..];
+        let (first, len) =
+            (aligned.as_ptr().cast_mut().cast(), aligned.len() / HUGE_PAGE * HUGE_PAGE);
+        // SAFETY: the range is within the slice, and this advice changes no byte. A kernel may refuse it.
+        let _ = unsafe { madvise(first, len, Advice::LinuxHugepage) };
     }
 }
 
