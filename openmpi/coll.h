@@ -25,6 +25,10 @@ typedef struct {
 #undef BELOW
 } coll_t;
 
+// coll_component.c: exchanges the reductions in the communicator's table with those in `below`.
+// A reduction is handed down between two calls of this.
+void exchange_reductions(coll_t *coll, ompi_communicator_t *comm);
+
 // collective.c
 #define COLL_FUNCTION(name) __typeof__(*(mca_coll_base_module_##name##_fn_t)0) coll_##name;
 EACH_MOVE(COLL_FUNCTION)

@@ -19,6 +19,23 @@ static int enable(mca_coll_base_module_t *module, ompi_communicator_t *comm) {
     return OMPI_SUCCESS;
 }
 
+#define SWAP(one, other)             \
+    do {                             \
+        __typeof__(one) first = one; \
+        one = other, other = first;  \
+    } while (0)
+
+// A component may give up on a communicator in the middle of a call, as `han` does. It then puts
+// its own fallback in the table, if it finds itself there, and repeats the call through the table.
+// So it must be in the table while it runs, and whatever it leaves there serves from then on. Each
+// module's reference moves with its pointer.
+void exchange_reductions(coll_t *coll, ompi_communicator_t *comm) {
+#define EXCHANGE(name)                                 \
+    SWAP(coll->below.name, comm->c_coll->coll_##name); \
+    SWAP(coll->below.name##_module, comm->c_coll->coll_##name##_module);
+    EACH_REDUCTION(EXCHANGE)
+}
+
 static void construct(coll_t *coll) {
     coll->has_group = false;
     memset(&coll->below, 0, sizeof coll->below);

@@ -204,14 +204,16 @@ INLINE bool find_reduction(MPI_Op op, ompi_datatype_t *type, nw_reduction *found
 }
 
 // Returns from a reduction that nearwire does not make. Otherwise declares its `reduction`.
-#define FIND_REDUCTION(name, ...)                                                            \
-    nw_reduction reduction;                                                                  \
-    if (!find_reduction(op, type, &reduction)) {                                             \
-        const coll_t *coll = (coll_t *)module;                                               \
-        return coll->below.name(input, output, count, type, op, __VA_ARGS__,                 \
-                                coll->below.name##_module);                                  \
-    }                                                                                        \
-    if (count == 0) return MPI_SUCCESS;                                                      \
+#define FIND_REDUCTION(name, ...)                                                          \
+    nw_reduction reduction;                                                                \
+    if (!find_reduction(op, type, &reduction)) {                                           \
+        exchange_reductions((coll_t *)module, comm);                                       \
+        int error = comm->c_coll->coll_##name(input, output, count, type, op, __VA_ARGS__, \
+                                              comm->c_coll->coll_##name##_module);         \
+        exchange_reductions((coll_t *)module, comm);                                       \
+        return error;                                                                      \
+    }                                                                                      \
+    if (count == 0) return MPI_SUCCESS;                                                    \
     if (input == MPI_IN_PLACE) input = output
 
 int coll_reduce(const void *input, void *output, int count, ompi_datatype_t *type, MPI_Op op,
