@@ -7,8 +7,9 @@
 
 // These always run in nearwire, since the ranks' datatypes may differ and all must choose alike.
 #define EACH_MOVE(X) X(barrier) X(bcast) X(gather) X(scatter) X(allgather) X(alltoall)
-// These go to the component below if nearwire lacks their operation.
-#define EACH_REDUCTION(X) X(reduce) X(allreduce) X(reduce_scatter_block) X(scan) X(exscan)
+// These may go to the component below: a reduction if nearwire lacks its operation, and an
+// alltoallv unless it is in place.
+#define EACH_SHARED(X) X(reduce) X(allreduce) X(reduce_scatter_block) X(scan) X(exscan) X(alltoallv)
 
 // One communicator's module.
 typedef struct {
@@ -20,18 +21,25 @@ typedef struct {
     mca_coll_base_module_##name##_fn_t name; \
     mca_coll_base_module_t *name##_module;
     struct {
-        EACH_REDUCTION(BELOW)
+        EACH_SHARED(BELOW)
     } below;
 #undef BELOW
 } coll_t;
 
-// coll_component.c: exchanges the reductions in the communicator's table with those in `below`.
-// A reduction is handed down between two calls of this.
-void exchange_reductions(coll_t *coll, ompi_communicator_t *comm);
+// coll_component.c: exchanges the functions in `below` with those in the communicator's table. A
+// call is handed down between two such exchanges.
+void exchange_with_below(coll_t *coll, ompi_communicator_t *comm);
+
+// in_place.c
+enum { IN_PLACE_PIECE = 128 << 10 };
+int alltoall_in_place(void *base, int count, ompi_datatype_t *type, ompi_communicator_t *comm,
+                      nw_group group);
+int alltoallv_in_place(void *base, const int *counts, const int *places, ompi_datatype_t *type,
+                       ompi_communicator_t *comm);
 
 // collective.c
 #define COLL_FUNCTION(name) __typeof__(*(mca_coll_base_module_##name##_fn_t)0) coll_##name;
 EACH_MOVE(COLL_FUNCTION)
-EACH_REDUCTION(COLL_FUNCTION)
+EACH_SHARED(COLL_FUNCTION)
 
 #pragma GCC visibility pop

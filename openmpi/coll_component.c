@@ -15,7 +15,7 @@ static int enable(mca_coll_base_module_t *module, ompi_communicator_t *comm) {
     coll->below.name = comm->c_coll->coll_##name;                    \
     coll->below.name##_module = comm->c_coll->coll_##name##_module; \
     OBJ_RETAIN(coll->below.name##_module);
-    EACH_REDUCTION(KEEP_BELOW)
+    EACH_SHARED(KEEP_BELOW)
     return OMPI_SUCCESS;
 }
 
@@ -29,11 +29,11 @@ static int enable(mca_coll_base_module_t *module, ompi_communicator_t *comm) {
 // its own fallback in the table, if it finds itself there, and repeats the call through the table.
 // So it must be in the table while it runs, and whatever it leaves there serves from then on. Each
 // module's reference moves with its pointer.
-void exchange_reductions(coll_t *coll, ompi_communicator_t *comm) {
+void exchange_with_below(coll_t *coll, ompi_communicator_t *comm) {
 #define EXCHANGE(name)                                 \
     SWAP(coll->below.name, comm->c_coll->coll_##name); \
     SWAP(coll->below.name##_module, comm->c_coll->coll_##name##_module);
-    EACH_REDUCTION(EXCHANGE)
+    EACH_SHARED(EXCHANGE)
 }
 
 static void construct(coll_t *coll) {
@@ -42,14 +42,14 @@ static void construct(coll_t *coll) {
     coll->super.coll_module_enable = enable;
 #define SERVE(name) coll->super.coll_##name = coll_##name;
     EACH_MOVE(SERVE)
-    EACH_REDUCTION(SERVE)
+    EACH_SHARED(SERVE)
 }
 
 static void destruct(coll_t *coll) {
     if (coll->has_group) nw_free_group(endpoint, coll->group);
 #define RELEASE_BELOW(name) \
     if (coll->below.name##_module) OBJ_RELEASE(coll->below.name##_module);
-    EACH_REDUCTION(RELEASE_BELOW)
+    EACH_SHARED(RELEASE_BELOW)
 }
 
 static OBJ_CLASS_INSTANCE(coll_t, mca_coll_base_module_t, construct, destruct);

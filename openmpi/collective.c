@@ -157,10 +157,32 @@ int coll_alltoall(const void *input, int sent, ompi_datatype_t *sent_type, void 
     size_t len = got * got_type->super.size;
     if (len == 0) return MPI_SUCCESS;
     buffer_t into = all_blocks(output, got, got_type, comm);
+    // Up to this length, a copy takes no more memory than the pieces might.
+    if (input == MPI_IN_PLACE && into.len > IN_PLACE_PIECE)
+        return alltoall_in_place(output, got, got_type, comm, group_of(module, comm));
     buffer_t from = input == MPI_IN_PLACE ? into : all_blocks(input, sent, sent_type, comm);
     call_t call;
     begin(&call, group_of(module, comm), from, into, mismatch(from.len, into.len));
     return end(&call, nw_alltoall(endpoint, call.group, call.input, call.output, len, NULL));
+}
+
+// Has the component below make a call with these arguments, and returns its result.
+#define HAND_DOWN(name, ...)                                                      \
+    do {                                                                          \
+        mca_coll_base_comm_coll_t *table = comm->c_coll;                          \
+        exchange_with_below((coll_t *)module, comm);                              \
+        int error = table->coll_##name(__VA_ARGS__, table->coll_##name##_module); \
+        exchange_with_below((coll_t *)module, comm);                              \
+        return error;                                                             \
+    } while (0)
+
+int coll_alltoallv(const void *input, const int *sent, const int *sent_places,
+                   ompi_datatype_t *sent_type, void *output, const int *got, const int *got_places,
+                   ompi_datatype_t *got_type, ompi_communicator_t *comm,
+                   mca_coll_base_module_t *module) {
+    if (input == MPI_IN_PLACE) return alltoallv_in_place(output, got, got_places, got_type, comm);
+    HAND_DOWN(alltoallv, input, sent, sent_places, sent_type, output, got, got_places, got_type,
+              comm);
 }
 
 // nearwire's name for a type that is one plain number, or else zero.
@@ -204,16 +226,11 @@ INLINE bool find_reduction(MPI_Op op, ompi_datatype_t *type, nw_reduction *found
 }
 
 // Returns from a reduction that nearwire does not make. Otherwise declares its `reduction`.
-#define FIND_REDUCTION(name, ...)                                                          \
-    nw_reduction reduction;                                                                \
-    if (!find_reduction(op, type, &reduction)) {                                           \
-        exchange_reductions((coll_t *)module, comm);                                       \
-        int error = comm->c_coll->coll_##name(input, output, count, type, op, __VA_ARGS__, \
-                                              comm->c_coll->coll_##name##_module);         \
-        exchange_reductions((coll_t *)module, comm);                                       \
-        return error;                                                                      \
-    }                                                                                      \
-    if (count == 0) return MPI_SUCCESS;                                                    \
+#define FIND_REDUCTION(name, ...)                                     \
+    nw_reduction reduction;                                           \
+    if (!find_reduction(op, type, &reduction))                        \
+        HAND_DOWN(name, input, output, count, type, op, __VA_ARGS__); \
+    if (count == 0) return MPI_SUCCESS;                               \
     if (input == MPI_IN_PLACE) input = output
 
 int coll_reduce(const void *input, void *output, int count, ompi_datatype_t *type, MPI_Op op,

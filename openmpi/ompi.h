@@ -19,6 +19,7 @@
 #include "ompi/errhandler/errhandler.h"
 #include "ompi/mca/bml/base/base.h"
 #include "ompi/mca/coll/base/base.h"
+#include "ompi/mca/coll/base/coll_tags.h"
 #include "ompi/mca/coll/coll.h"
 #include "ompi/mca/pml/base/base.h"
 #include "ompi/mca/pml/base/pml_base_bsend.h"

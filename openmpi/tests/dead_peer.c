@@ -38,6 +38,7 @@ int main(int argc, char **argv) {
     FAILS(MPI_Barrier(WORLD));
     FAILS(MPI_Allreduce(&rank, &(int){0}, 1, MPI_INT, MPI_SUM, WORLD));
     FAILS(MPI_Bcast(&(int){0}, 1, MPI_INT, VICTIM, WORLD));
+    FAILS(MPI_Alltoall(MPI_IN_PLACE, 0, MPI_BYTE, patterned(LONG, 0), LONG / 4, MPI_BYTE, WORLD));
     // No result of these depends on the last rank.
     int value = rank, sum;
     OK(MPI_Bcast(&value, 1, MPI_INT, 1, WORLD) || MPI_Scan(&rank, &sum, 1, MPI_INT, MPI_SUM, WORLD));
