@@ -800,6 +800,11 @@ nw_result nw_close_context(nw_endpoint endpoint, uint32_t context);
 // Keeps the messages that come for `context` from now on. It need not have been closed.
 nw_result nw_reopen_context(nw_endpoint endpoint, uint32_t context);
 
+// Ends a send or receive now, whatever its peer does, and frees its buffer. Unless it had finished
+// already, it reports `NW_ERR_CANCELLED`. A peer that has matched it, or does later, gets
+// `NW_ERR_WITHDRAWN` unless it has the whole message. A collective is refused.
+nw_result nw_withdraw(nw_endpoint endpoint, nw_request request);
+
 // Gives this process's rank, and how many ranks the job has.
 nw_result nw_place(nw_endpoint endpoint, uint32_t *rank, uint32_t *size);
 

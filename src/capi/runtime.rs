@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_void};
 
 use super::envelope::{NW_ANY_SOURCE, nw_match};
 use super::handle::nw_endpoint;
+use super::request::{nw_request, refuse};
 use super::result::nw_result::{self, NW_OK};
 use super::result::required;
 use crate::engine::{Engine, Handle, Hooks};
@@ -76,6 +77,24 @@ pub extern "C" fn nw_reopen_context(endpoint: nw_endpoint, context: u32) -> nw_r
     let context = Context::numbered(context);
     let reopen = |engine: &mut Engine| (engine.protocol.reopen_context(context), engine.flush());
     endpoint.enter(|handle| handle.with(reopen).map(|_| NW_OK))
+}
+
+/// Ends a send or receive now, whatever its peer does, and frees its buffer. Unless it had finished
+/// already, it reports `NW_ERR_CANCELLED`. A peer that has matched it, or does later, gets
+/// `NW_ERR_WITHDRAWN` unless it has the whole message. A collective is refused.
+#[unsafe(no_mangle)]
+pub extern "C" fn nw_withdraw(endpoint: nw_endpoint, request: nw_request) -> nw_result {
+    endpoint.enter(|handle| {
+        let Some(id) = request.live_id(handle)? else { return Ok(refuse()) };
+        handle.with(|engine| {
+            if engine.protocol.is_compound(id) {
+                return Err(Error::invalid("a collective cannot be withdrawn"));
+            }
+            engine.protocol.withdraw(&mut engine.wire, id);
+            engine.flush();
+            Ok(NW_OK)
+        })?
+    })
 }
 
 struct Runtime {

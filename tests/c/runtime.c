@@ -65,6 +65,17 @@ static void a_closed_context_drops_its_messages(void) {
     CHECK(!memcmp(got, "eb", 2));
 }
 
+static void a_withdrawn_operation_ends_whatever_its_peer_does(void) {
+    nw_request send, receive;
+    OK(nw_start_send(ep, TO(5), "a", 1, NW_SYNCHRONOUS, NULL, &send));
+    OK(nw_start_recv(ep, FROM(6), &(char){0}, 1, &receive, &receive));
+    OK(nw_withdraw(ep, send));
+    OK(nw_withdraw(ep, receive));
+    EXPECT(NW_ERR_CANCELLED, nw_wait(ep, &send, 0, NULL));
+    CHECK(await(&receive).result == NW_ERR_CANCELLED);
+    EXPECT(NW_ERR_HANDLE, nw_withdraw(ep, receive));
+}
+
 static int rounds_left;
 
 static bool send_in_the_end(void *user) {
@@ -122,6 +133,7 @@ int main(void) {
     OK(nw_open(NULL, &ep));
     a_packer_gets_each_byte_that_fits_in_order();
     a_send_that_must_wait_reports_its_end();
+    a_withdrawn_operation_ends_whatever_its_peer_does();
     a_closed_context_drops_its_messages();
     a_wait_calls_the_hook_which_may_use_the_endpoint();
     work_makes_the_armed_descriptor_readable();
