@@ -25,7 +25,7 @@ runtime = $(if $(findstring MPI 4.,$(shell $(MPICC) --showme:version)),-lopen-rt
 .PHONY: plugin supported install uninstall
 plugin: supported
 	mkdir -p $(BUILD)
-	$(MPICC) $(flags) $(CFLAGS) -flto -fPIC -fno-plt -fvisibility=hidden -shared *.c $(LIBRARY) \
+	$(MPICC) $(flags) $(CFLAGS) -flto=auto -fPIC -fno-plt -fvisibility=hidden -shared *.c $(LIBRARY) \
 		-Wl,--exclude-libs,ALL,--gc-sections,-z,defs,-z,nodelete $(LDFLAGS) \
 		-lopen-pal $(runtime) -lpthread -ldl -lm -o $(plugin)
 

@@ -1,7 +1,7 @@
 // A communicator's context: naming it, dropping its messages when it is freed, and describing it.
 #include <stdio.h>
 
-#include "envelope.h"
+#include "ulfm.h"
 
 // For each id and set of members, by their hash: how many communicators have had them.
 static opal_hash_table_t lives;
@@ -46,6 +46,11 @@ int add_comm(ompi_communicator_t *comm) {
     if (error) return error;
 
     uint64_t generation = hash + (uintptr_t)earlier;
+#if HAS_ULFM
+    // A failure or a revocation can stop the making of a communicator on some members only, and then
+    // their counts differ. But they have agreed on an epoch, which serves as well.
+    if (uses_ulfm()) generation = hash + comm->c_epoch;
+#endif
     uint32_t context = generation << ID_BITS | id;
     uint64_t high_half = generation >> (32 - ID_BITS) << GENERATION_SHIFT |
                          (uint64_t)ompi_comm_rank(comm) << SOURCE_SHIFT;

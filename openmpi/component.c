@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "request.h"
+#include "ulfm.h"
 
 #define TEXT(token) #token
 #define SERIES(major, minor) "Open MPI v" TEXT(major) "." TEXT(minor) "."
@@ -31,11 +31,14 @@ __attribute__((cold)) int mpi_error(nw_result result) {
                        result == NW_ERR_PEER_CLOSED;
     if (!is_harmless && strncmp(last, reason, sizeof last - 1) != 0) complain("error", reason);
     strncpy(last, reason, sizeof last - 1);
+#if HAS_ULFM
+    if (uses_ulfm() && is_loss(result)) return MPI_ERR_PROC_FAILED;
+#endif
     return result == NW_ERR_SYSTEM ? MPI_ERR_NO_MEM : MPI_ERR_OTHER;
 }
 
 // Every rank of the job is reachable from the start, and no other process ever is.
-static int add_procs(ompi_proc_t **procs, size_t count) {
+int add_procs(ompi_proc_t **procs, size_t count) {
     for (size_t nth = 0; nth < count; nth++)
         if (procs[nth]->super.proc_name.jobid != OPAL_PROC_MY_NAME.jobid) return OMPI_ERR_UNREACH;
     return OMPI_SUCCESS;
@@ -43,10 +46,14 @@ static int add_procs(ompi_proc_t **procs, size_t count) {
 
 static int keep_procs(ompi_proc_t **procs UNUSED, size_t count UNUSED) { return OMPI_SUCCESS; }
 
-static int enable(bool on UNUSED) {
+void enable_messages(void) {
     has_devices = HAS_DEVICES;
-    ompi_request_functions = request_functions;
     ompi_mpi_dynamics_disable("nearwire reaches only the ranks that started together");
+}
+
+static int enable(bool on UNUSED) {
+    enable_messages();
+    ompi_request_functions = request_functions;
     return offer_collectives();
 }
 
@@ -106,6 +113,9 @@ static int finalize(void) {
     ompi_request_functions = stock_functions;
     opal_progress_unregister(progress);
     nw_close(endpoint);
+#if HAS_ULFM
+    if (uses_ulfm()) close_tracking();
+#endif
     close_requests();
     close_communicators();
     mca_base_framework_close(&opal_memory_base_framework);
@@ -113,16 +123,26 @@ static int finalize(void) {
 }
 
 static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool threads) {
-    static const nw_hooks hooks = {NULL, progress_others, describe_envelope, ends_with};
+    const nw_hooks hooks = {NULL, progress_others, describe_envelope, uses_ulfm() ? NULL : ends_with};
+    size_t request_size = sizeof(request_t);
     if (!is_built_for_this_library()) return NULL;
     // Opened later, Open MPI's memory hooks would replace libfabric's, and leave its registration
     // cache stale.
     mca_base_framework_open(&opal_memory_base_framework, 0);
     stock_functions = ompi_request_functions;
     open_communicators();
-    open_requests();
+#if HAS_ULFM
+    if (uses_ulfm()) {
+        open_tracking();
+        use_ulfm(&module);
+        request_size = sizeof(tracked_t);
+    }
+#endif
+    open_requests(request_size);
+    // Open MPI's failure detector may start a thread of its own, which polls.
+    bool is_shared = threads || uses_ulfm();
     if (open_endpoint() != NW_OK || nw_set_hooks(endpoint, &hooks) != NW_OK ||
-        (threads && nw_allow_threads(endpoint) != NW_OK)) {
+        (is_shared && nw_allow_threads(endpoint) != NW_OK)) {
         complain("declining", nw_error_message());
         finalize();
         return NULL;

@@ -102,8 +102,7 @@ static int check_with_all(nw_group group, bool has_room) {
     if (result == NW_OK) return all_have_room ? MPI_SUCCESS : MPI_ERR_NO_MEM;
     // A rank that is lost meanwhile may fail this on some ranks only. So all go on, and each fails
     // when it comes to that rank.
-    bool is_loss = result == NW_ERR_PEER_FAILED || result == NW_ERR_PEER_CLOSED;
-    return is_loss && has_room ? MPI_SUCCESS : mpi_error(result);
+    return is_loss(result) && has_room ? MPI_SUCCESS : mpi_error(result);
 }
 
 int alltoall_in_place(void *base, int count, ompi_datatype_t *type, ompi_communicator_t *comm,

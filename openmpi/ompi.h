@@ -43,6 +43,7 @@
 #define SCOPE_GLOBAL OPAL_PMIX_GLOBAL
 #define HAS_DEVICES OPAL_CUDA_SUPPORT
 #define ON_DEVICE CONVERTOR_CUDA
+#define HAS_ULFM 0
 
 static inline uint32_t id_of(const ompi_communicator_t *comm) { return comm->c_contextid; }
 
@@ -52,6 +53,8 @@ static inline int commit_and_fence(void) {
 }
 
 #else
+#include "ompi/mca/pml/base/pml_base_request.h"
+#include "ompi/runtime/params.h"
 #include "opal/mca/accelerator/base/base.h"
 #include "opal/mca/pmix/pmix-internal.h"
 
@@ -61,6 +64,7 @@ static inline int commit_and_fence(void) {
 #define HAS_DEVICES \
     (strcmp(opal_accelerator_base_selected_component.base_version.mca_component_name, "null") != 0)
 #define ON_DEVICE CONVERTOR_ACCELERATOR
+#define HAS_ULFM OPAL_ENABLE_FT_MPI
 
 static inline uint32_t id_of(const ompi_communicator_t *comm) { return comm->c_index; }
 

@@ -28,6 +28,13 @@ extern nw_endpoint endpoint;
 void complain(const char *what, const char *why);
 // The MPI error for a failed call or operation, whose reason it also prints.
 int mpi_error(nw_result result);
+// The parts of start-up that are the same under fault tolerance.
+int add_procs(ompi_proc_t **procs, size_t count);
+void enable_messages(void);
+
+INLINE bool is_loss(nw_result result) {
+    return result == NW_ERR_PEER_FAILED || result == NW_ERR_PEER_CLOSED;
+}
 
 // bootstrap.c: opens `endpoint`, together with every other rank.
 nw_result open_endpoint(void);

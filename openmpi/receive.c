@@ -11,13 +11,16 @@ static nw_result post_with_gaps(request_t *request) {
     return nw_start_recv_packer(endpoint, from, &packer, request, &request->handle);
 }
 
-INLINE void start(request_t *request) {
+INLINE nw_result post(request_t *request) {
     const buffer_t *buffer = &request->buffer;
-    note_start(request, OPAL_UNLIKELY(buffer->type)
-                            ? post_with_gaps(request)
-                            : nw_start_recv(endpoint, &request->from, buffer->base, buffer->len,
-                                            request, &request->handle));
+    if (OPAL_UNLIKELY(buffer->type)) return post_with_gaps(request);
+    return nw_start_recv(endpoint, &request->from, buffer->base, buffer->len, request,
+                         &request->handle);
 }
+
+nw_result post_receive(request_t *request) { return post(request); }
+
+INLINE void start(request_t *request) { note_start(request, post(request)); }
 
 int pml_irecv_init(void *base, size_t count, ompi_datatype_t *type, int from, int tag,
                    ompi_communicator_t *comm, ompi_request_t **handle) {
@@ -131,12 +134,17 @@ INLINE void free_message(ompi_message_t **handle) {
     *handle = MPI_MESSAGE_NULL;
 }
 
+nw_match take_message(ompi_message_t **handle) {
+    nw_match claimed = match_of(*handle);
+    free_message(handle);
+    return claimed;
+}
+
 int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message,
                ompi_request_t **handle) {
     request_t *request = new_request((*message)->comm, buffer_of(base, count, type), false);
     if (!request) return MPI_ERR_NO_MEM;
-    request->from = match_of(*message);
-    free_message(message);
+    request->from = take_message(message);
     *handle = &request->ompi;
     start(request);
     return MPI_SUCCESS;

@@ -35,11 +35,11 @@ bool ensure_packer(request_t *request) {
 
 static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, destruct);
 
-void open_requests(void) {
+void open_requests(size_t size) {
     enum { ALIGNMENT = 16, UNLIMITED = -1, GROWTH = 64 };
     OBJ_CONSTRUCT(&spare_requests, opal_free_list_t);
-    opal_free_list_init(&spare_requests, sizeof(request_t), ALIGNMENT, OBJ_CLASS(request_t), 0, 0,
-                        0, UNLIMITED, GROWTH, NULL, 0, NULL, NULL, NULL);
+    opal_free_list_init(&spare_requests, size, ALIGNMENT, OBJ_CLASS(request_t), 0, 0, 0,
+                        UNLIMITED, GROWTH, NULL, 0, NULL, NULL, NULL);
 }
 
 void close_requests(void) { OBJ_DESTRUCT(&spare_requests); }

@@ -8,7 +8,7 @@ typedef struct request {
     ompi_request_t ompi;
     // The program until it frees the request, and nearwire while the operation runs.
     int owners;
-    mca_pml_base_send_mode_t mode;
+    _Alignas(8) mca_pml_base_send_mode_t mode;
     nw_request handle;
     buffer_t buffer;
     // A buffered send's copy, in the buffer that the program has attached.
@@ -29,7 +29,8 @@ extern opal_free_list_t spare_requests;
 // How many requests have ended in an error.
 extern int failures;
 
-void open_requests(void);
+// Each request gets `size` bytes.
+void open_requests(size_t size);
 void close_requests(void);
 int free_request(ompi_request_t **handle);
 int start_requests(size_t count, ompi_request_t **requests);
@@ -39,6 +40,13 @@ bool ensure_packer(request_t *request);
 void complete(request_t *request, int error);
 void conclude_failure(const nw_completion *completion);
 bool ends_with(void *user, void *operation, uint32_t rank);
+
+// send.c and receive.c: the steps of a call that fault tolerance puts together in its own way.
+nw_result post_send(request_t *request);
+nw_result post_receive(request_t *request);
+int send_buffered(ompi_communicator_t *comm, nw_address to, buffer_t buffer);
+// Frees the handle of a matched probe, and gives what receives its message.
+nw_match take_message(ompi_message_t **handle);
 
 #pragma GCC visibility pop
 

@@ -1,11 +1,11 @@
 // Sends. A ready send is a standard one, and a buffered one is a standard send of a copy.
-#include "request.h"
+#include "ulfm.h"
 
 static inline uint32_t flags_of(mca_pml_base_send_mode_t mode) {
     return mode == MCA_PML_BASE_SEND_SYNCHRONOUS ? NW_SYNCHRONOUS : 0;
 }
 
-static nw_result post(request_t *request) {
+nw_result post_send(request_t *request) {
     const buffer_t *buffer = &request->buffer;
     nw_request *handle = &request->handle;
     uint32_t flags = flags_of(request->mode) | NW_MAY_FINISH;
@@ -20,8 +20,15 @@ static nw_result post(request_t *request) {
     return nw_start_send_packer(endpoint, request->to, &packer, flags, request, handle);
 }
 
+static void start_copy(request_t *request) {
+#if HAS_ULFM
+    if (uses_ulfm()) return start_tracked(request, MPI_PROC_NULL, request->to.tag, post_send);
+#endif
+    note_start(request, post_send(request));
+}
+
 // Unless the message can go at once, it goes from the attached buffer, under a request of its own.
-static int send_buffered(ompi_communicator_t *comm, nw_address to, buffer_t buffer) {
+int send_buffered(ompi_communicator_t *comm, nw_address to, buffer_t buffer) {
     if (!buffer.type && nw_try_send(endpoint, to, buffer.base, buffer.len) == NW_OK)
         return MPI_SUCCESS;
     void *copy = NULL;
@@ -40,7 +47,7 @@ static int send_buffered(ompi_communicator_t *comm, nw_address to, buffer_t buff
     request->to = to;
     request->mode = MCA_PML_BASE_SEND_STANDARD;
     request->attached = copy;
-    note_start(request, post(request));
+    start_copy(request);
     ompi_request_t *unseen = &request->ompi;
     int error = REQUEST_COMPLETE(unseen) ? unseen->req_status.MPI_ERROR : MPI_SUCCESS;
     free_request(&unseen);
@@ -51,7 +58,7 @@ static void start(request_t *request) {
     ompi_communicator_t *comm = request->ompi.req_mpi_object.comm;
     if (OPAL_UNLIKELY(request->mode == MCA_PML_BASE_SEND_BUFFERED))
         complete(request, send_buffered(comm, request->to, request->buffer));
-    else note_start(request, post(request));
+    else note_start(request, post_send(request));
 }
 
 INLINE int make(buffer_t buffer, nw_address to, mca_pml_base_send_mode_t mode,

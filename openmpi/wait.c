@@ -1,5 +1,5 @@
 // Waits and tests. Open MPI's own would spin on `opal_progress`, and these wait in nearwire.
-#include "request.h"
+#include "ulfm.h"
 
 enum { BATCH = 64 };
 
@@ -27,7 +27,12 @@ INLINE size_t poll_once(void) {
 }
 
 // Open MPI may yield if this returns zero, which a wait in nearwire decides for itself.
-int progress(void) { return poll_once() + peek(&in_hook); }
+int progress(void) {
+#if HAS_ULFM
+    if (uses_ulfm()) return progress_tracked();
+#endif
+    return poll_once() + peek(&in_hook);
+}
 
 // A window's target may have to answer through Open MPI's own transports, which wake nobody.
 bool progress_others(void *user UNUSED) {
