@@ -18,6 +18,8 @@ use std::sync::Arc;
 #[cfg(feature = "capi")]
 pub(crate) use reducer::Operands;
 pub(crate) use reducer::{Combine, Itemwise};
+#[cfg(feature = "capi")]
+pub(crate) use run::Message;
 pub(crate) use run::{Face, Offers, Port, Run};
 use slab::Slab;
 pub(crate) use step::{OnLoss, Reduction, Schedule, Space, Span, Step};

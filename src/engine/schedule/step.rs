@@ -67,6 +67,13 @@ pub(crate) enum Step {
         right: Span,
         into: Span,
     },
+    /// A `Send` of as much of the span as a message of any length has filled.
+    Forward(Rank, Span),
+    /// A `Copy` of as much of such a message as fits.
+    Keep {
+        from: Span,
+        into: Span,
+    },
     /// Sends the messages of a sparse exchange, and from now on takes those of any other rank.
     Offer(Mode),
     /// Sends and receives the faces of a halo.

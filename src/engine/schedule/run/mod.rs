@@ -4,12 +4,15 @@
 //! So that reaches everyone who depends on the rank, nobody is left waiting, and no message is left
 //! over.
 
+mod any_length;
 mod offers;
 
 use std::any::Any;
+use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+pub(crate) use any_length::Message;
 pub(crate) use offers::Offers;
 
 use super::reducer::{Combine, Operands, PinnedReducer};
@@ -80,6 +83,7 @@ pub(crate) struct Run {
     pub kept: Option<Box<dyn Combine + Send>>,
     pub offers: Option<Box<Offers<'static>>>,
     pub faces: Vec<Face>,
+    any_length: Option<NonNull<Cell<Message>>>,
     /// The receive for the next offer.
     listener: OpId,
     next: usize,
@@ -111,6 +115,7 @@ impl Default for Run {
             kept: None,
             offers: None,
             faces: Vec::new(),
+            any_length: None,
             listener: OpId::NONE,
             next: 0,
             pending: Vec::new(),
@@ -168,6 +173,7 @@ impl Run {
                     let buffer = self.prepare(reduction, port.may_reduce_in_ring(from));
                     self.recv(port, from, &buffer, self.ends_round());
                 }
+                Some(&step @ (Step::Forward(..) | Step::Keep { .. })) => self.pass_on(port, step),
                 Some(Step::Faces) => self.exchange_faces(port),
                 Some(&Step::Offer(mode)) => {
                     if !self.offer(port, mode) {
@@ -223,7 +229,7 @@ impl Run {
         if let Some(operation) = self.kept.take() {
             contain(|| drop(operation));
         }
-        self.offers = None;
+        (self.offers, self.any_length) = (None, None);
         self.absent.clear();
     }
 
@@ -300,7 +306,9 @@ impl Run {
 
     #[inline(always)]
     fn check(&mut self, port: &mut impl Port, status: Status, expected: usize) {
-        if status.tag.0 & !OFFER != self.tag || status.len != expected {
+        if !self.accept_any_length(status)
+            && (status.tag.0 & !OFFER != self.tag || status.len != expected)
+        {
             self.refuse(port, Fault::in_word(tag::word_of(status.tag), port.job_size()));
         }
     }
