@@ -1,7 +1,7 @@
 //! Barrier and broadcast. Between nodes, only the leaders talk.
 
 use super::plan::{Circle, Levels, Plan, doublings};
-use crate::engine::schedule::Span;
+use crate::engine::schedule::{Span, Step};
 
 /// Up to this many bytes, a hop costs more than several sends, so trees are wide.
 const SHORT: usize = 8 << 10;
@@ -11,7 +11,14 @@ const REMOTE_FAN_OUT: usize = 4;
 /// A relay passes on a segment of this many bytes while it receives the next.
 const SEGMENT: usize = 256 << 10;
 
-impl Plan<'_> {
+/// The most bytes that a broadcast among `size` ranks sends without first announcing their number, if
+/// only its root knows that. Between two ranks, a message takes the same way whatever its length.
+#[inline(always)]
+pub(super) fn longest_unannounced(size: usize) -> usize {
+    if size <= 2 { usize::MAX } else { SHORT }
+}
+
+impl<'a> Plan<'a> {
     pub fn barrier(&mut self) {
         let teams = self.topology.crowd.as_ref().unwrap_or(&self.topology.nodes);
         let Levels { team, leaders } = self.levels(teams, 0);
@@ -32,13 +39,40 @@ impl Plan<'_> {
     }
 
     pub fn broadcast(&mut self, root: usize, data: Span) {
+        let (parent, children) = self.place_in_tree(root, data);
+        self.relay(parent, children, data, self.size() > 3);
+    }
+
+    /// Either part of a broadcast whose length only the root knows. The second is the longer one.
+    pub fn broadcast_up_to(&mut self, root: usize, data: Span) {
+        if data.len > longest_unannounced(self.size()) {
+            return self.broadcast(root, data);
+        }
+        let (parent, children) = self.place_in_tree(root, Span::EMPTY);
+        let Some(parent) = parent else { return children.for_each(|child| self.send(child, data)) };
+        if children.clone().next().is_none() {
+            return self.recv(parent, data);
+        }
+        // The children may have more room than this rank.
+        let whole = self.scratch(SHORT);
+        self.recv(parent, whole);
+        self.wait();
+        children.for_each(|child| self.push(Step::Forward(self.members[child], whole)));
+        self.push(Step::Keep { from: whole, into: data });
+    }
+
+    /// This rank's parent and children, for a broadcast of `data`.
+    fn place_in_tree(
+        &self,
+        root: usize,
+        data: Span,
+    ) -> (Option<usize>, impl Iterator<Item = usize> + Clone + use<'a>) {
         let Levels { team, leaders } = self.levels(&self.topology.nodes, root);
         let between = if self.topology.is_one_node { LOCAL_FAN_OUT } else { REMOTE_FAN_OUT };
         let local = Tree::new(team, data, LOCAL_FAN_OUT);
         let upper = leaders.map(|leaders| Tree::new(leaders, data, between));
         let parent = local.parent().or_else(|| upper?.parent());
-        let children = upper.into_iter().flat_map(Tree::children).chain(local.children());
-        self.relay(parent, children, data, self.size() > 3);
+        (parent, upper.into_iter().flat_map(Tree::children).chain(local.children()))
     }
 
     /// Copies `data` from the leader of a team to the rest of it.
