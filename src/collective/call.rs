@@ -30,6 +30,8 @@ pub(crate) enum Kind {
     SparseExchange,
     #[cfg_attr(not(feature = "ndarray"), expect(dead_code))]
     Halo,
+    /// Either part of a broadcast whose length only the root knows.
+    BroadcastUpTo,
 }
 
 impl Kind {
@@ -40,7 +42,7 @@ impl Kind {
         let at_root = |blocks: usize| if is_root { blocks } else { 0 };
         match self {
             Barrier | SparseExchange | Halo => [0, 0],
-            Broadcast | AllreduceInPlace => [0, 1],
+            Broadcast | BroadcastUpTo | AllreduceInPlace => [0, 1],
             Allreduce | Scan | ExclusiveScan => [1, 1],
             Reduce => [1, at_root(1)],
             Gather | Gatherv => [1, at_root(size)],
@@ -151,6 +153,7 @@ impl<'a> Call<'a> {
         match self.kind {
             Barrier => plan.barrier(),
             Broadcast => plan.broadcast(root, output),
+            BroadcastUpTo => plan.broadcast_up_to(root, output),
             Reduce => plan.reduce_to(root, input, output),
             Allreduce => plan.allreduce(input, output),
             AllreduceInPlace => plan.allreduce(output, output),
@@ -182,6 +185,7 @@ impl<'a> Call<'a> {
         let kind = if self.kind == Kind::AllreduceInPlace { Kind::Allreduce } else { self.kind };
         let item = if self.is_reduction() || kind == Kind::SparseExchange { self.item } else { 1 };
         let offsets = if kind == Kind::Allgatherv { offsets } else { &[] };
+        let block = if kind == Kind::BroadcastUpTo { 0 } else { block };
         [kind as usize, self.root.index(), item, block]
             .iter()
             .chain(offsets)
@@ -208,6 +212,7 @@ impl<'a> Call<'a> {
         let (block, wanted) = match self.kind {
             Barrier | SparseExchange | Halo => even(0),
             Broadcast | AllreduceInPlace | Scatter | ReduceScatter => even(output),
+            BroadcastUpTo => even(output),
             Reduce | Allreduce | Scan | ExclusiveScan | Gather | Allgather => even(input),
             Alltoall => even(input / self.item / size * self.item),
             Gatherv | Scatterv if !is_root => (0, [input, output]),

@@ -13,6 +13,8 @@ mod scan;
 mod sparse;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "capi")]
+mod up_to;
 
 use std::mem::{ManuallyDrop, transmute};
 use std::ptr::NonNull;
@@ -22,6 +24,8 @@ pub(crate) use call::{Call, Kind};
 pub(crate) use group::of_members;
 pub(crate) use group::{Founding, Recipe, duplicate, split};
 pub(crate) use sparse::offers;
+#[cfg(feature = "capi")]
+pub(crate) use up_to::broadcast_up_to;
 
 use crate::engine::schedule::{Combine, Face, Offers, Run, Schedule};
 use crate::engine::{Engine, Handle, OpId};
