@@ -805,6 +805,16 @@ nw_result nw_reopen_context(nw_endpoint endpoint, uint32_t context);
 // `NW_ERR_WITHDRAWN` unless it has the whole message. A collective is refused.
 nw_result nw_withdraw(nw_endpoint endpoint, nw_request request);
 
+// As a blocking `nw_broadcast`, but only `root` knows the length, which is its `capacity`. Every member
+// makes this call. The rest of a longer buffer is left alone. A shorter one is filled, and that member
+// alone gets `NW_ERR_TRUNCATED`. Either way `len`, unless it is null, gets the root's length.
+nw_result nw_broadcast_up_to(nw_endpoint endpoint,
+                             nw_group group,
+                             uint32_t root,
+                             void *data,
+                             size_t capacity,
+                             size_t *len);
+
 // Gives this process's rank, and how many ranks the job has.
 nw_result nw_place(nw_endpoint endpoint, uint32_t *rank, uint32_t *size);
 

@@ -99,7 +99,12 @@ int coll_bcast(void *base, int count, ompi_datatype_t *type, int root, ompi_comm
     call_t call;
     begin(&call, group_of(module, comm), is_root ? data : NOTHING, is_root ? NOTHING : data, 0);
     char *bytes = is_root ? call.input : call.output;
-    return end(&call, nw_broadcast(endpoint, call.group, root, bytes, data.len, NULL));
+    // MPI has every rank give the same length, but programs rely on a longer buffer being accepted.
+    size_t sent = 0;
+    nw_result result = nw_broadcast_up_to(endpoint, call.group, root, bytes, data.len, &sent);
+    if (sent < call.into.len) call.into.len = sent;
+    int error = end(&call, result == NW_ERR_TRUNCATED ? NW_OK : result);
+    return result == NW_ERR_TRUNCATED ? MPI_ERR_TRUNCATE : error;
 }
 
 // Begins a gather or an allgather, and gives the length of a block. If that is zero, it does not.

@@ -232,6 +232,7 @@ static void requests_advance_inside_a_collective(void) {
 static void ranks_that_disagree_get_errors_and_can_go_on(void) {
     int in[2] = {0}, out[8];
     CHECK(MPI_Allreduce(in, out, 1 + rank / 3, MPI_INT, MPI_SUM, WORLD) == MPI_ERR_OTHER);
+    CHECK(MPI_Scatter(out, 1, MPI_INT, in, rank == 3 ? 2 : 1, MPI_INT, 0, WORLD) == MPI_ERR_OTHER || rank < 3);
     int error = MPI_Allgather(in, rank == 2 ? 2 : 1, MPI_INT, out, 1, MPI_INT, WORLD);
     CHECK(error == (rank == 2 ? MPI_ERR_TRUNCATE : MPI_ERR_OTHER));
     every_call(WORLD, 1, 0);
@@ -262,7 +263,7 @@ int main(int argc, char **argv) {
         every_call(WORLD, 301, 0);
         every_call(WORLD, 301, 5);
         // MPI forbids lengths that differ, and only nearwire's algorithms refuse these.
-        OK(MPI_Bcast((int[2]){0}, rank == 0 ? 1 : 2, MPI_INT, 0, WORLD));
+        OK(MPI_Scatter((int[4]){0}, 1, MPI_INT, (int[2]){0}, rank == 3 ? 2 : 1, MPI_INT, 0, WORLD));
         return leave();
     }
     every_length_and_layout();

@@ -2,11 +2,13 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use super::envelope::{NW_ANY_SOURCE, nw_match};
+use super::envelope::{NW_ANY_SOURCE, nw_match, region};
+use super::group::nw_group;
 use super::handle::nw_endpoint;
 use super::request::{nw_request, refuse};
-use super::result::nw_result::{self, NW_OK};
-use super::result::required;
+use super::result::nw_result::{self, NW_ERR_TRUNCATED, NW_OK};
+use super::result::{explain, required};
+use crate::collective::broadcast_up_to;
 use crate::engine::{Engine, Handle, Hooks};
 use crate::envelope::{Context, Pattern};
 use crate::{Error, Rank, Tag, Tags};
@@ -95,6 +97,34 @@ pub extern "C" fn nw_withdraw(endpoint: nw_endpoint, request: nw_request) -> nw_
             Ok(NW_OK)
         })?
     })
+}
+
+/// As a blocking `nw_broadcast`, but only `root` knows the length, which is its `capacity`. Every member
+/// makes this call. The rest of a longer buffer is left alone. A shorter one is filled, and that member
+/// alone gets `NW_ERR_TRUNCATED`. Either way `len`, unless it is null, gets the root's length.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nw_broadcast_up_to(
+    endpoint: nw_endpoint,
+    group: nw_group,
+    root: u32,
+    data: *mut c_void,
+    capacity: usize,
+    len: Option<&mut usize>,
+) -> nw_result {
+    group.enter_collective(endpoint, |handle, group| {
+        // SAFETY: the caller has `capacity` bytes there, and the collective ends before this returns.
+        let data = unsafe { region(data, capacity) }?;
+        // SAFETY: the region is contiguous, and the caller's to write.
+        let sent = unsafe { broadcast_up_to(handle, group, Rank(root), data) }?;
+        len.into_iter().for_each(|len| *len = sent);
+        Ok(if sent <= capacity { NW_OK } else { truncated(sent, capacity) })
+    })
+}
+
+#[cold]
+fn truncated(sent: usize, capacity: usize) -> nw_result {
+    let reason = format!("a broadcast of {sent} bytes was cut to the buffer's {capacity}");
+    explain(NW_ERR_TRUNCATED, reason)
 }
 
 struct Runtime {

@@ -76,6 +76,17 @@ static void a_withdrawn_operation_ends_whatever_its_peer_does(void) {
     EXPECT(NW_ERR_HANDLE, nw_withdraw(ep, receive));
 }
 
+static void a_broadcast_up_to_a_capacity_gives_its_length(void) {
+    nw_group world;
+    size_t len = 0;
+    OK(nw_world(ep, &world));
+    EXPECT(NW_ERR_INVALID, nw_broadcast_up_to(ep, world, 1, "abc", 3, &len));
+    EXPECT(NW_ERR_INVALID, nw_broadcast_up_to(ep, world, 0, NULL, 3, &len));
+    OK(nw_broadcast_up_to(ep, world, 0, "abc", 3, NULL));
+    OK(nw_broadcast_up_to(ep, world, 0, "abc", 3, &len));
+    CHECK(len == 3);
+}
+
 static int rounds_left;
 
 static bool send_in_the_end(void *user) {
@@ -134,6 +145,7 @@ int main(void) {
     a_packer_gets_each_byte_that_fits_in_order();
     a_send_that_must_wait_reports_its_end();
     a_withdrawn_operation_ends_whatever_its_peer_does();
+    a_broadcast_up_to_a_capacity_gives_its_length();
     a_closed_context_drops_its_messages();
     a_wait_calls_the_hook_which_may_use_the_endpoint();
     work_makes_the_armed_descriptor_readable();
