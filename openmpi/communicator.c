@@ -47,8 +47,8 @@ int add_comm(ompi_communicator_t *comm) {
 
     uint64_t generation = hash + (uintptr_t)earlier;
 #if HAS_ULFM
-    // A failure or a revocation can stop the making of a communicator on some members only, and then
-    // their counts differ. But they have agreed on an epoch, which serves as well.
+    // A failure or a revocation can stop the making of a communicator on some members only, and
+    // then their counts differ. But they have agreed on an epoch, which serves as well.
     if (uses_ulfm()) generation = hash + comm->c_epoch;
 #endif
     uint32_t context = generation << ID_BITS | id;

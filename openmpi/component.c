@@ -26,9 +26,11 @@ __attribute__((cold)) int mpi_error(nw_result result) {
     // A lost peer fails many operations in a row, and one line is enough.
     static _Thread_local char last[256];
     const char *reason = nw_error_message();
-    // A receive that the program has forgotten fails as its peer leaves MPI_Finalize.
-    bool is_harmless = ompi_mpi_state >= OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT &&
-                       result == NW_ERR_PEER_CLOSED;
+    // A receive that the program has forgotten fails as its peer leaves MPI_Finalize. Under fault
+    // tolerance, the last barrier comes earlier in that call.
+    int leaving = uses_ulfm() ? OMPI_MPI_STATE_FINALIZE_STARTED
+                              : OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT;
+    bool is_harmless = ompi_mpi_state >= leaving && result == NW_ERR_PEER_CLOSED;
     if (!is_harmless && strncmp(last, reason, sizeof last - 1) != 0) complain("error", reason);
     strncpy(last, reason, sizeof last - 1);
 #if HAS_ULFM
@@ -123,7 +125,7 @@ static int finalize(void) {
 }
 
 static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool threads) {
-    const nw_hooks hooks = {NULL, progress_others, describe_envelope, uses_ulfm() ? NULL : ends_with};
+    nw_hooks hooks = {NULL, progress_others, describe_envelope, ends_with};
     size_t request_size = sizeof(request_t);
     if (!is_built_for_this_library()) return NULL;
     // Opened later, Open MPI's memory hooks would replace libfabric's, and leave its registration
@@ -136,6 +138,7 @@ static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool th
         open_tracking();
         use_ulfm(&module);
         request_size = sizeof(tracked_t);
+        hooks.ends = NULL;
     }
 #endif
     open_requests(request_size);

@@ -2,8 +2,8 @@
 // revocations, agrees and shrinks, over its own transports. The PML must end the operations that
 // can no longer finish, and have requests whose peer and tag Open MPI's waits can read.
 //
-// Such a job has its own set of the module's functions, so other jobs pay nothing for this. It keeps
-// Open MPI's waits and collectives, which know when to stop.
+// Such a job has its own set of the module's functions, so other jobs pay nothing for this. It
+// keeps Open MPI's waits and collectives, which know when to stop.
 #pragma once
 
 #include "request.h"

@@ -1,5 +1,5 @@
-// The module's functions under fault tolerance. Every send and receive has a request, and every wait
-// is Open MPI's own.
+// The module's functions under fault tolerance. Every send and receive has a request, and every
+// wait is Open MPI's own.
 #include <string.h>
 
 #include "ulfm.h"
@@ -50,7 +50,8 @@ static void start_receive(request_t *request) {
     start_tracked(request, base->req_peer, base->req_tag, post_receive);
 }
 
-static void describe(ompi_request_t *request, int peer, int tag, void (*start)(request_t *request)) {
+static void describe(ompi_request_t *request, int peer, int tag,
+                     void (*start)(request_t *request)) {
     tracked_t *tracked = (tracked_t *)request;
     tracked->base.req_peer = peer, tracked->base.req_tag = tag, tracked->request.start = start;
     request->req_cancel = cancel_tracked;
@@ -85,7 +86,8 @@ static int isend_init(const void *base, size_t count, ompi_datatype_t *type, int
 }
 
 static int isend(const void *base, size_t count, ompi_datatype_t *type, int to, int tag,
-                 mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **handle) {
+                 mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
+                 ompi_request_t **handle) {
     int error = isend_init(base, count, type, to, tag, mode, comm, handle);
     return error ? error : start_once(handle);
 }
@@ -121,7 +123,8 @@ static int recv_and_wait(void *base, size_t count, ompi_datatype_t *type, int fr
 
 static int imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message,
                   ompi_request_t **handle) {
-    int error = irecv_init(base, count, type, (*message)->peer, MPI_ANY_TAG, (*message)->comm, handle);
+    ompi_communicator_t *comm = (*message)->comm;
+    int error = irecv_init(base, count, type, (*message)->peer, MPI_ANY_TAG, comm, handle);
     if (error) return error;
     ((request_t *)*handle)->from = take_message(message);
     return start_once(handle);
@@ -135,8 +138,8 @@ static int mrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t
 }
 
 // Without a `handle`, it is a plain probe.
-static int improbe(int from, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **handle,
-                   ompi_status_public_t *status) {
+static int improbe(int from, int tag, ompi_communicator_t *comm, int *found,
+                   ompi_message_t **handle, ompi_status_public_t *status) {
     *found = false;
     int error = obstacle(comm, MPI_ANY_SOURCE, tag);
     if (error) return error;
@@ -181,6 +184,9 @@ static void leave_out_han(void) {
 static int enable(bool on UNUSED) {
     enable_messages();
     leave_out_han();
+    // MPI_Finalize has the survivors meet twice: through the PML, and then through the launcher. The
+    // second meeting often hangs after a death, with any PML, and this leaves it out.
+    ompi_async_mpi_finalize = true;
     return OMPI_SUCCESS;
 }
 

@@ -42,8 +42,8 @@ static int obstacle_to(const tracked_t *tracked) {
 }
 
 void report_loss(uint32_t rank) {
-    // By then, peers leave because they have finished.
-    if (ompi_mpi_state >= OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT) return;
+    // By then, a peer may leave because it has finished. The launcher still reports deaths.
+    if (ompi_mpi_state >= OMPI_MPI_STATE_FINALIZE_STARTED) return;
     if (rank >= ompi_process_info.num_procs) return;
     opal_process_name_t name = {.jobid = OPAL_PROC_MY_NAME.jobid, .vpid = rank};
     ompi_errhandler_proc_failed((ompi_proc_t *)ompi_proc_for_name(name));
@@ -75,7 +75,7 @@ int revoke_comm(ompi_communicator_t *comm, bool only_collectives) {
     OPAL_LIST_FOREACH_SAFE(item, next, &running, opal_list_item_t) {
         tracked_t *tracked = (tracked_t *)item;
         if (tracked->request.ompi.req_mpi_object.comm != comm || !obstacle_to(tracked)) continue;
-        // Either way a later poll completes it. That may free the communicator, which is in use here.
+        // Either way a later poll completes it. That may free the communicator, which is in use.
         if (tracked->is_stranded) {
             opal_list_remove_item(&running, item);
             opal_list_append(&due, item);

@@ -31,8 +31,8 @@ static MPI_Comm shrink(MPI_Comm comm, int survivors) {
     CHECK(size == survivors && me == rank);
     for (int distance = 1; distance < size; distance++)
         for (int nth = 0; nth < 10; nth++)
-            OK(MPI_Sendrecv(out, nth ? 8 : LONG, MPI_BYTE, (me + distance) % size, 0, in, LONG, MPI_BYTE,
-                            MPI_ANY_SOURCE, 0, rest, NO_STATUS));
+            OK(MPI_Sendrecv(out, nth ? 8 : LONG, MPI_BYTE, (me + distance) % size, distance, in,
+                            LONG, MPI_BYTE, MPI_ANY_SOURCE, distance, rest, NO_STATUS));
     OK(MPI_Allreduce(&rank, &total, 1, MPI_INT, MPI_SUM, rest) || MPIX_Comm_agree(rest, &flag));
     CHECK(total == size * (size - 1) / 2 && flag == ~((1 << size) - 1));
     return rest;
@@ -119,6 +119,23 @@ static void a_revocation_in_the_middle_of_traffic_is_the_only_error(void) {
     }
 }
 
+// Some ranks may have got further with a duplicate than others. The next communicator has the same
+// id and members.
+static void a_revocation_may_interrupt_the_making_of_a_communicator(void) {
+    for (int turn = 0; turn < 40; turn++) {
+        MPI_Comm comm = duplicate(WORLD), copy;
+        int error = MPI_SUCCESS;
+        for (int step = 0; !error; step++) {
+            if (rank == turn % 4 && step == turn % 3) OK(MPIX_Comm_revoke(comm));
+            error = MPI_Comm_dup(comm, &copy) ?: MPI_Comm_free(&copy);
+        }
+        // Open MPI sometimes loses the cause, over its own PML too.
+        CHECK(error == MPIX_ERR_REVOKED || error == MPI_ERR_OTHER);
+        copy = shrink(comm, 4);
+        OK(MPI_Comm_free(&copy) || MPI_Comm_free(&comm));
+    }
+}
+
 static void an_intercommunicator_can_be_revoked(void) {
     MPI_Comm half, both;
     MPI_Request requests[2];
@@ -188,6 +205,7 @@ int main(int argc, char **argv) {
     a_revocation_ends_every_kind_of_wait();
     a_revoked_communicator_delivers_nothing_and_can_be_shrunk();
     a_revocation_in_the_middle_of_traffic_is_the_only_error();
+    a_revocation_may_interrupt_the_making_of_a_communicator();
     an_intercommunicator_can_be_revoked();
     survivors_recover_from_a_death_in_a_collective(a_death_fails_what_needs_the_dead());
     OK(MPI_Finalize());
