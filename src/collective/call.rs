@@ -179,6 +179,7 @@ impl<'a> Call<'a> {
         let item =
             if self.kind.is_reduction() || kind == Kind::SparseExchange { self.item } else { 1 };
         let offsets = if kind.extents() == [Extent::One, Extent::Counted] { offsets } else { &[] };
+        let block = if kind == Kind::BroadcastUpTo { 0 } else { block };
         [kind as usize, self.numbers().into(), self.root.index(), item, block]
             .iter()
             .chain(offsets)

@@ -18,6 +18,8 @@ mod sparse;
 #[cfg(test)]
 mod tests;
 mod turn;
+#[cfg(feature = "capi")]
+mod up_to;
 
 use std::mem::{ManuallyDrop, transmute};
 use std::ptr::NonNull;
@@ -34,6 +36,8 @@ pub(crate) use operation::mean;
 pub(crate) use sparse::offers;
 pub use turn::Turn;
 pub(crate) use turn::attempt;
+#[cfg(feature = "capi")]
+pub(crate) use up_to::broadcast_up_to;
 
 use crate::engine::schedule::{Combine, Face, Offers, Outside, Run, Schedule};
 use crate::engine::{Engine, Handle, OpId};

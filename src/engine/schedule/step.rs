@@ -67,6 +67,13 @@ pub(crate) enum Step {
         right: Span,
         into: Span,
     },
+    /// A `Send` of as much of the span as a message of any length has filled.
+    Forward(Rank, Span),
+    /// A `Copy` of as much of such a message as fits.
+    Keep {
+        from: Span,
+        into: Span,
+    },
     /// Moves bytes of buffers that need not be contiguous.
     Joined(Transfer),
     /// Turns sums of this many items each into means.

@@ -4,14 +4,17 @@
 //! So that reaches everyone who depends on the rank, nobody is left waiting, and no message is left
 //! over.
 
+mod any_length;
 mod joined;
 mod local;
 mod offers;
 
 use std::any::Any;
+use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+pub(crate) use any_length::Message;
 pub(crate) use offers::Offers;
 
 use super::reducer::{Combine, Operands, PinnedReducer};
@@ -82,6 +85,7 @@ pub(crate) struct Run {
     pub kept: Option<Box<dyn Combine + Send>>,
     pub offers: Option<Box<Offers<'static>>>,
     pub faces: Vec<Face>,
+    any_length: Option<NonNull<Cell<Message>>>,
     /// The receive for the next offer.
     listener: OpId,
     next: usize,
@@ -113,6 +117,7 @@ impl Default for Run {
             kept: None,
             offers: None,
             faces: Vec::new(),
+            any_length: None,
             listener: OpId::NONE,
             next: 0,
             pending: Vec::new(),
@@ -171,6 +176,7 @@ impl Run {
                     let buffer = self.prepare(reduction, port.may_reduce_in_ring(from));
                     self.recv(port, from, &buffer, self.ends_round());
                 }
+                Some(&step @ (Step::Forward(..) | Step::Keep { .. })) => self.pass_on(port, step),
                 Some(&Step::Joined(transfer)) => self.transfer(port, transfer),
                 Some(Step::Faces) => self.exchange_faces(port),
                 Some(&Step::Offer(mode)) => {
@@ -235,7 +241,7 @@ impl Run {
         if let Some(operation) = self.kept.take() {
             contain(|| drop(operation));
         }
-        self.offers = None;
+        (self.offers, self.any_length) = (None, None);
         self.absent.clear();
     }
 
@@ -313,7 +319,9 @@ impl Run {
 
     #[inline(always)]
     fn check(&mut self, port: &mut impl Port, status: Status, expected: usize) {
-        if status.tag.0 & !OFFER != self.tag || status.len != expected {
+        if !self.accept_any_length(status)
+            && (status.tag.0 & !OFFER != self.tag || status.len != expected)
+        {
             self.reconcile(port, status.tag, status.len == expected);
         }
     }
