@@ -65,7 +65,11 @@ impl Handle {
     /// Waits until every send so far has completed, and reports those that have failed unseen.
     pub fn flush(&mut self) -> Result<()> {
         self.wait_for_sends("in a flush")?;
-        self.with(|engine| engine.protocol.take_undelivered())?
+        self.with(|engine| {
+            // A send may have ended outside any poll, and its owner be waiting to be dropped.
+            engine.dispatch();
+            engine.protocol.take_undelivered()
+        })?
     }
 
     /// Gives up this handle. With the last, the rank delivers its sends and leaves the job.

@@ -187,7 +187,11 @@ impl Engine {
             }
             match self.exchange(shrink) {
                 Some(Outcome::Decided(decision)) => self.begin_next_epoch(shrink, &decision),
-                Some(Outcome::LeftOut) => return Err(left_out()),
+                Some(Outcome::LeftOut) => {
+                    // This rank may close next. The members that wait for it should hear of the loss, not of that.
+                    self.revoke_for_loss(&shrink.group, false);
+                    return Err(left_out());
+                }
                 None => {}
             }
         }

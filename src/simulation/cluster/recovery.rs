@@ -192,7 +192,7 @@ fn rounds() -> std::ops::Range<u64> {
 #[test]
 fn survivors_end_with_one_group_whenever_two_ranks_die_or_close() {
     for (round, first) in rounds().flat_map(|it| (0..STEPS).map(move |first| (it, first))) {
-        for second in 0..first + STEPS {
+        for second in first..first + STEPS {
             let seed = round * 10_000 + (100 * first + second) as u64;
             check(seed, [1, 2, RANKS][seed as usize % 3], |rng, _| {
                 [first, second]

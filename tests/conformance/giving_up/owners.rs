@@ -37,3 +37,19 @@ fn an_owner_may_hold_a_handle_and_lasts_as_long_as_its_operation() {
         Ok(())
     });
 }
+
+#[test]
+fn a_flush_drops_the_owner_of_a_send_that_had_finished_when_it_was_dropped() {
+    Job::new(Layout::Shm).pair(
+        |ep, to| {
+            let (owner, alive) = channel::<()>();
+            let send = ep.start_send(to, DATA, payload(0, LARGE));
+            ep.flush()?;
+            send.drop_with(owner);
+            ep.flush()?;
+            assert_eq!(alive.try_recv(), Err(TryRecvError::Disconnected));
+            Ok(())
+        },
+        |ep, from| expect(ep, from, DATA, 0, LARGE),
+    );
+}
