@@ -81,29 +81,35 @@ impl Roster {
         self.leavers.retain(|leaver| leaver.peer != peer);
     }
 
-    /// Notes that `peer` is leaving. A clean close overrides a failure that is not yet reported.
+    /// Notes that `peer` is leaving. A failure that is not yet reported gives way to a clean close, and
+    /// to the finding that the peer is alive.
     pub fn leave(&mut self, peer: Rank, how: Departure, now: Instant) {
         if self.state(peer) == PeerState::Present {
             self.states[peer.index()] = PeerState::Leaving;
             self.leavers.push(Leaver { peer, how, since: now, received: None });
-        } else if how == Departure::Closed
-            && let Some(leaver) = self.leavers.iter_mut().find(|leaver| leaver.peer == peer)
+        } else if let Some(leaver) = self.leavers.iter_mut().find(|leaver| leaver.peer == peer)
+            && matches!(
+                (&leaver.how, &how),
+                (_, Departure::Closed) | (Departure::Failed(_), Departure::Unreachable(_))
+            )
         {
             (leaver.how, leaver.received) = (how, None);
         }
     }
 
     /// Strikes off the leavers from which nothing has arrived for a whole tick, going by how
-    /// much has been `received` from them.
+    /// much has been `received` from them. A failure waits while its peer `is_probed`.
     pub fn take_departed(
         &mut self,
         now: Instant,
         received: impl Fn(Rank) -> u64,
+        is_probed: impl Fn(Rank) -> bool,
     ) -> Vec<(Rank, Departure)> {
         let departed = self.leavers.extract_if(.., |leaver| {
             let received = received(leaver.peer);
             let quiet = leaver.received.replace(received) == Some(received);
-            let certain = now.saturating_duration_since(leaver.since) >= GRACE;
+            let certain =
+                now.saturating_duration_since(leaver.since) >= GRACE && !is_probed(leaver.peer);
             quiet && (certain || leaver.how == Departure::Closed)
         });
         let departed: Vec<_> = departed.map(|leaver| (leaver.peer, leaver.how)).collect();

@@ -49,7 +49,11 @@ impl Tcp {
         self.detect(now, awaited);
         self.check_descriptors(now);
         let bytes = |peer| self.streams.get(peer).map_or(0, |stream| stream.received);
-        for (peer, how) in self.roster.take_departed(now, |it| bytes(it) + u64::from(packets(it))) {
+        // A provider may report a reset first, but only the probe tells whether the peer lives.
+        let has_hung_up = |peer| self.streams.get(peer).is_some_and(|stream| !stream.is_open());
+        let is_probed = |peer| has_hung_up(peer) && self.probes.iter().any(|it| it.peer == peer);
+        let received = |peer| bytes(peer) + u64::from(packets(peer));
+        for (peer, how) in self.roster.take_departed(now, received, is_probed) {
             // Fetching the address of every rank that closes would cost the launcher N² requests.
             let mut host = self.roster.known_host(peer);
             if how != Departure::Closed {

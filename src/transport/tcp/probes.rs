@@ -40,7 +40,7 @@ pub(super) enum End {
 }
 
 pub(super) struct Probe {
-    peer: Rank,
+    pub peer: Rank,
     dial: Dial,
     due: Instant,
 }
