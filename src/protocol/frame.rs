@@ -79,10 +79,12 @@ pub(crate) enum Subject {
     Revocation { ends_messages: bool },
     /// The sender does not have the group, and so cannot pass its revocation on.
     Bypass,
+    /// The `shrink` that ended an epoch has left the receiver out.
+    LeftOut,
 }
 
 impl Subject {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Question,
         Self::Answer,
         Self::ShrinkQuestion,
@@ -91,10 +93,11 @@ impl Subject {
         Self::Revocation { ends_messages: false },
         Self::Revocation { ends_messages: true },
         Self::Bypass,
+        Self::LeftOut,
     ];
 
     pub fn is_about_revocation(self) -> bool {
-        matches!(self, Self::Revocation { .. } | Self::Bypass)
+        matches!(self, Self::Revocation { .. } | Self::Bypass | Self::LeftOut)
     }
 }
 

@@ -106,6 +106,10 @@ impl Engine {
         let mut is_news = false;
         for (from, notice) in self.protocol.take_revocations() {
             let key @ (context, _) = (notice.context, notice.call);
+            if notice.subject == Subject::LeftOut {
+                is_news |= self.accept_being_left_out(key);
+                continue;
+            }
             let Subject::Revocation { ends_messages } = notice.subject else {
                 self.recovery
                     .revocations
@@ -129,6 +133,14 @@ impl Engine {
         } else {
             self.flood();
         }
+    }
+
+    /// Ends this rank's collectives in the group, and has its `shrink` fail. Returns whether that is news.
+    fn accept_being_left_out(&mut self, key @ (context, epoch): Key) -> bool {
+        let is_kept = !self.groups.is_dropped(context);
+        let known = self.groups.get_mut(context).filter(|it| is_kept && it.epoch == epoch);
+        known.map(|known| known.is_left_out = true).is_some()
+            && self.add_revocation(key, Fault::Failed(self.rank), false)
     }
 
     /// Works out which groups are revoked now, and ends what waits in them.

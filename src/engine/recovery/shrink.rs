@@ -182,6 +182,8 @@ impl Engine {
         if !shrink.has_decided() {
             if let Some(cause) = self.recovery.revocations.inherited_by(shrink.group.context()) {
                 return Err(self.error_for(cause));
+            } else if self.groups.get(shrink.group.context()).is_some_and(|it| it.is_left_out) {
+                return Err(left_out());
             } else if shrink.agreement.is_none() && !self.join_agreement(shrink)? {
                 return Ok(false);
             }
@@ -305,6 +307,13 @@ impl Engine {
                 .push(member);
         }
         self.recovery.left_out.extend(&left_out);
+        // One that lives may notice nothing until the survivors have closed, and must not go on alone then.
+        for &rank in &left_out {
+            if self.protocol.has_written_to(rank) || survivors[0] == self.rank {
+                let notice = Notice { subject: Subject::LeftOut, ..shrink.question(false) };
+                self.protocol.send_notice(rank, notice);
+            }
+        }
         // The new group's first messages come after their senders' fences, so they need no shelter.
         shrink.making = None;
         let family = self.groups.family(group.context());

@@ -60,6 +60,8 @@ pub enum Accident {
     Crash,
     /// Its link with this peer is lost, and both live.
     Reset(Rank),
+    /// The same, but the peer takes that for a close.
+    Forsake(Rank),
 }
 
 /// What one rank has sent to another.
@@ -204,6 +206,9 @@ impl Port {
         let (peers, theirs, ours) = match accident {
             Accident::Crash => {
                 (self.peers().collect(), Departure::Failed(cause()), Departure::Isolated(cause()))
+            }
+            Accident::Forsake(peer) => {
+                (vec![peer], Departure::Closed, Departure::Unreachable(cause()))
             }
             Accident::Reset(peer) => {
                 (vec![peer], Departure::Unreachable(cause()), Departure::Unreachable(cause()))

@@ -276,3 +276,23 @@ fn a_member_that_has_dropped_the_group_is_left_out_until_an_ancestor_shrinks() {
         });
     }
 }
+
+#[test]
+fn a_rank_that_is_left_out_is_told_though_the_survivors_close_at_once() {
+    check(3, (3, 3), |mut ep, _| {
+        let world = ep.world();
+        let own = ep.duplicate(&world)?;
+        match ep.rank().0 {
+            1 => thread::arrange(Accident::Forsake(Rank(2)), 0),
+            2 => {
+                // It never notices the reset itself. The survivors have closed by the time it shrinks.
+                ensure!(matches!(ep.probe(Rank(0), TAG), Err(Error::PeerClosed { .. })));
+                ensure!(matches!(ep.shrink(&own), Err(Error::System(_))));
+                return Ok(());
+            }
+            _ => {}
+        }
+        ensure!(ep.shrink(&own)?.size() == 2);
+        Ok(())
+    });
+}
