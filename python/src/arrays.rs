@@ -32,6 +32,15 @@ pub enum Contents {
     Bytes(Message),
 }
 
+/// The first use of NumPy's C API runs Python code, and panics if Ctrl-C interrupts that. NumPy is not
+/// imported here, since a program may still have to set the variables that it reads.
+pub fn load_numpy_if_imported(py: Python<'_>) -> PyResult<()> {
+    if py.import("sys")?.getattr("modules")?.contains("numpy")? {
+        numpy::dtype::<f64>(py);
+    }
+    Ok(())
+}
+
 /// A length, or a sequence of them.
 pub fn shape(lengths: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
     lengths.extract().map(|len| vec![len]).or_else(|_: PyErr| lengths.extract()).map_err(|_| {

@@ -28,6 +28,7 @@ pub struct Endpoint(Arc<Handles>);
 impl Endpoint {
     #[new]
     fn new(py: Python<'_>) -> PyResult<PyClassInitializer<Self>> {
+        crate::arrays::load_numpy_if_imported(py)?;
         // A forked child would speak on its parent's connection to the launcher.
         if OPENED.get(py).borrow().iter().any(|it| it.is_forked()) {
             return Err(errors::exception(py, nearwire::Error::Forked));
