@@ -152,6 +152,10 @@ impl Error {
         Self::system(format_args!("cannot allocate {len} bytes for a message"))
     }
 
+    pub(crate) fn foreign_group() -> Self {
+        Self::invalid("this group belongs to another endpoint")
+    }
+
     pub(crate) fn invalid(what: impl std::fmt::Display) -> Self {
         Self::Invalid(what.to_string().into())
     }

@@ -7,9 +7,9 @@
 
 #define OK(call) CHECK((call) == MPI_SUCCESS)
 
-// On both sides of the lengths at which something changes: an announcement's own length, the longest
-// message that needs none, and a segment of the pipeline.
-static const int LENS[] = {1, 7, 8, 9, 8192, 8193, 300001};
+// On both sides of the lengths at which something changes: an announcement's own length, and the
+// longest message that needs none, on full nodes and on others.
+static const int LENS[] = {1, 7, 8, 9, 8192, 8193, 262144, 262145};
 
 enum { KINDS = COUNT(LENS) };
 
@@ -45,7 +45,7 @@ static void any_lengths(MPI_Comm comm) {
 // The last rank takes another for the root, and can tell. Whether the root's data was short or
 // long, the next call is the same one on all ranks.
 static void ranks_that_disagree_on_the_root_can_go_on(int rank, int size) {
-    static char bytes[10000];
+    static char bytes[300000];
     for (int len = 1; len <= (int)sizeof bytes; len *= sizeof bytes) {
         int error = MPI_Bcast(bytes, len, MPI_BYTE, rank == size - 1, MPI_COMM_WORLD);
         CHECK(error == MPI_ERR_OTHER || (rank < size - 1 && error == MPI_SUCCESS));

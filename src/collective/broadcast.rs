@@ -2,6 +2,7 @@
 
 use super::plan::{Circle, Levels, Plan, doublings};
 use crate::engine::schedule::{Span, Step};
+use crate::topology::Topology;
 
 /// Up to this many bytes, a hop costs more than several sends, so trees are wide.
 const SHORT: usize = 8 << 10;
@@ -11,11 +12,16 @@ const REMOTE_FAN_OUT: usize = 4;
 /// A relay passes on a segment of this many bytes while it receives the next.
 const SEGMENT: usize = 256 << 10;
 
-/// The most bytes that a broadcast among `size` ranks sends without first announcing their number, if
-/// only its root knows that. Between two ranks, a message takes the same way whatever its length.
+/// The most bytes that a broadcast among `size` ranks sends down the wide tree, if only its root knows
+/// the length. A tree with four children a rank is half as deep as a binary one, and so no slower until
+/// messages are cut into segments. Two ranks have only one tree.
 #[inline(always)]
-pub(super) fn longest_unannounced(size: usize) -> usize {
-    if size <= 2 { usize::MAX } else { SHORT }
+pub(super) fn longest_unannounced(topology: &Topology, size: usize) -> usize {
+    match size {
+        ..=2 => usize::MAX,
+        _ if topology.most_on_a_node <= REMOTE_FAN_OUT => SEGMENT,
+        _ => SHORT,
+    }
 }
 
 impl<'a> Plan<'a> {
@@ -43,18 +49,15 @@ impl<'a> Plan<'a> {
         self.relay(parent, children, data, self.size() > 3);
     }
 
-    /// Either part of a broadcast whose length only the root knows. The second is the longer one.
+    /// The first message of a broadcast whose length only the root knows.
     pub fn broadcast_up_to(&mut self, root: usize, data: Span) {
-        if data.len > longest_unannounced(self.size()) {
-            return self.broadcast(root, data);
-        }
         let (parent, children) = self.place_in_tree(root, Span::EMPTY);
         let Some(parent) = parent else { return children.for_each(|child| self.send(child, data)) };
         if children.clone().next().is_none() {
             return self.recv(parent, data);
         }
         // The children may have more room than this rank.
-        let whole = self.scratch(SHORT);
+        let whole = self.scratch(longest_unannounced(self.topology, self.size()));
         self.recv(parent, whole);
         self.wait();
         children.for_each(|child| self.push(Step::Forward(self.members[child], whole)));

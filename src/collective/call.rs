@@ -85,6 +85,7 @@ impl<'a> Call<'a> {
     }
 
     /// Makes it one of two that share a turn.
+    #[inline(always)]
     pub(super) fn half(self) -> Self {
         let is_joined = [self.input, self.output].iter().any(|it| it.contiguous(0).is_none());
         Self { variant: self.variant | IS_HALF | if is_joined { IS_JOINED } else { 0 }, ..self }

@@ -153,7 +153,7 @@ macro_rules! with_kinds {
                     fn alltoallv, start_alltoallv(from: input[send_counts], into: output[recv_counts]);
                 }
             ]
-            /// Either part of a broadcast whose length only the root knows.
+            /// The first message of a broadcast whose length only the root knows.
             BroadcastUpTo: [Unused, One] => |plan, it| plan.broadcast_up_to(it.root, it.output),
             SparseExchange: [Unused, Unused] => |plan, _| plan.sparse_exchange(),
             #[cfg_attr(not(feature = "ndarray"), expect(dead_code))]

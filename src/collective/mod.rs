@@ -141,7 +141,7 @@ fn is_possible(group: &Group, call: &Call<'_>, (rank, size): (Rank, u32)) -> boo
 #[cold]
 fn refuse(engine: &mut Engine, group: &Group, call: &Call<'_>) -> Error {
     if !group.is_of(engine.rank, engine.protocol.size()) {
-        return Error::invalid("this group belongs to another endpoint");
+        return Error::foreign_group();
     }
     Turn::next_in(group).forfeit(engine, group, None);
     Error::RankOutOfRange { rank: call.root, size: group.size() }

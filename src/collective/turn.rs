@@ -27,6 +27,16 @@ impl Turn {
         Self { end: group.calls().load(Relaxed) + u64::from(NUMBERS) }
     }
 
+    /// Counts the second half of a call that has turned out to need none.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub(super) fn end_early(self, engine: &mut Engine, group: &Group) {
+        // A shrink may have moved the count further on.
+        if group.calls().load(Relaxed) < self.end {
+            engine.next_call_in(group, 1);
+        }
+    }
+
     /// Counts whatever part of the call has not been made. The members that wait for this rank in
     /// that part are told `why`, if that is the loss of a rank, and otherwise get `Invalid`.
     #[cold]

@@ -1,15 +1,13 @@
 //! A broadcast whose length only its root knows, as programs expect of `MPI_Bcast`.
 //!
-//! The first message takes the tree of a short broadcast, whatever the length. It is the data if that
-//! is short, so such a call sends just what an ordinary one does. Otherwise it announces the length,
-//! and an ordinary broadcast follows. Both parts have the same number and signature, since a member
-//! that fails in the first cannot know whether there is a second.
+//! The first half of the call takes the tree of a short broadcast. Its message is the data, where that
+//! tree suits its length. Otherwise it announces the length, and the second half is an ordinary
+//! broadcast.
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::broadcast::longest_unannounced;
-use super::{Call, Extra, Kind, begin, is_possible, refuse, run};
+use super::{Call, Extra, Kind, Turn, begin, is_possible, refuse, run};
 use crate::buffer::Region;
 use crate::engine::Handle;
 use crate::engine::schedule::Message;
@@ -19,7 +17,7 @@ use crate::{Error, Group, Rank, Result};
 const WORD: usize = size_of::<u64>();
 
 /// Copies the `data` of `root` to the start of every other member's, as far as it fits. Returns the
-/// root's length.
+/// root's length. After an error, the caller forfeits what is left of the [`Turn`].
 ///
 /// # Safety
 /// `data` is contiguous, and may be written on every member but the root.
@@ -30,7 +28,10 @@ pub(crate) unsafe fn broadcast_up_to(
     root: Rank,
     data: Region,
 ) -> Result<usize> {
-    let (is_root, longest) = (group.rank() == root, longest_unannounced(group.members().len()));
+    let (turn, is_root) = (Turn::next_in(group), group.rank() == root);
+    let longest = handle.with(|engine| {
+        longest_unannounced(group.topology(&engine.schedules().nodes), group.members().len())
+    })?;
     let is_announcement = is_root && data.len() > longest;
     // An announcement may arrive in the buffer, since the data then overwrites it.
     let uses_word = is_announcement || !is_root && data.len() < WORD && longest < usize::MAX;
@@ -41,7 +42,7 @@ pub(crate) unsafe fn broadcast_up_to(
 
     let message = Cell::new(Message { len: first.len(), is_announcement });
     // SAFETY: the caller's promise, or else the region is the array.
-    unsafe { send_first(handle, group, &call(root, first), &message) }?;
+    send_first(handle, group, &unsafe { half(Kind::BroadcastUpTo, root, first) }, &message)?;
     let Message { len, is_announcement } = message.get();
     if is_announcement {
         // SAFETY: the region has a word's bytes, and the run that filled it has ended.
@@ -54,19 +55,18 @@ pub(crate) unsafe fn broadcast_up_to(
         // SAFETY: the array is apart from the data, and longer.
         unsafe { word.start().copy_to_nonoverlapping(data.start(), len.min(data.len())) };
     }
-    Ok(len)
+    handle.with(|engine| turn.end_early(engine, group)).map(|()| len)
 }
 
 /// # Safety
 /// As for [`broadcast_up_to`].
 #[inline(always)]
-unsafe fn call<'a>(root: Rank, data: Region) -> Call<'a> {
+unsafe fn half<'a>(kind: Kind, root: Rank, data: Region) -> Call<'a> {
     // SAFETY: the caller's promise. A root only reads its output.
-    unsafe { Call::new(Kind::BroadcastUpTo, Region::EMPTY, data, 1) }.rooted(root)
+    unsafe { Call::new(kind, Region::EMPTY, data, 1) }.rooted(root).half()
 }
 
-/// Runs the first part. The call counts as made only if no second part follows, so between the two
-/// this rank never tells a member that it is past the call.
+/// Runs the first half.
 #[inline(always)]
 fn send_first(
     handle: &mut Handle,
@@ -77,26 +77,17 @@ fn send_first(
     if !is_possible(group, call, (handle.rank(), handle.size())) {
         return Err(handle.with(|engine| refuse(engine, group, call))?);
     }
-    let (next, waiting) = handle.with(|engine| {
-        // Relaxed, here and below: one thread at a time makes a group's collectives.
-        let number = group.calls().load(Relaxed);
+    let waiting = handle.with(|engine| {
         // SAFETY: nothing is borrowed.
         let mut run = unsafe { begin(engine, group, call, &mut Extra::Nothing) };
-        let next = group.calls().load(Relaxed);
-        group.calls().store(number, Relaxed);
         // SAFETY: the run ends before this function returns or unwinds, and only this thread advances it.
         unsafe { run.allow_any_length(message) };
-        (next, engine.drive(run))
+        engine.drive(run)
     })?;
-    let outcome = waiting.map_or(Ok(()), |key| handle.finish_schedule(key, None));
-    if outcome.is_err() || !message.get().is_announcement {
-        // A shrink that has ended the run may have moved the count further on.
-        group.calls().store(next.max(group.calls().load(Relaxed)), Relaxed);
-    }
-    outcome
+    waiting.map_or(Ok(()), |key| handle.finish_schedule(key, None))
 }
 
-/// Runs the second part. A member whose buffer is too short takes all `len` bytes even so, since it
+/// Runs the second half. A member whose buffer is too short takes all `len` bytes even so, since it
 /// may have to relay them.
 ///
 /// # Safety
@@ -111,13 +102,13 @@ unsafe fn send_announced(
 ) -> Result<usize> {
     if len <= data.len() {
         // SAFETY: the caller's promise.
-        return run(handle, group, &unsafe { call(root, data.bytes(0, len)) }, Extra::Nothing)
-            .map(|()| len);
+        let into_data = unsafe { half(Kind::Broadcast, root, data.bytes(0, len)) };
+        return run(handle, group, &into_data, Extra::Nothing).map(|()| len);
     }
     let refused = |()| Error::system(format_args!("cannot allocate {len} bytes for a broadcast"));
     let mut whole: Vec<u8> = bytemuck::try_zeroed_vec(len).map_err(refused)?;
     // SAFETY: the vector is left alone until the call has ended.
-    let into_whole = unsafe { call(root, Region::of_mut(whole.as_mut_slice())) };
+    let into_whole = unsafe { half(Kind::Broadcast, root, Region::of_mut(whole.as_mut_slice())) };
     run(handle, group, &into_whole, Extra::Nothing)?;
     // SAFETY: the vector is apart from the data, and longer.
     unsafe { whole.as_ptr().copy_to_nonoverlapping(data.start(), data.len()) };

@@ -196,6 +196,8 @@ impl Engine {
         if self.groups.order.len() > self.groups.limit {
             self.groups.forget_dropped(&self.protocol.contexts_in_use());
         }
-        self.enforce_revocations();
+        if self.may_be_revoked(group.context(), parent.map(Group::context)) {
+            self.enforce_revocations();
+        }
     }
 }

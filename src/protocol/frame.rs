@@ -69,12 +69,13 @@ pub(crate) enum Subject {
     Question,
     /// The sender will take no more steps in it, for the fault that this word names.
     Answer,
-    /// The sender has waited long in the `shrink` that ends an epoch.
-    ShrinkQuestion,
+    /// The sender has waited long in the `shrink` that ends an epoch, or asks `in_return` for a question.
+    /// Then the receiver does not ask back.
+    ShrinkQuestion { in_return: bool },
     /// The sender has left that, with the decision of this digest or with this fault.
     ShrinkAnswer,
-    /// The sender has yet to come to that. The word says whether it has long been idle.
-    NotYet,
+    /// The sender has yet to come to that.
+    NotYet { is_long_idle: bool },
     /// The group is revoked in an epoch, for this fault.
     Revocation { ends_messages: bool },
     /// The sender does not have the group, and so cannot pass its revocation on.
@@ -84,12 +85,14 @@ pub(crate) enum Subject {
 }
 
 impl Subject {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 11] = [
         Self::Question,
         Self::Answer,
-        Self::ShrinkQuestion,
+        Self::ShrinkQuestion { in_return: false },
+        Self::ShrinkQuestion { in_return: true },
         Self::ShrinkAnswer,
-        Self::NotYet,
+        Self::NotYet { is_long_idle: false },
+        Self::NotYet { is_long_idle: true },
         Self::Revocation { ends_messages: false },
         Self::Revocation { ends_messages: true },
         Self::Bypass,

@@ -206,6 +206,17 @@ fn a_revocation_does_not_walk_the_groups_once_for_each_earlier_one() {
 }
 
 #[test]
+fn a_new_group_does_not_walk_the_others_while_an_unrelated_one_is_revoked() {
+    alone(|ep| {
+        let (world, revoked) = (ep.world(), ep.duplicate(&ep.world())?);
+        ep.revoke(&revoked)?;
+        let groups = (0..MANY).map(|_| ep.duplicate(&world)).collect::<Result<Vec<_>>>()?;
+        assert!(ep.barrier(&revoked).is_err());
+        groups.iter().try_for_each(|group| ep.barrier(group))
+    });
+}
+
+#[test]
 fn many_collectives_may_wait_for_a_late_member() {
     job().all(2, |ep| {
         let (world, mut sums) = (ep.world(), vec![[1u64]; MANY as usize]);

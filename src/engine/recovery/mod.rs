@@ -49,7 +49,7 @@ impl Engine {
 
     fn check_group(&self, group: &Group) -> Result<()> {
         let own = self.groups.live(group.context()).filter(|own| own.is_same(group));
-        own.map(drop).ok_or_else(|| Error::invalid("this group belongs to another endpoint"))
+        own.map(drop).ok_or_else(Error::foreign_group)
     }
 
     /// The loss of a member that this rank has seen, or that a collective has told it of. A failure

@@ -5,13 +5,10 @@
 use super::agreement::Message;
 use super::shrink::Shrink;
 use crate::engine::Engine;
-use crate::engine::schedule::Fault;
+use crate::engine::schedule::{Fault, PATIENCE};
 use crate::envelope::Context;
 use crate::protocol::{Notice, Subject};
 use crate::{Error, Rank};
-
-/// A rank asks after this many ticks, and again whenever its wait has doubled.
-const PATIENCE: u64 = 2;
 
 impl Engine {
     /// Also has the failure detector watch those members.
@@ -22,7 +19,8 @@ impl Engine {
                 let peer = shrink.group.members()[member as usize];
                 self.clock.note_probe(Some(peer));
                 if shrink.idle_ticks >= PATIENCE && shrink.idle_ticks.is_power_of_two() {
-                    self.protocol.send_notice(peer, shrink.question(false));
+                    let question = shrink.notice(Subject::ShrinkQuestion { in_return: false });
+                    self.protocol.send_notice(peer, question);
                 }
             }
         }
@@ -41,7 +39,8 @@ impl Engine {
             shrinks.find(|it| !it.has_decided() && it.group.rank_of(asker).is_some())
         {
             shrink.askers.insert(asker, question);
-            self.protocol.send_notice(asker, shrink.question(true));
+            self.protocol
+                .send_notice(asker, shrink.notice(Subject::ShrinkQuestion { in_return: true }));
         }
     }
 
@@ -50,14 +49,14 @@ impl Engine {
         let is_it =
             |it: &Shrink| (it.group.context(), it.epoch) == (context, epoch) && !it.has_decided();
         let Some(nth) = self.recovery.shrinks.under_way.iter().position(is_it) else {
-            if subject == Subject::ShrinkQuestion {
-                self.answer_about_shrink(from, notice);
+            if let Subject::ShrinkQuestion { in_return } = subject {
+                self.answer_about_shrink(from, notice, in_return);
             }
             return;
         };
         let shrink = &mut self.recovery.shrinks.under_way[nth];
-        if subject == Subject::NotYet {
-            self.break_cycle(nth, from, word != 0);
+        if let Subject::NotYet { is_long_idle } = subject {
+            self.break_cycle(nth, from, is_long_idle);
         } else if subject == Subject::ShrinkAnswer
             && let Some((agreement, member)) =
                 shrink.agreement.as_mut().zip(shrink.group.rank_of(from))
@@ -95,22 +94,21 @@ impl Engine {
     }
 
     /// For a `shrink` that this rank is not in.
-    fn answer_about_shrink(&mut self, asker: Rank, question: Notice) {
+    fn answer_about_shrink(&mut self, asker: Rank, question: Notice, in_return: bool) {
         let answer = match self.standing_in_shrink(asker, question.context, question.call) {
             Some(word) => Notice { word, subject: Subject::ShrinkAnswer, ..question },
             None => {
-                let word = self.clock.is_long_idle().into();
-                Notice { word, subject: Subject::NotYet, ..question }
+                let is_long_idle = self.clock.is_long_idle();
+                Notice { subject: Subject::NotYet { is_long_idle }, ..question }
             }
         };
         self.protocol.send_notice(asker, answer);
         let is_current =
             self.groups.get(question.context).is_some_and(|it| it.epoch == question.call);
         let is_revoked = self.recovery.revocations.inherited_by(question.context).is_some();
-        let is_in_return = question.word != 0;
         if answer.subject == Subject::ShrinkAnswer {
             self.leave_agreement(question.context, question.call);
-        } else if is_current && !is_revoked && !is_in_return {
+        } else if is_current && !is_revoked && !in_return {
             self.ask_in_return(asker, question);
         }
     }

@@ -27,6 +27,8 @@ pub(super) struct Revocations {
     all: BTreeMap<Key, Revocation>,
     /// For each group that is revoked now, the revocations of it and of its ancestors.
     in_force: BTreeMap<Context, Vec<Key>>,
+    /// How many of the job's departures they have been passed round.
+    departures: usize,
 }
 
 struct Revocation {
@@ -102,8 +104,21 @@ impl Engine {
         self.recovery.revocations.of(context).next().map(|(_, it)| it.cause)
     }
 
+    /// Whether any revocation concerns a group that is new to this rank.
+    pub(in crate::engine) fn may_be_revoked(
+        &self,
+        context: Context,
+        parent: Option<Context>,
+    ) -> bool {
+        let Revocations { all, in_force, .. } = &self.recovery.revocations;
+        parent.iter().chain([&context]).any(|it| in_force.contains_key(it))
+            || all.range((context, 0)..=(context, u64::MAX)).next().is_some()
+    }
+
     pub(super) fn hear_revocations(&mut self) {
-        let mut is_news = false;
+        let departures = self.protocol.departed().len();
+        let known = std::mem::replace(&mut self.recovery.revocations.departures, departures);
+        let (mut is_news, mut has_new_gap) = (false, known != departures);
         for (from, notice) in self.protocol.take_revocations() {
             let key @ (context, _) = (notice.context, notice.call);
             if notice.subject == Subject::LeftOut {
@@ -115,7 +130,7 @@ impl Engine {
                     .revocations
                     .all
                     .entry(key)
-                    .and_modify(|it| _ = it.bypassed.insert(from));
+                    .and_modify(|it| has_new_gap |= it.bypassed.insert(from));
                 continue;
             };
             self.make_if_predefined(context);
@@ -130,7 +145,7 @@ impl Engine {
         if is_news {
             self.enforce_revocations();
             self.drop_revoked_messages();
-        } else {
+        } else if has_new_gap {
             self.flood();
         }
     }
@@ -145,7 +160,7 @@ impl Engine {
 
     /// Works out which groups are revoked now, and ends what waits in them.
     pub(in crate::engine) fn enforce_revocations(&mut self) {
-        let Revocations { all, in_force } = &mut self.recovery.revocations;
+        let Revocations { all, in_force, .. } = &mut self.recovery.revocations;
         if all.is_empty() && in_force.is_empty() {
             return;
         }
@@ -224,7 +239,7 @@ impl Engine {
     }
 
     pub(super) fn tick_revocations(&mut self) {
-        let Revocations { all, in_force } = &mut self.recovery.revocations;
+        let Revocations { all, in_force, .. } = &mut self.recovery.revocations;
         if all.is_empty() {
             return;
         }

@@ -59,10 +59,8 @@ impl Shrink {
         self.family.is_empty()
     }
 
-    /// Asks a member how it stands in this. With `in_return`, the member does not ask back.
-    pub fn question(&self, in_return: bool) -> Notice {
-        let (context, subject) = (self.group.context(), Subject::ShrinkQuestion);
-        Notice { context, call: self.epoch, word: in_return.into(), subject }
+    pub fn notice(&self, subject: Subject) -> Notice {
+        Notice { context: self.group.context(), call: self.epoch, word: 0, subject }
     }
 }
 
@@ -310,8 +308,7 @@ impl Engine {
         // One that lives may notice nothing until the survivors have closed, and must not go on alone then.
         for &rank in &left_out {
             if self.protocol.has_written_to(rank) || survivors[0] == self.rank {
-                let notice = Notice { subject: Subject::LeftOut, ..shrink.question(false) };
-                self.protocol.send_notice(rank, notice);
+                self.protocol.send_notice(rank, shrink.notice(Subject::LeftOut));
             }
         }
         // The new group's first messages come after their senders' fences, so they need no shelter.
@@ -325,6 +322,7 @@ impl Engine {
         (shrink.family, shrink.agreement) = Default::default();
         let survivors = Group::new(Context(decision.context), survivors, self.rank);
         self.remember(&survivors, Some(&group));
+        self.enforce_revocations();
         shrink.survivors.get_or_init(|| survivors);
     }
 

@@ -17,8 +17,8 @@ use crate::envelope::{Context, Pattern};
 use crate::protocol::{Notice, Subject};
 use crate::{Error, Group, Rank};
 
-/// A run asks after this many ticks, and again whenever its wait has doubled.
-const PATIENCE: u64 = 2;
+/// A run or a `shrink` asks after this many ticks, and again whenever its wait has doubled.
+pub(in crate::engine) const PATIENCE: u64 = 2;
 /// At most this many runs ask at one tick, and [`PER_ANSWER`] more for each that has had an answer.
 /// Thousands may wait only because a peer is late, or is working through the earlier ones.
 const QUESTIONS: usize = 64;
