@@ -2,6 +2,8 @@
 //! is asked. One that has yet to come may be waiting for this rank somewhere else.
 #![forbid(unsafe_code)]
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::agreement::Message;
 use super::shrink::Shrink;
 use crate::engine::Engine;
@@ -79,9 +81,14 @@ impl Engine {
             return;
         };
         if question.subject == Subject::Question {
-            self.loss_in(&group)
-                .into_iter()
-                .for_each(|loss| self.give_up_call(member, question, loss));
+            // Its other members may be anywhere in their calls, so only a new epoch can align them.
+            let (context, call) = (question.context.plain(), question.call);
+            if let Some(loss) = self.loss_in(&group)
+                && self.groups.live(context).is_some_and(|it| it.calls().load(Relaxed) <= call)
+            {
+                self.revoke_known(context, loss, false);
+                self.on_notice(member, question);
+            }
         } else if is_stalled {
             let shrink = self.recovery.shrinks.under_way.remove(nth);
             let text = format!(
@@ -127,9 +134,16 @@ impl Engine {
             }
             _ => {}
         }
-        let is_gone = self.groups.is_dropped(context)
+        let is_out = self.groups.is_dropped(context)
             || self.groups.get(context).is_some_and(|known| known.is_left_out);
-        (is_gone && self.recovery.revocations.inherited_by(context).is_none())
-            .then(|| Fault::Left(self.rank).word())
+        let has_left = is_out && self.recovery.revocations.inherited_by(context).is_none();
+        (has_left || self.is_left_behind(context, epoch)).then(|| Fault::Left(self.rank).word())
+    }
+
+    /// Whether the members that are in `epoch` of the group of `context` have got there without this
+    /// rank. Nobody decides on a proposal until all of its survivors hold it.
+    pub(in crate::engine) fn is_left_behind(&self, context: Context, epoch: u64) -> bool {
+        self.groups.get(context).is_some_and(|known| known.epoch < epoch)
+            && !self.recovery.shrinks.hold_a_proposal()
     }
 }

@@ -136,7 +136,7 @@ impl Engine {
             self.make_if_predefined(context);
             if self.groups.get(context).is_some_and(|known| known.epoch > key.1) {
                 continue;
-            } else if self.groups.live(context).is_none() {
+            } else if self.groups.live(context).is_none() || self.is_left_behind(context, key.1) {
                 self.protocol.send_notice(from, Notice { subject: Subject::Bypass, ..notice });
             }
             let cause = Fault::in_word(notice.word, self.protocol.size());

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::agreement::{Agreement, Message, Outcome, Proposal, Revoked, Terms};
 use super::leftovers::agreement_in;
-use super::overlay::Members;
+use super::overlay::{Members, flood_neighbours};
 use crate::buffer::Region;
 use crate::engine::schedule::Fault;
 use crate::engine::{Engine, Handle, Listener, Mode, OpId, Target, Wait};
@@ -72,6 +72,11 @@ impl Shrinks {
     /// Whether a `shrink` is about to start a new epoch in the group of `context`.
     pub fn cover(&self, context: Context) -> bool {
         self.covering(context).is_some()
+    }
+
+    /// Whether one of them may have been decided on other members.
+    pub fn hold_a_proposal(&self) -> bool {
+        self.under_way.iter().flat_map(|it| &it.agreement).any(|it| it.proposal().is_some())
     }
 
     fn covering(&self, context: Context) -> Option<&Shrink> {
@@ -305,9 +310,14 @@ impl Engine {
                 .push(member);
         }
         self.recovery.left_out.extend(&left_out);
-        // One that lives may notice nothing until the survivors have closed, and must not go on alone then.
-        for &rank in &left_out {
-            if self.protocol.has_written_to(rank) || survivors[0] == self.rank {
+        // One that lives may notice nothing until the survivors have closed, and must not go on alone
+        // then. Several tell it, since it has lost its link to one.
+        let neighbours = flood_neighbours(group.rank().0, group.size(), |_| false);
+        for (member, &rank) in terms.departed.iter().zip(&left_out) {
+            if neighbours.contains(member)
+                || self.protocol.has_written_to(rank)
+                || survivors[0] == self.rank
+            {
                 self.protocol.send_notice(rank, shrink.notice(Subject::LeftOut));
             }
         }

@@ -112,6 +112,8 @@ impl Engine {
         let is_begun = group.as_ref().is_some_and(|it| call < it.calls().load(Relaxed));
         if is_current && !is_begun {
             self.revoke_if_shrinking(context);
+        } else if self.is_left_behind(context.plain(), epoch_of(call)) {
+            return Some(Fault::Left(self.rank));
         }
         if is_current && let Some(cause) = self.why_revoked(context) {
             self.tell_of_revocations(context, asker);
@@ -132,19 +134,6 @@ impl Engine {
             }
         }
         Some(self.recent_loss().unwrap_or(Fault::Left(self.rank)))
-    }
-
-    /// Has the call that `asker` waits in count as made and failed, unless this rank has begun it since.
-    pub(in crate::engine) fn give_up_call(&mut self, asker: Rank, question: Notice, loss: Fault) {
-        let Notice { context, call, .. } = question;
-        if let Some(group) = self.groups.live(context.plain())
-            && group.calls().load(Relaxed) <= call
-        {
-            let numbers = tag::rest_of_turn(call);
-            group.calls().store(numbers.end, Relaxed);
-            numbers.for_each(|call| self.note_fault(context, call, loss));
-            self.on_notice(asker, question);
-        }
     }
 
     /// Has a run do without the messages of `peer` that have not matched.

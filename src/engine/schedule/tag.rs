@@ -9,7 +9,6 @@
 //! Signatures must be equal. So must item types and operations, unless either is zero, for unknown.
 #![forbid(unsafe_code)]
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{Error, Failure, Rank, Tag, Tags};
@@ -26,11 +25,6 @@ const OPERATION: u64 = 0xf;
 /// exchanges lengths before its data needs both, and members that disagree on which collective to make
 /// must still agree on the number of the next.
 pub(crate) const NUMBERS: u8 = 2;
-
-/// The numbers from `call` to the end of its collective.
-pub(super) fn rest_of_turn(call: u64) -> Range<u64> {
-    call..(call + 1).next_multiple_of(NUMBERS.into())
-}
 
 /// The high half of the tags of a group's call number `call`.
 #[inline]

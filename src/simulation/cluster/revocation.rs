@@ -223,19 +223,29 @@ fn a_member_that_is_late_to_decide_gives_up_no_call_of_one_that_has_gone_on() {
 }
 
 #[test]
-fn a_member_that_waits_in_another_family_is_freed_and_the_call_counts_on_both() {
-    check(3, (3, 3), |mut ep, _| {
+fn a_member_that_waits_in_another_family_is_freed_and_no_calls_are_paired_wrongly() {
+    check(3, (4, 4), |mut ep, _| {
         let (world, me) = (ep.world(), ep.rank().0);
-        let (work, pair) = (ep.duplicate(&world)?, ep.split(&world, (me / 2).into(), 0)?);
+        let (work, trio) = (ep.duplicate(&world)?, ep.split(&world, (me / 3).into(), 0)?);
         poll_for(&mut ep, 100)?;
         match me {
-            2 => return Ok(ep.abort()?),
-            1 => ensure!(matches!(ep.barrier(&pair), Err(Error::PeerFailed(_)))),
+            3 => return Ok(ep.abort()?),
+            1 => ensure!(matches!(
+                ep.broadcast(&trio, Rank(0), &mut [0u32]),
+                Err(Error::PeerFailed(_))
+            )),
             _ => {}
         }
         ep.shrink(&work)?;
-        ensure!(ep.allgather(&pair, &[me])? == [0, 1]);
-        Ok(())
+        // Rank 2 has had no part in the call that failed.
+        let broadcast = |ep: &mut Endpoint, value: u32| {
+            let mut data = [if me == 2 { value } else { 0 }];
+            ep.broadcast(&trio, Rank(2), &mut data).map(|()| assert_eq!(data, [value]))
+        };
+        let outcomes = [10, 20].map(|value| broadcast(&mut ep, value));
+        ensure!(me == 2 || outcomes.iter().all(|it| matches!(it, Err(Error::PeerFailed(_)))));
+        ensure!(ep.shrink(&trio)?.size() == 3);
+        Ok(broadcast(&mut ep, 30)?)
     });
 }
 
@@ -278,19 +288,61 @@ fn a_member_that_has_dropped_the_group_is_left_out_until_an_ancestor_shrinks() {
 }
 
 #[test]
-fn a_rank_that_is_left_out_is_told_though_the_survivors_close_at_once() {
-    check(3, (3, 3), |mut ep, _| {
+fn nobody_waits_in_a_descendant_for_a_member_that_has_dropped_the_shrunk_group() {
+    check(4, (2, 1), |mut ep, seed| {
         let world = ep.world();
-        let own = ep.duplicate(&world)?;
-        match ep.rank().0 {
-            1 => thread::arrange(Accident::Forsake(Rank(2)), 0),
-            2 => {
-                // It never notices the reset itself. The survivors have closed by the time it shrinks.
-                ensure!(matches!(ep.probe(Rank(0), TAG), Err(Error::PeerClosed { .. })));
-                ensure!(matches!(ep.shrink(&own), Err(Error::System(_))));
-                return Ok(());
+        let outer = ep.duplicate(&world)?;
+        let inner = ep.duplicate(&outer)?;
+        if ep.rank() == Rank(0) {
+            ensure!(ep.shrink(&outer)?.size() == 1);
+            match seed % 2 {
+                0 => ensure!(ep.barrier(&inner) == Err(Error::Withdrawn { rank: Rank(1) })),
+                _ => ensure!(ep.shrink(&inner)?.size() == 1),
             }
-            _ => {}
+        } else {
+            drop(outer);
+            ensure!(ep.barrier(&inner).is_err());
+        }
+        ensure!(ep.shrink(&world)?.size() == 2);
+        Ok(ep.barrier(&inner)?)
+    });
+}
+
+#[test]
+fn nobody_waits_in_a_descendant_for_a_live_member_that_is_left_out() {
+    check(3, (4, 4), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        let outer = ep.duplicate(&world)?;
+        let row = ep.split(&outer, (me / 2).into(), 0)?;
+        if me == 1 {
+            thread::arrange(Accident::Reset(Rank(3)), 0);
+            ep.send(Rank(0), TAG, &1u8)?;
+        }
+        poll_for(&mut ep, 100)?;
+        ensure!(ep.shrink(&outer).is_ok() == (me != 3));
+        match me {
+            2 => ensure!(ep.barrier(&row) == Err(Error::Withdrawn { rank: Rank(3) })),
+            3 => ensure!(matches!(ep.probe(Rank(2), TAG), Err(Error::PeerClosed { .. }))),
+            _ => ep.barrier(&row)?,
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_is_left_out_is_told_though_the_survivors_close_at_once() {
+    check(8, (3, 3), |mut ep, seed| {
+        let (world, loser) = (ep.world(), Rank(seed as u32 % 2));
+        let own = if seed < 4 { ep.duplicate(&world)? } else { world };
+        let other = Rank(1 - loser.0);
+        if ep.rank() == loser {
+            thread::arrange(Accident::Forsake(Rank(2)), 0);
+            ep.send(other, TAG, &1u8)?;
+        } else if ep.rank() == Rank(2) {
+            // It never notices the reset itself. The survivors have closed by the time it shrinks.
+            ensure!(matches!(ep.probe(other, TAG), Err(Error::PeerClosed { .. })));
+            ensure!(matches!(ep.shrink(&own), Err(Error::System(_))));
+            return Ok(());
         }
         ensure!(ep.shrink(&own)?.size() == 2);
         Ok(())
