@@ -79,7 +79,10 @@ pub unsafe extern "C" fn nw_try_send(
     endpoint.enter(|handle| {
         // SAFETY: the bytes are only read during this call.
         let (payload, to) = (unsafe { region(data, len) }?, to.resolve(handle)?);
-        handle.with(|engine| if engine.inject(&to, &payload) { NW_OK } else { NW_AGAIN })
+        handle.with(
+            #[inline(always)]
+            |engine| if engine.inject(&to, &payload) { NW_OK } else { NW_AGAIN },
+        )
     })
 }
 

@@ -135,12 +135,12 @@ impl<'a> Batch<'a> {
     #[inline(always)]
     fn fill(&mut self, engine: &mut Engine, hooks: Option<&dyn Hooks>) -> bool {
         let mut filled = 0;
-        while engine.protocol.has_completions()
-            && let Some(room) = self.room.get_mut(filled)
-        {
+        while let Some(room) = self.room.get_mut(filled) {
             if let Some((word, status)) = engine.protocol.next_plain_completion() {
                 room.write(nw_completion::new(word, NW_OK, status.into()));
                 filled += 1;
+            } else if !engine.protocol.has_completions() {
+                break;
             } else if let Some(result) = take_any(engine, hooks, room) {
                 filled += 1;
                 if result != NW_OK {

@@ -165,17 +165,30 @@ impl Engine {
     /// message is the ring's next frame.
     #[inline(never)]
     pub(super) fn recv(&mut self, from: &Selector<'_>, buffer: &Region) -> Result<Status, OpId> {
-        self.take_next_frame(from, buffer).map_or_else(|| self.post_and_spin(from, buffer), Ok)
-    }
-
-    #[inline(always)]
-    fn take_next_frame(&mut self, from: &Selector<'_>, buffer: &Region) -> Option<Status> {
         let peer = from.pattern.source.unwrap_or_else(|| self.wire.likely_sender());
         let has_other_work =
             self.protocol.has_work() || self.clock.count_poll() && !self.may_put_off_slow_work();
         if has_other_work || from.group.is_some() || self.protocol.has_answer_for(from) {
-            return None;
+            return self.post_and_spin(from, buffer);
         }
+        for _ in 0..SPINS {
+            match self.take_next_frame(peer, from, buffer) {
+                Some(Some(status)) => return Ok(status),
+                Some(None) if self.may_stay_on(peer) => {}
+                _ => break,
+            }
+        }
+        self.post_and_spin(from, buffer)
+    }
+
+    /// `None` if the next frame from `peer` is not for this receive, and `Some(None)` if there is none.
+    #[inline(always)]
+    fn take_next_frame(
+        &mut self,
+        peer: Rank,
+        from: &Selector<'_>,
+        buffer: &Region,
+    ) -> Option<Option<Status>> {
         let (mut filler, mut status) = (self.protocol.filler_if_between_messages(peer)?, None);
         self.wire.take_frames(
             peer,
@@ -184,12 +197,18 @@ impl Engine {
                 status = filler.take_for(&from.pattern, buffer, frame);
                 status.map(|_| false)
             },
-        );
-        let status = status?;
+        )?;
+        let Some(status) = status else { return Some(None) };
         if self.protocol.return_credit(peer) {
             self.flush();
         }
-        Some(Status { source: from.pattern.source.map_or(peer, |_| from.shown), ..status })
+        Some(Some(Status { source: from.pattern.source.map_or(peer, |_| from.shown), ..status }))
+    }
+
+    /// Whether a call may go on polling only the ring of `peer`, since nothing else needs the engine.
+    #[inline(always)]
+    fn may_stay_on(&mut self, peer: Rank) -> bool {
+        !self.is_interrupted() && (self.is_idle() || self.wire.has_input(peer))
     }
 
     #[inline(never)]

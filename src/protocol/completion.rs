@@ -301,7 +301,8 @@ impl Protocol {
         let &Event::Report(id) = self.completions.front()? else { return None };
         let Listener::Queue(word) = self.ops.get(id)?.listener else { return None };
         let status = self.collect_plain(id)?;
-        self.completions.pop_front();
+        // It owns nothing, and a drop would look at its kind again.
+        std::mem::forget(self.completions.pop_front());
         Some((word, status))
     }
 
