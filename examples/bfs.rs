@@ -1,7 +1,7 @@
 //! Searches a Kronecker graph breadth first, and validates the tree, as Graph500 does.
 //!
 //! ```text
-//! cargo build --release --bins --examples
+//! cargo build --release --bins --example bfs
 //! target/release/nearwire run -n 4 -- target/release/examples/bfs
 //! ```
 //!

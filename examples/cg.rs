@@ -1,7 +1,7 @@
 //! Solves a 3-D Poisson problem by conjugate gradients, and checks the answer against the known one.
 //!
 //! ```text
-//! cargo build --release --bins --examples
+//! cargo build --release --bins --example cg
 //! target/release/nearwire run -n 4 -- target/release/examples/cg
 //! ```
 //!

@@ -1,7 +1,7 @@
 //! Hot discs cool on a square plate: a Jacobi solver whose halo exchange overlaps its arithmetic.
 //!
 //! ```text
-//! cargo build --release --bins --examples
+//! cargo build --release --bins --example heat
 //! target/release/nearwire run -n 4 -- target/release/examples/heat --png plate.png
 //! ```
 //!

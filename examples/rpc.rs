@@ -2,7 +2,7 @@
 //! callers.
 //!
 //! ```text
-//! cargo build --release --bins --examples
+//! cargo build --release --bins --example rpc
 //! target/release/nearwire run -n 4 --keep-going -- target/release/examples/rpc --kill 2
 //! ```
 //!

@@ -1,7 +1,7 @@
 //! Sorts a file's lines as bytes, like `LC_ALL=C sort`, by a distributed sample sort.
 //!
 //! ```text
-//! cargo build --release --bins --examples
+//! cargo build --release --bins --example sort
 //! target/release/nearwire run -n 4 -- target/release/examples/sort INPUT OUTPUT
 //! ```
 //!

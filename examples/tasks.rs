@@ -1,7 +1,7 @@
 //! Counts primes in ranges of uneven cost, balanced by a work queue, and survives a worker's death.
 //!
 //! ```text
-//! cargo build --release --bins --examples
+//! cargo build --release --bins --example tasks
 //! target/release/nearwire run -n 4 --keep-going -- target/release/examples/tasks --kill 2
 //! ```
 //!
