@@ -198,7 +198,7 @@ fn a_question_about_a_collective_does_not_walk_the_others() {
 fn a_revocation_does_not_walk_the_groups_once_for_each_earlier_one() {
     alone(|ep| {
         let world = ep.world();
-        let groups = (0..300).map(|_| ep.duplicate(&world)).collect::<Result<Vec<_>>>()?;
+        let groups = (0..1000).map(|_| ep.duplicate(&world)).collect::<Result<Vec<_>>>()?;
         groups.iter().try_for_each(|group| ep.revoke(group))?;
         assert!(groups.iter().all(|group| ep.barrier(group).is_err()));
         Ok(())

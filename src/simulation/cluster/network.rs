@@ -62,6 +62,8 @@ pub enum Accident {
     Reset(Rank),
     /// The same, but the peer takes that for a close.
     Forsake(Rank),
+    /// Nothing of its reaches this peer for a tick.
+    Stall(Rank),
 }
 
 /// What one rank has sent to another.
@@ -73,6 +75,7 @@ struct Lane {
     packets: VecDeque<(Duration, Packet)>,
     /// Whether either rank has left. What is sent from then on is dropped.
     is_closed: bool,
+    stalled_until: Duration,
 }
 
 #[derive(Clone)]
@@ -144,7 +147,8 @@ impl Port {
         let lane = traffic.lane(from, to);
         if !lane.is_closed {
             lane.is_closed = matches!(packet, Packet::Departure(_));
-            lane.packets.push_back((self.cluster.scheduler.elapsed() + delay, packet));
+            let arrival = lane.stalled_until.max(self.cluster.scheduler.elapsed() + delay);
+            lane.packets.push_back((arrival, packet));
             self.cluster.switch.ring(to);
         }
     }
@@ -204,6 +208,10 @@ impl Port {
         drop(traffic);
         let cause = || Arc::from("on purpose");
         let (peers, theirs, ours) = match accident {
+            Accident::Stall(peer) => {
+                let end = self.cluster.scheduler.elapsed() + TICK;
+                return self.traffic().lane(me, peer).stalled_until = end;
+            }
             Accident::Crash => {
                 (self.peers().collect(), Departure::Failed(cause()), Departure::Isolated(cause()))
             }

@@ -153,6 +153,29 @@ fn a_receive_that_is_given_up_later_puts_no_old_message_back() {
 }
 
 #[test]
+fn an_old_receive_takes_no_new_message_though_the_agreement_overtakes_the_revocation() {
+    check(3, (8, 8), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        // These two are no neighbours in the world's collectives, or in its agreement.
+        let pair = ep.split(&world, matches!(me, 1 | 2).into(), 0)?;
+        poll_for(&mut ep, 100)?;
+        let mut old = (me == 2).then(|| ep.start_recv_vec::<u32>(pair.at(Rank(0)), TAG));
+        if me == 1 {
+            thread::arrange(Accident::Stall(Rank(2)), 0);
+            ep.revoke(&pair)?;
+        }
+        ep.shrink(&world)?;
+        if me == 1 {
+            ep.send(pair.at(Rank(1)), TAG, &2u32)?;
+        } else if let Some(old) = &mut old {
+            ensure!(matches!(ep.wait(old), Err(Error::Revoked { .. })));
+            expect_second(&mut ep, &pair)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_raw_receive_fails_in_a_revoked_group_though_its_message_is_there() {
     check(1, (2, 1), |mut ep, _| {
         let world = ep.world();
@@ -325,6 +348,27 @@ fn nobody_waits_in_a_descendant_for_a_live_member_that_is_left_out() {
             3 => ensure!(matches!(ep.probe(Rank(2), TAG), Err(Error::PeerClosed { .. }))),
             _ => ep.barrier(&row)?,
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn those_that_wait_for_a_rank_that_gives_way_hear_of_the_loss_and_not_of_its_close() {
+    check(3, (3, 3), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        match me {
+            0 => {
+                let outcome = ep.broadcast(&world, Rank(2), &mut [0u8]);
+                ensure!(matches!(outcome, Err(Error::PeerFailed(_))), "{outcome:?}");
+            }
+            1 => poll_for(&mut ep, 1000)?,
+            _ => {
+                thread::arrange(Accident::Reset(Rank(1)), 0);
+                ep.send(Rank(0), TAG, &1u8)?;
+                poll_for(&mut ep, 50)?;
+            }
+        }
+        ensure!(ep.shrink(&world).is_ok() == (me != 2));
         Ok(())
     });
 }
