@@ -46,7 +46,7 @@ static void any_lengths(MPI_Comm comm) {
 // long, the next call is the same one on all ranks.
 static void ranks_that_disagree_on_the_root_can_go_on(int rank, int size) {
     static char bytes[300000];
-    for (int len = 1; len <= (int)sizeof bytes; len *= sizeof bytes) {
+    for (size_t len = 1; len <= sizeof bytes; len *= sizeof bytes) {
         int error = MPI_Bcast(bytes, len, MPI_BYTE, rank == size - 1, MPI_COMM_WORLD);
         CHECK(error == MPI_ERR_OTHER || (rank < size - 1 && error == MPI_SUCCESS));
         broadcast(MPI_COMM_WORLD, 0, 9, 9, 1);
