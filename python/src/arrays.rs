@@ -11,6 +11,7 @@ use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::buffer::{Access, fields};
 use crate::errors;
@@ -32,13 +33,15 @@ pub enum Contents {
     Bytes(Message),
 }
 
-/// The first use of NumPy's C API runs Python code, and panics if Ctrl-C interrupts that. NumPy is not
-/// imported here, since a program may still have to set the variables that it reads.
-pub fn load_numpy_if_imported(py: Python<'_>) -> PyResult<()> {
-    if py.import("sys")?.getattr("modules")?.contains("numpy")? {
-        numpy::dtype::<f64>(py);
-    }
-    Ok(())
+/// Imports NumPy and loads its C API. Whatever uses that API without an endpoint must call this first.
+///
+/// rust-numpy loads the API at its first use, and panics at any exception, such as that of Ctrl-C.
+/// Python code runs only while it finds the API's module, which it remembers. So that step comes first
+/// here, through a function that returns the exception.
+pub fn load_numpy(py: Python<'_>) -> PyResult<()> {
+    static LOADED: PyOnceLock<()> = PyOnceLock::new();
+    let load = || numpy::get_array_module(py).map(|_| drop(numpy::dtype::<f64>(py)));
+    LOADED.get_or_try_init(py, load).copied()
 }
 
 /// A length, or a sequence of them.

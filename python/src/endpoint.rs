@@ -28,7 +28,7 @@ pub struct Endpoint(Arc<Handles>);
 impl Endpoint {
     #[new]
     fn new(py: Python<'_>) -> PyResult<PyClassInitializer<Self>> {
-        crate::arrays::load_numpy_if_imported(py)?;
+        arrays::load_numpy(py)?;
         // A forked child would speak on its parent's connection to the launcher.
         if OPENED.get(py).borrow().iter().any(|it| it.is_forked()) {
             return Err(errors::exception(py, nearwire::Error::Forked));
@@ -37,8 +37,6 @@ impl Endpoint {
             let leave_all = wrap_pyfunction!(leave_all, py)?;
             py.import("nearwire._exit")?.call_method1("leave_at_exit", (leave_all,))?;
         }
-        // Every call looks for arrays, and the first should not pay for the import.
-        py.import("numpy")?;
         let endpoint = py.detach(nearwire::Endpoint::from_env);
         let endpoint = endpoint.map_err(|error| errors::exception(py, error))?;
         let (group, handles) = (endpoint.world(), Handles::new(py, endpoint));

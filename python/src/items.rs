@@ -10,7 +10,7 @@ use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
-use crate::arrays::Dtype;
+use crate::arrays::{self, Dtype};
 use crate::buffer::Buffer;
 use crate::gil::Guarded;
 
@@ -197,6 +197,7 @@ fn hashed(layout: u64) -> ItemType {
 /// The dtype that `"minloc"` and `"maxloc"` reduce: a `value` of type `dtype`, and an `int64` `location`.
 #[pyfunction]
 pub fn located<'py>(py: Python<'py>, dtype: &Bound<'py, PyAny>) -> PyResult<Dtype<'py>> {
+    arrays::load_numpy(py)?;
     let value = PyArrayDescr::new(py, dtype)?;
     if Items::of_dtype(&value)?.class != Class::Real {
         let text = format!("{value} is no integer or floating-point number of up to 64 bits");
