@@ -198,7 +198,8 @@ impl Group {
         // Any poll advances a started call, on any thread and with the engine locked.
         if let Op::Callable(_) = arguments.op {
             return Err(PyTypeError::new_err(
-                "only a call that blocks can take a callable operation",
+                "a reduction that is only started cannot take a callable: give `op` a name such as \
+                 \"sum\", or call the method without `start_`",
             ));
         }
         let mut operands = Box::<Operands>::default();
@@ -212,11 +213,13 @@ impl Group {
 }
 
 /// Each has its two names, its Python signature, its kind, what each parameter is, and what it
-/// returns for a scalar.
+/// returns for a scalar. PyO3 shows a default only if it is a literal, so a reduction also has the
+/// signature that `help` shows.
 macro_rules! collectives {
     ($(
         $(#[$doc:meta])*
         $name:ident, $start:ident ($($signature:tt)*) => $kind:expr, {
+            $(shown: $shown:tt,)?
             $(root: $root:ident,)?
             $(from: $input:ident $([$sent:ident])?,)?
             $(into: $output:ident $([$got:ident])?,)?
@@ -233,7 +236,7 @@ macro_rules! collectives {
         }
 
         collectives!(@methods $(
-            [$(#[$doc])*] $name, $start, ($($signature)*),
+            [$(#[$doc])*] $name, $start, (signature = ($($signature)*) $(, text_signature = $shown)?),
             ($($root: RankArg,)?
                 $($input: Option<&Object<'py>>, $($sent: Counts,)?)?
                 $($output: Option<&Object<'py>>, $($got: Counts,)?)?
@@ -251,19 +254,19 @@ macro_rules! collectives {
         )*);
     };
     (@methods $(
-        [$($doc:tt)*] $name:ident, $start:ident, ($($signature:tt)*),
+        [$($doc:tt)*] $name:ident, $start:ident, ($($options:tt)*),
         ($($parameters:tt)*), $arguments:block
     )*) => {
         #[pymethods]
         impl Group {$(
             $($doc)*
-            #[pyo3(signature = ($($signature)*))]
+            #[pyo3($($options)*)]
             fn $name<'py>(&self, py: Python<'py>, $($parameters)*) -> PyResult<Option<Object<'py>>> {
                 self.run(py, &$arguments)
             }
 
             #[doc = concat!("Starts `", stringify!($name), "`.")]
-            #[pyo3(signature = ($($signature)*))]
+            #[pyo3($($options)*)]
             fn $start<'py>(&self, py: Python<'py>, $($parameters)*) -> Started<'py> {
                 self.begin(py, &$arguments)
             }
@@ -281,28 +284,33 @@ collectives! {
     }
 
     /// Combines the members' `data`, item by item, into `out` or else in place. For a scalar and no
-    /// `out`, it returns the result. `op` is a name, by default `"sum"`, or a callable.
+    /// `out`, it returns the result. `op` is a name or, unless the call is only started, a callable.
     allreduce, start_allreduce(data, out = None, *, op = Op::SUM) => Allreduce, {
+        shown: "($self, data, out=None, *, op='sum')",
         from: data, into: out, by: op, returns: One,
     }
 
     /// As `allreduce`, but only `root` gets the result. For an array it needs an `out`.
     reduce, start_reduce(root, data, out = None, *, op = Op::SUM) => Reducing(Collective::Reduce), {
+        shown: "($self, root, data, out=None, *, op='sum')",
         root: root, from: data, into: out, by: op, returns: OneAtRoot,
     }
 
     /// As `allreduce`, but each member gets only its own block of the result.
     reduce_scatter, start_reduce_scatter(data, out, *, op = Op::SUM) => Reducing(Collective::ReduceScatter), {
+        shown: "($self, data, out, *, op='sum')",
         from: data, into: out, by: op,
     }
 
     /// Combines the `data` of the members up to this one.
     scan, start_scan(data, out = None, *, op = Op::SUM) => Reducing(Collective::Scan), {
+        shown: "($self, data, out=None, *, op='sum')",
         from: data, into: out, by: op, returns: One,
     }
 
     /// Combines the `data` of the members before this one. The first one's `out` is left as it is.
     exclusive_scan, start_exclusive_scan(data, out = None, *, op = Op::SUM) => Reducing(Collective::ExclusiveScan), {
+        shown: "($self, data, out=None, *, op='sum')",
         from: data, into: out, by: op, returns: OneAfterFirst,
     }
 

@@ -99,12 +99,14 @@ impl Group {
 
     /// Waits for a message that a receive would match, and leaves it queued.
     #[pyo3(signature = (source = SourceArg::Any, tag = TagsArg::ANY))]
+    #[pyo3(text_signature = "($self, source=None, tag=None)")]
     fn probe(&self, py: Python<'_>, source: SourceArg, tag: TagsArg) -> PyResult<Status> {
         self.handles.call(py, |ep| ep.probe(source.within(&self.group), tag.0)).map(Status)
     }
 
     /// As `probe`, but gives `None` if there is no such message yet.
     #[pyo3(signature = (source = SourceArg::Any, tag = TagsArg::ANY))]
+    #[pyo3(text_signature = "($self, source=None, tag=None)")]
     fn try_probe(
         &self,
         py: Python<'_>,
@@ -116,12 +118,14 @@ impl Group {
 
     /// As `probe`, and sets the message aside for a receive that gives the claim as its source.
     #[pyo3(signature = (source = SourceArg::Any, tag = TagsArg::ANY))]
+    #[pyo3(text_signature = "($self, source=None, tag=None)")]
     fn claim(&self, py: Python<'_>, source: SourceArg, tag: TagsArg) -> PyResult<Claim> {
         self.handles.call(py, |ep| ep.claim(source.within(&self.group), tag.0)).map(Claim)
     }
 
     /// As `claim`, but gives `None` if there is no such message yet.
     #[pyo3(signature = (source = SourceArg::Any, tag = TagsArg::ANY))]
+    #[pyo3(text_signature = "($self, source=None, tag=None)")]
     fn try_claim(
         &self,
         py: Python<'_>,

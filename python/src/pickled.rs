@@ -22,6 +22,7 @@ impl Group {
 
     /// Receives an object. With `status`, it returns the object and the message's status.
     #[pyo3(signature = (source = SourceArg::Any, tag = TagsArg::ANY, *, status = false))]
+    #[pyo3(text_signature = "($self, source=None, tag=None, *, status=False)")]
     fn recv_pickled<'py>(
         &self,
         py: Python<'py>,
@@ -49,6 +50,7 @@ impl Group {
 
     /// Starts a `recv_pickled`, whose object is the request's result.
     #[pyo3(signature = (source = SourceArg::Any, tag = TagsArg::ANY))]
+    #[pyo3(text_signature = "($self, source=None, tag=None)")]
     fn start_recv_pickled<'py>(
         &self,
         py: Python<'py>,

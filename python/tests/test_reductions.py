@@ -103,7 +103,7 @@ def test_a_callable_that_fails_fails_the_call_and_leaves_the_ranks_in_step(ep):
         with pytest.raises(error):
             ep.allreduce(np.ones(1000, int), op=op)
         assert ep.allreduce(1) == 2
-    with pytest.raises([TypeError, nearwire.Invalid][ep.rank]):
+    with pytest.raises([TypeError, nearwire.Invalid][ep.rank], match=["callable", None][ep.rank]):
         ep.start_allreduce(1, op=[max, "max"][ep.rank]).wait()
     assert ep.allreduce(1) == 2
 
