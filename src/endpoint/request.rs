@@ -321,11 +321,22 @@ impl Endpoint {
         request: &mut Request<T>,
         timeout: Option<Duration>,
     ) -> Result<Option<Status>> {
+        self.spin_and_wait(request, timeout, timeout)
+    }
+
+    /// Spins for a moment unless `spin` is zero, and then waits until `timeout`.
+    #[inline(always)]
+    pub(super) fn spin_and_wait<T: Pod + Send>(
+        &mut self,
+        request: &mut Request<T>,
+        spin: Option<Duration>,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Status>> {
         if let Progress::Finished(outcome) = &request.progress {
             return outcome.clone().map(Some);
         }
         let id = request.ticket.id_in(&self.handle)?;
-        match self.handle.begin_wait(id, timeout)? {
+        match self.handle.begin_wait(id, spin)? {
             Break(None) => Ok(None),
             Break(Some(status)) => {
                 request.progress = Progress::Finished(Ok(status));

@@ -76,6 +76,15 @@ impl Handle {
         self.lock(false, |engine| engine.protocol.has_failed(id))
     }
 
+    /// Spins for a moment unless `id` is ready, and says whether it has finished without an error.
+    #[inline]
+    pub fn succeeds_soon(&mut self, id: OpId) -> Result<bool> {
+        self.with(|engine| {
+            engine.watch_and_spin(id);
+            engine.protocol.is_finished(id) && !engine.protocol.has_failed(id)
+        })
+    }
+
     pub fn disarm(&mut self) -> Result<()> {
         self.lock(false, Engine::disarm)?;
         self.take_from_under_lock();

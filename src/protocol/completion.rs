@@ -170,6 +170,7 @@ impl Protocol {
     }
 
     /// Whether a wait for `id` would now give an error.
+    #[inline]
     pub fn has_failed(&self, id: OpId) -> bool {
         self.ops.extra(id).is_some_and(|it| it.error.is_some()) || self.has_failure_for(id)
     }

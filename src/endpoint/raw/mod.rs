@@ -9,6 +9,7 @@
 //! | count a collective whose arguments the binding refuses | [`Turn`], [`Endpoint::forfeit`] |
 //! | gather or spread messages of any length | [`Endpoint::collective_of_messages`] |
 //! | release a lock during a wait, or interrupt it | [`Endpoint::set_wait_hook`] |
+//! | spin for a request before releasing that lock | [`Endpoint::test_soon`], [`Endpoint::succeeds_soon`] |
 //! | trade boxes of an array with neighbours | with the feature `ndarray`, `Faces` |
 //! | wait for something that is no operation | [`Endpoint::wait_until`] |
 //! | give up a receive that may have matched | [`Endpoint::put_back`] |
@@ -22,6 +23,7 @@ mod faces;
 
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
 pub use collective::{Call, Collective};
 #[cfg(feature = "ndarray")]
@@ -92,6 +94,32 @@ impl Endpoint {
         let target = Target::buffer(unsafe { memory.writable() });
         let id = self.handle.with(|engine| engine.post_recv_deferred(&from, target))?;
         Ok(Request::new(&self.handle, Ok((id, Status::default())), Vec::new()))
+    }
+
+    /// As [`test`](Self::test), but it first spins for a moment, as a wait does before it calls the
+    /// [hook](Self::set_wait_hook).
+    ///
+    /// ```
+    /// # use nearwire::{Endpoint, Rank, Tag};
+    /// # let mut ep = Endpoint::from_env()?;
+    /// let mut receive = ep.start_recv(Rank(0), Tag(0), vec![0u8; 8]);
+    /// assert!(!ep.succeeds_soon(&receive)? && ep.test_soon(&mut receive)?.is_none());
+    /// ep.send(Rank(0), Tag(0), b"here")?;
+    /// assert!(ep.succeeds_soon(&receive)? && receive.buffer().is_none());
+    /// assert_eq!(ep.test_soon(&mut receive)?.map(|status| status.len), Some(4));
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    #[inline]
+    pub fn test_soon(&mut self, request: &mut Request<u8>) -> Result<Option<Status>> {
+        self.spin_and_wait(request, None, Some(Duration::ZERO))
+    }
+
+    /// Spins as [`test_soon`](Self::test_soon) does, and says whether `request` has finished without an
+    /// error. It does not take the outcome, so a receive can still be [put back](Self::put_back).
+    #[inline]
+    pub fn succeeds_soon(&mut self, request: impl AsRef<Ticket>) -> Result<bool> {
+        let id = request.as_ref().id_in(&self.handle)?;
+        self.handle.succeeds_soon(id)
     }
 
     /// Whether a wait for `request` would return at once. If not, `waker` is woken when it would.
