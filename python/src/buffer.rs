@@ -1,6 +1,7 @@
 //! The memory of a Python object, held so that it can be neither freed nor resized.
 
 use std::ffi::{CStr, CString};
+use std::mem::ManuallyDrop;
 use std::slice;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
@@ -16,14 +17,34 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+/// It drops its fields itself, since the compiler's code for that is slow for the usual array.
 pub struct Buffer {
-    pub memory: Memory,
-    owner: Owner,
+    pub memory: ManuallyDrop<Memory>,
+    owner: ManuallyDrop<Owner>,
+}
+
+impl Drop for Buffer {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn drop_any(_: Memory, _: Owner) {}
+
+        match &mut *self.owner {
+            // SAFETY: nothing uses the reference again, or drops it.
+            Owner::Contiguous(array) => unsafe { std::ptr::drop_in_place(array) },
+            // SAFETY: nothing uses the fields again, or drops them.
+            _ => unsafe {
+                drop_any(ManuallyDrop::take(&mut self.memory), ManuallyDrop::take(&mut self.owner));
+            },
+        }
+    }
 }
 
 enum Owner {
     /// NumPy takes longer to export an array than a short message takes to send.
     Array(Py<PyUntypedArray>),
+    /// An array whose memory has no list of strides to free.
+    Contiguous(Py<PyUntypedArray>),
     Export(Export),
 }
 
@@ -58,7 +79,12 @@ impl Buffer {
             let count = if let [count] = *array.shape() { count } else { array.len() };
             Memory::contiguous(fields.data.cast(), count * item, item)
         };
-        Ok(Self { memory, owner: Owner::Array(array.clone().unbind()) })
+        Ok(Self::owning(memory, Owner::Contiguous(array.clone().unbind())))
+    }
+
+    #[inline(always)]
+    fn owning(memory: Memory, owner: Owner) -> Self {
+        Self { memory: ManuallyDrop::new(memory), owner: ManuallyDrop::new(owner) }
     }
 
     /// Anything but a contiguous array of numbers that allows the access.
@@ -78,7 +104,7 @@ impl Buffer {
         // SAFETY: as in `new`.
         let memory =
             unsafe { Memory::array(first, dtype.itemsize(), array.shape(), array.strides()) };
-        Ok(Self { memory, owner: Owner::Array(array.clone().unbind()) })
+        Ok(Self::owning(memory, Owner::Array(array.clone().unbind())))
     }
 
     fn export(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
@@ -97,13 +123,13 @@ impl Buffer {
                 Memory::array(first, item, shape, slice::from_raw_parts(strides, ndim))
             }
         };
-        Ok(Self { memory, owner: Owner::Export(export) })
+        Ok(Self::owning(memory, Owner::Export(export)))
     }
 
     #[inline]
     pub fn kind(&self, py: Python<'_>) -> Kind {
-        match &self.owner {
-            Owner::Array(array) => {
+        match &*self.owner {
+            Owner::Contiguous(array) | Owner::Array(array) => {
                 // SAFETY: the array is alive, and so is its dtype.
                 let dtype = unsafe { &(*(*fields(array.bind(py))).descr).fields };
                 if dtype.byteorder as u8 == FOREIGN_ORDERS[0] { 0 } else { dtype.kind as u8 }
@@ -114,8 +140,8 @@ impl Buffer {
 
     /// Its dtype, if it is an array or has plain numbers in either byte order.
     pub fn dtype<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyArrayDescr>> {
-        let view = match &self.owner {
-            Owner::Array(array) => return Some(array.bind(py).dtype()),
+        let view = match &*self.owner {
+            Owner::Contiguous(array) | Owner::Array(array) => return Some(array.bind(py).dtype()),
             Owner::Export(view) => view,
         };
         // SAFETY: the export holds a reference to its object, if it has one.
@@ -272,10 +298,16 @@ impl Drop for Retiring {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn release_retired(_: Python<'_>) {
-    if ANY_RETIRED.load(Relaxed) && ANY_RETIRED.swap(false, Relaxed) {
+    #[cold]
+    fn release() {
+        ANY_RETIRED.swap(false, Relaxed);
         let retired = std::mem::take(&mut *RETIRED.lock().unwrap_or_else(PoisonError::into_inner));
         drop(retired);
+    }
+
+    if ANY_RETIRED.load(Relaxed) {
+        release();
     }
 }

@@ -1,7 +1,10 @@
 //! Ranks, tags and claims, as Python gives and gets them.
 
+use std::ffi::c_long;
+
 use nearwire::{Rank, Tag};
 use pyo3::exceptions::PyOverflowError;
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
@@ -66,25 +69,25 @@ impl SourceArg {
 impl<'a, 'py> FromPyObject<'a, 'py> for RankArg {
     type Error = PyErr;
 
-    #[inline]
+    #[inline(always)]
     fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
-        object.extract().map(|rank| Self(Rank(rank))).map_err(|it| refuse(&object, "rank", it))
+        number(object, "rank").map(|rank| Self(Rank(rank)))
     }
 }
 
 impl<'a, 'py> FromPyObject<'a, 'py> for TagArg {
     type Error = PyErr;
 
-    #[inline]
+    #[inline(always)]
     fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
-        object.extract().map(|tag| Self(Tag(tag))).map_err(|it| refuse(&object, "tag", it))
+        number(object, "tag").map(|tag| Self(Tag(tag)))
     }
 }
 
 impl<'a, 'py> FromPyObject<'a, 'py> for TagsArg {
     type Error = PyErr;
 
-    #[inline]
+    #[inline(always)]
     fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
         if object.is_none() {
             Ok(Self::ANY)
@@ -101,7 +104,7 @@ impl<'a, 'py> FromPyObject<'a, 'py> for TagsArg {
 impl<'a, 'py> FromPyObject<'a, 'py> for SourceArg {
     type Error = PyErr;
 
-    #[inline]
+    #[inline(always)]
     fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
         if object.is_none() {
             Ok(Self::Any)
@@ -113,6 +116,30 @@ impl<'a, 'py> FromPyObject<'a, 'py> for SourceArg {
             RankArg::extract(object).map(|rank| Self::Rank(rank.0))
         }
     }
+}
+
+/// Reads an `int` that is in range in half the instructions of PyO3's conversion, which does the rest.
+#[inline(always)]
+fn number<'a, 'py, T>(object: Borrowed<'a, 'py, PyAny>, what: &str) -> PyResult<T>
+where
+    T: TryFrom<c_long> + FromPyObject<'a, 'py, Error = PyErr>,
+{
+    if object.is_exact_instance_of::<PyInt>()
+        // SAFETY: the object is alive. For an `int` this sets no exception, and gives -1 on overflow.
+        && let value @ 0.. = unsafe { ffi::PyLong_AsLongAndOverflow(object.as_ptr(), &mut 0) }
+        && let Ok(value) = T::try_from(value)
+    {
+        return Ok(value);
+    }
+    any_number(object, what)
+}
+
+#[inline(never)]
+fn any_number<'a, 'py, T>(object: Borrowed<'a, 'py, PyAny>, what: &str) -> PyResult<T>
+where
+    T: FromPyObject<'a, 'py, Error = PyErr>,
+{
+    T::extract(object).map_err(|error| refuse(&object, what, error))
 }
 
 #[cold]

@@ -6,6 +6,7 @@
 //! handle, and takes no lock.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -100,7 +101,10 @@ impl Handles {
         let Handle { endpoint, wait } = &mut **borrowed.handle.as_mut().expect("it is taken");
         let outcome = call(endpoint);
         wait.take_gil();
-        outcome.map_err(|error| wait.exception(py, error))
+        let outcome = outcome.map_err(|error| wait.exception(py, error));
+        // The same as its drop, which the compiler does not inline.
+        ManuallyDrop::new(borrowed).give_back(py);
+        outcome
     }
 
     /// As [`call`](Self::call), for a reduction. `call` is given a function that runs `combine` with the
@@ -318,14 +322,22 @@ struct Borrowed<'a> {
     pool: &'a Pool,
 }
 
-impl Drop for Borrowed<'_> {
+impl Borrowed<'_> {
     #[inline(always)]
-    fn drop(&mut self) {
+    fn give_back(&mut self, py: Python<'_>) {
         if let Some(handle) = self.handle.take() {
-            handle.wait.take_gil();
             self.pool.idle.borrow_mut().push(handle);
+            buffer::release_retired(py);
+        }
+    }
+}
+
+impl Drop for Borrowed<'_> {
+    fn drop(&mut self) {
+        if let Some(handle) = &self.handle {
+            handle.wait.take_gil();
             // SAFETY: it has just been taken.
-            buffer::release_retired(unsafe { Python::assume_attached() });
+            self.give_back(unsafe { Python::assume_attached() });
         }
     }
 }

@@ -21,13 +21,13 @@ impl Group {
     /// Sends the bytes of `buffer`, and returns once it may be changed.
     fn send(&self, dest: RankArg, tag: TagArg, buffer: &Object<'_>) -> PyResult<()> {
         let (to, data) = (self.group.at(dest.0), Buffer::new(buffer, Read)?);
-        self.handles.call(buffer.py(), |ep| ep.send(to, tag.0, &data.memory))
+        self.handles.call(buffer.py(), |ep| ep.send(to, tag.0, &*data.memory))
     }
 
     /// As `send`, but returns only once a receive has matched the message.
     fn ssend(&self, dest: RankArg, tag: TagArg, buffer: &Object<'_>) -> PyResult<()> {
         let (to, data) = (self.group.at(dest.0), Buffer::new(buffer, Read)?);
-        self.handles.call(buffer.py(), |ep| ep.ssend(to, tag.0, &data.memory))
+        self.handles.call(buffer.py(), |ep| ep.ssend(to, tag.0, &*data.memory))
     }
 
     /// Receives the oldest message that matches into the start of `buffer`. `None` matches any
@@ -39,7 +39,8 @@ impl Group {
         buffer: &Object<'py>,
     ) -> PyResult<Bound<'py, Status>> {
         let (from, mut data) = (source.within(&self.group), Buffer::new(buffer, Write)?);
-        let status = self.handles.call(buffer.py(), |ep| ep.recv(from, tag.0, &mut data.memory))?;
+        let status =
+            self.handles.call(buffer.py(), |ep| ep.recv(from, tag.0, &mut *data.memory))?;
         status::shared(buffer.py(), status)
     }
 
@@ -59,7 +60,7 @@ impl Group {
             return Err(errors::invalid(py, "the buffers to send and to receive overlap"));
         }
         let status = self.handles.call(py, |ep| {
-            ep.send_recv(to, send_tag.0, &sent.memory, from, recv_tag.0, &mut filled.memory)
+            ep.send_recv(to, send_tag.0, &*sent.memory, from, recv_tag.0, &mut *filled.memory)
         });
         status::shared(py, status?)
     }
@@ -68,16 +69,16 @@ impl Group {
     fn start_send<'py>(&self, dest: RankArg, tag: TagArg, buffer: &Object<'py>) -> Started<'py> {
         let (py, to, data) = (buffer.py(), self.group.at(dest.0), Buffer::new(buffer, Read)?);
         // SAFETY: the request keeps the buffer.
-        let started = unsafe { self.start(py, |scope| scope.send(to, tag.0, &data.memory)) }?;
-        Request::of(py, self, started, Keeping::Send { _data: data })
+        let started = unsafe { self.start(py, |scope| scope.send(to, tag.0, &*data.memory)) }?;
+        Request::of_send(py, self, started, data)
     }
 
     /// Starts an `ssend`.
     fn start_ssend<'py>(&self, dest: RankArg, tag: TagArg, buffer: &Object<'py>) -> Started<'py> {
         let (py, to, data) = (buffer.py(), self.group.at(dest.0), Buffer::new(buffer, Read)?);
         // SAFETY: the request keeps the buffer.
-        let started = unsafe { self.start(py, |scope| scope.ssend(to, tag.0, &data.memory)) }?;
-        Request::of(py, self, started, Keeping::Send { _data: data })
+        let started = unsafe { self.start(py, |scope| scope.ssend(to, tag.0, &*data.memory)) }?;
+        Request::of_send(py, self, started, data)
     }
 
     /// Starts a `recv`. Keep the request: if it is dropped, the receive takes no message.
@@ -91,7 +92,7 @@ impl Group {
         let mut data = Buffer::new(buffer, Write)?;
         // SAFETY: the request keeps the buffer.
         let start = |ep: &mut _| unsafe {
-            nearwire::Endpoint::start_raw_recv(ep, from, tag.0, &mut data.memory)
+            nearwire::Endpoint::start_raw_recv(ep, from, tag.0, &mut *data.memory)
         };
         let started = self.handles.call(py, start)?;
         Request::of(py, self, started, Keeping::Receive { _buffer: data })

@@ -33,16 +33,16 @@ pub fn until_ready(
 }
 
 /// Whether a receive has its message, or gets it within a moment. This keeps the GIL.
-#[inline]
+#[inline(always)]
 pub fn succeeds_soon(
     py: Python<'_>,
     handles: &Arc<Handles>,
     ticket: Ticket,
     deadline: Deadline,
 ) -> PyResult<bool> {
-    handles.call(py, |ep| {
-        let is_ready = ep.is_ready(ticket)? || spin(ep, &[ticket], deadline)?.is_some();
-        Ok(is_ready && !ep.has_failed(ticket)?)
+    handles.call(py, |ep| match deadline {
+        Deadline::Now => Ok(ep.is_ready(ticket)? && !ep.has_failed(ticket)?),
+        _ => ep.succeeds_soon(ticket),
     })
 }
 

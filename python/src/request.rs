@@ -82,20 +82,46 @@ impl Request {
         keeping: Keeping,
     ) -> Started<'py> {
         let ticket = started.ticket();
-        let is_sent = matches!(keeping, Keeping::Send { .. }) && started.buffer().is_some();
-        let state = if is_sent { State::Done(None) } else { State::Pending(started, keeping) };
-        let request = if let Some(request) = take_unused(py, &group.handles) {
-            request.get().ticket.get(py).set(ticket);
-            *request.get().state(py)? = state;
-            request
-        } else {
-            let (ticket, state) = (Guarded::new(ticket.into()), Guarded::new(state.into()));
-            Bound::new(py, Self { handles: group.handles.clone(), ticket, state })?
+        let Some(request) = take_unused(py, &group.handles) else {
+            return Self::new(py, group, ticket, State::Pending(started, keeping));
         };
-        if is_sent {
-            keep_for_reuse(&request);
-        }
+        request.get().ticket.get(py).set(ticket);
+        let mut state = request.get().state.get(py).borrow_mut();
+        // An unused request is `Done`, which owns nothing. Not dropping it saves a copy of the new state.
+        std::mem::forget(std::mem::replace(&mut *state, State::Pending(started, keeping)));
+        drop(state);
         Ok(request)
+    }
+
+    /// As [`of`](Self::of), for a send of `data`, which may have finished as it started.
+    #[inline(always)]
+    pub fn of_send<'py>(
+        py: Python<'py>,
+        group: &Group,
+        started: nearwire::Request<u8>,
+        data: Buffer,
+    ) -> Started<'py> {
+        if started.buffer().is_none() {
+            return Self::of(py, group, started, Keeping::Send { _data: data });
+        }
+        let request = match take_unused(py, &group.handles) {
+            Some(request) => {
+                request.get().ticket.get(py).set(started.ticket());
+                if let State::Done(status) = &mut *request.get().state.get(py).borrow_mut() {
+                    *status = None;
+                }
+                request
+            }
+            None => Self::new(py, group, started.ticket(), State::Done(None))?,
+        };
+        keep_for_reuse(&request);
+        Ok(request)
+    }
+
+    #[inline(never)]
+    fn new<'py>(py: Python<'py>, group: &Group, ticket: Ticket, state: State) -> Started<'py> {
+        let (ticket, state) = (Guarded::new(ticket.into()), Guarded::new(state.into()));
+        Bound::new(py, Self { handles: group.handles.clone(), ticket, state })
     }
 
     pub fn ticket(&self, py: Python<'_>) -> Ticket {
@@ -127,17 +153,36 @@ impl Request {
     }
 
     /// Waits, collects the outcome, and says whether there was one. An error leaves it pending.
-    #[inline]
+    #[inline(always)]
     pub fn finish(this: &Bound<'_, Self>, deadline: Deadline) -> PyResult<bool> {
+        let mut state = this.get().state(this.py())?;
+        match *state {
+            State::Pending(..) => Self::finish_pending(this, &mut state, deadline),
+            _ => Ok(true),
+        }
+    }
+
+    fn finish_pending(
+        this: &Bound<'_, Self>,
+        state: &mut State,
+        deadline: Deadline,
+    ) -> PyResult<bool> {
         let (py, handles) = (this.py(), &this.get().handles);
-        let mut state = this.get().state(py)?;
-        let State::Pending(request, keeping) = &mut *state else { return Ok(true) };
+        let State::Pending(request, keeping) = state else { return Ok(true) };
         let outcome = loop {
-            let outcome = handles.call(py, |ep| match deadline.left() {
-                _ if keeping.is_receive() => ep.test(request),
-                None => ep.wait(request).map(Some),
-                Some(timeout) => ep.wait_timeout(request, timeout),
+            let outcome = handles.call(py, |ep| match deadline {
+                Deadline::Now => ep.test(request),
+                _ if keeping.is_receive() => ep.test_soon(request),
+                _ => match deadline.left() {
+                    None => ep.wait(request).map(Some),
+                    Some(timeout) => ep.wait_timeout(request, timeout),
+                },
             });
+            if let (&Ok(Some(status)), Keeping::Receive { .. }) = (&outcome, &*keeping) {
+                *state = State::Done(Some(status));
+                keep_for_reuse(this);
+                return Ok(true);
+            }
             if !matches!(outcome, Ok(None)) || deadline.has_passed() {
                 break outcome;
             }
@@ -148,7 +193,6 @@ impl Request {
         }
         let finished = match (outcome, keeping) {
             (Err(error), _) => State::Failed(error.into_value(py)),
-            (Ok(status), Keeping::Receive { .. }) => State::Done(status),
             (Ok(Some(status)), Keeping::ReceivePickled) => {
                 let message = state.take().and_then(|(request, _)| request.into_buffer());
                 State::Arrived(message.unwrap_or_default().into(), status)
@@ -166,7 +210,7 @@ impl Request {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn result<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let state = self.state(py)?;
         match &*state {
@@ -176,9 +220,7 @@ impl Request {
             &State::Arrived(ref message, status) => {
                 let message = message.clone();
                 drop(state);
-                let object = unpickle(py, &message, status)?;
-                *self.state(py)? = State::Unpickled(object.clone().unbind(), status);
-                Ok(object)
+                self.unpickle(py, message, status)
             }
             State::Unpickled(object, _) => Ok(object.bind(py).clone()),
             State::Returned(returned) => returned.value(py),
@@ -186,6 +228,18 @@ impl Request {
                 Err(PyErr::from_value(exception.bind(py).clone().into_any()))
             }
         }
+    }
+
+    #[inline(never)]
+    fn unpickle<'py>(
+        &self,
+        py: Python<'py>,
+        message: Message,
+        status: nearwire::Status,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let object = unpickle(py, &message, status)?;
+        *self.state(py)? = State::Unpickled(object.clone().unbind(), status);
+        Ok(object)
     }
 
     /// Ends an [open](Self::is_open_receive) receive, whose message returns to its place in the queue.

@@ -9,6 +9,8 @@ use crate::gil::Guarded;
 
 /// How many recent statuses are kept to be given out again.
 const STATUSES: usize = 256;
+static RECENT: Guarded<RefCell<[Option<Py<Status>>; STATUSES]>> =
+    Guarded::new(RefCell::new([const { None }; STATUSES]));
 
 /// What a message carried: its `source`, its `tag`, and its length as `nbytes`.
 #[pyclass(frozen, eq, module = "nearwire")]
@@ -50,14 +52,21 @@ impl Status {
 
 /// A status never changes, so equal ones may be one object. Programs repeat few of them, and
 /// making and freeing a Python object takes longer than sending a short message.
-#[inline]
+#[inline(always)]
 pub fn shared(py: Python<'_>, status: nearwire::Status) -> PyResult<Bound<'_, Status>> {
-    type Recent = RefCell<[Option<Py<Status>>; STATUSES]>;
-    static RECENT: Guarded<Recent> = Guarded::new(RefCell::new([const { None }; STATUSES]));
     let nth = (31 * status.source.index()).wrapping_add(status.tag.0 as usize) % STATUSES;
     if let Some(same) = RECENT.get(py).borrow()[nth].as_ref().filter(|it| it.get().0 == status) {
         return Ok(same.bind(py).clone());
     }
+    replace_recent(py, nth, status)
+}
+
+#[inline(never)]
+fn replace_recent(
+    py: Python<'_>,
+    nth: usize,
+    status: nearwire::Status,
+) -> PyResult<Bound<'_, Status>> {
     let new = Bound::new(py, Status(status))?;
     if let Some(old) = RECENT.get(py).borrow_mut()[nth].replace(new.clone().unbind()) {
         old.drop_ref(py);

@@ -39,8 +39,15 @@ pub fn wait_all<'py>(
 /// Whether every request can be collected without a wait or an error. No other thread runs meanwhile.
 #[inline]
 fn all_succeed_soon(requests: &[Bound<'_, Request>], deadline: Deadline) -> PyResult<bool> {
-    // Messages tend to come in the order of their receives, so the polls for the last do for all.
-    for request in requests.iter().rev() {
+    // Messages tend to come in the order of their receives, so the polls for the last often do for all.
+    // If they do not, going on from the first gives each message a moment of its own.
+    if let [_, .., last] = requests
+        && let (py, it) = (last.py(), last.get())
+        && it.is_open_receive(py)
+    {
+        succeeds_soon(py, &it.handles, it.ticket(py), deadline)?;
+    }
+    for request in requests {
         let (py, it) = (request.py(), request.get());
         let succeeds = it.has_succeeded(py)
             || it.is_open_receive(py) && succeeds_soon(py, &it.handles, it.ticket(py), deadline)?;
