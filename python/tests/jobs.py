@@ -1,7 +1,6 @@
-"""Runs a test's body as the ranks of a real job. Run as a program, it is one of those ranks."""
+"""Runs a test's body as the ranks of a real job."""
 
 import contextlib
-import importlib
 import os
 import subprocess
 import sys
@@ -12,9 +11,8 @@ from pathlib import Path
 
 import pytest
 
-import nearwire
-
 COMMAND = str(Path(sys.executable).with_name("nearwire"))
+RANK = Path(__file__).with_name("rank.py")
 DEADLINE = 60
 BODIES = {}
 
@@ -41,7 +39,7 @@ def job(ranks, *, nodes=(1,), **environment):
         @pytest.mark.parametrize("count", nodes, ids=lambda count: f"{count}-nodes")
         def test(count):
             names = body.__module__, body.__name__
-            done = launch(ranks, __file__, *names, nodes=count, **environment)
+            done = launch(ranks, RANK, *names, nodes=count, **environment)
             assert (done.returncode, done.stdout) == (0, "." * ranks), done.stderr
 
         return test
@@ -81,10 +79,3 @@ class Pause:
 
     def end(self):
         os.rmdir(self.path)
-
-
-if __name__ == "__main__":
-    importlib.import_module(sys.argv[1])
-    with nearwire.Endpoint() as ep:
-        sys.modules["jobs"].BODIES[sys.argv[2]](ep)
-    print(".", end="")

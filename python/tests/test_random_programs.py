@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from jobs import launch
@@ -23,10 +24,15 @@ SEEDS = range(FIRST, FIRST + int(os.environ.get("NW_TEST_PROGRAMS", 120)))
 SECONDS_EACH = 20
 
 
-@pytest.mark.parametrize("nodes", [1, 2], ids=["shared-memory", "tcp"])
-def test_random_programs_agree_with_the_reference_matcher(nodes, tmp_path):
-    done = launch(2, __file__, tmp_path, nodes=nodes)
-    assert (done.returncode, done.stdout) == (0, "." * len(SEEDS)), done.stderr
+# Over TCP a program mostly waits, as its endpoints open and close, so several jobs share the seeds.
+@pytest.mark.parametrize(("nodes", "jobs"), [(1, 1), (2, 3)], ids=["shared-memory", "tcp"])
+def test_random_programs_agree_with_the_reference_matcher(nodes, jobs, tmp_path):
+    def run_share(nth):
+        done = launch(2, __file__, tmp_path, str(nth), str(jobs), nodes=nodes)
+        assert (done.returncode, done.stdout) == (0, "." * len(SEEDS[nth::jobs])), done.stderr
+
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(run_share, range(jobs)))
 
 
 async def close_with_calls_pending(program):
@@ -98,7 +104,7 @@ if __name__ == "__main__":
     # A launcher serves only one endpoint, so the programs' endpoints meet in directories.
     with nearwire.Endpoint() as first:
         os.environ.update(NEARWIRE_RANK=str(first.rank), NEARWIRE_SIZE="2")
-    for seed in SEEDS:
+    for seed in SEEDS[int(sys.argv[2]) :: int(sys.argv[3])]:
         os.makedirs(meeting := f"{sys.argv[1]}/{seed}", exist_ok=True)
         os.environ["NEARWIRE_RENDEZVOUS"] = meeting
         try:
