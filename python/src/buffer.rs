@@ -302,7 +302,7 @@ impl Drop for Retiring {
 pub fn release_retired(_: Python<'_>) {
     #[cold]
     fn release() {
-        ANY_RETIRED.swap(false, Relaxed);
+        ANY_RETIRED.store(false, Relaxed);
         let retired = std::mem::take(&mut *RETIRED.lock().unwrap_or_else(PoisonError::into_inner));
         drop(retired);
     }

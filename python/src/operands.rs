@@ -25,7 +25,9 @@ impl Operand {
         access: Access,
     ) -> PyResult<()> {
         let Some(object) = object else { return Ok(()) };
-        let operand = place.insert(Self { buffer: Buffer::new(object, access)?, copy: None });
+        // The place is empty, and `insert` would spend a call on dropping that.
+        let operand =
+            place.get_or_insert(Self { buffer: Buffer::new(object, access)?, copy: None });
         if operand.buffer.memory.as_contiguous().is_none() { operand.make_copy() } else { Ok(()) }
     }
 

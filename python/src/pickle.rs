@@ -10,12 +10,13 @@
 //! Numbers have 64 bits, and each part starts at a multiple of `ALIGNMENT`.
 
 use std::cell::RefCell;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::ptr;
 
 use nearwire::raw::Memory;
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyBytes, PyMemoryView};
 use pyo3::{ffi, intern};
@@ -65,7 +66,7 @@ impl Pickler {
     }
 
     /// An object's pickle, and the large buffers that are not in it.
-    fn dump(object: &Object<'_>) -> PyResult<(Vec<u8>, Vec<Buffer>)> {
+    fn dump(object: &Object<'_>) -> PyResult<(Pickle, Vec<Buffer>)> {
         // Another thread, or the object itself, may pickle meanwhile, and then makes its own.
         static IDLE: Guarded<RefCell<Option<Pickler>>> = Guarded::new(RefCell::new(None));
         let py = object.py();
@@ -81,28 +82,66 @@ impl Pickler {
     }
 }
 
+/// What a pickler has written. Most pickles come in one piece, which is not copied.
+#[derive(Default)]
+enum Pickle {
+    #[default]
+    Empty,
+    Whole(PyBackedBytes),
+    Joined(Vec<u8>),
+}
+
+impl Pickle {
+    #[inline]
+    fn append(&mut self, piece: Bound<'_, PyBytes>) -> PyResult<()> {
+        match self {
+            Self::Empty => *self = Self::Whole(piece.into()),
+            Self::Whole(first) => {
+                let mut joined = Vec::new();
+                extend(&mut joined, first)?;
+                extend(&mut joined, piece.as_bytes())?;
+                *self = Self::Joined(joined);
+            }
+            Self::Joined(joined) => extend(joined, piece.as_bytes())?,
+        }
+        Ok(())
+    }
+}
+
+fn extend(joined: &mut Vec<u8>, bytes: &[u8]) -> PyResult<()> {
+    joined.try_reserve(bytes.len()).map_err(|_| errors::no_memory(bytes.len()))?;
+    joined.extend_from_slice(bytes);
+    Ok(())
+}
+
+impl Deref for Pickle {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Empty => &[],
+            Self::Whole(bytes) => bytes,
+            Self::Joined(bytes) => bytes,
+        }
+    }
+}
+
 /// A pickler's file, and the buffers that it has set aside.
 #[pyclass(frozen, module = "nearwire._native")]
 #[derive(Default)]
-struct Output(Guarded<RefCell<(Vec<u8>, Vec<Buffer>)>>);
+struct Output(Guarded<RefCell<(Pickle, Vec<Buffer>)>>);
 
 #[pymethods]
 impl Output {
     #[pyo3(signature = (data, /))]
     fn write(&self, data: &Object<'_>) -> PyResult<()> {
         // Only a long `bytearray` comes as it is.
-        let copy;
-        let bytes = match data.cast_exact::<PyBytes>() {
-            Ok(bytes) => bytes.as_bytes(),
-            Err(_) => {
-                copy = data.py().get_type::<PyBytes>().call1((data,))?.cast_into::<PyBytes>()?;
-                copy.as_bytes()
-            }
+        let piece = match data.cast_exact::<PyBytes>() {
+            Ok(bytes) => bytes.clone(),
+            Err(_) => data.py().get_type::<PyBytes>().call1((data,))?.cast_into()?,
         };
-        let pickle = &mut self.0.get(data.py()).borrow_mut().0;
-        pickle.try_reserve(bytes.len()).map_err(|_| errors::no_memory(bytes.len()))?;
-        pickle.extend_from_slice(bytes);
-        Ok(())
+        self.0.get(data.py()).borrow_mut().0.append(piece)
     }
 
     fn stays_in_band(&self, buffer: &Object<'_>) -> PyResult<bool> {
@@ -131,7 +170,7 @@ fn call_with<'py>(function: &Object<'py>, argument: &Object<'py>) -> PyResult<Ob
 pub struct Parts {
     /// Empty for a bare pickle.
     header: Vec<u64>,
-    pickle: Vec<u8>,
+    pickle: Pickle,
     buffers: Vec<Buffer>,
 }
 
@@ -148,7 +187,7 @@ impl Parts {
 
     /// The whole message, if it is only a pickle.
     pub fn bare(&self) -> Option<&[u8]> {
-        self.buffers.is_empty().then_some(&self.pickle)
+        self.buffers.is_empty().then_some(&*self.pickle)
     }
 
     /// The message's runs of bytes, in order.
