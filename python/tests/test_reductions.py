@@ -25,10 +25,13 @@ def test_short_floats_are_summed_and_all_floats_have_a_mean(ep):
 
 @job(3)
 def test_a_minimum_and_a_maximum_come_with_their_lowest_location(ep):
-    everyone = np.random.default_rng(1).integers(0, 3, (3, 100))
+    # Each item has a value at each of three locations, which the ranks hold in a random order.
+    random = np.random.default_rng(1)
+    signed = random.integers(-1, 2, (3, 100))
+    locations = random.permuted(np.indices((3, 100))[0], axis=0)[ep.rank]
     for dtype in "i1", "u8", "f2", ml_dtypes.bfloat16, "f8":
-        own = np.zeros(100, nearwire.located(dtype))
-        own["value"], own["location"] = everyone[ep.rank], ep.rank
+        everyone, own = signed + (dtype == "u8"), np.zeros(100, nearwire.located(dtype))
+        own["value"], own["location"] = everyone[locations, range(100)], locations
         for op, find in ("minloc", np.argmin), ("maxloc", np.argmax):
             ep.allreduce(own, out := np.zeros_like(own), op=op)
             assert np.array_equal(out["location"], find(everyone, axis=0))
