@@ -4,6 +4,7 @@ use nearwire::raw::{ItemType, Operation, Operator};
 use numpy::{Complex32, Complex64, PyArrayDescrMethods};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::pyclass::CompareOp::Eq;
 use pyo3::types::{PyBytes, PyString};
 
 use crate::arrays::{self, Contents, Dtype, Message, Storage};
@@ -135,7 +136,13 @@ fn apply<'py>(
         ));
     }
     let converted = numpy.call_method1("zeros", (count, dtype))?;
-    numpy.call_method1("copyto", (&converted, result))?;
+    numpy.call_method1("copyto", (&converted, &result))?;
+    // Floats are rounded, but `copyto` would also wrap an integer and cut a string short.
+    if b"iuSU".contains(&dtype.kind())
+        && !numpy.call_method1("all", (converted.rich_compare(result, Eq)?,))?.is_truthy()?
+    {
+        return Err(errors::invalid(py, format!("the operation's result does not fit in {dtype}")));
+    }
     Ok(converted.call_method0("tobytes")?.cast::<PyBytes>()?.as_bytes().to_vec())
 }
 

@@ -76,3 +76,15 @@ def test_a_callable_may_use_the_endpoint_while_other_threads_do(ep):
     work(ep)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, [ep.duplicate() for _ in range(3)]))
+
+
+@job(2)
+def test_a_result_that_does_not_fit_the_dtype_is_an_error(ep):
+    def widening(left, right):
+        return left.astype(int) + right
+
+    for data, op in (np.full(3, 100, "i1"), widening), (np.str_("ab"), operator.add):
+        with pytest.raises(nearwire.Invalid, match="does not fit"):
+            ep.allreduce(data, op=op)
+    ep.allreduce(small := np.full(3, 60, "i1"), op=widening)
+    assert small.tolist() == [120] * 3

@@ -17,8 +17,7 @@ def build_rust_rank(program: Path) -> None:
     """Links the library that the package's latest debug build has left, which takes a second."""
     folder = Path(os.environ.get("CARGO_TARGET_DIR", HERE.parent / "target"), "debug/deps")
     library = max(folder.glob("libnearwire-*.rlib"), key=os.path.getmtime, default=None)
-    if library is None:
-        pytest.skip(f"there is no debug build of the package in {folder}")
+    assert library, f"there is no debug build of the package in {folder}"
     options = "--edition=2024", f"-Ldependency={folder}", f"--extern=nearwire={library}"
     done = run("rustc", *options, "-Cstrip=debuginfo", HERE / "mixed/rank.rs", "-o", program)
     assert done.returncode == 0, done.stderr
