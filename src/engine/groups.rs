@@ -50,7 +50,7 @@ pub(super) struct Known {
     pub decision: Option<(u64, u32)>,
     /// Which messages were from before this epoch.
     pub leftovers: Option<Arc<Leftovers>>,
-    /// Whether this rank has left this epoch's `shrink` with no decision.
+    /// Whether the other members go on to a later epoch without this rank.
     pub is_left_out: bool,
 }
 
@@ -193,10 +193,11 @@ impl Engine {
     #[cold]
     pub fn remember(&mut self, group: &Group, parent: Option<&Group>) {
         self.groups.insert(group, parent.map(Group::context));
-        if self.groups.order.len() > self.groups.limit {
+        let is_crowded = self.groups.order.len() > self.groups.limit;
+        if is_crowded {
             self.groups.forget_dropped(&self.protocol.contexts_in_use());
         }
-        if self.may_be_revoked(group.context(), parent.map(Group::context)) {
+        if is_crowded || self.may_be_revoked(group.context(), parent.map(Group::context)) {
             self.enforce_revocations();
         }
     }

@@ -3,6 +3,8 @@
 //! A header is little-endian 64-bit words. The first holds the kind in its low byte and, where the
 //! frame begins a message, the context above it. The payload is the rest of the frame.
 
+use serde::{Deserialize, Serialize};
+
 use super::deadlock::Lap;
 use super::operation::OpId;
 use crate::buffer::Part;
@@ -77,15 +79,26 @@ pub(crate) enum Subject {
     /// The sender has yet to come to that.
     NotYet { is_long_idle: bool },
     /// The group is revoked in an epoch, for this fault.
-    Revocation { ends_messages: bool },
+    Revocation(Reach),
     /// The sender does not have the group, and so cannot pass its revocation on.
     Bypass,
     /// The `shrink` that ended an epoch has left the receiver out.
     LeftOut,
 }
 
+/// What a revocation ends. Each includes the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Reach {
+    /// The collectives of the group alone.
+    Group,
+    /// Those of its descendants.
+    Family,
+    /// The family's plain sends and receives.
+    Messages,
+}
+
 impl Subject {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 12] = [
         Self::Question,
         Self::Answer,
         Self::ShrinkQuestion { in_return: false },
@@ -93,14 +106,15 @@ impl Subject {
         Self::ShrinkAnswer,
         Self::NotYet { is_long_idle: false },
         Self::NotYet { is_long_idle: true },
-        Self::Revocation { ends_messages: false },
-        Self::Revocation { ends_messages: true },
+        Self::Revocation(Reach::Group),
+        Self::Revocation(Reach::Family),
+        Self::Revocation(Reach::Messages),
         Self::Bypass,
         Self::LeftOut,
     ];
 
     pub fn is_about_revocation(self) -> bool {
-        matches!(self, Self::Revocation { .. } | Self::Bypass | Self::LeftOut)
+        matches!(self, Self::Revocation(_) | Self::Bypass | Self::LeftOut)
     }
 }
 

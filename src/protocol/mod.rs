@@ -45,7 +45,7 @@ pub(crate) use cancel::Orphaned;
 pub(crate) use completion::{Completion, Event};
 pub(crate) use credit::allowance;
 pub(crate) use deadlock::PATIENT_TICKS;
-pub(crate) use frame::{Header, Notice, Subject};
+pub(crate) use frame::{Header, Notice, Reach, Subject};
 pub(crate) use operation::{Held, Listener, OpId, Target};
 pub use report::{Activity, Pending, Snapshot, Traffic, Waiting};
 pub(crate) use send::Mode;

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::overlay::{Members, Place};
 use crate::engine::startup::digest;
+use crate::protocol::Reach;
 
 /// What a member needs of the decision. It is fixed as the member joins.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,13 +31,13 @@ pub(crate) struct Terms {
     pub revoked: BTreeSet<Revoked>,
 }
 
-/// A group of the family that is revoked.
+/// A revoked group that starts the new epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Revoked {
     pub context: u64,
     /// For the group of a node, its first member.
     pub node: Option<u32>,
-    pub ends_messages: bool,
+    pub reach: Reach,
 }
 
 impl Terms {

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::agreement::Message;
 use super::shrink::Shrink;
 use crate::engine::Engine;
+use crate::engine::groups::epoch_of;
 use crate::engine::schedule::{Fault, PATIENCE};
 use crate::envelope::Context;
-use crate::protocol::{Notice, Subject};
-use crate::{Error, Rank};
+use crate::protocol::{Notice, Reach, Subject};
+use crate::{Error, Group, Rank};
 
 impl Engine {
     /// Also has the failure detector watch those members.
@@ -36,10 +37,13 @@ impl Engine {
         if self.threads.has_company() && !self.clock.is_long_idle() {
             return;
         }
-        let mut shrinks = self.recovery.shrinks.under_way.iter_mut();
-        if let Some(shrink) =
-            shrinks.find(|it| !it.has_decided() && it.group.rank_of(asker).is_some())
-        {
+        let ((context, epoch), shrinks) = (subject_of(question), &self.recovery.shrinks.under_way);
+        let nth = if self.is_behind(context, epoch) {
+            self.shrink_over(context)
+        } else {
+            shrinks.iter().position(|it| !it.has_decided() && it.group.rank_of(asker).is_some())
+        };
+        if let Some(shrink) = nth.map(|nth| &mut self.recovery.shrinks.under_way[nth]) {
             shrink.askers.insert(asker, question);
             self.protocol
                 .send_notice(asker, shrink.notice(Subject::ShrinkQuestion { in_return: true }));
@@ -80,13 +84,18 @@ impl Engine {
         let (Some(question), group) = (shrink.askers.remove(&member), shrink.group.clone()) else {
             return;
         };
-        if question.subject == Subject::Question {
-            // Its other members may be anywhere in their calls, so only a new epoch can align them.
-            let (context, call) = (question.context.plain(), question.call);
+        let (context, epoch) = subject_of(question);
+        if self.is_behind(context, epoch) {
+            // It has not got ahead by this shrink, and so by one that has left this rank out.
+            self.groups.get_mut(context).into_iter().for_each(|known| known.is_left_out = true);
+            self.on_notice(member, question);
+        } else if question.subject == Subject::Question {
+            // The group's other members may be anywhere in their calls, so only a new epoch can align them.
+            let is_ahead = |it: Group| it.calls().load(Relaxed) <= question.call;
             if let Some(loss) = self.loss_in(&group)
-                && self.groups.live(context).is_some_and(|it| it.calls().load(Relaxed) <= call)
+                && self.groups.live(context).is_some_and(is_ahead)
             {
-                self.revoke_known(context, loss, false);
+                self.revoke_known(context, loss, Reach::Group);
                 self.on_notice(member, question);
             }
         } else if is_stalled {
@@ -115,7 +124,9 @@ impl Engine {
         let is_revoked = self.recovery.revocations.inherited_by(question.context).is_some();
         if answer.subject == Subject::ShrinkAnswer {
             self.leave_agreement(question.context, question.call);
-        } else if is_current && !is_revoked && !in_return {
+        } else if !in_return
+            && (is_current && !is_revoked || self.is_behind(question.context, question.call))
+        {
             self.ask_in_return(asker, question);
         }
     }
@@ -140,10 +151,27 @@ impl Engine {
         (has_left || self.is_left_behind(context, epoch)).then(|| Fault::Left(self.rank).word())
     }
 
-    /// Whether the members that are in `epoch` of the group of `context` have got there without this
-    /// rank. Nobody decides on a proposal until all of its survivors hold it.
-    pub(in crate::engine) fn is_left_behind(&self, context: Context, epoch: u64) -> bool {
+    /// Whether this rank has yet to reach `epoch` in the group of `context`.
+    pub(in crate::engine) fn is_behind(&self, context: Context, epoch: u64) -> bool {
         self.groups.get(context).is_some_and(|known| known.epoch < epoch)
-            && !self.recovery.shrinks.hold_a_proposal()
     }
+
+    /// Whether it is known that it will not, since the other members have got there without it.
+    pub(in crate::engine) fn is_left_behind(&self, context: Context, epoch: u64) -> bool {
+        let is_left_out = self.groups.get(context).is_some_and(|known| known.is_left_out);
+        self.is_behind(context, epoch) && (is_left_out || self.shrink_over(context).is_none())
+    }
+
+    /// The index of the first `shrink` that is to start a new epoch in the group of `context`.
+    fn shrink_over(&self, context: Context) -> Option<usize> {
+        // The group may have been collected since the shrink listed its family.
+        let is_descendant = |it: &Shrink| self.groups.family(it.group.context()).contains(&context);
+        let is_over = |it: &Shrink| it.family.contains(&context) || is_descendant(it);
+        self.recovery.shrinks.under_way.iter().position(|it| !it.has_decided() && is_over(it))
+    }
+}
+
+/// The group and the epoch that a question is about.
+fn subject_of(Notice { context, call, subject, .. }: Notice) -> (Context, u64) {
+    (context.plain(), if subject == Subject::Question { epoch_of(call) } else { call })
 }

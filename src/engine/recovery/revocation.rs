@@ -12,7 +12,7 @@ use super::overlay::flood_neighbours;
 use crate::engine::Engine;
 use crate::engine::schedule::Fault;
 use crate::envelope::Context;
-use crate::protocol::{Notice, Subject};
+use crate::protocol::{Notice, Reach, Subject};
 use crate::{Error, Group, Rank, Result};
 
 /// For this many ticks after the last of its groups is dropped, a revocation drops their late messages.
@@ -33,7 +33,7 @@ pub(super) struct Revocations {
 
 struct Revocation {
     cause: Fault,
-    ends_messages: bool,
+    reach: Reach,
     told: BTreeSet<Rank>,
     /// The members that cannot pass it on.
     bypassed: BTreeSet<Rank>,
@@ -50,13 +50,18 @@ impl Revocations {
         self.in_force.get(&context.plain()).into_iter().flatten().map(|key| (*key, &self.all[key]))
     }
 
-    /// Whether the group is itself revoked, and if so whether that ends its plain messages.
-    pub fn own(&self, context: Context) -> Option<bool> {
-        self.of(context).find(|(key, _)| key.0 == context).map(|(_, it)| it.ends_messages)
+    /// The reach of the group's own revocation, if it has one.
+    pub fn own(&self, context: Context) -> Option<Reach> {
+        self.of(context).find(|(key, _)| key.0 == context).map(|(_, it)| it.reach)
+    }
+
+    /// The groups that are revoked without their descendants.
+    pub fn lone_groups(&self) -> impl Iterator<Item = Context> {
+        self.in_force.keys().copied().filter(|&it| self.own(it) == Some(Reach::Group))
     }
 
     pub fn ends_messages_of(&self, context: Context) -> bool {
-        self.of(context).any(|(_, it)| it.ends_messages)
+        self.of(context).any(|(_, it)| it.reach == Reach::Messages)
     }
 
     /// Why an ancestor of the group is revoked, if one is.
@@ -69,32 +74,32 @@ impl Engine {
     /// The program's `revoke`.
     pub fn revoke(&mut self, group: &Group) -> Result<()> {
         self.check_group(group)?;
-        self.revoke_for_loss(group, true);
+        self.revoke_for_loss(group, Reach::Messages);
         self.drop_revoked_messages();
         self.flush();
         Ok(())
     }
 
-    pub(super) fn revoke_for_loss(&mut self, group: &Group, ends_messages: bool) {
+    pub(super) fn revoke_for_loss(&mut self, group: &Group, reach: Reach) {
         let cause = self.loss_in(group).unwrap_or(Fault::Revoked(self.rank));
-        self.revoke_known(group.context(), cause, ends_messages);
+        self.revoke_known(group.context(), cause, reach);
     }
 
-    pub(super) fn revoke_known(&mut self, context: Context, cause: Fault, ends_messages: bool) {
+    pub(super) fn revoke_known(&mut self, context: Context, cause: Fault, reach: Reach) {
         if let Some(epoch) = self.groups.get(context).map(|known| known.epoch)
-            && self.add_revocation((context, epoch), cause, ends_messages)
+            && self.add_revocation((context, epoch), cause, reach)
         {
             self.enforce_revocations();
         }
     }
 
     /// Returns whether it is news.
-    fn add_revocation(&mut self, key: Key, cause: Fault, ends_messages: bool) -> bool {
+    fn add_revocation(&mut self, key: Key, cause: Fault, reach: Reach) -> bool {
         let all = &mut self.recovery.revocations.all;
-        let is_news = all.get(&key).is_none_or(|old| ends_messages && !old.ends_messages);
+        let is_news = all.get(&key).is_none_or(|old| old.reach < reach);
         if is_news {
             let (told, bypassed, unused_ticks) = Default::default();
-            all.insert(key, Revocation { cause, ends_messages, told, bypassed, unused_ticks });
+            all.insert(key, Revocation { cause, reach, told, bypassed, unused_ticks });
         }
         is_news
     }
@@ -125,7 +130,7 @@ impl Engine {
                 is_news |= self.accept_being_left_out(key);
                 continue;
             }
-            let Subject::Revocation { ends_messages } = notice.subject else {
+            let Subject::Revocation(reach) = notice.subject else {
                 self.recovery
                     .revocations
                     .all
@@ -140,7 +145,7 @@ impl Engine {
                 self.protocol.send_notice(from, Notice { subject: Subject::Bypass, ..notice });
             }
             let cause = Fault::in_word(notice.word, self.protocol.size());
-            is_news |= self.add_revocation(key, cause, ends_messages);
+            is_news |= self.add_revocation(key, cause, reach);
         }
         if is_news {
             self.enforce_revocations();
@@ -155,7 +160,7 @@ impl Engine {
         let is_kept = !self.groups.is_dropped(context);
         let known = self.groups.get_mut(context).filter(|it| is_kept && it.epoch == epoch);
         known.map(|known| known.is_left_out = true).is_some()
-            && self.add_revocation(key, Fault::Failed(self.rank), false)
+            && self.add_revocation(key, Fault::Failed(self.rank), Reach::Family)
     }
 
     /// Works out which groups are revoked now, and ends what waits in them.
@@ -168,8 +173,9 @@ impl Engine {
         all.retain(|&(context, epoch), _| epoch_of(context) <= Some(epoch));
         in_force.clear();
         for (context, known) in self.groups.parents_first().filter(|_| !all.is_empty()) {
-            let mut keys =
-                known.parent.and_then(|it| in_force.get(&it)).cloned().unwrap_or_default();
+            let above = known.parent.and_then(|it| in_force.get(&it)).into_iter().flatten();
+            let mut keys: Vec<_> =
+                above.filter(|key| all[key].reach > Reach::Group).copied().collect();
             keys.extend(Some((context, known.epoch)).filter(|key| all.contains_key(key)));
             in_force.extend((!keys.is_empty()).then_some((context, keys)));
         }
@@ -188,7 +194,8 @@ impl Engine {
     fn refuse_revoked_messages(&mut self) {
         let revocations = &self.recovery.revocations;
         let causes = revocations.in_force.keys().filter_map(|&context| {
-            Some((context, revocations.of(context).find(|(_, it)| it.ends_messages)?.1.cause))
+            let (_, it) = revocations.of(context).find(|(_, it)| it.reach == Reach::Messages)?;
+            Some((context, it.cause))
         });
         let causes: Vec<_> = causes.collect();
         let errors = causes.into_iter().map(|(context, cause)| (context, self.error_for(cause)));
@@ -232,7 +239,7 @@ impl Engine {
     fn tell(&mut self, key @ (context, call): Key, peer: Rank) {
         let it = self.recovery.revocations.all.get_mut(&key).expect("it is in force");
         if peer != self.rank && it.told.insert(peer) {
-            let subject = Subject::Revocation { ends_messages: it.ends_messages };
+            let subject = Subject::Revocation(it.reach);
             self.protocol
                 .send_notice(peer, Notice { context, call, word: it.cause.word(), subject });
         }

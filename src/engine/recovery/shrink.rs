@@ -15,7 +15,7 @@ use crate::engine::schedule::Fault;
 use crate::engine::{Engine, Handle, Listener, Mode, OpId, Target, Wait};
 use crate::envelope::{Context, Pattern};
 use crate::group::Address;
-use crate::protocol::{Notice, Subject};
+use crate::protocol::{Notice, Reach, Subject};
 use crate::{Error, Group, Rank, Result};
 
 /// After a loss, the members have this many ticks to come by themselves before the group is revoked.
@@ -34,8 +34,9 @@ pub(super) struct Shrink {
     pub group: Group,
     /// The epoch that it ends.
     pub epoch: u64,
-    /// The group and its descendants, until the decision.
-    family: HashSet<Context>,
+    /// Until the decision, the groups that start a new epoch: this one, its descendants, and those
+    /// that it [adopts](Engine::adopted_by).
+    pub family: HashSet<Context>,
     /// Present from the end of the family's collectives until the decision.
     pub agreement: Option<Agreement>,
     /// The receive for the agreement's next message, and its unfinished sends.
@@ -72,11 +73,6 @@ impl Shrinks {
     /// Whether a `shrink` is about to start a new epoch in the group of `context`.
     pub fn cover(&self, context: Context) -> bool {
         self.covering(context).is_some()
-    }
-
-    /// Whether one of them may have been decided on other members.
-    pub fn hold_a_proposal(&self) -> bool {
-        self.under_way.iter().flat_map(|it| &it.agreement).any(|it| it.proposal().is_some())
     }
 
     fn covering(&self, context: Context) -> Option<&Shrink> {
@@ -161,7 +157,7 @@ impl Engine {
     #[cold]
     pub(in crate::engine) fn revoke_if_shrinking(&mut self, context: Context) -> bool {
         let group = self.recovery.shrinks.covering(context).map(|it| it.group.clone());
-        group.map(|group| self.revoke_for_loss(&group, false)).is_some()
+        group.map(|group| self.revoke_for_loss(&group, Reach::Family)).is_some()
     }
 
     pub(super) fn advance_shrinks(&mut self) {
@@ -194,7 +190,7 @@ impl Engine {
                 Some(Outcome::Decided(decision)) => self.begin_next_epoch(shrink, &decision),
                 Some(Outcome::LeftOut) => {
                     // This rank may close next. The members that wait for it should hear of the loss, not of that.
-                    self.revoke_for_loss(&shrink.group, false);
+                    self.revoke_for_loss(&shrink.group, Reach::Family);
                     return Err(left_out());
                 }
                 None => {}
@@ -208,6 +204,7 @@ impl Engine {
     fn join_agreement(&mut self, shrink: &mut Shrink) -> Result<bool> {
         let group = &shrink.group;
         shrink.family = self.groups.family(group.context());
+        shrink.family.extend(self.adopted_by(group));
         let is_ours = |context: Context| shrink.family.contains(&context.plain());
         let inner = &self.recovery.shrinks.under_way;
         if self.has_schedules_in(is_ours) || inner.iter().any(|it| is_ours(it.group.context())) {
@@ -217,8 +214,8 @@ impl Engine {
             (0..).zip(group.members()).filter(|it| chosen(*it.1)).map(|it| it.0).collect()
         };
         let revoked = |&context: &Context| {
-            let ends_messages = self.recovery.revocations.own(context)?;
-            Some(Revoked { context: context.0, node: self.node_of(context), ends_messages })
+            let reach = self.recovery.revocations.own(context)?;
+            Some(Revoked { context: context.0, node: self.node_of(context), reach })
         };
         let epochs = shrink.family.iter().filter_map(|&it| self.groups.get(it)).map(|it| it.epoch);
         let terms = Terms {
@@ -235,6 +232,24 @@ impl Engine {
         Ok(true)
     }
 
+    /// The groups that have been revoked to free a waiting member, and whose members that are still
+    /// there all take part in the `shrink` of `group`. Unrelated groups that C has named may share a context.
+    fn adopted_by(&self, group: &Group) -> impl Iterator<Item = Context> {
+        let is_covered = |&member: &Rank| {
+            group.rank_of(member).is_some() || self.recovery.left_out.contains(&member)
+        };
+        self.recovery.revocations.lone_groups().filter(move |&context| {
+            !context.is_numbered()
+                && self.groups.live(context).is_some_and(|it| it.members().iter().all(is_covered))
+        })
+    }
+
+    /// The groups that `terms` name as revoked, but for those of other nodes.
+    fn revoked_in(&self, terms: &Terms) -> Vec<(Context, Reach)> {
+        let ours = terms.revoked.iter().filter(|it| it.node == self.node_of(Context(it.context)));
+        ours.map(|it| (Context(it.context), it.reach)).collect()
+    }
+
     /// Tells apart the nodes' groups, which all have one context.
     fn node_of(&self, context: Context) -> Option<u32> {
         (context == Context::NODE).then(|| self.wire.node()[0].0)
@@ -242,7 +257,7 @@ impl Engine {
 
     /// Tells the agreement what has happened, and sends its messages.
     fn exchange(&mut self, shrink: &mut Shrink) -> Option<Outcome> {
-        let Shrink { group, agreement, listener, .. } = shrink;
+        let Shrink { group, agreement, listener, family, .. } = shrink;
         let (agreement, messages) =
             (agreement.as_mut()?, agreement_in(group.context(), shrink.epoch));
         while let Some((from, message)) = self.next_message(listener, messages) {
@@ -261,11 +276,12 @@ impl Engine {
         let (outgoing, tag) = (agreement.poll(), messages.example().tag);
         // A revocation may still be on its way here. Once this rank has accepted, a member may decide, and
         // send messages that no receive of the old epoch must take.
-        for it in agreement.proposal().iter().flat_map(|proposal| &proposal.terms.revoked) {
-            if it.node == self.node_of(Context(it.context)) {
-                let cause = self.loss_in(group).unwrap_or(Fault::Revoked(self.rank));
-                self.revoke_known(Context(it.context), cause, it.ends_messages);
-            }
+        let revoked = agreement.proposal().map(|it| self.revoked_in(&it.terms));
+        for (context, reach) in revoked.unwrap_or_default() {
+            let cause = self.loss_in(group).unwrap_or(Fault::Revoked(self.rank));
+            self.make_if_predefined(context);
+            self.revoke_known(context, cause, reach);
+            family.insert(context);
         }
         for (member, message) in outgoing {
             let to = group.members()[member as usize];
@@ -323,7 +339,12 @@ impl Engine {
         }
         // The new group's first messages come after their senders' fences, so they need no shelter.
         shrink.making = None;
-        let family = self.groups.family(group.context());
+        let mut family = self.groups.family(group.context());
+        family.extend(self.revoked_in(terms).into_iter().map(|(context, _)| context));
+        if family.contains(&Context::WORLD) {
+            // If it were first made later, it would take the world's new epoch on this member alone.
+            self.node();
+        }
         self.drop_leftovers(&group, &family, std::mem::take(&mut shrink.fences), &left_out);
         family.into_iter().for_each(|context| self.groups.begin_epoch(context, terms.epoch));
         if let Some(known) = self.groups.get_mut(group.context()) {
@@ -368,7 +389,7 @@ impl Engine {
         });
         for group in overdue.collect::<Vec<_>>() {
             if self.loss_in(&group).is_some() {
-                self.revoke_for_loss(&group, false);
+                self.revoke_for_loss(&group, Reach::Family);
             }
         }
     }

@@ -127,7 +127,7 @@ impl Engine {
             None if has_left => {}
             None if is_begun => return Some(Fault::Mismatch),
             None => {
-                if is_current {
+                if is_current || self.is_behind(context.plain(), epoch_of(call)) {
                     self.ask_in_return(asker, question);
                 }
                 return None;

@@ -245,30 +245,86 @@ fn a_member_that_is_late_to_decide_gives_up_no_call_of_one_that_has_gone_on() {
     });
 }
 
+/// Rank 3 dies, and all but rank 4 shrink `work`, for which rank 1 first waits in vain in `other`.
+/// Then they broadcast there from rank 2, which has had no part in that call.
+fn wait_outside_the_family(ep: &mut Endpoint, other: &Group) -> Result<Vec<crate::Result<()>>> {
+    let (world, me) = (ep.world(), ep.rank().0);
+    let work = ep.split(&world, (me / 4).into(), 0)?;
+    poll_for(ep, 100)?;
+    if me == 3 {
+        return Ok(Vec::new());
+    } else if me == 1 {
+        ensure!(matches!(ep.broadcast(other, Rank(0), &mut [0u32]), Err(Error::PeerFailed(_))));
+    }
+    ensure!(ep.shrink(&work)?.size() == 3);
+    Ok([10, 20].map(|value| broadcast_from_third(ep, other, value)).to_vec())
+}
+
+fn broadcast_from_third(ep: &mut Endpoint, group: &Group, value: u32) -> crate::Result<()> {
+    let mut data = [if group.rank() == Rank(2) { value } else { 0 }];
+    ep.broadcast(group, Rank(2), &mut data).map(|()| assert_eq!(data, [value]))
+}
+
 #[test]
-fn a_member_that_waits_in_another_family_is_freed_and_no_calls_are_paired_wrongly() {
-    check(3, (4, 4), |mut ep, _| {
+fn a_member_that_waits_in_another_family_is_freed_and_that_group_counts_afresh() {
+    check(6, (4, 2), |mut ep, seed| {
         let (world, me) = (ep.world(), ep.rank().0);
-        let (work, trio) = (ep.duplicate(&world)?, ep.split(&world, (me / 3).into(), 0)?);
-        poll_for(&mut ep, 100)?;
-        match me {
-            3 => return Ok(ep.abort()?),
-            1 => ensure!(matches!(
-                ep.broadcast(&trio, Rank(0), &mut [0u32]),
-                Err(Error::PeerFailed(_))
-            )),
-            _ => {}
+        // Only some have asked for their node's group by the time that the world starts afresh.
+        let early = (me == 0).then(|| ep.node()).transpose()?;
+        let other = if seed % 2 == 0 { ep.split(&world, (me / 3).into(), 0)? } else { world };
+        let outcomes = wait_outside_the_family(&mut ep, &other)?;
+        if me == 3 {
+            return Ok(ep.abort()?);
         }
-        ep.shrink(&work)?;
-        // Rank 2 has had no part in the call that failed.
-        let broadcast = |ep: &mut Endpoint, value: u32| {
-            let mut data = [if me == 2 { value } else { 0 }];
-            ep.broadcast(&trio, Rank(2), &mut data).map(|()| assert_eq!(data, [value]))
-        };
-        let outcomes = [10, 20].map(|value| broadcast(&mut ep, value));
-        ensure!(me == 2 || outcomes.iter().all(|it| matches!(it, Err(Error::PeerFailed(_)))));
-        ensure!(ep.shrink(&trio)?.size() == 3);
-        Ok(broadcast(&mut ep, 30)?)
+        ensure!(outcomes == [Ok(()), Ok(())], "{outcomes:?}");
+        let node = early.map_or_else(|| ep.node(), Ok)?;
+        ensure!(node.members().contains(&Rank(3)) || ep.barrier(&node).is_ok());
+        Ok(())
+    });
+}
+
+#[test]
+fn such_a_group_stays_revoked_if_it_has_members_that_are_not_shrinking() {
+    check(3, (5, 5), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        let other = ep.split(&world, (me == 3).into(), 0)?;
+        if me == 4 {
+            ep.split(&world, 1, 0)?;
+            poll_for(&mut ep, 2000)?;
+        } else if me == 3 {
+            return wait_outside_the_family(&mut ep, &other).and_then(|_| Ok(ep.abort()?));
+        } else {
+            let outcomes = wait_outside_the_family(&mut ep, &other)?;
+            let has_failed = |it: &_| matches!(it, Err(Error::PeerFailed(_)));
+            ensure!(me == 2 || outcomes.iter().all(has_failed), "{outcomes:?}");
+        }
+        ensure!(ep.shrink(&other)?.size() == 4);
+        Ok(broadcast_from_third(&mut ep, &other, 30)?)
+    });
+}
+
+#[test]
+fn a_solver_that_waits_in_its_node_s_group_survives_a_second_failure() {
+    check(4, (6, 2), |mut ep, seed| {
+        let (world, node, me) = (ep.world(), ep.node()?, ep.rank().0);
+        let is_near = node.members().contains(&Rank(0));
+        let far = (0..6).filter(|&it| node.members().contains(&Rank(it)) != is_near);
+        let (mut group, mut victims) = (world.clone(), far.rev());
+        for pass in 0..3 {
+            poll_for(&mut ep, 100)?;
+            if pass < 2 && victims.next() == Some(me) {
+                return Ok(ep.abort()?);
+            }
+            // The loss makes the first of the intact node skip the call in which the others wait.
+            let solved = if is_near && (pass == 2 || node.rank() != Rank(0)) {
+                ep.barrier(&node)
+            } else {
+                Ok(())
+            };
+            group = ep.shrink(if seed % 2 == 0 { &group } else { &world })?;
+            ensure!(group.size() == [5, 4, 4][pass] && (pass < 2 || solved.is_ok()), "{solved:?}");
+        }
+        Ok(())
     });
 }
 
@@ -312,18 +368,22 @@ fn a_member_that_has_dropped_the_group_is_left_out_until_an_ancestor_shrinks() {
 
 #[test]
 fn nobody_waits_in_a_descendant_for_a_member_that_has_dropped_the_shrunk_group() {
-    check(4, (2, 1), |mut ep, seed| {
-        let world = ep.world();
+    check(8, (2, 1), |mut ep, seed| {
+        let (world, dropper) = (ep.world(), Rank(seed as u32 / 4));
         let outer = ep.duplicate(&world)?;
         let inner = ep.duplicate(&outer)?;
-        if ep.rank() == Rank(0) {
+        if ep.rank() != dropper {
             ensure!(ep.shrink(&outer)?.size() == 1);
+            ep.send(dropper, TAG, &1u8)?;
+            // In some runs the other has gone on to the world's shrink by the time that it is asked.
+            poll_for(&mut ep, seed / 2 % 2 * 500)?;
             match seed % 2 {
-                0 => ensure!(ep.barrier(&inner) == Err(Error::Withdrawn { rank: Rank(1) })),
+                0 => ensure!(ep.barrier(&inner) == Err(Error::Withdrawn { rank: dropper })),
                 _ => ensure!(ep.shrink(&inner)?.size() == 1),
             }
         } else {
             drop(outer);
+            ep.recv_vec::<u8>(other(&ep), TAG)?;
             ensure!(ep.barrier(&inner).is_err());
         }
         ensure!(ep.shrink(&world)?.size() == 2);
