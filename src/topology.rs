@@ -51,8 +51,6 @@ impl NodeMap {
 /// How the members of a group lie on the nodes.
 pub(crate) struct Topology {
     pub is_one_node: bool,
-    /// The most members that share a node.
-    pub most_on_a_node: usize,
     /// A team for each node.
     pub nodes: Teams,
     /// A team for each run of consecutive members on one node. These keep the order of ranks.
@@ -77,15 +75,12 @@ impl Topology {
             *numbers.entry(node).or_insert(next)
         });
         let by_run = (0..).zip(nodes.chunk_by(u32::eq)).flat_map(|(nth, run)| vec![nth; run.len()]);
-        let teams = Teams::new(by_node.collect());
-        let sizes = (0..teams.leaders.len()).map(|team| teams.team(team).len());
         Self {
             is_one_node,
-            most_on_a_node: if is_one_node { members.len() } else { sizes.max().unwrap_or(0) },
             is_crowded: map.is_crowded,
             crowd: (map.is_crowded && is_one_node && members.len() > 2)
                 .then(|| Teams::new(vec![0; members.len()])),
-            nodes: teams,
+            nodes: Teams::new(by_node.collect()),
             runs: Teams::new(by_run.collect()),
         }
     }

@@ -8,7 +8,7 @@
 #define OK(call) CHECK((call) == MPI_SUCCESS)
 
 // On both sides of the lengths at which something changes: an announcement's own length, and the
-// longest message that needs none, on full nodes and on others.
+// longest message that needs none, on one node and on several.
 static const int LENS[] = {1, 7, 8, 9, 8192, 8193, 262144, 262145};
 
 enum { KINDS = COUNT(LENS) };

@@ -12,15 +12,16 @@ const REMOTE_FAN_OUT: usize = 4;
 /// A relay passes on a segment of this many bytes while it receives the next.
 const SEGMENT: usize = 256 << 10;
 
-/// The most bytes that a broadcast among `size` ranks sends down the wide tree, if only its root knows
-/// the length. A tree with four children a rank is half as deep as a binary one, and so no slower until
-/// messages are cut into segments. Two ranks have only one tree.
+/// The most bytes that a broadcast among `size` ranks sends without first announcing their number, if
+/// only its root knows that. Its tree must then suit every length up to this one. With four children a
+/// rank it does: that is half as deep as a binary tree, and so no slower until messages are cut into
+/// segments. One node's tree is wider, but there an announcement costs little.
 #[inline(always)]
 pub(super) fn longest_unannounced(topology: &Topology, size: usize) -> usize {
     match size {
         ..=2 => usize::MAX,
-        _ if topology.most_on_a_node <= REMOTE_FAN_OUT => SEGMENT,
-        _ => SHORT,
+        _ if topology.is_one_node && size > REMOTE_FAN_OUT => SHORT,
+        _ => SEGMENT,
     }
 }
 
@@ -45,13 +46,13 @@ impl<'a> Plan<'a> {
     }
 
     pub fn broadcast(&mut self, root: usize, data: Span) {
-        let (parent, children) = self.place_in_tree(root, data);
+        let (parent, children) = self.place_in_tree(root, data, LOCAL_FAN_OUT);
         self.relay(parent, children, data, self.size() > 3);
     }
 
     /// The first message of a broadcast whose length only the root knows.
     pub fn broadcast_up_to(&mut self, root: usize, data: Span) {
-        let (parent, children) = self.place_in_tree(root, Span::EMPTY);
+        let (parent, children) = self.place_in_tree(root, Span::EMPTY, REMOTE_FAN_OUT);
         let Some(parent) = parent else { return children.for_each(|child| self.send(child, data)) };
         if children.clone().next().is_none() {
             return self.recv(parent, data);
@@ -64,15 +65,17 @@ impl<'a> Plan<'a> {
         self.push(Step::Keep { from: whole, into: data });
     }
 
-    /// This rank's parent and children, for a broadcast of `data`.
+    /// This rank's parent and children, for a broadcast of `data`. `in_teams` is the widest that it is
+    /// below the leader of a node.
     fn place_in_tree(
         &self,
         root: usize,
         data: Span,
+        in_teams: usize,
     ) -> (Option<usize>, impl Iterator<Item = usize> + Clone + use<'a>) {
         let Levels { team, leaders } = self.levels(&self.topology.nodes, root);
         let between = if self.topology.is_one_node { LOCAL_FAN_OUT } else { REMOTE_FAN_OUT };
-        let local = Tree::new(team, data, LOCAL_FAN_OUT);
+        let local = Tree::new(team, data, in_teams);
         let upper = leaders.map(|leaders| Tree::new(leaders, data, between));
         let parent = local.parent().or_else(|| upper?.parent());
         (parent, upper.into_iter().flat_map(Tree::children).chain(local.children()))
