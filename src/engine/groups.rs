@@ -46,6 +46,8 @@ pub(super) struct Known {
     pub group: WeakGroup,
     pub parent: Option<Context>,
     pub epoch: u64,
+    /// The latest epoch that its descendants have begun with it. A new child starts in that.
+    pub family_epoch: u64,
     /// The epoch that its latest `shrink` has ended, and the digest of that decision.
     pub decision: Option<(u64, u32)>,
     /// Which messages were from before this epoch.
@@ -108,11 +110,12 @@ impl Groups {
     }
 
     fn insert(&mut self, group: &Group, parent: Option<Context>) {
-        let epoch = parent.and_then(|it| self.get(it)).map_or(0, |parent| parent.epoch);
+        let epoch = parent.and_then(|it| self.get(it)).map_or(0, |parent| parent.family_epoch);
         let known = Known {
             group: group.downgrade(),
             parent,
             epoch,
+            family_epoch: epoch,
             decision: None,
             leftovers: None,
             is_left_out: false,
@@ -189,7 +192,7 @@ impl Engine {
         self.groups.making.clone()
     }
 
-    /// Notes a new group. It starts in its parent's epoch, and may have been revoked already.
+    /// Notes a new group. It may have been revoked already.
     #[cold]
     pub fn remember(&mut self, group: &Group, parent: Option<&Group>) {
         self.groups.insert(group, parent.map(Group::context));

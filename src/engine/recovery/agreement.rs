@@ -37,6 +37,8 @@ pub(crate) struct Revoked {
     pub context: u64,
     /// For the group of a node, its first member.
     pub node: Option<u32>,
+    /// The epoch in which it is revoked.
+    pub epoch: u64,
     pub reach: Reach,
 }
 

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
+use super::agreement::Revoked;
 use crate::engine::Engine;
 use crate::engine::groups::Groups;
 use crate::envelope::{Context, Envelope, Pattern};
@@ -69,13 +70,14 @@ impl Engine {
     pub(super) fn drop_leftovers(
         &mut self,
         group: &Group,
-        family: &HashSet<Context>,
+        (family, adopted): (&HashSet<Context>, &[Revoked]),
         mut fences: HashMap<Rank, u64>,
         left_out: &[Rank],
     ) {
         let revocations = &self.recovery.revocations;
         let plain = family.iter().copied().filter(|&it| revocations.ends_messages_of(it));
-        let contexts = family.iter().map(|it| it.collective()).chain(plain).collect();
+        let all = family.iter().copied().chain(adopted.iter().map(|it| Context(it.context)));
+        let contexts = all.map(Context::collective).chain(plain).collect();
         let ends_messages = revocations.ends_messages_of(group.context());
         fences.extend(left_out.iter().map(|&rank| (rank, u64::MAX)));
         let leftovers = Arc::new(Leftovers { contexts, ends_messages, fences });

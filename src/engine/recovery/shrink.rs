@@ -215,7 +215,8 @@ impl Engine {
         };
         let revoked = |&context: &Context| {
             let reach = self.recovery.revocations.own(context)?;
-            Some(Revoked { context: context.0, node: self.node_of(context), reach })
+            let epoch = self.groups.get(context)?.epoch;
+            Some(Revoked { context: context.0, node: self.node_of(context), epoch, reach })
         };
         let epochs = shrink.family.iter().filter_map(|&it| self.groups.get(it)).map(|it| it.epoch);
         let terms = Terms {
@@ -235,19 +236,23 @@ impl Engine {
     /// The groups that have been revoked to free a waiting member, and whose members that are still
     /// there all take part in the `shrink` of `group`. Unrelated groups that C has named may share a context.
     fn adopted_by(&self, group: &Group) -> impl Iterator<Item = Context> {
-        let is_covered = |&member: &Rank| {
-            group.rank_of(member).is_some() || self.recovery.left_out.contains(&member)
-        };
+        let is_covered =
+            |&member: &Rank| group.rank_of(member).is_some() || self.protocol.has_departed(member);
         self.recovery.revocations.lone_groups().filter(move |&context| {
             !context.is_numbered()
                 && self.groups.live(context).is_some_and(|it| it.members().iter().all(is_covered))
         })
     }
 
-    /// The groups that `terms` name as revoked, but for those of other nodes.
-    fn revoked_in(&self, terms: &Terms) -> Vec<(Context, Reach)> {
-        let ours = terms.revoked.iter().filter(|it| it.node == self.node_of(Context(it.context)));
-        ours.map(|it| (Context(it.context), it.reach)).collect()
+    /// The revocations in `terms`, but for those of other nodes and of epochs that this rank is past.
+    fn revoked_in(&mut self, terms: &Terms) -> Vec<Revoked> {
+        let is_ours = |it: &Revoked| {
+            let context = Context(it.context);
+            self.make_if_predefined(context);
+            it.node == self.node_of(context)
+                && self.groups.get(context).is_some_and(|known| known.epoch <= it.epoch)
+        };
+        terms.revoked.iter().copied().filter(is_ours).collect()
     }
 
     /// Tells apart the nodes' groups, which all have one context.
@@ -277,11 +282,10 @@ impl Engine {
         // A revocation may still be on its way here. Once this rank has accepted, a member may decide, and
         // send messages that no receive of the old epoch must take.
         let revoked = agreement.proposal().map(|it| self.revoked_in(&it.terms));
-        for (context, reach) in revoked.unwrap_or_default() {
+        for Revoked { context, reach, .. } in revoked.unwrap_or_default() {
             let cause = self.loss_in(group).unwrap_or(Fault::Revoked(self.rank));
-            self.make_if_predefined(context);
-            self.revoke_known(context, cause, reach);
-            family.insert(context);
+            self.revoke_known(Context(context), cause, reach);
+            family.insert(Context(context));
         }
         for (member, message) in outgoing {
             let to = group.members()[member as usize];
@@ -339,14 +343,19 @@ impl Engine {
         }
         // The new group's first messages come after their senders' fences, so they need no shelter.
         shrink.making = None;
-        let mut family = self.groups.family(group.context());
-        family.extend(self.revoked_in(terms).into_iter().map(|(context, _)| context));
-        if family.contains(&Context::WORLD) {
-            // If it were first made later, it would take the world's new epoch on this member alone.
-            self.node();
+        let (mut adopted, family) = (self.revoked_in(terms), self.groups.family(group.context()));
+        adopted.retain(|it| !family.contains(&Context(it.context)));
+        self.drop_leftovers(
+            &group,
+            (&family, &adopted),
+            std::mem::take(&mut shrink.fences),
+            &left_out,
+        );
+        adopted.iter().for_each(|it| self.groups.begin_epoch(Context(it.context), it.epoch + 1));
+        for context in family {
+            self.groups.begin_epoch(context, terms.epoch);
+            self.groups.get_mut(context).into_iter().for_each(|it| it.family_epoch = terms.epoch);
         }
-        self.drop_leftovers(&group, &family, std::mem::take(&mut shrink.fences), &left_out);
-        family.into_iter().for_each(|context| self.groups.begin_epoch(context, terms.epoch));
         if let Some(known) = self.groups.get_mut(group.context()) {
             known.decision = Some((shrink.epoch, decision.digest()));
         }

@@ -1,6 +1,10 @@
 //! Shrinks beside calls in groups that are not of their family.
 
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, Waker};
+
 use anyhow::{Result, ensure};
+use futures_lite::future::zip;
 
 use super::network::Accident;
 use super::scenario::{check, poll_for, sleep};
@@ -54,7 +58,8 @@ fn wait_outside_the_family(ep: &mut Endpoint, other: &Group) -> Result<Vec<crate
     if me == 3 {
         return Ok(Vec::new());
     } else if me == 1 {
-        ensure!(matches!(ep.broadcast(other, Rank(0), &mut [0u32]), Err(Error::PeerFailed(_))));
+        let outcome = ep.broadcast(other, Rank(0), &mut [0u32]);
+        ensure!(matches!(outcome, Err(Error::PeerFailed(_))), "{outcome:?}");
     }
     ensure!(ep.shrink(&work)?.size() == 3);
     Ok([10, 20].map(|value| broadcast_from_third(ep, other, value)).to_vec())
@@ -88,6 +93,11 @@ fn such_a_group_stays_revoked_if_it_has_members_that_are_not_shrinking() {
     check(3, (5, 5), |mut ep, _| {
         let (world, me) = (ep.world(), ep.rank().0);
         let other = ep.split(&world, (me == 3).into(), 0)?;
+        // Rank 4 has once been left out of a group, which says nothing of whether it lives.
+        if let Some(dropped) = Some(ep.duplicate(&world)?).filter(|_| me != 4) {
+            ep.shrink(&dropped)?;
+        }
+        ep.barrier(&world)?;
         if me == 4 {
             ep.split(&world, 1, 0)?;
             poll_for(&mut ep, 2000)?;
@@ -100,6 +110,55 @@ fn such_a_group_stays_revoked_if_it_has_members_that_are_not_shrinking() {
         }
         ensure!(ep.shrink(&other)?.size() == 4);
         Ok(broadcast_from_third(&mut ep, &other, 30)?)
+    });
+}
+
+/// Polls until `future` is ready.
+fn finish<T>(ep: &mut Endpoint, mut future: Pin<&mut impl Future<Output = T>>) -> Result<T> {
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(outcome) => return Ok(outcome),
+            Poll::Pending => poll_for(ep, 10)?,
+        }
+    }
+}
+
+#[test]
+fn a_child_of_such_a_group_has_one_epoch_whenever_its_members_collect_it() {
+    check(2, (4, 4), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        if me == 3 {
+            let _child = ep.duplicate(&world)?;
+            return wait_outside_the_family(&mut ep, &world).and_then(|_| Ok(ep.abort()?));
+        }
+        let (tasks, _driver) = ep.into_async()?;
+        let mut ep = tasks.share()?;
+        let mut making = pin!(tasks.duplicate(&world));
+        let early = (me == 0).then(|| finish(&mut ep, making.as_mut())).transpose()?;
+        wait_outside_the_family(&mut ep, &world)?;
+        let child = early.map_or_else(|| finish(&mut ep, making), Ok)??;
+        Ok(broadcast_from_third(&mut ep, &child, 30)?)
+    });
+}
+
+#[test]
+fn two_shrinks_at_once_give_such_a_group_one_new_epoch() {
+    check(3, (4, 4), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        let (first, second) = (ep.duplicate(&world)?, ep.duplicate(&world)?);
+        let trio = ep.split(&world, (me / 3).into(), 0)?;
+        poll_for(&mut ep, 100)?;
+        match me {
+            3 => return Ok(ep.abort()?),
+            1 => ensure!(ep.broadcast(&trio, Rank(0), &mut [0u32]).is_err()),
+            _ => {}
+        }
+        let (tasks, _driver) = ep.into_async()?;
+        let mut ep = tasks.share()?;
+        let both = pin!(zip(tasks.shrink(&first), tasks.shrink(&second)));
+        let (first, second) = finish(&mut ep, both)?;
+        ensure!([first?.size(), second?.size()] == [3, 3]);
+        Ok(broadcast_from_third(&mut ep, &trio, 30)?)
     });
 }
 
