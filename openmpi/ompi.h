@@ -28,6 +28,7 @@
 #include "ompi/request/request_default.h"
 #include "ompi/runtime/mpiruntime.h"
 #include "ompi/win/win.h"
+#include "opal/align.h"
 #include "opal/class/opal_hash_table.h"
 #include "opal/datatype/opal_convertor.h"
 #include "opal/datatype/opal_datatype_internal.h"

@@ -2,8 +2,21 @@
 #include "request.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
-opal_free_list_t spare_requests;
+// Requests are made a slab at a time. The kernel maps one in far less time than its faults would
+// take, and those are a large part of what a burst of sends costs.
+enum { SLAB_BYTES = 128 << 10, LINE = 64 };
+
+typedef struct slab {
+    struct slab *next;
+    _Alignas(LINE) char requests[SLAB_BYTES - LINE];
+} slab_t;
+
+static slab_t *slabs;
+static size_t request_size;
+
+opal_lifo_t spare_requests;
 int failures;
 
 static int cancel(ompi_request_t *ompi, int flag UNUSED) {
@@ -35,14 +48,42 @@ bool ensure_packer(request_t *request) {
 
 static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, destruct);
 
-void open_requests(size_t size) {
-    enum { ALIGNMENT = 16, UNLIMITED = -1, GROWTH = 64 };
-    OBJ_CONSTRUCT(&spare_requests, opal_free_list_t);
-    opal_free_list_init(&spare_requests, size, ALIGNMENT, OBJ_CLASS(request_t), 0, 0, 0,
-                        UNLIMITED, GROWTH, NULL, 0, NULL, NULL, NULL);
+static size_t requests_per_slab(void) { return sizeof slabs->requests / request_size; }
+
+static request_t *request_in(slab_t *slab, size_t nth) {
+    return (request_t *)&slab->requests[nth * request_size];
 }
 
-void close_requests(void) { OBJ_DESTRUCT(&spare_requests); }
+void open_requests(size_t size) {
+    // A lock-free list needs its items aligned as `malloc` would.
+    request_size = OPAL_ALIGN(size, _Alignof(max_align_t), size_t);
+    OBJ_CONSTRUCT(&spare_requests, opal_lifo_t);
+}
+
+request_t *make_requests(void) {
+    slab_t *slab = mmap(NULL, sizeof *slab, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (slab == MAP_FAILED) return NULL;
+    // Relaxed: the list is read only once all other threads have left MPI.
+    slab->next = __atomic_exchange_n(&slabs, slab, __ATOMIC_RELAXED);
+    for (size_t nth = requests_per_slab(); nth-- > 0;) {
+        request_t *request = request_in(slab, nth);
+        OBJ_CONSTRUCT(request, request_t);
+        if (nth > 0) keep_spare(request);
+    }
+    return request_in(slab, 0);
+}
+
+// A request that the program has not freed may be active, which its destructor does not allow.
+void close_requests(void) {
+    for (opal_list_item_t *spare; (spare = opal_lifo_pop(&spare_requests));) OBJ_DESTRUCT(spare);
+    OBJ_DESTRUCT(&spare_requests);
+    while (slabs) {
+        slab_t *slab = slabs;
+        slabs = slab->next;
+        munmap(slab, sizeof *slab);
+    }
+}
 
 int free_request(ompi_request_t **handle) {
     release(handle);

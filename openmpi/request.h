@@ -25,12 +25,14 @@ typedef struct request {
 
 #pragma GCC visibility push(hidden)
 
-extern opal_free_list_t spare_requests;
+extern opal_lifo_t spare_requests;
 // How many requests have ended in an error.
 extern int failures;
 
 // Each request gets `size` bytes.
 void open_requests(size_t size);
+// Adds to the spare ones, and gives one more, unless there is no memory.
+request_t *make_requests(void);
 void close_requests(void);
 int free_request(ompi_request_t **handle);
 int start_requests(size_t count, ompi_request_t **requests);
@@ -52,8 +54,8 @@ nw_match take_message(ompi_message_t **handle);
 
 // One that is not persistent is active, and its caller must start its operation.
 INLINE request_t *new_request(ompi_communicator_t *comm, buffer_t buffer, bool is_persistent) {
-    request_t *request = (request_t *)opal_free_list_get(&spare_requests);
-    if (OPAL_UNLIKELY(!request)) return NULL;
+    request_t *request = (request_t *)opal_lifo_pop(&spare_requests);
+    if (OPAL_UNLIKELY(!request) && !(request = make_requests())) return NULL;
     OMPI_REQUEST_INIT(&request->ompi, is_persistent);
     if (!is_persistent) request->ompi.req_state = OMPI_REQUEST_ACTIVE;
     request->ompi.req_status.MPI_ERROR = MPI_SUCCESS;
@@ -66,12 +68,16 @@ INLINE request_t *new_request(ompi_communicator_t *comm, buffer_t buffer, bool i
     return request;
 }
 
+INLINE void keep_spare(request_t *request) {
+    opal_lifo_push(&spare_requests, &request->ompi.super.super);
+}
+
 INLINE void recycle(request_t *request) {
     ompi_communicator_t *comm = request->ompi.req_mpi_object.comm;
     OMPI_REQUEST_FINI(&request->ompi);
     if (OPAL_UNLIKELY(request->buffer.type)) OBJ_RELEASE(request->buffer.type);
     if (!OMPI_COMM_IS_INTRINSIC(comm)) OBJ_RELEASE(comm);
-    opal_free_list_return(&spare_requests, &request->ompi.super);
+    keep_spare(request);
 }
 
 // The program gives up the request.
