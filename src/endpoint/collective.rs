@@ -3,13 +3,14 @@
 
 use bytemuck::Pod;
 
+use super::request::Kept;
 use super::{AsyncEndpoint, Endpoint, Request, Scope};
 use crate::buffer::Region;
 use crate::collective::{
     self, Call, Extra, ItemType, Kind, Operator, Turn, attempt, mean, room, with_kinds,
 };
+use crate::engine::Engine;
 use crate::engine::schedule::Itemwise;
-use crate::engine::{Engine, Target};
 use crate::op::Float;
 use crate::{Group, Rank, Result, Status, Ticket};
 
@@ -98,7 +99,7 @@ macro_rules! collectives {
                 let call = unsafe { call(Kind::$kind, or!($(&$input,)? &[]), &mut $output, operator) };
                 let call = call$(.rooted($root))?.counted(or!($($($sent,)?)? &[]), or!($($got,)? &[]));
                 let extra = extra!($(by $combine)? $(mean_of $float)?);
-                self.start_owned(group, &call, extra, $output)$(.keeping($input))?
+                self.start_owned(group, &call, extra, $output)$(.keeping(Kept::Input($input)))?
             }
         )*}
 
@@ -216,7 +217,9 @@ impl Endpoint {
     pub fn start_allgather<T: Pod + Send>(&mut self, group: &Group, data: Vec<T>) -> Request<T> {
         match attempt(&mut self.handle, group, |_| room_for_all(group, &data)) {
             Ok(all) => self.start_allgather_into(group, data, all),
-            Err(error) => Request::new(&self.handle, Err(error), Vec::new()).keeping(data),
+            Err(error) => {
+                Request::new(&self.handle, Err(error), Vec::new()).keeping(Kept::Input(data))
+            }
         }
     }
 
@@ -231,34 +234,6 @@ impl Endpoint {
         let id =
             self.handle.with(|engine| unsafe { collective::start(engine, group, call, extra) });
         Request::new(&self.handle, id.and_then(|id| Ok((id?, Status::default()))), output)
-    }
-
-    /// Sends each of `messages` to the member that it names, and returns those that were sent to this
-    /// one. They are in the order of their senders' ranks, and then as each sender gave them.
-    ///
-    /// Nobody need know who will send to it. The cost is that of the messages and of about one barrier,
-    /// however large the group.
-    ///
-    /// ```
-    /// # use nearwire::Rank;
-    /// # let mut ep = nearwire::Endpoint::from_env()?;
-    /// let leavers = vec![[0.5f64, 1.0], [0.25, 3.0]];
-    /// let next = Rank((ep.rank().0 + 1) % ep.size());
-    /// for (_sender, particles) in ep.sparse_exchange(&ep.world(), [(next, &leavers)])? {
-    ///     assert_eq!(particles, leavers);
-    /// }
-    /// # Ok::<(), nearwire::Error>(())
-    /// ```
-    pub fn sparse_exchange<'a, T: Pod + Send, M: AsRef<[T]> + ?Sized + 'a>(
-        &mut self,
-        group: &Group,
-        messages: impl IntoIterator<Item = (Rank, &'a M)>,
-    ) -> Result<Vec<(Rank, Vec<T>)>> {
-        let mut received = Vec::new();
-        let offers =
-            attempt(&mut self.handle, group, |_| Ok(offers(group, messages, &mut received)))?;
-        let call = Call::of_items::<T>(Kind::SparseExchange);
-        collective::run(&mut self.handle, group, &call, offers).map(|()| received)
     }
 }
 
@@ -294,43 +269,12 @@ impl AsyncEndpoint {
         let len = size_of_val(&data[..]).saturating_mul(group.members().len());
         self.start(len, (data, Vec::new()), post, |(_, all), _| all)
     }
-
-    /// As [`Endpoint::sparse_exchange`].
-    pub fn sparse_exchange<T: Pod + Send>(
-        &self,
-        group: &Group,
-        messages: Vec<(Rank, Vec<T>)>,
-    ) -> impl Future<Output = Result<Vec<(Rank, Vec<T>)>>> + Send {
-        // The call holds on to the list of received messages, which is the one item of a vector so
-        // that it does not move with the future.
-        let post = |engine: &mut Engine,
-                    (messages, received): &mut (Vec<(Rank, Vec<T>)>, Vec<_>)| {
-            let offers =
-                offers(group, messages.iter().map(|(to, it)| (*to, &it[..])), &mut received[0]);
-            let call = Call::of_items::<T>(Kind::SparseExchange);
-            // SAFETY: a started operation keeps its vectors alive and hidden until it ends.
-            unsafe { collective::start(engine, group, &call, offers) }
-        };
-        self.start(0, (messages, vec![Vec::new()]), post, |(_, mut received), _| received.remove(0))
-    }
 }
 
 impl<'buffers> Scope<'_, 'buffers> {
     /// Starts an [`Endpoint::barrier`].
     pub fn barrier(&mut self, group: &Group) -> Result<Ticket> {
         self.start_collective(group, &Call::empty(Kind::Barrier, 1), Extra::Nothing)
-    }
-
-    /// Starts an [`Endpoint::sparse_exchange`], whose messages replace what is in `received`.
-    pub fn sparse_exchange<T: Pod + Send, M: AsRef<[T]> + ?Sized + 'buffers>(
-        &mut self,
-        group: &Group,
-        messages: impl IntoIterator<Item = (Rank, &'buffers M)>,
-        received: &'buffers mut Vec<(Rank, Vec<T>)>,
-    ) -> Result<Ticket> {
-        let offers =
-            attempt(&mut self.endpoint.handle, group, |_| Ok(offers(group, messages, received)))?;
-        self.start_collective(group, &Call::of_items::<T>(Kind::SparseExchange), offers)
     }
 
     pub(super) fn start_collective(
@@ -349,15 +293,4 @@ impl<'buffers> Scope<'_, 'buffers> {
 
 fn room_for_all<T: Pod>(group: &Group, block: &[T]) -> Result<Vec<T>> {
     room(block.len().saturating_mul(group.members().len()))
-}
-
-fn offers<'a, 'm: 'a, T: Pod + Send, M: AsRef<[T]> + ?Sized + 'm>(
-    group: &Group,
-    messages: impl IntoIterator<Item = (Rank, &'m M)>,
-    received: &'a mut Vec<(Rank, Vec<T>)>,
-) -> Extra<'a> {
-    // SAFETY: the messages are borrowed for as long as the result, which the call uses up.
-    let regions =
-        messages.into_iter().map(|(to, items)| (to, unsafe { Region::of(items.as_ref()) }));
-    collective::offers(group, regions, Target::vector::<T>(), received)
 }

@@ -12,6 +12,7 @@ mod probe;
 pub mod raw;
 mod request;
 mod scope;
+mod sparse;
 #[cfg(feature = "serde")]
 mod value;
 

@@ -11,10 +11,11 @@ use std::time::Duration;
 use bytemuck::Pod;
 
 use super::blocking::{address, select};
+use super::sparse::Mail;
 use super::{Endpoint, Poster};
 use crate::buffer::Region;
 use crate::engine::{Handle, Held, Mode, OpId, Orphaned, Owner, Signals, Target, Wait, now};
-use crate::{Error, Peer, Result, Source, Status, Tag, Tags};
+use crate::{Error, Peer, Rank, Result, Source, Status, Tag, Tags};
 
 /// Names an operation, to wait for it or to cancel it. The engine owns the operation itself, so a
 /// ticket may be copied or ignored.
@@ -81,10 +82,15 @@ impl AsRef<Ticket> for Ticket {
 pub struct Request<T: Pod + Send> {
     ticket: Ticket,
     buffer: Vec<T>,
-    /// The input of a collective that has one besides its buffer.
-    #[expect(clippy::box_collection, reason = "most requests have none, and should stay small")]
-    input: Option<Box<Vec<T>>>,
+    /// It is boxed, since most requests have none and should stay small.
+    kept: Option<Box<Kept<T>>>,
     progress: Progress,
+}
+
+/// What a collective uses besides its request's buffer.
+pub(super) enum Kept<T> {
+    Input(Vec<T>),
+    Exchange(Mail<T>),
 }
 
 /// With a tag of its own, `test` tells the two apart in one comparison.
@@ -117,8 +123,21 @@ impl<T: Pod + Send> Request<T> {
     /// one vector, the first is empty.
     pub fn into_buffers(mut self) -> Option<(Vec<T>, Vec<T>)> {
         self.buffer()?;
-        let input = self.input.take().map_or_else(Vec::new, |input| *input);
+        let input = match self.kept.take().map(|kept| *kept) {
+            Some(Kept::Input(input)) => input,
+            _ => Vec::new(),
+        };
         Some((input, std::mem::take(&mut self.buffer)))
+    }
+
+    /// Takes the messages that a [sparse exchange](Endpoint::start_sparse_exchange) has received, with
+    /// their senders, once a wait or a test has seen it succeed.
+    pub fn into_messages(mut self) -> Option<Vec<(Rank, Vec<T>)>> {
+        matches!(self.progress, Progress::Finished(Ok(_))).then_some(())?;
+        match *self.kept.take()? {
+            Kept::Exchange(mail) => Some(mail.into_received()),
+            Kept::Input(_) => None,
+        }
     }
 
     /// Drops the request, and `owner` once the operation has no more use for its memory. That may
@@ -128,7 +147,7 @@ impl<T: Pod + Send> Request<T> {
         if let Progress::Pending(signals) = std::mem::replace(&mut self.progress, cancelled) {
             let buffer = std::mem::take(&mut self.buffer);
             signals
-                .leave_orphan(self.ticket.id, Owner::of_orphan((buffer, self.input.take(), owner)));
+                .leave_orphan(self.ticket.id, Owner::of_orphan((buffer, self.kept.take(), owner)));
         }
     }
 
@@ -140,12 +159,11 @@ impl<T: Pod + Send> Request<T> {
             OpId::NONE => Progress::Finished(started.map(|_| status)),
             _ => Progress::Pending(handle.signals().clone()),
         };
-        Self { ticket: Ticket::new(handle, id, status), buffer, input: None, progress }
+        Self { ticket: Ticket::new(handle, id, status), buffer, kept: None, progress }
     }
 
-    /// Has it keep the `input` of its collective too.
-    pub(super) fn keeping(mut self, input: Vec<T>) -> Self {
-        self.input = Some(Box::new(input));
+    pub(super) fn keeping(mut self, kept: Kept<T>) -> Self {
+        self.kept = Some(Box::new(kept));
         self
     }
 
@@ -177,8 +195,8 @@ impl<T: Pod + Send> Drop for Request<T> {
         if let Progress::Pending(signals) = &self.progress {
             let buffer = std::mem::take(&mut self.buffer);
             // A raw request has an empty vector, and its memory is its caller's.
-            let memory = if let Some(input) = self.input.take() {
-                Orphaned::Other(Box::new((input, buffer)))
+            let memory = if let Some(kept) = self.kept.take() {
+                Orphaned::Other(Box::new((kept, buffer)))
             } else if buffer.is_empty() {
                 Orphaned::Other(Box::new(()))
             } else {

@@ -69,3 +69,23 @@ fn a_refused_request_counts_and_gives_its_error_and_its_vectors_when_waited_for(
         Ok(())
     });
 }
+
+#[apply(on_each_transport)]
+fn a_sparse_exchange_owns_its_messages_and_goes_on_if_it_is_dropped(job: Job) {
+    job.all(3, |ep| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        let (next, previous) = (Rank((me + 1) % 3), Rank((me + 2) % 3));
+        let messages = |to, from: u32| vec![(to, vec![from; 100_000]), (to, vec![from + 10])];
+        let dropped = ep.start_sparse_exchange(&world, messages(next, me));
+        let dropped = Some(dropped).filter(|_| me != 0);
+        let kept = ep.start_sparse_exchange(&world, messages(next, me));
+        for mut request in dropped.into_iter().chain([kept]) {
+            ep.wait(&mut request)?;
+            assert!(request.into_messages() == Some(messages(previous, previous.0)));
+        }
+        let mut refused = ep.start_sparse_exchange(&world, messages(Rank(3), me));
+        assert_fails!(ep.wait(&mut refused), Error::RankOutOfRange { .. } | Error::Invalid(_));
+        assert!(refused.into_messages().is_none());
+        ep.barrier(&world)
+    });
+}
