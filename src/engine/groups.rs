@@ -45,6 +45,7 @@ pub(super) struct Groups {
 pub(super) struct Known {
     pub group: WeakGroup,
     pub parent: Option<Context>,
+    children: Vec<Context>,
     pub epoch: u64,
     /// The latest epoch that its descendants have begun with it. A new child starts in that.
     pub family_epoch: u64,
@@ -53,7 +54,7 @@ pub(super) struct Known {
     /// Which messages were from before this epoch.
     pub leftovers: Option<Arc<Leftovers>>,
     /// Whether the other members go on to a later epoch without this rank.
-    pub is_left_out: bool,
+    is_left_out: bool,
 }
 
 impl Groups {
@@ -84,19 +85,33 @@ impl Groups {
         context.is_founded() && self.get(context).is_none() && self.is_dropped(context)
     }
 
-    pub fn parents_first(&self) -> impl Iterator<Item = (Context, &Known)> {
-        self.order.iter().map(|context| (*context, &self.known[context]))
+    /// The groups that came from no other.
+    pub fn roots(&self) -> impl Iterator<Item = Context> {
+        self.order.iter().copied().filter(|context| self.known[context].parent.is_none())
     }
 
-    /// A known group and its descendants.
-    pub fn family(&self, context: Context) -> HashSet<Context> {
-        let mut family = HashSet::from([context]);
-        for other in &self.order {
-            if self.known[other].parent.is_some_and(|parent| family.contains(&parent)) {
-                family.insert(*other);
-            }
+    /// A group and its descendants, each after its parent.
+    pub fn family(&self, context: Context) -> Vec<Context> {
+        let (mut family, mut nth) = (vec![context], 0);
+        while let Some(&next) = family.get(nth) {
+            family.extend(self.get(next).into_iter().flat_map(|known| &known.children));
+            nth += 1;
         }
         family
+    }
+
+    /// A group and its ancestors, the nearest first.
+    pub fn lineage(&self, context: Context) -> impl Iterator<Item = Context> {
+        std::iter::successors(Some(context), |&it| self.get(it)?.parent)
+    }
+
+    /// Notes that the other members of a group go on to a later epoch without this rank.
+    pub fn leave(&mut self, context: Context) {
+        self.known.entry(context).and_modify(|known| known.is_left_out = true);
+    }
+
+    pub fn has_left(&self, context: Context) -> bool {
+        self.get(context).is_some_and(|known| known.is_left_out)
     }
 
     /// Has the calls of a known group start afresh.
@@ -110,39 +125,52 @@ impl Groups {
     }
 
     fn insert(&mut self, group: &Group, parent: Option<Context>) {
+        let context = group.context();
         let epoch = parent.and_then(|it| self.get(it)).map_or(0, |parent| parent.family_epoch);
+        // A name that C gives comes round again in the end.
+        let children = self.known.remove(&context).map(|old| old.children).unwrap_or_else(|| {
+            self.order.push(context);
+            self.add_child(parent, context);
+            Vec::new()
+        });
         let known = Known {
             group: group.downgrade(),
             parent,
+            children,
             epoch,
             family_epoch: epoch,
             decision: None,
             leftovers: None,
             is_left_out: false,
         };
-        if self.known.insert(group.context(), known).is_none() {
-            self.order.push(group.context());
+        self.known.insert(context, known);
+        self.begin_epoch(context, epoch);
+    }
+
+    fn add_child(&mut self, parent: Option<Context>, child: Context) {
+        if let Some(parent) = parent.and_then(|it| self.get_mut(it)) {
+            parent.children.push(child);
         }
-        self.begin_epoch(group.context(), epoch);
     }
 
     /// Keeps the groups that have a handle or are `busy`, and their ancestors, which other members may
     /// still revoke or ask about.
     fn forget_dropped(&mut self, busy: &HashSet<Context>) {
-        let is_used = |(context, known): &(Context, &Known)| {
-            busy.contains(context) || known.group.upgrade().is_some()
-        };
-        let lineage =
-            |(context, _)| std::iter::successors(Some(context), |&it| self.get(it)?.parent);
-        let lineages = self.parents_first().filter(is_used).map(lineage);
+        let is_used =
+            |&&context: &&Context| busy.contains(&context) || self.live(context).is_some();
+        let lineages = self.order.iter().filter(is_used).map(|&it| self.lineage(it));
         let kept: HashSet<_> = lineages.flat_map(|it| it.take(1 + GENERATIONS)).collect();
-        for context in &self.order {
-            let parent = self.known[context].parent.filter(|&it| !kept.contains(&it));
-            if let Some(grandparent) = parent.map(|it| self.known.get(&it)?.parent) {
-                self.known.entry(*context).and_modify(|known| known.parent = grandparent);
+        for context in std::mem::take(&mut self.order) {
+            // A parent that goes has had its turn, and so names the nearest ancestor that stays.
+            let parent = self.lineage(context).skip(1).find(|it| kept.contains(it));
+            self.known
+                .entry(context)
+                .and_modify(|it| (it.parent, it.children) = (parent, Vec::new()));
+            if kept.contains(&context) {
+                self.order.push(context);
+                self.add_child(parent, context);
             }
         }
-        self.order.retain(|context| kept.contains(context));
         self.known.retain(|context, _| kept.contains(context));
         self.limit = 2 * self.order.len() + 64;
     }
@@ -196,12 +224,11 @@ impl Engine {
     #[cold]
     pub fn remember(&mut self, group: &Group, parent: Option<&Group>) {
         self.groups.insert(group, parent.map(Group::context));
-        let is_crowded = self.groups.order.len() > self.groups.limit;
-        if is_crowded {
+        if self.groups.order.len() > self.groups.limit {
             self.groups.forget_dropped(&self.protocol.contexts_in_use());
-        }
-        if is_crowded || self.may_be_revoked(group.context(), parent.map(Group::context)) {
-            self.enforce_revocations();
+            self.enforce_all_revocations();
+        } else {
+            self.enforce_revocations([group.context()]);
         }
     }
 }

@@ -72,12 +72,12 @@ pub(crate) enum Subject {
     /// The sender will take no more steps in it, for the fault that this word names.
     Answer,
     /// The sender has waited long in the `shrink` that ends an epoch, or asks `in_return` for a question.
-    /// Then the receiver does not ask back.
+    /// Then the receiver does not ask back. A word other than zero makes it a probe for a circle of shrinks.
     ShrinkQuestion { in_return: bool },
     /// The sender has left that, with the decision of this digest or with this fault.
     ShrinkAnswer,
     /// The sender has yet to come to that.
-    NotYet { is_long_idle: bool },
+    NotYet,
     /// The group is revoked in an epoch, for this fault.
     Revocation(Reach),
     /// The sender does not have the group, and so cannot pass its revocation on.
@@ -98,14 +98,13 @@ pub(crate) enum Reach {
 }
 
 impl Subject {
-    const ALL: [Self; 12] = [
+    const ALL: [Self; 11] = [
         Self::Question,
         Self::Answer,
         Self::ShrinkQuestion { in_return: false },
         Self::ShrinkQuestion { in_return: true },
         Self::ShrinkAnswer,
-        Self::NotYet { is_long_idle: false },
-        Self::NotYet { is_long_idle: true },
+        Self::NotYet,
         Self::Revocation(Reach::Group),
         Self::Revocation(Reach::Family),
         Self::Revocation(Reach::Messages),

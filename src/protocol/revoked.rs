@@ -1,7 +1,7 @@
 //! Contexts that the program has revoked: their unmatched sends and receives end, and new ones fail.
 //! Transfers that have matched run their course. The engine decides which contexts those are.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use super::Protocol;
 use super::completion::Event;
@@ -27,14 +27,17 @@ impl Protocol {
         std::mem::take(&mut self.revocations)
     }
 
-    /// From now on these contexts are revoked, and no others. Each has the error for its operations.
-    pub fn set_revoked(&mut self, revoked: HashMap<Context, Error>) {
-        if self.revoked.is_empty() && !revoked.is_empty() {
+    /// Revokes `context`, whose operations get `error`, or else ends its revocation.
+    pub fn set_revoked(&mut self, context: Context, error: Option<Error>) {
+        if self.revoked.is_empty() && error.is_some() {
             // An injected send is not checked. Each peer's next flush allows them again, once it may.
             self.peers.iter_mut().for_each(|peer| peer.inject_below = 0);
         }
-        self.obstacles = self.departed.len() + revoked.len();
-        self.revoked = revoked;
+        match error {
+            Some(error) => self.revoked.insert(context, error),
+            None => self.revoked.remove(&context),
+        };
+        self.obstacles = self.departed.len() + self.revoked.len();
     }
 
     /// Fails the new operation `id` if its context is revoked. Returns whether it is.

@@ -39,7 +39,7 @@ pub use wire::parse_all;
 pub(crate) use zero_copy::ZeroCopy;
 
 /// The version of everything that two ranks exchange: cards, handshakes, segments and frames.
-pub(crate) const WIRE_VERSION: u32 = 11;
+pub(crate) const WIRE_VERSION: u32 = 12;
 
 /// About how far apart [ticks](Transport::tick) are.
 pub(crate) const TICK: Duration = Duration::from_millis(100);

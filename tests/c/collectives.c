@@ -1,4 +1,5 @@
 // Groups and collectives through the C API. Run as a job of four ranks, whose last dies at the end.
+#include <malloc.h>
 #include <signal.h>
 
 #include "expect.h"
@@ -213,6 +214,17 @@ static void a_revocation_ends_receives_until_the_shrink(void) {
     if (rank == 1) OK(nw_recv(ep, &from_first, NULL, 0, NULL));
 }
 
+static void revoked_groups_that_are_freed_leave_nothing(void) {
+    size_t before = mallinfo2().uordblks;
+    for (uint32_t generation = 0; generation < 5000; generation++) {
+        nw_group own;
+        OK(nw_make_group(ep, 900, generation, &rank, 1, &own));
+        OK(nw_revoke(ep, own));
+        OK(nw_free_group(ep, own));
+    }
+    CHECK(mallinfo2().uordblks < before + (256 << 10));
+}
+
 static void the_survivors_go_on(void) {
     if (rank == RANKS - 1) raise(SIGKILL);
     EXPECT(NW_ERR_PEER_FAILED, nw_barrier(ep, world, NULL));
@@ -243,6 +255,7 @@ int main(void) {
     built_in_reductions_must_agree_and_a_function_agrees_with_any();
     a_call_that_one_member_refuses_fails_on_all_and_counts();
     a_revocation_ends_receives_until_the_shrink();
+    revoked_groups_that_are_freed_leave_nothing();
     OK(nw_barrier(ep, world, NULL));
     the_survivors_go_on();
     OK(nw_close(ep));

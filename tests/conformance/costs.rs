@@ -242,3 +242,18 @@ fn a_sparse_exchange_of_far_more_than_the_budget_takes_each_message_as_it_comes(
         Ok(())
     });
 }
+
+#[test]
+fn a_revocation_or_a_shrink_does_not_walk_other_groups() {
+    alone(|ep| {
+        let world = ep.world();
+        let groups: Vec<_> = (0..MANY / 6).map(|_| ep.duplicate(&world)).collect::<Result<_>>()?;
+        groups.iter().try_for_each(|group| ep.revoke(group))?;
+        for group in &groups {
+            assert!(matches!(ep.barrier(group), Err(Error::Revoked { .. })));
+            ep.shrink(group)?;
+            ep.barrier(group)?;
+        }
+        Ok(())
+    });
+}

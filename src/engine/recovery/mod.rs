@@ -19,7 +19,8 @@ use crate::{Error, Group, Rank, Result};
 #[derive(Default)]
 pub(super) struct Recovery {
     revocations: revocation::Revocations,
-    shrinks: shrink::Shrinks,
+    /// In the order begun.
+    shrinks: Vec<shrink::Shrink>,
     latecomers: leftovers::Latecomers,
     /// The ranks that some `shrink` has left out. Their loss explains no later trouble.
     left_out: BTreeSet<Rank>,

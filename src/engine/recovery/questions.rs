@@ -1,5 +1,10 @@
 //! Finding out why a `shrink` still waits. A member that has decided or left sends nothing more, so it
 //! is asked. One that has yet to come may be waiting for this rank somewhere else.
+//!
+//! Shrinks of several groups may wait for each other in a circle. So a rank that is stalled in one, and
+//! is missed in another, sends a *probe*: a question that each rank passes on to those that its own
+//! `shrink` waits for. If that comes home about a `shrink` that its origin has yet to begin, none of
+//! those on its way can end.
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,7 +21,7 @@ use crate::{Error, Group, Rank};
 impl Engine {
     /// Also has the failure detector watch those members.
     pub(super) fn ask_awaited_members(&mut self) {
-        for shrink in &mut self.recovery.shrinks.under_way {
+        for shrink in &mut self.recovery.shrinks {
             shrink.idle_ticks += 1;
             for member in shrink.agreement.iter().flat_map(|it| it.awaited()) {
                 let peer = shrink.group.members()[member as usize];
@@ -37,13 +42,14 @@ impl Engine {
         if self.threads.has_company() && !self.clock.is_long_idle() {
             return;
         }
-        let ((context, epoch), shrinks) = (subject_of(question), &self.recovery.shrinks.under_way);
+        let (context, epoch) = epoch_asked_about(question);
         let nth = if self.is_behind(context, epoch) {
             self.shrink_over(context)
         } else {
-            shrinks.iter().position(|it| !it.has_decided() && it.group.rank_of(asker).is_some())
+            let is_shared = |it: &Shrink| !it.has_decided() && it.group.rank_of(asker).is_some();
+            self.recovery.shrinks.iter().position(is_shared)
         };
-        if let Some(shrink) = nth.map(|nth| &mut self.recovery.shrinks.under_way[nth]) {
+        if let Some(shrink) = nth.map(|nth| &mut self.recovery.shrinks[nth]) {
             shrink.askers.insert(asker, question);
             self.protocol
                 .send_notice(asker, shrink.notice(Subject::ShrinkQuestion { in_return: true }));
@@ -54,15 +60,17 @@ impl Engine {
         let Notice { context, call: epoch, word, subject } = notice;
         let is_it =
             |it: &Shrink| (it.group.context(), it.epoch) == (context, epoch) && !it.has_decided();
-        let Some(nth) = self.recovery.shrinks.under_way.iter().position(is_it) else {
+        let Some(nth) = self.recovery.shrinks.iter().position(is_it) else {
             if let Subject::ShrinkQuestion { in_return } = subject {
                 self.answer_about_shrink(from, notice, in_return);
             }
             return;
         };
-        let shrink = &mut self.recovery.shrinks.under_way[nth];
-        if let Subject::NotYet { is_long_idle } = subject {
-            self.break_cycle(nth, from, is_long_idle);
+        let shrink = &mut self.recovery.shrinks[nth];
+        if subject == Subject::NotYet {
+            self.break_cycle(nth, from);
+        } else if matches!(subject, Subject::ShrinkQuestion { .. }) && word != 0 {
+            self.pass_probe_on(nth, word);
         } else if subject == Subject::ShrinkAnswer
             && let Some((agreement, member)) =
                 shrink.agreement.as_mut().zip(shrink.group.rank_of(from))
@@ -77,17 +85,16 @@ impl Engine {
         }
     }
 
-    /// `member` has yet to come to the `nth` shrink. If it waits for this rank, it never will. One that
-    /// is in another shrink may have a task that is about to come, unless it `is_stalled`.
-    fn break_cycle(&mut self, nth: usize, member: Rank, is_stalled: bool) {
-        let shrink = &mut self.recovery.shrinks.under_way[nth];
+    /// `member` has yet to come to the `nth` shrink. If it waits for this rank, it never will.
+    fn break_cycle(&mut self, nth: usize, member: Rank) {
+        let shrink = &mut self.recovery.shrinks[nth];
         let (Some(question), group) = (shrink.askers.remove(&member), shrink.group.clone()) else {
             return;
         };
-        let (context, epoch) = subject_of(question);
+        let (context, epoch) = epoch_asked_about(question);
         if self.is_behind(context, epoch) {
             // It has not got ahead by this shrink, and so by one that has left this rank out.
-            self.groups.get_mut(context).into_iter().for_each(|known| known.is_left_out = true);
+            self.groups.leave(context);
             self.on_notice(member, question);
         } else if question.subject == Subject::Question {
             // The group's other members may be anywhere in their calls, so only a new epoch can align them.
@@ -98,36 +105,57 @@ impl Engine {
                 self.revoke_known(context, loss, Reach::Group);
                 self.on_notice(member, question);
             }
-        } else if is_stalled {
-            let shrink = self.recovery.shrinks.under_way.remove(nth);
+        }
+    }
+
+    /// `asker` misses this rank, which is stalled, in a `shrink`. Its question may be a `probe`.
+    fn look_for_circle(&mut self, asker: Rank, probe: u32) {
+        let (size, me) = (self.protocol.size(), self.rank.0);
+        let is_own = probe != 0 && probe % size == me;
+        let has_sent = |it: &Shrink| is_own && !it.has_decided() && it.probes.contains(&probe);
+        if let Some(nth) = self.recovery.shrinks.iter().position(has_sent) {
+            let shrink = self.recovery.shrinks.remove(nth);
             let text = format!(
-                "rank {member} waits for this rank in the shrink of another group: shrink groups in \
-                 one order, or shrink a group that both came from"
+                "rank {asker} waits for this rank in the shrink of another group: shrink groups in \
+                 one order, or shrink a group that they all came from"
             );
             self.end_shrink(shrink, Err(Error::invalid(text)));
-            self.protocol.wake_recovery();
+            return self.protocol.wake_recovery();
+        }
+        // A probe is named after its origin and the time, since an earlier one may have met no circle yet.
+        let time = 1 + self.clock.ticks % u64::from(u32::MAX / size - 1);
+        let probe = if probe == 0 { time as u32 * size + me } else { probe };
+        if !is_own {
+            (0..self.recovery.shrinks.len()).for_each(|nth| self.pass_probe_on(nth, probe));
+        }
+    }
+
+    fn pass_probe_on(&mut self, nth: usize, word: u32) {
+        let shrink = &mut self.recovery.shrinks[nth];
+        if let Some(agreement) = shrink.agreement.as_ref().filter(|_| shrink.probes.insert(word)) {
+            let probe =
+                Notice { word, ..shrink.notice(Subject::ShrinkQuestion { in_return: true }) };
+            for member in agreement.awaited() {
+                self.protocol.send_notice(shrink.group.members()[member as usize], probe);
+            }
         }
     }
 
     /// For a `shrink` that this rank is not in.
     fn answer_about_shrink(&mut self, asker: Rank, question: Notice, in_return: bool) {
-        let answer = match self.standing_in_shrink(asker, question.context, question.call) {
-            Some(word) => Notice { word, subject: Subject::ShrinkAnswer, ..question },
-            None => {
-                let is_long_idle = self.clock.is_long_idle();
-                Notice { subject: Subject::NotYet { is_long_idle }, ..question }
-            }
-        };
-        self.protocol.send_notice(asker, answer);
-        let is_current =
-            self.groups.get(question.context).is_some_and(|it| it.epoch == question.call);
-        let is_revoked = self.recovery.revocations.inherited_by(question.context).is_some();
-        if answer.subject == Subject::ShrinkAnswer {
-            self.leave_agreement(question.context, question.call);
-        } else if !in_return
-            && (is_current && !is_revoked || self.is_behind(question.context, question.call))
-        {
+        let Notice { context, call: epoch, word: probe, .. } = question;
+        if let Some(word) = self.standing_in_shrink(asker, context, epoch) {
+            self.protocol
+                .send_notice(asker, Notice { word, subject: Subject::ShrinkAnswer, ..question });
+            return self.leave_agreement(context, epoch);
+        }
+        self.protocol.send_notice(asker, Notice { subject: Subject::NotYet, ..question });
+        let is_current = self.groups.get(context).is_some_and(|known| known.epoch == epoch);
+        let is_revoked = self.recovery.revocations.inherited_by(context).is_some();
+        if self.is_behind(context, epoch) && !in_return {
             self.ask_in_return(asker, question);
+        } else if is_current && !is_revoked && self.clock.is_long_idle() {
+            self.look_for_circle(asker, probe);
         }
     }
 
@@ -145,8 +173,7 @@ impl Engine {
             }
             _ => {}
         }
-        let is_out = self.groups.is_dropped(context)
-            || self.groups.get(context).is_some_and(|known| known.is_left_out);
+        let is_out = self.groups.is_dropped(context) || self.groups.has_left(context);
         let has_left = is_out && self.recovery.revocations.inherited_by(context).is_none();
         (has_left || self.is_left_behind(context, epoch)).then(|| Fault::Left(self.rank).word())
     }
@@ -158,20 +185,12 @@ impl Engine {
 
     /// Whether it is known that it will not, since the other members have got there without it.
     pub(in crate::engine) fn is_left_behind(&self, context: Context, epoch: u64) -> bool {
-        let is_left_out = self.groups.get(context).is_some_and(|known| known.is_left_out);
-        self.is_behind(context, epoch) && (is_left_out || self.shrink_over(context).is_none())
-    }
-
-    /// The index of the first `shrink` that is to start a new epoch in the group of `context`.
-    fn shrink_over(&self, context: Context) -> Option<usize> {
-        // The group may have been collected since the shrink listed its family.
-        let is_descendant = |it: &Shrink| self.groups.family(it.group.context()).contains(&context);
-        let is_over = |it: &Shrink| it.family.contains(&context) || is_descendant(it);
-        self.recovery.shrinks.under_way.iter().position(|it| !it.has_decided() && is_over(it))
+        self.is_behind(context, epoch)
+            && (self.groups.has_left(context) || self.shrink_over(context).is_none())
     }
 }
 
-/// The group and the epoch that a question is about.
-fn subject_of(Notice { context, call, subject, .. }: Notice) -> (Context, u64) {
+/// The group that a question is about, and its epoch.
+fn epoch_asked_about(Notice { context, call, subject, .. }: Notice) -> (Context, u64) {
     (context.plain(), if subject == Subject::Question { epoch_of(call) } else { call })
 }

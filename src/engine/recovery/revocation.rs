@@ -6,14 +6,15 @@
 //! operation with it is withdrawn, and so never takes that for the doing of the program.
 #![forbid(unsafe_code)]
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::overlay::flood_neighbours;
 use crate::engine::Engine;
+use crate::engine::groups::Known;
 use crate::engine::schedule::Fault;
 use crate::envelope::Context;
 use crate::protocol::{Notice, Reach, Subject};
-use crate::{Error, Group, Rank, Result};
+use crate::{Group, Rank, Result};
 
 /// For this many ticks after the last of its groups is dropped, a revocation drops their late messages.
 const LINGERING_TICKS: u64 = 100;
@@ -27,6 +28,8 @@ pub(super) struct Revocations {
     all: BTreeMap<Key, Revocation>,
     /// For each group that is revoked now, the revocations of it and of its ancestors.
     in_force: BTreeMap<Context, Vec<Key>>,
+    /// The groups that are revoked without their descendants.
+    pub lone: BTreeSet<Context>,
     /// How many of the job's departures they have been passed round.
     departures: usize,
 }
@@ -55,18 +58,42 @@ impl Revocations {
         self.of(context).find(|(key, _)| key.0 == context).map(|(_, it)| it.reach)
     }
 
-    /// The groups that are revoked without their descendants.
-    pub fn lone_groups(&self) -> impl Iterator<Item = Context> {
-        self.in_force.keys().copied().filter(|&it| self.own(it) == Some(Reach::Group))
+    fn revoked_groups(&self) -> Vec<Context> {
+        self.in_force.keys().copied().collect()
+    }
+
+    /// The revocation that ends the plain messages of the group.
+    fn of_messages(&self, context: Context) -> Option<&Revocation> {
+        self.of(context).map(|(_, it)| it).find(|it| it.reach == Reach::Messages)
     }
 
     pub fn ends_messages_of(&self, context: Context) -> bool {
-        self.of(context).any(|(_, it)| it.reach == Reach::Messages)
+        self.of_messages(context).is_some()
     }
 
     /// Why an ancestor of the group is revoked, if one is.
     pub fn inherited_by(&self, context: Context) -> Option<Fault> {
         self.of(context).find(|(key, _)| key.0 != context).map(|(_, it)| it.cause)
+    }
+
+    /// Works out which apply to a group, from those of its parent. One that is not `known` has none,
+    /// and one that has been forgotten takes its own with it.
+    fn apply_to(&mut self, context: Context, known: Option<&Known>) {
+        let (old, mut keys) = (self.in_force.remove(&context), Vec::new());
+        let first_kept = known.map_or(if old.is_some() { u64::MAX } else { 0 }, |it| it.epoch);
+        while let Some((&past, _)) = self.all.range((context, 0)..(context, first_kept)).next() {
+            self.all.remove(&past);
+        }
+        if let Some(&Known { parent, epoch, .. }) = known {
+            let is_inherited =
+                |key: &&Key| self.all.get(key).is_some_and(|it| it.reach > Reach::Group);
+            let above = parent.and_then(|it| self.in_force.get(&it)).into_iter().flatten();
+            keys.extend(above.filter(is_inherited));
+            keys.extend(Some((context, epoch)).filter(|key| self.all.contains_key(key)));
+        }
+        self.in_force.extend((!keys.is_empty()).then_some((context, keys)));
+        self.lone.remove(&context);
+        self.lone.extend((self.own(context) == Some(Reach::Group)).then_some(context));
     }
 }
 
@@ -75,7 +102,7 @@ impl Engine {
     pub fn revoke(&mut self, group: &Group) -> Result<()> {
         self.check_group(group)?;
         self.revoke_for_loss(group, Reach::Messages);
-        self.drop_revoked_messages();
+        self.drop_revoked_messages(self.groups.family(group.context()));
         self.flush();
         Ok(())
     }
@@ -89,7 +116,7 @@ impl Engine {
         if let Some(epoch) = self.groups.get(context).map(|known| known.epoch)
             && self.add_revocation((context, epoch), cause, reach)
         {
-            self.enforce_revocations();
+            self.enforce_revocations([context]);
         }
     }
 
@@ -109,124 +136,120 @@ impl Engine {
         self.recovery.revocations.of(context).next().map(|(_, it)| it.cause)
     }
 
-    /// Whether any revocation concerns a group that is new to this rank.
-    pub(in crate::engine) fn may_be_revoked(
-        &self,
-        context: Context,
-        parent: Option<Context>,
-    ) -> bool {
-        let Revocations { all, in_force, .. } = &self.recovery.revocations;
-        parent.iter().chain([&context]).any(|it| in_force.contains_key(it))
-            || all.range((context, 0)..=(context, u64::MAX)).next().is_some()
-    }
-
     pub(super) fn hear_revocations(&mut self) {
-        let departures = self.protocol.departed().len();
-        let known = std::mem::replace(&mut self.recovery.revocations.departures, departures);
-        let (mut is_news, mut has_new_gap) = (false, known != departures);
+        // The groups that are newly revoked, and those whose revocation must go round a new gap.
+        let (mut news, mut gaps) = (Vec::new(), Vec::new());
+        let (departures, revocations) =
+            (self.protocol.departed().len(), &mut self.recovery.revocations);
+        if std::mem::replace(&mut revocations.departures, departures) != departures {
+            gaps = revocations.revoked_groups();
+        }
         for (from, notice) in self.protocol.take_revocations() {
             let key @ (context, _) = (notice.context, notice.call);
-            if notice.subject == Subject::LeftOut {
-                is_news |= self.accept_being_left_out(key);
-                continue;
+            match notice.subject {
+                Subject::Revocation(reach) => {
+                    news.extend(self.accept_revocation(from, notice, reach).then_some(context))
+                }
+                Subject::LeftOut => news.extend(self.accept_being_left_out(key).then_some(context)),
+                _ => {
+                    let revocation = self.recovery.revocations.all.get_mut(&key);
+                    gaps.extend(
+                        revocation.is_some_and(|it| it.bypassed.insert(from)).then_some(context),
+                    );
+                }
             }
-            let Subject::Revocation(reach) = notice.subject else {
-                self.recovery
-                    .revocations
-                    .all
-                    .entry(key)
-                    .and_modify(|it| has_new_gap |= it.bypassed.insert(from));
-                continue;
-            };
-            self.make_if_predefined(context);
-            if self.groups.get(context).is_some_and(|known| known.epoch > key.1) {
-                continue;
-            } else if self.groups.live(context).is_none() || self.is_left_behind(context, key.1) {
-                self.protocol.send_notice(from, Notice { subject: Subject::Bypass, ..notice });
-            }
-            let cause = Fault::in_word(notice.word, self.protocol.size());
-            is_news |= self.add_revocation(key, cause, reach);
         }
-        if is_news {
-            self.enforce_revocations();
-            self.drop_revoked_messages();
-        } else if has_new_gap {
-            self.flood();
+        let revoked = self.enforce_revocations(news);
+        self.drop_revoked_messages(revoked);
+        gaps.into_iter().for_each(|context| self.flood(context));
+    }
+
+    /// Returns whether it is news.
+    fn accept_revocation(&mut self, from: Rank, notice: Notice, reach: Reach) -> bool {
+        let key @ (context, epoch) = (notice.context, notice.call);
+        self.make_if_predefined(context);
+        if self.groups.get(context).is_some_and(|known| known.epoch > epoch) {
+            return false;
+        } else if self.groups.live(context).is_none() || self.is_left_behind(context, epoch) {
+            self.protocol.send_notice(from, Notice { subject: Subject::Bypass, ..notice });
         }
+        self.add_revocation(key, Fault::in_word(notice.word, self.protocol.size()), reach)
     }
 
     /// Ends this rank's collectives in the group, and has its `shrink` fail. Returns whether that is news.
     fn accept_being_left_out(&mut self, key @ (context, epoch): Key) -> bool {
-        let is_kept = !self.groups.is_dropped(context);
-        let known = self.groups.get_mut(context).filter(|it| is_kept && it.epoch == epoch);
-        known.map(|known| known.is_left_out = true).is_some()
-            && self.add_revocation(key, Fault::Failed(self.rank), Reach::Family)
+        let is_current = self.groups.get(context).is_some_and(|known| known.epoch == epoch);
+        is_current && !self.groups.is_dropped(context) && {
+            self.groups.leave(context);
+            self.add_revocation(key, Fault::Failed(self.rank), Reach::Family)
+        }
     }
 
-    /// Works out which groups are revoked now, and ends what waits in them.
-    pub(in crate::engine) fn enforce_revocations(&mut self) {
-        let Revocations { all, in_force, .. } = &mut self.recovery.revocations;
-        if all.is_empty() && in_force.is_empty() {
-            return;
+    /// Works out which of the `changed` groups and their descendants are revoked now, ends what waits
+    /// in those, and gives them.
+    pub(in crate::engine) fn enforce_revocations(
+        &mut self,
+        changed: impl IntoIterator<Item = Context>,
+    ) -> Vec<Context> {
+        let revocations = &mut self.recovery.revocations;
+        if revocations.all.is_empty() && revocations.is_empty() {
+            return Vec::new();
         }
-        let epoch_of = |context| self.groups.get(context).map(|known| known.epoch);
-        all.retain(|&(context, epoch), _| epoch_of(context) <= Some(epoch));
-        in_force.clear();
-        for (context, known) in self.groups.parents_first().filter(|_| !all.is_empty()) {
-            let above = known.parent.and_then(|it| in_force.get(&it)).into_iter().flatten();
-            let mut keys: Vec<_> =
-                above.filter(|key| all[key].reach > Reach::Group).copied().collect();
-            keys.extend(Some((context, known.epoch)).filter(|key| all.contains_key(key)));
-            in_force.extend((!keys.is_empty()).then_some((context, keys)));
-        }
+        let mut contexts: Vec<_> =
+            changed.into_iter().flat_map(|it| self.groups.family(it)).collect();
+        contexts
+            .iter()
+            .for_each(|&context| revocations.apply_to(context, self.groups.get(context)));
         self.note_activity();
-        self.flood();
-        self.halt_revoked_schedules();
-        self.refuse_revoked_messages();
-        for (id, context, peer) in self.protocol.revoked_operations() {
-            peer.into_iter().for_each(|peer| self.tell_of_revocations(context, peer));
-            self.protocol.end_revoked(&mut self.wire, id);
+        for &context in &contexts {
+            let cause = self.recovery.revocations.of_messages(context).map(|it| it.cause);
+            let error = cause.map(|cause| self.error_for(cause));
+            self.protocol.set_revoked(context, error);
+            self.flood(context);
         }
-        self.protocol.wake_recovery();
+        contexts.retain(|&context| self.why_revoked(context).is_some());
+        if !contexts.is_empty() {
+            self.halt_revoked_schedules();
+            for (id, context, peer) in self.protocol.revoked_operations() {
+                peer.into_iter().for_each(|peer| self.tell_of_revocations(context, peer));
+                self.protocol.end_revoked(&mut self.wire, id);
+            }
+            self.protocol.wake_recovery();
+        }
+        contexts
     }
 
-    /// Tells the protocol in which contexts new sends and receives fail.
-    fn refuse_revoked_messages(&mut self) {
-        let revocations = &self.recovery.revocations;
-        let causes = revocations.in_force.keys().filter_map(|&context| {
-            let (_, it) = revocations.of(context).find(|(_, it)| it.reach == Reach::Messages)?;
-            Some((context, it.cause))
-        });
-        let causes: Vec<_> = causes.collect();
-        let errors = causes.into_iter().map(|(context, cause)| (context, self.error_for(cause)));
-        let errors: HashMap<Context, Error> = errors.collect();
-        self.protocol.set_revoked(errors);
+    /// The same for every group, also those that have just been forgotten.
+    pub(in crate::engine) fn enforce_all_revocations(&mut self) {
+        let mut changed = self.recovery.revocations.revoked_groups();
+        changed.retain(|&context| self.groups.get(context).is_none());
+        changed.extend(self.groups.roots());
+        self.enforce_revocations(changed);
     }
 
     /// A group that is shrinking may get messages of its next epoch, so those wait for the decision.
-    fn drop_revoked_messages(&mut self) {
-        let (revocations, shrinks) = (&self.recovery.revocations, &self.recovery.shrinks);
-        for &context in revocations.in_force.keys().filter(|&&it| !shrinks.cover(it)) {
-            self.protocol.drop_revoked(context.collective());
-            if revocations.ends_messages_of(context) {
-                self.protocol.drop_revoked(context);
+    fn drop_revoked_messages(&mut self, revoked: Vec<Context>) {
+        for context in revoked {
+            if self.shrink_over(context).is_none() {
+                self.protocol.drop_revoked(context.collective());
+                if self.recovery.revocations.ends_messages_of(context) {
+                    self.protocol.drop_revoked(context);
+                }
             }
         }
     }
 
-    fn flood(&mut self) {
-        let revocations = &self.recovery.revocations;
-        let keys = revocations.in_force.keys().flat_map(|&it| revocations.of(it).map(|it| it.0));
-        for key in keys.collect::<BTreeSet<_>>() {
-            let Some(group) = self.groups.live(key.0) else { continue };
-            let (members, revocation) = (group.members(), &self.recovery.revocations.all[&key]);
-            let is_absent = |rank: u32| {
-                let member = members[rank as usize];
-                self.protocol.has_departed(member) || revocation.bypassed.contains(&member)
-            };
-            for rank in flood_neighbours(group.rank().0, group.size(), is_absent) {
-                self.tell(key, members[rank as usize]);
-            }
+    /// Passes on the group's own revocation, if it has one.
+    fn flood(&mut self, context: Context) {
+        let own = self.recovery.revocations.of(context).find(|(key, _)| key.0 == context);
+        let Some(((key, revocation), group)) = own.zip(self.groups.live(context)) else { return };
+        let members = group.members();
+        let is_absent = |rank: u32| {
+            let member = members[rank as usize];
+            self.protocol.has_departed(member) || revocation.bypassed.contains(&member)
+        };
+        for rank in flood_neighbours(group.rank().0, group.size(), is_absent) {
+            self.tell(key, members[rank as usize]);
         }
     }
 
@@ -252,14 +275,13 @@ impl Engine {
         }
         let in_use = in_force.iter().filter(|&(&context, _)| !self.groups.is_dropped(context));
         let in_use: BTreeSet<_> = in_use.flat_map(|(_, keys)| keys).collect();
-        let before = all.len();
+        let mut expired = Vec::new();
         all.retain(|key, it| {
             it.unused_ticks += u64::from(!in_use.contains(key) && self.groups.is_dropped(key.0));
+            expired.extend((it.unused_ticks == LINGERING_TICKS).then_some(key.0));
             it.unused_ticks < LINGERING_TICKS
         });
-        if all.len() < before {
-            self.enforce_revocations();
-        }
-        self.drop_revoked_messages();
+        self.enforce_revocations(expired);
+        self.drop_revoked_messages(self.recovery.revocations.revoked_groups());
     }
 }

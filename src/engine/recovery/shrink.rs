@@ -21,12 +21,6 @@ use crate::{Error, Group, Rank, Result};
 /// After a loss, the members have this many ticks to come by themselves before the group is revoked.
 const GRACE_TICKS: u64 = 2;
 
-#[derive(Default)]
-pub(super) struct Shrinks {
-    /// In the order begun.
-    pub under_way: Vec<Shrink>,
-}
-
 pub(super) struct Shrink {
     /// The operation that finishes with it, and where the new group is put.
     id: OpId,
@@ -34,9 +28,8 @@ pub(super) struct Shrink {
     pub group: Group,
     /// The epoch that it ends.
     pub epoch: u64,
-    /// Until the decision, the groups that start a new epoch: this one, its descendants, and those
-    /// that it [adopts](Engine::adopted_by).
-    pub family: HashSet<Context>,
+    /// The groups that start a new epoch besides its family. See [`Engine::adopted_by`].
+    adopted: HashSet<Context>,
     /// Present from the end of the family's collectives until the decision.
     pub agreement: Option<Agreement>,
     /// The receive for the agreement's next message, and its unfinished sends.
@@ -51,32 +44,20 @@ pub(super) struct Shrink {
     pub idle_ticks: u64,
     /// What some members wait for this rank in, outside the family.
     pub askers: HashMap<Rank, Notice>,
+    /// The probes that it has sent or passed on.
+    pub probes: HashSet<u32>,
+    /// Present until the decision.
     making: Option<Arc<()>>,
 }
 
 impl Shrink {
     /// It then waits only for its last sends.
     pub fn has_decided(&self) -> bool {
-        self.family.is_empty()
+        self.making.is_none()
     }
 
     pub fn notice(&self, subject: Subject) -> Notice {
         Notice { context: self.group.context(), call: self.epoch, word: 0, subject }
-    }
-}
-
-impl Shrinks {
-    pub fn is_empty(&self) -> bool {
-        self.under_way.is_empty()
-    }
-
-    /// Whether a `shrink` is about to start a new epoch in the group of `context`.
-    pub fn cover(&self, context: Context) -> bool {
-        self.covering(context).is_some()
-    }
-
-    fn covering(&self, context: Context) -> Option<&Shrink> {
-        self.under_way.iter().find(|it| it.family.contains(&context.plain()))
     }
 }
 
@@ -129,14 +110,18 @@ impl Engine {
             // It is of the family, and other members may have used it.
             self.node();
         }
-        let known = self.groups.get(context).filter(|it| !it.is_left_out).ok_or_else(left_out)?;
+        let known = self
+            .groups
+            .get(context)
+            .filter(|_| !self.groups.has_left(context))
+            .ok_or_else(left_out)?;
         let (epoch, id) = (known.epoch, self.protocol.start_compound(group));
-        self.recovery.shrinks.under_way.push(Shrink {
+        self.recovery.shrinks.push(Shrink {
             id,
             survivors: survivors.clone(),
             group: group.clone(),
             epoch,
-            family: self.groups.family(context),
+            adopted: HashSet::new(),
             agreement: None,
             listener: OpId::NONE,
             sends: Vec::new(),
@@ -145,6 +130,7 @@ impl Engine {
             ticks: 0,
             idle_ticks: 0,
             askers: HashMap::new(),
+            probes: HashSet::new(),
             making: Some(self.begin_group()),
         });
         self.advance_shrinks();
@@ -156,18 +142,28 @@ impl Engine {
     /// epoch, it never will, so it revokes the group that it is shrinking. Returns whether it is.
     #[cold]
     pub(in crate::engine) fn revoke_if_shrinking(&mut self, context: Context) -> bool {
-        let group = self.recovery.shrinks.covering(context).map(|it| it.group.clone());
+        let group =
+            self.shrink_over(context.plain()).map(|nth| self.recovery.shrinks[nth].group.clone());
         group.map(|group| self.revoke_for_loss(&group, Reach::Family)).is_some()
+    }
+
+    /// The index of the first `shrink` that is about to start a new epoch in the group of `context`.
+    pub(super) fn shrink_over(&self, context: Context) -> Option<usize> {
+        self.recovery.shrinks.iter().position(|it| {
+            let is_of_family =
+                || self.groups.lineage(context).any(|above| above == it.group.context());
+            !it.has_decided() && (it.adopted.contains(&context) || is_of_family())
+        })
     }
 
     pub(super) fn advance_shrinks(&mut self) {
         let mut nth = 0;
-        while nth < self.recovery.shrinks.under_way.len() {
+        while nth < self.recovery.shrinks.len() {
             // A shrink waits for those of its descendants, which have begun earlier and so come first.
-            let mut shrink = self.recovery.shrinks.under_way.remove(nth);
+            let mut shrink = self.recovery.shrinks.remove(nth);
             match self.advance_shrink(&mut shrink) {
                 Ok(false) => {
-                    self.recovery.shrinks.under_way.insert(nth, shrink);
+                    self.recovery.shrinks.insert(nth, shrink);
                     nth += 1;
                 }
                 outcome => self.end_shrink(shrink, outcome.map(drop)),
@@ -181,7 +177,7 @@ impl Engine {
         if !shrink.has_decided() {
             if let Some(cause) = self.recovery.revocations.inherited_by(shrink.group.context()) {
                 return Err(self.error_for(cause));
-            } else if self.groups.get(shrink.group.context()).is_some_and(|it| it.is_left_out) {
+            } else if self.groups.has_left(shrink.group.context()) {
                 return Err(left_out());
             } else if shrink.agreement.is_none() && !self.join_agreement(shrink)? {
                 return Ok(false);
@@ -203,10 +199,11 @@ impl Engine {
     /// Returns whether it could, which is once no collective of the family is under way.
     fn join_agreement(&mut self, shrink: &mut Shrink) -> Result<bool> {
         let group = &shrink.group;
-        shrink.family = self.groups.family(group.context());
-        shrink.family.extend(self.adopted_by(group));
-        let is_ours = |context: Context| shrink.family.contains(&context.plain());
-        let inner = &self.recovery.shrinks.under_way;
+        shrink.adopted = self.adopted_by(group).collect();
+        let mut covered = shrink.adopted.clone();
+        covered.extend(self.groups.family(group.context()));
+        let is_ours = |context: Context| covered.contains(&context.plain());
+        let inner = &self.recovery.shrinks;
         if self.has_schedules_in(is_ours) || inner.iter().any(|it| is_ours(it.group.context())) {
             return Ok(false);
         }
@@ -218,11 +215,11 @@ impl Engine {
             let epoch = self.groups.get(context)?.epoch;
             Some(Revoked { context: context.0, node: self.node_of(context), epoch, reach })
         };
-        let epochs = shrink.family.iter().filter_map(|&it| self.groups.get(it)).map(|it| it.epoch);
+        let epochs = covered.iter().filter_map(|&it| self.groups.get(it)).map(|it| it.epoch);
         let terms = Terms {
             departed: members_where(&|rank| self.protocol.has_departed(rank)),
             epoch: epochs.max().unwrap_or_default() + 1,
-            revoked: shrink.family.iter().filter_map(revoked).collect(),
+            revoked: covered.iter().filter_map(revoked).collect(),
         };
         let correspondents =
             members_where(&|it| it != self.rank && self.protocol.has_written_to(it));
@@ -238,7 +235,7 @@ impl Engine {
     fn adopted_by(&self, group: &Group) -> impl Iterator<Item = Context> {
         let is_covered =
             |&member: &Rank| group.rank_of(member).is_some() || self.protocol.has_departed(member);
-        self.recovery.revocations.lone_groups().filter(move |&context| {
+        self.recovery.revocations.lone.iter().copied().filter(move |&context| {
             !context.is_numbered()
                 && self.groups.live(context).is_some_and(|it| it.members().iter().all(is_covered))
         })
@@ -262,7 +259,7 @@ impl Engine {
 
     /// Tells the agreement what has happened, and sends its messages.
     fn exchange(&mut self, shrink: &mut Shrink) -> Option<Outcome> {
-        let Shrink { group, agreement, listener, family, .. } = shrink;
+        let Shrink { group, agreement, listener, adopted, .. } = shrink;
         let (agreement, messages) =
             (agreement.as_mut()?, agreement_in(group.context(), shrink.epoch));
         while let Some((from, message)) = self.next_message(listener, messages) {
@@ -285,7 +282,7 @@ impl Engine {
         for Revoked { context, reach, .. } in revoked.unwrap_or_default() {
             let cause = self.loss_in(group).unwrap_or(Fault::Revoked(self.rank));
             self.revoke_known(Context(context), cause, reach);
-            family.insert(Context(context));
+            adopted.insert(Context(context));
         }
         for (member, message) in outgoing {
             let to = group.members()[member as usize];
@@ -342,8 +339,9 @@ impl Engine {
             }
         }
         // The new group's first messages come after their senders' fences, so they need no shelter.
-        shrink.making = None;
-        let (mut adopted, family) = (self.revoked_in(terms), self.groups.family(group.context()));
+        (shrink.making, shrink.agreement) = (None, None);
+        let mut adopted = self.revoked_in(terms);
+        let family = HashSet::from_iter(self.groups.family(group.context()));
         adopted.retain(|it| !family.contains(&Context(it.context)));
         self.drop_leftovers(
             &group,
@@ -359,18 +357,19 @@ impl Engine {
         if let Some(known) = self.groups.get_mut(group.context()) {
             known.decision = Some((shrink.epoch, decision.digest()));
         }
-        (shrink.family, shrink.agreement) = Default::default();
+        self.enforce_revocations(
+            adopted.iter().map(|it| Context(it.context)).chain([group.context()]),
+        );
         let survivors = Group::new(Context(decision.context), survivors, self.rank);
         self.remember(&survivors, Some(&group));
-        self.enforce_revocations();
         shrink.survivors.get_or_init(|| survivors);
     }
 
     pub(super) fn end_shrink(&mut self, shrink: Shrink, outcome: Result<()>) {
         shrink.sends.iter().chain([&shrink.listener]).for_each(|&id| self.withdraw(id));
         let (context, has_joined) = (shrink.group.context(), shrink.agreement.is_some());
-        if let Some(known) = self.groups.get_mut(context) {
-            known.is_left_out |= has_joined;
+        if has_joined {
+            self.groups.leave(context);
         }
         if has_joined || shrink.has_decided() {
             self.leave_agreement(context, shrink.epoch);
@@ -383,7 +382,7 @@ impl Engine {
 
     /// Leaves the agreements whose operations are `chosen`. The other members find out by asking.
     pub(in crate::engine) fn abandon_shrinks(&mut self, chosen: impl Fn(OpId) -> bool) {
-        let abandoned = self.recovery.shrinks.under_way.extract_if(.., |it| chosen(it.id));
+        let abandoned = self.recovery.shrinks.extract_if(.., |it| chosen(it.id));
         for shrink in abandoned.collect::<Vec<_>>() {
             self.end_shrink(shrink, Err(Error::Cancelled));
             self.protocol.wake_recovery();
@@ -391,7 +390,7 @@ impl Engine {
     }
 
     pub(super) fn revoke_overdue_groups(&mut self) {
-        let undecided = self.recovery.shrinks.under_way.iter_mut().filter(|it| !it.has_decided());
+        let undecided = self.recovery.shrinks.iter_mut().filter(|it| !it.has_decided());
         let overdue = undecided.filter_map(|shrink| {
             shrink.ticks += 1;
             (shrink.ticks >= GRACE_TICKS).then(|| shrink.group.clone())

@@ -106,7 +106,7 @@ impl Engine {
         self.make_if_predefined(context.plain());
         let noted = self.schedules.faults.iter().find(|it| (it.0, it.1) == (context, call));
         let (noted, known) = (noted.map(|it| it.2), self.groups.get(context.plain()));
-        let (epoch, is_left_out) = known.map_or((0, false), |it| (it.epoch, it.is_left_out));
+        let epoch = known.map_or(0, |it| it.epoch);
         let (is_current, group) =
             (known.is_some() && epoch == epoch_of(call), self.groups.live(context.plain()));
         let is_begun = group.as_ref().is_some_and(|it| call < it.calls().load(Relaxed));
@@ -119,8 +119,9 @@ impl Engine {
             self.tell_of_revocations(context, asker);
             return Some(cause);
         }
-        let has_left =
-            is_left_out || epoch > epoch_of(call) || self.groups.is_dropped(context.plain());
+        let has_left = self.groups.has_left(context.plain())
+            || epoch > epoch_of(call)
+            || self.groups.is_dropped(context.plain());
         match noted {
             Some(Fault::Left(rank)) if rank == self.rank => {}
             Some(fault) => return Some(fault),
