@@ -12,6 +12,14 @@ pub(super) const SPINS: u32 = 256;
 /// The most unwanted messages that one probe which does not wait goes past.
 const PROBE_DEPTH: usize = 64;
 
+/// What a blocking receive finds in its sender's ring.
+enum NextFrame {
+    Taken(Status),
+    Absent,
+    /// One that only a poll can deal with.
+    Other,
+}
+
 impl Engine {
     /// Whether a poll is known to have nothing to do.
     #[inline(always)]
@@ -173,36 +181,38 @@ impl Engine {
         }
         for _ in 0..SPINS {
             match self.take_next_frame(peer, from, buffer) {
-                Some(Some(status)) => return Ok(status),
-                Some(None) if self.may_stay_on(peer) => {}
+                NextFrame::Taken(status) => return Ok(status),
+                NextFrame::Absent if self.may_stay_on(peer) => {}
                 _ => break,
             }
         }
         self.post_and_spin(from, buffer)
     }
 
-    /// `None` if the next frame from `peer` is not for this receive, and `Some(None)` if there is none.
     #[inline(always)]
-    fn take_next_frame(
-        &mut self,
-        peer: Rank,
-        from: &Selector<'_>,
-        buffer: &Region,
-    ) -> Option<Option<Status>> {
-        let (mut filler, mut status) = (self.protocol.filler_if_between_messages(peer)?, None);
-        self.wire.take_frames(
+    fn take_next_frame(&mut self, peer: Rank, from: &Selector<'_>, buffer: &Region) -> NextFrame {
+        let Some(mut filler) = self.protocol.filler_if_between_messages(peer) else {
+            return NextFrame::Other;
+        };
+        let mut status = None;
+        let polled = self.wire.take_frames(
             peer,
             #[inline(always)]
             |frame| {
                 status = filler.take_for(&from.pattern, buffer, frame);
                 status.map(|_| false)
             },
-        )?;
-        let Some(status) = status else { return Some(None) };
+        );
+        let Some(status) = status else {
+            return if polled.is_some() { NextFrame::Absent } else { NextFrame::Other };
+        };
         if self.protocol.return_credit(peer) {
             self.flush();
         }
-        Some(Some(Status { source: from.pattern.source.map_or(peer, |_| from.shown), ..status }))
+        NextFrame::Taken(Status {
+            source: from.pattern.source.map_or(peer, |_| from.shown),
+            ..status
+        })
     }
 
     /// Whether a call may go on polling only the ring of `peer`, since nothing else needs the engine.
