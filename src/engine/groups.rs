@@ -37,6 +37,8 @@ pub(super) struct Groups {
     limit: usize,
     /// Has a clone for each group that is being made, and so is not known yet.
     making: Arc<()>,
+    /// The epochs that such groups have begun meanwhile.
+    begun_early: HashMap<Context, u64>,
     /// The groups that exist from the start. Each must count its calls in one place.
     world: Option<Group>,
     node: Option<Group>,
@@ -114,9 +116,12 @@ impl Groups {
         self.get(context).is_some_and(|known| known.is_left_out)
     }
 
-    /// Has the calls of a known group start afresh.
+    /// Has the calls of a group start afresh, which is known or is being made.
     pub fn begin_epoch(&mut self, context: Context, epoch: u64) {
-        let Some(known) = self.get_mut(context) else { return };
+        let Some(known) = self.get_mut(context) else {
+            self.begun_early.insert(context, epoch);
+            return;
+        };
         (known.epoch, known.is_left_out) = (epoch, false);
         if let Some(group) = known.group.upgrade() {
             // Relaxed: only the thread that has the engine counts.
@@ -126,13 +131,17 @@ impl Groups {
 
     fn insert(&mut self, group: &Group, parent: Option<Context>) {
         let context = group.context();
-        let epoch = parent.and_then(|it| self.get(it)).map_or(0, |parent| parent.family_epoch);
         // A name that C gives comes round again in the end.
-        let children = self.known.remove(&context).map(|old| old.children).unwrap_or_else(|| {
-            self.order.push(context);
-            self.add_child(parent, context);
-            Vec::new()
-        });
+        let (parent, children) =
+            self.known.remove(&context).map(|old| (old.parent, old.children)).unwrap_or_else(
+                || {
+                    let parent = parent.filter(|it| self.known.contains_key(it));
+                    self.order.push(context);
+                    self.add_child(parent, context);
+                    (parent, Vec::new())
+                },
+            );
+        let epoch = parent.and_then(|it| self.get(it)).map_or(0, |parent| parent.family_epoch);
         let known = Known {
             group: group.downgrade(),
             parent,
@@ -144,7 +153,8 @@ impl Groups {
             is_left_out: false,
         };
         self.known.insert(context, known);
-        self.begin_epoch(context, epoch);
+        let early = self.begun_early.remove(&context).unwrap_or_default();
+        self.begin_epoch(context, epoch.max(early));
     }
 
     fn add_child(&mut self, parent: Option<Context>, child: Context) {
@@ -172,6 +182,9 @@ impl Groups {
             }
         }
         self.known.retain(|context, _| kept.contains(context));
+        if Arc::strong_count(&self.making) == 1 {
+            self.begun_early = HashMap::new();
+        }
         self.limit = 2 * self.order.len() + 64;
     }
 }

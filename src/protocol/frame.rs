@@ -72,18 +72,20 @@ pub(crate) enum Subject {
     /// The sender will take no more steps in it, for the fault that this word names.
     Answer,
     /// The sender has waited long in the `shrink` that ends an epoch, or asks `in_return` for a question.
-    /// Then the receiver does not ask back. A word other than zero makes it a probe for a circle of shrinks.
+    /// Then the receiver does not ask back.
     ShrinkQuestion { in_return: bool },
     /// The sender has left that, with the decision of this digest or with this fault.
     ShrinkAnswer,
     /// The sender has yet to come to that.
     NotYet,
+    /// The sender is stalled in that collective or `shrink`. The word names a search for a circle of waits.
+    Probe,
     /// The group is revoked in an epoch, for this fault.
     Revocation(Reach),
     /// The sender does not have the group, and so cannot pass its revocation on.
     Bypass,
-    /// The `shrink` that ended an epoch has left the receiver out.
-    LeftOut,
+    /// The `shrink` that ended an epoch has left the receiver out of the group, or of its whole family.
+    LeftOut { of_family: bool },
 }
 
 /// What a revocation ends. Each includes the one before.
@@ -98,22 +100,24 @@ pub(crate) enum Reach {
 }
 
 impl Subject {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 13] = [
         Self::Question,
         Self::Answer,
         Self::ShrinkQuestion { in_return: false },
         Self::ShrinkQuestion { in_return: true },
         Self::ShrinkAnswer,
         Self::NotYet,
+        Self::Probe,
         Self::Revocation(Reach::Group),
         Self::Revocation(Reach::Family),
         Self::Revocation(Reach::Messages),
         Self::Bypass,
-        Self::LeftOut,
+        Self::LeftOut { of_family: false },
+        Self::LeftOut { of_family: true },
     ];
 
     pub fn is_about_revocation(self) -> bool {
-        matches!(self, Self::Revocation(_) | Self::Bypass | Self::LeftOut)
+        matches!(self, Self::Revocation(_) | Self::Bypass | Self::LeftOut { .. })
     }
 }
 

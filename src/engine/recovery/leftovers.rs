@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use super::agreement::Revoked;
+use super::Recovery;
 use crate::engine::Engine;
 use crate::engine::groups::Groups;
 use crate::envelope::{Context, Envelope, Pattern};
@@ -19,9 +19,11 @@ pub(in crate::engine) struct Leftovers {
     contexts: HashSet<Context>,
     /// Whether the plain messages of the whole family were.
     ends_messages: bool,
-    /// For each member, the number of the last arrival that can be an old message of its.
-    fences: HashMap<Rank, u64>,
+    fences: Fences,
 }
+
+/// For each member, the number of the last arrival that can be an old message of its.
+pub(super) type Fences = HashMap<Rank, u64>;
 
 impl Leftovers {
     fn is_before_fence(&self, envelope: &Envelope, arrival: u64) -> bool {
@@ -66,33 +68,48 @@ fn messages_with(tag: Tag) -> Pattern {
 }
 
 impl Engine {
-    /// `fences` has how many messages had arrived in all when each member's fence was taken.
-    pub(super) fn drop_leftovers(
+    pub(super) fn drop_leftovers_of_family(
         &mut self,
         group: &Group,
-        (family, adopted): (&HashSet<Context>, &[Revoked]),
-        mut fences: HashMap<Rank, u64>,
+        family: &HashSet<Context>,
+        fences: &Fences,
         left_out: &[Rank],
     ) {
-        let revocations = &self.recovery.revocations;
+        let Recovery { revocations, latecomers, .. } = &mut self.recovery;
+        latecomers.stragglers.retain(|(_, context), _| !family.contains(context));
         let plain = family.iter().copied().filter(|&it| revocations.ends_messages_of(it));
-        let all = family.iter().copied().chain(adopted.iter().map(|it| Context(it.context)));
-        let contexts = all.map(Context::collective).chain(plain).collect();
+        let contexts = family.iter().map(|it| it.collective()).chain(plain).collect();
         let ends_messages = revocations.ends_messages_of(group.context());
-        fences.extend(left_out.iter().map(|&rank| (rank, u64::MAX)));
-        let leftovers = Arc::new(Leftovers { contexts, ends_messages, fences });
-        self.protocol.drop_messages(|it, arrival| leftovers.include(it, arrival, &self.groups));
-
-        let stragglers = &mut self.recovery.latecomers.stragglers;
-        stragglers.retain(|(_, context), _| !family.contains(context));
-        for &rank in left_out {
-            let (leftovers, received) = (leftovers.clone(), self.protocol.received_from(rank));
-            stragglers.insert((rank, group.context()), Straggler { leftovers, received });
-        }
+        let leftovers = Arc::new(Leftovers { contexts, ends_messages, fences: fences.clone() });
+        self.drop_leftovers(group.context(), &leftovers, left_out);
         for &context in family {
             let Some(known) = self.groups.get_mut(context) else { continue };
             known.leftovers = Some(leftovers.clone());
             self.protocol.discard_all(agreement_in(context, known.epoch));
+        }
+    }
+
+    /// The same for the collectives of one group, without its descendants.
+    pub(super) fn drop_leftovers_of_group(
+        &mut self,
+        context: Context,
+        fences: &Fences,
+        left_out: &[Rank],
+    ) {
+        let contexts = HashSet::from([context.collective()]);
+        let leftovers = Leftovers { contexts, ends_messages: false, fences: fences.clone() };
+        self.drop_leftovers(context, &Arc::new(leftovers), left_out);
+    }
+
+    /// Those of the `left_out` go on being dropped until a `shrink` covers the group of `context` again.
+    fn drop_leftovers(&mut self, context: Context, leftovers: &Arc<Leftovers>, left_out: &[Rank]) {
+        self.protocol.drop_messages(|it, arrival| leftovers.include(it, arrival, &self.groups));
+        for &rank in left_out {
+            let (leftovers, received) = (leftovers.clone(), self.protocol.received_from(rank));
+            self.recovery
+                .latecomers
+                .stragglers
+                .insert((rank, context), Straggler { leftovers, received });
         }
     }
 

@@ -1,14 +1,16 @@
 //! Going on after a failure: a [`revocation`] frees the members that wait, and an [`agreement`] gives
 //! them all the same survivors. [`shrink`] joins the two to the engine.
 
+mod adoption;
 pub(crate) mod agreement;
+mod circles;
 mod leftovers;
 pub(crate) mod overlay;
 mod questions;
 mod revocation;
 mod shrink;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 pub(super) use leftovers::Leftovers;
 
@@ -22,6 +24,8 @@ pub(super) struct Recovery {
     /// In the order begun.
     shrinks: Vec<shrink::Shrink>,
     latecomers: leftovers::Latecomers,
+    /// The probes that this rank has sent or passed on since it stalled.
+    probes: HashSet<u32>,
     /// The ranks that some `shrink` has left out. Their loss explains no later trouble.
     left_out: BTreeSet<Rank>,
     /// Whether any group is revoked or shrinking, so that a collective must ask before it goes on.
@@ -41,6 +45,9 @@ impl Engine {
         self.revoke_overdue_groups();
         self.ask_awaited_members();
         self.drop_latecomers();
+        if !self.clock.is_long_idle() {
+            self.recovery.probes = HashSet::new();
+        }
     }
 
     fn note_activity(&mut self) {

@@ -1,10 +1,5 @@
 //! Finding out why a `shrink` still waits. A member that has decided or left sends nothing more, so it
 //! is asked. One that has yet to come may be waiting for this rank somewhere else.
-//!
-//! Shrinks of several groups may wait for each other in a circle. So a rank that is stalled in one, and
-//! is missed in another, sends a *probe*: a question that each rank passes on to those that its own
-//! `shrink` waits for. If that comes home about a `shrink` that its origin has yet to begin, none of
-//! those on its way can end.
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,15 +11,14 @@ use crate::engine::groups::epoch_of;
 use crate::engine::schedule::{Fault, PATIENCE};
 use crate::envelope::Context;
 use crate::protocol::{Notice, Reach, Subject};
-use crate::{Error, Group, Rank};
+use crate::{Group, Rank};
 
 impl Engine {
     /// Also has the failure detector watch those members.
     pub(super) fn ask_awaited_members(&mut self) {
         for shrink in &mut self.recovery.shrinks {
             shrink.idle_ticks += 1;
-            for member in shrink.agreement.iter().flat_map(|it| it.awaited()) {
-                let peer = shrink.group.members()[member as usize];
+            for peer in shrink.awaited() {
                 self.clock.note_probe(Some(peer));
                 if shrink.idle_ticks >= PATIENCE && shrink.idle_ticks.is_power_of_two() {
                     let question = shrink.notice(Subject::ShrinkQuestion { in_return: false });
@@ -58,9 +52,10 @@ impl Engine {
 
     pub(in crate::engine) fn on_shrink_notice(&mut self, from: Rank, notice: Notice) {
         let Notice { context, call: epoch, word, subject } = notice;
-        let is_it =
-            |it: &Shrink| (it.group.context(), it.epoch) == (context, epoch) && !it.has_decided();
-        let Some(nth) = self.recovery.shrinks.iter().position(is_it) else {
+        if subject == Subject::Probe {
+            return self.on_probe(from, notice);
+        }
+        let Some(nth) = self.shrink_that_ends(context, epoch) else {
             if let Subject::ShrinkQuestion { in_return } = subject {
                 self.answer_about_shrink(from, notice, in_return);
             }
@@ -69,8 +64,6 @@ impl Engine {
         let shrink = &mut self.recovery.shrinks[nth];
         if subject == Subject::NotYet {
             self.break_cycle(nth, from);
-        } else if matches!(subject, Subject::ShrinkQuestion { .. }) && word != 0 {
-            self.pass_probe_on(nth, word);
         } else if subject == Subject::ShrinkAnswer
             && let Some((agreement, member)) =
                 shrink.agreement.as_mut().zip(shrink.group.rank_of(from))
@@ -108,54 +101,19 @@ impl Engine {
         }
     }
 
-    /// `asker` misses this rank, which is stalled, in a `shrink`. Its question may be a `probe`.
-    fn look_for_circle(&mut self, asker: Rank, probe: u32) {
-        let (size, me) = (self.protocol.size(), self.rank.0);
-        let is_own = probe != 0 && probe % size == me;
-        let has_sent = |it: &Shrink| is_own && !it.has_decided() && it.probes.contains(&probe);
-        if let Some(nth) = self.recovery.shrinks.iter().position(has_sent) {
-            let shrink = self.recovery.shrinks.remove(nth);
-            let text = format!(
-                "rank {asker} waits for this rank in the shrink of another group: shrink groups in \
-                 one order, or shrink a group that they all came from"
-            );
-            self.end_shrink(shrink, Err(Error::invalid(text)));
-            return self.protocol.wake_recovery();
-        }
-        // A probe is named after its origin and the time, since an earlier one may have met no circle yet.
-        let time = 1 + self.clock.ticks % u64::from(u32::MAX / size - 1);
-        let probe = if probe == 0 { time as u32 * size + me } else { probe };
-        if !is_own {
-            (0..self.recovery.shrinks.len()).for_each(|nth| self.pass_probe_on(nth, probe));
-        }
-    }
-
-    fn pass_probe_on(&mut self, nth: usize, word: u32) {
-        let shrink = &mut self.recovery.shrinks[nth];
-        if let Some(agreement) = shrink.agreement.as_ref().filter(|_| shrink.probes.insert(word)) {
-            let probe =
-                Notice { word, ..shrink.notice(Subject::ShrinkQuestion { in_return: true }) };
-            for member in agreement.awaited() {
-                self.protocol.send_notice(shrink.group.members()[member as usize], probe);
-            }
-        }
-    }
-
     /// For a `shrink` that this rank is not in.
     fn answer_about_shrink(&mut self, asker: Rank, question: Notice, in_return: bool) {
-        let Notice { context, call: epoch, word: probe, .. } = question;
+        let Notice { context, call: epoch, .. } = question;
         if let Some(word) = self.standing_in_shrink(asker, context, epoch) {
             self.protocol
                 .send_notice(asker, Notice { word, subject: Subject::ShrinkAnswer, ..question });
             return self.leave_agreement(context, epoch);
         }
         self.protocol.send_notice(asker, Notice { subject: Subject::NotYet, ..question });
-        let is_current = self.groups.get(context).is_some_and(|known| known.epoch == epoch);
-        let is_revoked = self.recovery.revocations.inherited_by(context).is_some();
-        if self.is_behind(context, epoch) && !in_return {
+        if !self.is_behind(context, epoch) {
+            self.look_for_circle();
+        } else if !in_return {
             self.ask_in_return(asker, question);
-        } else if is_current && !is_revoked && self.clock.is_long_idle() {
-            self.look_for_circle(asker, probe);
         }
     }
 

@@ -150,7 +150,9 @@ impl Engine {
                 Subject::Revocation(reach) => {
                     news.extend(self.accept_revocation(from, notice, reach).then_some(context))
                 }
-                Subject::LeftOut => news.extend(self.accept_being_left_out(key).then_some(context)),
+                Subject::LeftOut { of_family } => {
+                    news.extend(self.accept_being_left_out(key, of_family).then_some(context))
+                }
                 _ => {
                     let revocation = self.recovery.revocations.all.get_mut(&key);
                     gaps.extend(
@@ -177,11 +179,12 @@ impl Engine {
     }
 
     /// Ends this rank's collectives in the group, and has its `shrink` fail. Returns whether that is news.
-    fn accept_being_left_out(&mut self, key @ (context, epoch): Key) -> bool {
+    fn accept_being_left_out(&mut self, key @ (context, epoch): Key, of_family: bool) -> bool {
         let is_current = self.groups.get(context).is_some_and(|known| known.epoch == epoch);
         is_current && !self.groups.is_dropped(context) && {
             self.groups.leave(context);
-            self.add_revocation(key, Fault::Failed(self.rank), Reach::Family)
+            let reach = if of_family { Reach::Family } else { Reach::Group };
+            self.add_revocation(key, Fault::Failed(self.rank), reach)
         }
     }
 
@@ -277,7 +280,10 @@ impl Engine {
         let in_use: BTreeSet<_> = in_use.flat_map(|(_, keys)| keys).collect();
         let mut expired = Vec::new();
         all.retain(|key, it| {
-            it.unused_ticks += u64::from(!in_use.contains(key) && self.groups.is_dropped(key.0));
+            // A group that C names may never be made, or have been forgotten. If it is made after all, its calls ask.
+            let is_unknown = key.0.is_numbered() && self.groups.get(key.0).is_none();
+            it.unused_ticks +=
+                u64::from(is_unknown || !in_use.contains(key) && self.groups.is_dropped(key.0));
             expired.extend((it.unused_ticks == LINGERING_TICKS).then_some(key.0));
             it.unused_ticks < LINGERING_TICKS
         });

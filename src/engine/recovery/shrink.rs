@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use super::agreement::{Agreement, Message, Outcome, Proposal, Revoked, Terms};
-use super::leftovers::agreement_in;
+use super::leftovers::{Fences, agreement_in};
 use super::overlay::{Members, flood_neighbours};
 use crate::buffer::Region;
 use crate::engine::schedule::Fault;
@@ -28,7 +28,7 @@ pub(super) struct Shrink {
     pub group: Group,
     /// The epoch that it ends.
     pub epoch: u64,
-    /// The groups that start a new epoch besides its family. See [`Engine::adopted_by`].
+    /// The groups that start a new epoch besides its family. See [`adoption`](super::adoption).
     adopted: HashSet<Context>,
     /// Present from the end of the family's collectives until the decision.
     pub agreement: Option<Agreement>,
@@ -36,7 +36,7 @@ pub(super) struct Shrink {
     listener: OpId,
     sends: Vec<OpId>,
     /// How many messages had arrived in all when each member's fence was taken.
-    fences: HashMap<Rank, u64>,
+    fences: Fences,
     /// How many of the job's departures the agreement has been told of.
     departures: usize,
     ticks: u64,
@@ -44,8 +44,6 @@ pub(super) struct Shrink {
     pub idle_ticks: u64,
     /// What some members wait for this rank in, outside the family.
     pub askers: HashMap<Rank, Notice>,
-    /// The probes that it has sent or passed on.
-    pub probes: HashSet<u32>,
     /// Present until the decision.
     making: Option<Arc<()>>,
 }
@@ -54,6 +52,12 @@ impl Shrink {
     /// It then waits only for its last sends.
     pub fn has_decided(&self) -> bool {
         self.making.is_none()
+    }
+
+    /// The members that it waits for, as ranks of the job.
+    pub fn awaited(&self) -> impl Iterator<Item = Rank> {
+        let members = self.agreement.iter().flat_map(Agreement::awaited);
+        members.map(|member| self.group.members()[member as usize])
     }
 
     pub fn notice(&self, subject: Subject) -> Notice {
@@ -130,7 +134,7 @@ impl Engine {
             ticks: 0,
             idle_ticks: 0,
             askers: HashMap::new(),
-            probes: HashSet::new(),
+
             making: Some(self.begin_group()),
         });
         self.advance_shrinks();
@@ -145,6 +149,12 @@ impl Engine {
         let group =
             self.shrink_over(context.plain()).map(|nth| self.recovery.shrinks[nth].group.clone());
         group.map(|group| self.revoke_for_loss(&group, Reach::Family)).is_some()
+    }
+
+    /// The index of the `shrink` that has yet to end `epoch` in the group of `context`.
+    pub(super) fn shrink_that_ends(&self, context: Context, epoch: u64) -> Option<usize> {
+        let is_it = |it: &Shrink| (it.group.context(), it.epoch) == (context, epoch);
+        self.recovery.shrinks.iter().position(|it| is_it(it) && !it.has_decided())
     }
 
     /// The index of the first `shrink` that is about to start a new epoch in the group of `context`.
@@ -221,8 +231,10 @@ impl Engine {
             epoch: epochs.max().unwrap_or_default() + 1,
             revoked: covered.iter().filter_map(revoked).collect(),
         };
-        let correspondents =
-            members_where(&|it| it != self.rank && self.protocol.has_written_to(it));
+        // One that an earlier shrink has left out must hear of that before it decides.
+        let is_written_to =
+            |it| self.protocol.has_written_to(it) || self.recovery.left_out.contains(&it);
+        let correspondents = members_where(&|it| it != self.rank && is_written_to(it));
         let own = Proposal { context: self.found_context()?.0, terms };
         shrink.agreement =
             Some(Agreement::new((group.rank().0, group.size()), own, correspondents));
@@ -230,24 +242,17 @@ impl Engine {
         Ok(true)
     }
 
-    /// The groups that have been revoked to free a waiting member, and whose members that are still
-    /// there all take part in the `shrink` of `group`. Unrelated groups that C has named may share a context.
-    fn adopted_by(&self, group: &Group) -> impl Iterator<Item = Context> {
-        let is_covered =
-            |&member: &Rank| group.rank_of(member).is_some() || self.protocol.has_departed(member);
-        self.recovery.revocations.lone.iter().copied().filter(move |&context| {
-            !context.is_numbered()
-                && self.groups.live(context).is_some_and(|it| it.members().iter().all(is_covered))
-        })
-    }
-
     /// The revocations in `terms`, but for those of other nodes and of epochs that this rank is past.
-    fn revoked_in(&mut self, terms: &Terms) -> Vec<Revoked> {
+    pub(super) fn revoked_in(&mut self, terms: &Terms) -> Vec<Revoked> {
         let is_ours = |it: &Revoked| {
             let context = Context(it.context);
             self.make_if_predefined(context);
+            let is_being_made = || !self.groups.is_dropped(context);
             it.node == self.node_of(context)
-                && self.groups.get(context).is_some_and(|known| known.epoch <= it.epoch)
+                && self
+                    .groups
+                    .get(context)
+                    .map_or_else(is_being_made, |known| known.epoch <= it.epoch)
         };
         terms.revoked.iter().copied().filter(is_ours).collect()
     }
@@ -335,21 +340,18 @@ impl Engine {
                 || self.protocol.has_written_to(rank)
                 || survivors[0] == self.rank
             {
-                self.protocol.send_notice(rank, shrink.notice(Subject::LeftOut));
+                self.protocol
+                    .send_notice(rank, shrink.notice(Subject::LeftOut { of_family: true }));
             }
         }
         // The new group's first messages come after their senders' fences, so they need no shelter.
         (shrink.making, shrink.agreement) = (None, None);
-        let mut adopted = self.revoked_in(terms);
         let family = HashSet::from_iter(self.groups.family(group.context()));
+        let mut fences = std::mem::take(&mut shrink.fences);
+        fences.extend(left_out.iter().map(|&rank| (rank, u64::MAX)));
+        let mut adopted = self.revoked_in(terms);
         adopted.retain(|it| !family.contains(&Context(it.context)));
-        self.drop_leftovers(
-            &group,
-            (&family, &adopted),
-            std::mem::take(&mut shrink.fences),
-            &left_out,
-        );
-        adopted.iter().for_each(|it| self.groups.begin_epoch(Context(it.context), it.epoch + 1));
+        self.drop_leftovers_of_family(&group, &family, &fences, &left_out);
         for context in family {
             self.groups.begin_epoch(context, terms.epoch);
             self.groups.get_mut(context).into_iter().for_each(|it| it.family_epoch = terms.epoch);
@@ -357,9 +359,8 @@ impl Engine {
         if let Some(known) = self.groups.get_mut(group.context()) {
             known.decision = Some((shrink.epoch, decision.digest()));
         }
-        self.enforce_revocations(
-            adopted.iter().map(|it| Context(it.context)).chain([group.context()]),
-        );
+        self.enforce_revocations([group.context()]);
+        adopted.into_iter().for_each(|it| self.adopt(it, &fences, &left_out));
         let survivors = Group::new(Context(decision.context), survivors, self.rank);
         self.remember(&survivors, Some(&group));
         shrink.survivors.get_or_init(|| survivors);

@@ -7,14 +7,14 @@
 //! what has not matched by then never will.
 #![forbid(unsafe_code)]
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Engine;
 use super::tag::{self, Fault};
 use crate::engine::groups::{epoch_of, first_call_of};
 use crate::envelope::{Context, Pattern};
-use crate::protocol::{Notice, Subject};
+use crate::protocol::{Notice, OpId, Subject};
 use crate::{Error, Group, Rank};
 
 /// A run or a `shrink` asks after this many ticks, and again whenever its wait has doubled.
@@ -45,6 +45,21 @@ impl Engine {
 
     pub(in crate::engine) fn recent_faults(&self) -> impl Iterator<Item = Fault> {
         self.schedules.faults.iter().map(|it| it.2)
+    }
+
+    pub(in crate::engine) fn has_run(&self, context: Context, call: u64) -> bool {
+        self.schedules.keys.contains_key(&(context, call))
+    }
+
+    /// The peers that the program waits for in collectives, with the contexts and numbers of those.
+    pub(in crate::engine) fn peers_awaited_by_runs(&self) -> BTreeSet<(Rank, Context, u64)> {
+        let entries = self.schedules.table.iter().map(|(_, entry)| entry);
+        let awaited = entries.filter(|it| it.id == OpId::NONE || self.protocol.is_awaited(it.id));
+        let peers = awaited.filter_map(|it| it.run.as_ref()).flat_map(|run| {
+            let unfinished = run.messages().filter(|it| !self.protocol.is_finished(it.0));
+            unfinished.map(|(_, peer)| (peer, run.context, run.call))
+        });
+        peers.filter(|it| it.0 != self.rank).collect()
     }
 
     pub(super) fn inquire(&mut self) {
@@ -131,6 +146,7 @@ impl Engine {
                 if is_current || self.is_behind(context.plain(), epoch_of(call)) {
                     self.ask_in_return(asker, question);
                 }
+                self.look_for_circle();
                 return None;
             }
         }

@@ -4,6 +4,7 @@
 //! through the real shared-memory transport, and the others through a simulated [`network`]. Waits,
 //! timeouts and ticks take no real time, so a hang shows at once, as the clock passing its limit.
 
+mod circles;
 mod left_out;
 pub mod network;
 mod other_families;

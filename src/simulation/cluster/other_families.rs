@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use futures_lite::future::zip;
 
 use super::network::Accident;
-use super::scenario::{check, poll_for, sleep};
+use super::scenario::{TAG, check, poll_for, sleep};
 use super::thread;
 use crate::{Endpoint, Error, Group, Rank, op};
 
@@ -187,44 +187,94 @@ fn a_solver_that_waits_in_its_node_s_group_survives_a_second_failure() {
     });
 }
 
-/// Each of the first `len` ranks shares a group with the next, and with the ranks from `len` on whose
-/// turn it is. It shrinks that first, and then the group of the one before.
-fn shrink_round_a_circle(mut ep: Endpoint, len: u32, first_is_late: bool) -> Result<()> {
-    let (world, me) = (ep.world(), ep.rank().0);
-    let mut groups = Vec::new();
-    for nth in 0..len {
-        let is_member = me % len == nth || me == (nth + 1) % len;
-        groups.push(ep.split(&world, is_member.into(), (me < len).into())?);
+/// Rank 3 dies, and ranks 0 and 1 shrink `work`, for which rank 1 first waits in vain in `trio`. Rank 2
+/// has dropped `work`.
+fn leave_the_third_out(ep: &mut Endpoint, trio: &Group) -> Result<()> {
+    let me = ep.rank().0;
+    let work = Some(ep.duplicate(&ep.world())?).filter(|_| me != 2);
+    poll_for(ep, 100)?;
+    ensure!(me != 1 || ep.broadcast(trio, Rank(0), &mut [0u32]).is_err());
+    match work {
+        Some(work) if me < 2 => ensure!(ep.shrink(&work)?.size() == 2),
+        Some(_) => {}
+        None => poll_for(ep, 1000)?,
     }
-    poll_for(&mut ep, if first_is_late && me == 0 { 5000 } else { 0 })?;
-    let mut is_told = false;
-    for nth in [me % len].into_iter().chain((me < len).then_some((me + len - 1) % len)) {
-        match ep.shrink(&groups[nth as usize]) {
-            Err(Error::Invalid(_)) => is_told = true,
-            // One that has been told goes on to shrink the world.
-            Err(Error::Revoked { .. }) => {}
-            outcome => drop(outcome?),
-        }
-    }
-    let all = ep.shrink(&world)?;
-    ensure!(ep.allgather(&all, &[u8::from(is_told)])?.contains(&1));
     Ok(())
 }
 
 #[test]
-fn members_that_shrink_groups_round_a_circle_are_told() {
-    check(2, (2, 1), |ep, seed| shrink_round_a_circle(ep, 2, seed == 1));
-    check(2, (3, 3), |ep, seed| shrink_round_a_circle(ep, 3, seed == 1));
-    check(2, (12, 2), |ep, seed| shrink_round_a_circle(ep, 4, seed == 1));
+fn a_member_that_is_left_out_of_such_a_group_does_not_reach_its_epoch_by_another_shrink() {
+    check(3, (4, 4), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        let (trio, second) = (ep.split(&world, (me / 3).into(), 0)?, ep.duplicate(&world)?);
+        leave_the_third_out(&mut ep, &trio)?;
+        if me == 3 {
+            return Ok(ep.abort()?);
+        }
+        ensure!(ep.broadcast(&trio, Rank(0), &mut [0u32]).is_ok() == (me != 2));
+        let all = ep.shrink(&second)?;
+        ensure!([10, 20].into_iter().all(|it| broadcast_from_third(&mut ep, &trio, it).is_err()));
+        Ok(ep.barrier(&all)?)
+    });
 }
 
 #[test]
-fn members_that_shrink_rows_and_then_columns_wait_for_one_that_is_late() {
-    check(2, (6, 2), |mut ep, seed| {
+fn such_a_member_is_taken_back_by_an_ancestor_of_the_group() {
+    check(3, (4, 4), |mut ep, _| {
         let (world, me) = (ep.world(), ep.rank().0);
-        let lines = [ep.split(&world, (me / 3).into(), 0)?, ep.split(&world, (me % 3).into(), 0)?];
-        poll_for(&mut ep, if u64::from(me) == 4 * seed { 7000 } else { 0 })?;
-        ensure!([ep.shrink(&lines[0])?.size(), ep.shrink(&lines[1])?.size()] == [3, 2]);
-        Ok(())
+        let parent = ep.duplicate(&world)?;
+        let trio = ep.split(&parent, (me / 3).into(), 0)?;
+        leave_the_third_out(&mut ep, &trio)?;
+        if me == 3 {
+            return Ok(ep.abort()?);
+        }
+        let all = ep.shrink(&parent)?;
+        // Its message waits for several ticks.
+        poll_for(&mut ep, if me == 2 { 0 } else { 500 })?;
+        broadcast_from_third(&mut ep, &trio, 10)?;
+        Ok(ep.barrier(&all)?)
+    });
+}
+
+#[test]
+fn the_program_s_revocation_of_such_a_group_outlasts_the_shrink() {
+    check(3, (4, 4), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        let (trio, work) = (ep.split(&world, (me / 3).into(), 0)?, ep.duplicate(&world)?);
+        poll_for(&mut ep, if me == 2 { 1000 } else { 100 })?;
+        if me == 3 {
+            return Ok(ep.abort()?);
+        } else if me == 1 {
+            ensure!(ep.broadcast(&trio, Rank(0), &mut [0u32]).is_err());
+            poll_for(&mut ep, 1500)?;
+            ep.revoke(&trio)?;
+        }
+        ep.shrink(&work)?;
+        ensure!(me != 0 || ep.recv_vec::<u8>(trio.at(Rank(1)), TAG).is_err());
+        ensure!(ep.shrink(&trio)?.size() == 3);
+        Ok(broadcast_from_third(&mut ep, &trio, 10)?)
+    });
+}
+
+#[test]
+fn such_a_group_has_one_epoch_though_a_member_collects_it_after_the_shrink() {
+    check(3, (4, 4), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        if me == 3 {
+            let _groups = [ep.split(&world, 1, 0)?, ep.duplicate(&world)?];
+            return poll_for(&mut ep, 100).and_then(|()| Ok(ep.abort()?));
+        }
+        let (tasks, _driver) = ep.into_async()?;
+        let mut ep = tasks.share()?;
+        let mut making = pin!(tasks.split(&world, 0, 0));
+        let early = (me != 2).then(|| finish(&mut ep, making.as_mut())).transpose()?.transpose()?;
+        let work = ep.duplicate(&world)?;
+        poll_for(&mut ep, 100)?;
+        if let Some(trio) = early.as_ref().filter(|_| me == 1) {
+            ensure!(ep.broadcast(trio, Rank(0), &mut [0u32]).is_err());
+        }
+        ep.shrink(&work)?;
+        let trio = early.map_or_else(|| Ok::<_, anyhow::Error>(finish(&mut ep, making)??), Ok)?;
+        Ok(broadcast_from_third(&mut ep, &trio, 10)?)
     });
 }
