@@ -59,14 +59,25 @@ enum {
     PENDING = OURS_PENDING | OTHERS_PENDING
 };
 
-INLINE int survey(size_t count, ompi_request_t *const *requests) {
+// The indices of the first few requests that are complete.
+typedef struct {
+    int *indices;
+    size_t room, count;
+} ended_t;
+
+// Stops once `ended` is full, unless that is null.
+INLINE int survey(size_t count, ompi_request_t *const *requests, ended_t *ended) {
     int found = 0;
     for (size_t nth = 0; nth < count; nth++) {
         const ompi_request_t *request = requests[nth];
-        if (request->req_state == OMPI_REQUEST_INACTIVE) continue;
-        found |= REQUEST_COMPLETE(request) ? COMPLETE
-                 : is_ours(request)        ? OURS_PENDING
-                                           : OTHERS_PENDING;
+        if (!REQUEST_COMPLETE(request) && OPAL_LIKELY(is_ours(request))) {
+            found |= OURS_PENDING;
+        } else if (request->req_state != OMPI_REQUEST_INACTIVE) {
+            bool is_complete = REQUEST_COMPLETE(request);
+            found |= is_complete ? COMPLETE : OTHERS_PENDING;
+            if (is_complete && ended) ended->indices[ended->count++] = nth;
+            if (ended && ended->count == ended->room) break;
+        }
     }
     return found;
 }
@@ -83,7 +94,7 @@ typedef struct {
 
 static bool is_reached(void *user) {
     const goal_t *goal = user;
-    return !is_all_pending(survey(goal->count, goal->requests)) ||
+    return !is_all_pending(survey(goal->count, goal->requests, NULL)) ||
            goal->failures != peek(&failures);
 }
 
@@ -98,13 +109,11 @@ INLINE void advance(goal_t *goal, const nw_request *awaited) {
 
 // Another component's request moves only in `opal_progress`, a step at a time, and no completion
 // announces the next step. So a wait for one spins there first.
-static void advance_any(goal_t *goal) {
+static void advance_others(goal_t *goal) {
     enum { SPINS = 64 };
-    if (survey(goal->count, goal->requests) & OTHERS_PENDING) {
-        for (int spin = 0; spin < SPINS; spin++) {
-            progress_others(NULL);
-            if (is_reached(goal)) return;
-        }
+    for (int spin = 0; spin < SPINS; spin++) {
+        progress_others(NULL);
+        if (is_reached(goal)) return;
     }
     advance(goal, NULL);
 }
@@ -112,12 +121,16 @@ static void advance_any(goal_t *goal) {
 INLINE void advance_one(ompi_request_t **request, int failures_seen) {
     goal_t goal = {request, 1, failures_seen};
     if (OPAL_LIKELY(is_ours(*request))) advance(&goal, &((request_t *)*request)->handle);
-    else advance_any(&goal);
+    else advance_others(&goal);
 }
 
-static void await_any(size_t count, ompi_request_t **requests) {
-    while (is_all_pending(survey(count, requests)))
-        advance_any(&(goal_t){requests, count, peek(&failures)});
+// Waits until some of the requests are complete. If all are inactive, there are none.
+INLINE void await_some(size_t count, ompi_request_t **requests, ended_t *ended) {
+    for (int found; is_all_pending(found = survey(count, requests, ended));) {
+        goal_t goal = {requests, count, peek(&failures)};
+        if (OPAL_UNLIKELY(found & OTHERS_PENDING)) advance_others(&goal);
+        else advance(&goal, NULL);
+    }
 }
 
 // For a request that is not pending: gives its status, and frees it unless it has failed.
@@ -140,6 +153,22 @@ INLINE int finish(ompi_request_t **handle, ompi_status_public_t *status) {
     else if (request->req_persistent) request->req_state = OMPI_REQUEST_INACTIVE;
     else if (OPAL_LIKELY(!error)) release(handle);
     return error;
+}
+
+// Finishes the `nth` of several requests, unless it is pending, and gives their `outcome` with it.
+INLINE int finish_among(ompi_request_t **handle, ompi_status_public_t *statuses, size_t nth,
+                        int outcome) {
+    ompi_status_public_t *status = statuses ? &statuses[nth] : MPI_STATUS_IGNORE;
+    int error = is_pending(*handle) ? MPI_ERR_PENDING : finish(handle, status);
+    if (status) status->MPI_ERROR = error;
+    return error ? MPI_ERR_IN_STATUS : outcome;
+}
+
+INLINE int finish_all(size_t count, ompi_request_t **requests, ompi_status_public_t *statuses) {
+    int outcome = MPI_SUCCESS;
+    for (size_t nth = 0; nth < count; nth++)
+        outcome = finish_among(&requests[nth], statuses, nth, outcome);
+    return outcome;
 }
 
 static int wait_one(ompi_request_t **request, ompi_status_public_t *status) {
@@ -175,77 +204,88 @@ static int wait_all(size_t count, ompi_request_t **requests, ompi_status_public_
             if (has_failed(count, requests)) break;
         }
     }
-    // With threads, Open MPI's own function hangs if a request has failed before it is called.
+    return finish_all(count, requests, statuses);
+}
+
+// Finishes the one request that has ended. If none has, all are inactive.
+INLINE int finish_any(ompi_request_t **requests, ended_t ended, ompi_status_public_t *status) {
+    if (OPAL_LIKELY(ended.count > 0)) return finish(&requests[*ended.indices], status);
+    *ended.indices = MPI_UNDEFINED;
+    if (status != MPI_STATUS_IGNORE) *status = ompi_status_empty;
+    return MPI_SUCCESS;
+}
+
+INLINE int finish_some(ompi_request_t **requests, ended_t ended, ompi_status_public_t *statuses) {
     int outcome = MPI_SUCCESS;
-    for (size_t nth = 0; nth < count; nth++) {
-        ompi_status_public_t *status = statuses ? &statuses[nth] : MPI_STATUS_IGNORE;
-        int error = is_pending(requests[nth]) ? MPI_ERR_PENDING : finish(&requests[nth], status);
-        if (status) status->MPI_ERROR = error;
-        if (error) outcome = MPI_ERR_IN_STATUS;
-    }
+    for (size_t nth = 0; nth < ended.count; nth++)
+        outcome = finish_among(&requests[ended.indices[nth]], statuses, nth, outcome);
     return outcome;
 }
 
 static int wait_any(size_t count, ompi_request_t **requests, int *index,
                     ompi_status_public_t *status) {
-    await_any(count, requests);
-    return ompi_request_default_wait_any(count, requests, index, status);
+    ended_t ended = {index, 1, 0};
+    await_some(count, requests, &ended);
+    return finish_any(requests, ended, status);
 }
 
 static int wait_some(size_t count, ompi_request_t **requests, int *found, int *indices,
                      ompi_status_public_t *statuses) {
-    await_any(count, requests);
-    return ompi_request_default_wait_some(count, requests, found, indices, statuses);
+    ended_t ended = {indices, count, 0};
+    await_some(count, requests, &ended);
+    *found = ended.count > 0 ? (int)ended.count : MPI_UNDEFINED;
+    return finish_some(requests, ended, statuses);
 }
 
-// Polls for requests of which some are pending, and surveys them again. Open MPI's tests of
-// several requests poll last, and so miss what has just finished, such as a message to self.
-INLINE int poll_for(int found, size_t count, ompi_request_t **requests) {
-    if (found & OTHERS_PENDING) {
+// Polls for requests of which a survey has `found` some pending, and surveys them again.
+INLINE int poll_for(int found, size_t count, ompi_request_t **requests, ended_t *ended) {
+    if (OPAL_UNLIKELY(found & OTHERS_PENDING)) {
         opal_progress();
     } else {
         size_t completed = poll_once();
         count_call(POLLING_PERIOD);
         if (completed == 0) return found;
     }
-    return survey(count, requests);
+    if (ended) ended->count = 0;
+    return survey(count, requests, ended);
 }
 
-INLINE bool has_any_ended(size_t count, ompi_request_t **requests) {
-    int found = survey(count, requests);
-    return !is_all_pending(found) || !is_all_pending(poll_for(found, count, requests));
+INLINE bool has_any_ended(size_t count, ompi_request_t **requests, ended_t *ended) {
+    int found = survey(count, requests, ended);
+    return !is_all_pending(found) || !is_all_pending(poll_for(found, count, requests, ended));
 }
 
 static int test_one(ompi_request_t **request, int *done, ompi_status_public_t *status) {
-    *done = has_any_ended(1, request);
+    *done = has_any_ended(1, request, NULL);
     return *done ? finish(request, status) : OMPI_SUCCESS;
 }
 
 static int test_any(size_t count, ompi_request_t **requests, int *index, int *done,
                     ompi_status_public_t *status) {
-    if (has_any_ended(count, requests))
-        return ompi_request_default_test_any(count, requests, index, done, status);
+    ended_t ended = {index, 1, 0};
     *index = MPI_UNDEFINED;
-    *done = false;
-    return OMPI_SUCCESS;
+    *done = has_any_ended(count, requests, &ended);
+    return *done ? finish_any(requests, ended, status) : OMPI_SUCCESS;
 }
 
-static int test_some(size_t count, ompi_request_t **requests, int *ended, int *indices,
+// It polls in any case, and so does that first and surveys only once.
+static int test_some(size_t count, ompi_request_t **requests, int *count_ended, int *indices,
                      ompi_status_public_t *statuses) {
-    int found = survey(count, requests);
-    if (found & PENDING) found = poll_for(found, count, requests);
-    *ended = 0;
-    if (is_all_pending(found)) return OMPI_SUCCESS;
-    return ompi_request_default_test_some(count, requests, ended, indices, statuses);
+    ended_t ended = {indices, count, 0};
+    poll_once();
+    count_call(POLLING_PERIOD);
+    int found = survey(count, requests, &ended);
+    if (OPAL_UNLIKELY(found & OTHERS_PENDING)) found = poll_for(found, count, requests, &ended);
+    *count_ended = found ? (int)ended.count : MPI_UNDEFINED;
+    return finish_some(requests, ended, statuses);
 }
 
 static int test_all(size_t count, ompi_request_t **requests, int *done,
                     ompi_status_public_t *statuses) {
-    int found = survey(count, requests);
-    if (found & PENDING) found = poll_for(found, count, requests);
-    *done = false;
-    if (found & PENDING) return OMPI_SUCCESS;
-    return ompi_request_default_test_all(count, requests, done, statuses);
+    int found = survey(count, requests, NULL);
+    if (found & PENDING) found = poll_for(found, count, requests, NULL);
+    *done = !(found & PENDING);
+    return *done ? finish_all(count, requests, statuses) : OMPI_SUCCESS;
 }
 
 const ompi_request_fns_t request_functions = {
