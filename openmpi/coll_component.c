@@ -33,11 +33,11 @@ void exchange_with_below(coll_t *coll, ompi_communicator_t *comm) {
 #define EXCHANGE(name)                                 \
     SWAP(coll->below.name, comm->c_coll->coll_##name); \
     SWAP(coll->below.name##_module, comm->c_coll->coll_##name##_module);
-    EACH_SHARED(EXCHANGE)
+    EACH_SHARED_BLOCKING(EXCHANGE)
 }
 
 static void construct(coll_t *coll) {
-    coll->has_group = false;
+    memset(coll->groups, 0, sizeof coll->groups);
     memset(&coll->below, 0, sizeof coll->below);
     coll->super.coll_module_enable = enable;
 #define SERVE(name) coll->super.coll_##name = coll_##name;
@@ -46,7 +46,8 @@ static void construct(coll_t *coll) {
 }
 
 static void destruct(coll_t *coll) {
-    if (coll->has_group) nw_free_group(endpoint, coll->group);
+    for (int nth = 0; nth < 2; nth++)
+        if (coll->groups[nth].is_made) nw_free_group(endpoint, coll->groups[nth].group);
 #define RELEASE_BELOW(name) \
     if (coll->below.name##_module) OBJ_RELEASE(coll->below.name##_module);
     EACH_SHARED(RELEASE_BELOW)

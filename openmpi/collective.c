@@ -1,5 +1,5 @@
-// Blocking collectives. Each is nearwire's call of the same kind, which takes plain bytes that do
-// not overlap. A buffer that is anything else passes through a copy.
+// The collectives, blocking or only started. Each is nearwire's call of the same kind, which takes
+// plain bytes that do not overlap. A buffer that is anything else passes through a copy.
 //
 // Open MPI skips a call whose count is zero, while another rank may pass a type of size zero. So
 // no call of zero bytes is made, or the ranks would count their calls differently.
@@ -7,16 +7,12 @@
 
 static const buffer_t NOTHING;
 
-// A call's arguments, as nearwire takes them.
+// The last arguments of a call. Only one that is started has a `handle`.
 typedef struct {
-    nw_group group;
-    char *input, *output;
-    char *copies[2];
-    // Where the output's copy belongs, if it has one that is wanted.
-    buffer_t into;
-    // If this is set, the buffers are null. nearwire refuses those, and tells the other ranks.
-    int error;
-} call_t;
+    ompi_communicator_t *comm;
+    ompi_request_t **handle;
+    coll_t *coll;
+} caller_t;
 
 // What is special about a call.
 enum {
@@ -28,15 +24,16 @@ enum {
     MISMATCHED = 4,
 };
 
-INLINE nw_group group_of(mca_coll_base_module_t *module, ompi_communicator_t *comm) {
-    coll_t *coll = (coll_t *)module;
-    if (OPAL_UNLIKELY(!coll->has_group)) {
+INLINE nw_group group_of(caller_t by) {
+    bool is_started = by.handle;
+    __auto_type it = &by.coll->groups[is_started];
+    if (OPAL_UNLIKELY(!it->is_made)) {
         // A later try would number its calls from zero, and pair them with the peers' earlier ones.
-        coll->has_group = true;
-        nw_result result = make_group(comm, &coll->group);
-        if (result != NW_OK) mpi_error(result), coll->group = (nw_group){0};
+        it->is_made = true;
+        nw_result result = make_group(by.comm, is_started, &it->group);
+        if (result != NW_OK) mpi_error(result), it->group = (nw_group){0};
     }
-    return coll->group;
+    return it->group;
 }
 
 static void make_copies(call_t *call, buffer_t from, bool copies_input, buffer_t into, int traits) {
@@ -51,25 +48,39 @@ static void make_copies(call_t *call, buffer_t from, bool copies_input, buffer_t
     else if (copies_input) pack_whole(&from, call->input);
 }
 
-INLINE void begin(call_t *call, nw_group group, buffer_t from, buffer_t into, int traits) {
-    *call = (call_t){.group = group, .input = from.base, .output = into.base};
+// Fills in `call`, and gives nearwire's last argument. Without memory for a request, the call is refused.
+INLINE const nw_start *begin(call_t *call, caller_t by, buffer_t from, buffer_t into, int traits) {
+    *call = (call_t){.group = group_of(by), .input = from.base, .output = into.base};
     uintptr_t input = (uintptr_t)from.base, output = (uintptr_t)into.base;
     bool overlaps = input < output + into.len && output < input + from.len &&
                     !(traits & WORKS_IN_PLACE && input == output);
     bool copies_input = from.type || (overlaps && !into.type && !(traits & DISCARDS));
     if (OPAL_UNLIKELY(copies_input || into.type || traits & (DISCARDS | MISMATCHED)))
         make_copies(call, from, copies_input, into, traits);
+    if (!by.handle) return NULL;
+    started_t *started = new_started(by.comm);
+    *by.handle = (ompi_request_t *)started;
+    if (started) return started->call = *call, &started->start;
+    call->error = MPI_ERR_NO_MEM;
+    call->input = call->output = NULL;
+    return NULL;
 }
 
-INLINE int end(call_t *call, nw_result result) {
-    int error = call->error ? call->error : result == NW_OK ? MPI_SUCCESS : mpi_error(result);
-    if (OPAL_UNLIKELY(call->copies[0] || call->copies[1])) {
-        if (!error && call->into.type) unpack_whole(&call->into, call->output);
-        free(call->copies[0]);
-        free(call->copies[1]);
+// A started call that nearwire has refused gives its error when it is waited for.
+INLINE int end(call_t *call, caller_t by, nw_result result) {
+    if (by.handle && *by.handle) {
+        if (OPAL_UNLIKELY(result != NW_OK)) conclude_started((started_t *)*by.handle, result);
+        return MPI_SUCCESS;
     }
+    int error = conclude_call(call, result);
     count_call(BLOCKING_PERIOD);
     return error;
+}
+
+// For a call of zero bytes.
+INLINE int skip(caller_t by) {
+    if (by.handle) *by.handle = &ompi_request_empty;
+    return MPI_SUCCESS;
 }
 
 // A buffer with `count` items for each rank.
@@ -87,107 +98,135 @@ INLINE buffer_t own_block(const void *base, int count, ompi_datatype_t *type,
 
 INLINE int mismatch(size_t len, size_t other) { return len == other ? 0 : MISMATCHED; }
 
-int coll_barrier(ompi_communicator_t *comm, mca_coll_base_module_t *module) {
-    return end(&(call_t){0}, nw_barrier(endpoint, group_of(module, comm), NULL));
+#define UNWRAP(...) __VA_ARGS__
+
+// Defines the blocking and the started form of a call that `name` makes.
+#define BOTH_FORMS(name, parameters, arguments)                                                   \
+    int coll_##name(UNWRAP parameters, ompi_communicator_t *comm,                                 \
+                    mca_coll_base_module_t *module) {                                             \
+        return name(UNWRAP arguments, (caller_t){comm, NULL, (coll_t *)module});                  \
+    }                                                                                             \
+    int coll_i##name(UNWRAP parameters, ompi_communicator_t *comm, ompi_request_t **handle,       \
+                     mca_coll_base_module_t *module) {                                            \
+        return name(UNWRAP arguments, (caller_t){comm, handle, (coll_t *)module});                \
+    }
+
+// Has the component below make a blocking call with these arguments, and returns its result.
+#define HAND_DOWN_BLOCKING(name, ...)                                                      \
+    do {                                                                                   \
+        mca_coll_base_comm_coll_t *table = by.comm->c_coll;                                \
+        exchange_with_below(by.coll, by.comm);                                             \
+        int error = table->coll_##name(__VA_ARGS__, by.comm, table->coll_##name##_module); \
+        exchange_with_below(by.coll, by.comm);                                             \
+        return error;                                                                      \
+    } while (0)
+
+#define HAND_DOWN_STARTED(name, ...) \
+    return by.coll->below.i##name(__VA_ARGS__, by.comm, by.handle, by.coll->below.i##name##_module)
+
+INLINE int barrier(caller_t by) {
+    call_t call;
+    const nw_start *start = begin(&call, by, NOTHING, NOTHING, 0);
+    return end(&call, by, nw_barrier(endpoint, call.group, start));
 }
 
+int coll_barrier(ompi_communicator_t *comm, mca_coll_base_module_t *module) {
+    return barrier((caller_t){comm, NULL, (coll_t *)module});
+}
+
+int coll_ibarrier(ompi_communicator_t *comm, ompi_request_t **handle,
+                  mca_coll_base_module_t *module) {
+    return barrier((caller_t){comm, handle, (coll_t *)module});
+}
+
+// MPI has every rank give the same length, but programs rely on a longer buffer being accepted.
+// nearwire does that only in a blocking call, so MPI_Ibcast stays Open MPI's.
 int coll_bcast(void *base, int count, ompi_datatype_t *type, int root, ompi_communicator_t *comm,
                mca_coll_base_module_t *module) {
     buffer_t data = buffer_of(base, count, type);
     if (data.len == 0) return MPI_SUCCESS;
     bool is_root = ompi_comm_rank(comm) == root;
+    caller_t by = {comm, NULL, (coll_t *)module};
     call_t call;
-    begin(&call, group_of(module, comm), is_root ? data : NOTHING, is_root ? NOTHING : data, 0);
+    begin(&call, by, is_root ? data : NOTHING, is_root ? NOTHING : data, 0);
     char *bytes = is_root ? call.input : call.output;
-    // MPI has every rank give the same length, but programs rely on a longer buffer being accepted.
     size_t sent = 0;
     nw_result result = nw_broadcast_up_to(endpoint, call.group, root, bytes, data.len, &sent);
     if (sent < call.into.len) call.into.len = sent;
-    int error = end(&call, result == NW_ERR_TRUNCATED ? NW_OK : result);
+    int error = end(&call, by, result == NW_ERR_TRUNCATED ? NW_OK : result);
     return result == NW_ERR_TRUNCATED ? MPI_ERR_TRUNCATE : error;
 }
 
-// Begins a gather or an allgather, and gives the length of a block. If that is zero, it does not.
-INLINE size_t begin_gather(call_t *call, const void *input, int sent, ompi_datatype_t *sent_type,
-                           void *output, int got, ompi_datatype_t *got_type, bool has_output,
-                           ompi_communicator_t *comm, mca_coll_base_module_t *module) {
-    buffer_t from = input == MPI_IN_PLACE ? own_block(output, got, got_type, comm)
+// What the calls that move blocks have in common.
+#define BLOCKS_PARAMETERS \
+    const void *input, int sent, ompi_datatype_t *sent_type, void *output, int got, \
+        ompi_datatype_t *got_type
+#define BLOCKS input, sent, sent_type, output, got, got_type
+
+// As a root: every rank.
+enum { ALL = -1 };
+
+INLINE int gather(BLOCKS_PARAMETERS, int root, caller_t by) {
+    buffer_t from = input == MPI_IN_PLACE ? own_block(output, got, got_type, by.comm)
                                           : buffer_of(input, sent, sent_type);
-    if (from.len == 0) return 0;
-    buffer_t into = has_output ? all_blocks(output, got, got_type, comm) : NOTHING;
+    if (from.len == 0) return skip(by);
+    bool has_output = root == ALL || root == ompi_comm_rank(by.comm);
+    buffer_t into = has_output ? all_blocks(output, got, got_type, by.comm) : NOTHING;
     int traits = has_output ? mismatch(from.len, got * got_type->super.size) : 0;
-    begin(call, group_of(module, comm), from, into, traits);
-    return from.len;
-}
-
-int coll_gather(const void *input, int sent, ompi_datatype_t *sent_type, void *output, int got,
-                ompi_datatype_t *got_type, int root, ompi_communicator_t *comm,
-                mca_coll_base_module_t *module) {
     call_t call;
-    size_t len = begin_gather(&call, input, sent, sent_type, output, got, got_type,
-                              ompi_comm_rank(comm) == root, comm, module);
-    if (len == 0) return MPI_SUCCESS;
-    return end(&call, nw_gather(endpoint, call.group, root, call.input, call.output, len, NULL));
+    const nw_start *start = begin(&call, by, from, into, traits);
+    nw_result result =
+        root == ALL
+            ? nw_allgather_into(endpoint, call.group, call.input, call.output, from.len, start)
+            : nw_gather(endpoint, call.group, root, call.input, call.output, from.len, start);
+    return end(&call, by, result);
 }
 
-int coll_allgather(const void *input, int sent, ompi_datatype_t *sent_type, void *output, int got,
-                   ompi_datatype_t *got_type, ompi_communicator_t *comm,
-                   mca_coll_base_module_t *module) {
-    call_t call;
-    size_t len =
-        begin_gather(&call, input, sent, sent_type, output, got, got_type, true, comm, module);
-    if (len == 0) return MPI_SUCCESS;
-    return end(&call, nw_allgather_into(endpoint, call.group, call.input, call.output, len, NULL));
-}
+BOTH_FORMS(gather, (BLOCKS_PARAMETERS, int root), (BLOCKS, root))
 
-int coll_scatter(const void *input, int sent, ompi_datatype_t *sent_type, void *output, int got,
-                 ompi_datatype_t *got_type, int root, ompi_communicator_t *comm,
-                 mca_coll_base_module_t *module) {
-    bool is_root = ompi_comm_rank(comm) == root, is_in_place = output == MPI_IN_PLACE;
-    buffer_t from = is_root ? all_blocks(input, sent, sent_type, comm) : NOTHING;
+INLINE int allgather(BLOCKS_PARAMETERS, caller_t by) { return gather(BLOCKS, ALL, by); }
+
+BOTH_FORMS(allgather, (BLOCKS_PARAMETERS), (BLOCKS))
+
+INLINE int scatter(BLOCKS_PARAMETERS, int root, caller_t by) {
+    bool is_root = ompi_comm_rank(by.comm) == root, is_in_place = output == MPI_IN_PLACE;
+    buffer_t from = is_root ? all_blocks(input, sent, sent_type, by.comm) : NOTHING;
     buffer_t into =
-        is_in_place ? own_block(input, sent, sent_type, comm) : buffer_of(output, got, got_type);
-    if (into.len == 0) return MPI_SUCCESS;
+        is_in_place ? own_block(input, sent, sent_type, by.comm) : buffer_of(output, got, got_type);
+    if (into.len == 0) return skip(by);
     int traits = is_root ? mismatch(into.len, sent * sent_type->super.size) : 0;
-    if (is_in_place) traits |= DISCARDS;
     call_t call;
-    begin(&call, group_of(module, comm), from, into, traits);
-    return end(&call,
-               nw_scatter(endpoint, call.group, root, call.input, call.output, into.len, NULL));
+    const nw_start *start = begin(&call, by, from, into, traits | (is_in_place ? DISCARDS : 0));
+    return end(&call, by,
+               nw_scatter(endpoint, call.group, root, call.input, call.output, into.len, start));
 }
 
-int coll_alltoall(const void *input, int sent, ompi_datatype_t *sent_type, void *output, int got,
-                  ompi_datatype_t *got_type, ompi_communicator_t *comm,
-                  mca_coll_base_module_t *module) {
+BOTH_FORMS(scatter, (BLOCKS_PARAMETERS, int root), (BLOCKS, root))
+
+INLINE int alltoall(BLOCKS_PARAMETERS, caller_t by) {
+    if (by.handle && input == MPI_IN_PLACE) HAND_DOWN_STARTED(alltoall, BLOCKS);
     size_t len = got * got_type->super.size;
-    if (len == 0) return MPI_SUCCESS;
-    buffer_t into = all_blocks(output, got, got_type, comm);
+    if (len == 0) return skip(by);
+    buffer_t into = all_blocks(output, got, got_type, by.comm);
     // Up to this length, a copy takes no more memory than the pieces might.
     if (input == MPI_IN_PLACE && into.len > IN_PLACE_PIECE)
-        return alltoall_in_place(output, got, got_type, comm, group_of(module, comm));
-    buffer_t from = input == MPI_IN_PLACE ? into : all_blocks(input, sent, sent_type, comm);
+        return alltoall_in_place(output, got, got_type, by.comm, group_of(by));
+    buffer_t from = input == MPI_IN_PLACE ? into : all_blocks(input, sent, sent_type, by.comm);
     call_t call;
-    begin(&call, group_of(module, comm), from, into, mismatch(from.len, into.len));
-    return end(&call, nw_alltoall(endpoint, call.group, call.input, call.output, len, NULL));
+    const nw_start *start = begin(&call, by, from, into, mismatch(from.len, into.len));
+    return end(&call, by, nw_alltoall(endpoint, call.group, call.input, call.output, len, start));
 }
 
-// Has the component below make a call with these arguments, and returns its result.
-#define HAND_DOWN(name, ...)                                                      \
-    do {                                                                          \
-        mca_coll_base_comm_coll_t *table = comm->c_coll;                          \
-        exchange_with_below((coll_t *)module, comm);                              \
-        int error = table->coll_##name(__VA_ARGS__, table->coll_##name##_module); \
-        exchange_with_below((coll_t *)module, comm);                              \
-        return error;                                                             \
-    } while (0)
+BOTH_FORMS(alltoall, (BLOCKS_PARAMETERS), (BLOCKS))
 
 int coll_alltoallv(const void *input, const int *sent, const int *sent_places,
                    ompi_datatype_t *sent_type, void *output, const int *got, const int *got_places,
                    ompi_datatype_t *got_type, ompi_communicator_t *comm,
                    mca_coll_base_module_t *module) {
     if (input == MPI_IN_PLACE) return alltoallv_in_place(output, got, got_places, got_type, comm);
-    HAND_DOWN(alltoallv, input, sent, sent_places, sent_type, output, got, got_places, got_type,
-              comm);
+    caller_t by = {comm, NULL, (coll_t *)module};
+    HAND_DOWN_BLOCKING(alltoallv, input, sent, sent_places, sent_type, output, got, got_places,
+                       got_type);
 }
 
 // nearwire's name for a type that is one plain number, or else zero.
@@ -230,59 +269,45 @@ INLINE bool find_reduction(MPI_Op op, ompi_datatype_t *type, nw_reduction *found
     return found->type && found->op;
 }
 
+#define ITEMS_PARAMETERS const void *input, void *output, int count, ompi_datatype_t *type, MPI_Op op
+#define ITEMS input, output, count, type, op
+
 // Returns from a reduction that nearwire does not make. Otherwise declares its `reduction`.
-#define FIND_REDUCTION(name, ...)                                     \
-    nw_reduction reduction;                                           \
-    if (!find_reduction(op, type, &reduction))                        \
-        HAND_DOWN(name, input, output, count, type, op, __VA_ARGS__); \
-    if (count == 0) return MPI_SUCCESS;                               \
+#define FIND_REDUCTION(name, ...)                            \
+    nw_reduction reduction;                                  \
+    if (!find_reduction(op, type, &reduction)) {             \
+        if (by.handle) HAND_DOWN_STARTED(name, __VA_ARGS__); \
+        HAND_DOWN_BLOCKING(name, __VA_ARGS__);               \
+    }                                                        \
+    if (count == 0) return skip(by);                         \
     if (input == MPI_IN_PLACE) input = output
 
-int coll_reduce(const void *input, void *output, int count, ompi_datatype_t *type, MPI_Op op,
-                int root, ompi_communicator_t *comm, mca_coll_base_module_t *module) {
-    FIND_REDUCTION(reduce, root, comm);
-    buffer_t into = ompi_comm_rank(comm) == root ? buffer_of(output, count, type) : NOTHING;
+INLINE int reduce(ITEMS_PARAMETERS, int root, caller_t by) {
+    FIND_REDUCTION(reduce, ITEMS, root);
+    buffer_t into = ompi_comm_rank(by.comm) == root ? buffer_of(output, count, type) : NOTHING;
     call_t call;
-    begin(&call, group_of(module, comm), buffer_of(input, count, type), into, 0);
-    return end(&call, nw_reduce(endpoint, call.group, root, call.input, call.output, count,
-                                &reduction, NULL));
+    const nw_start *start = begin(&call, by, buffer_of(input, count, type), into, 0);
+    nw_result result =
+        nw_reduce(endpoint, call.group, root, call.input, call.output, count, &reduction, start);
+    return end(&call, by, result);
 }
 
-// The reductions in which every rank has `count` items of output.
-INLINE int reduce_for_each(__typeof__(nw_allreduce) make, nw_group group, buffer_t from,
-                           buffer_t into, int count, const nw_reduction *reduction, int traits) {
-    call_t call;
-    begin(&call, group, from, into, traits);
-    return end(&call, make(endpoint, group, call.input, call.output, count, reduction, NULL));
-}
+BOTH_FORMS(reduce, (ITEMS_PARAMETERS, int root), (ITEMS, root))
 
-int coll_allreduce(const void *input, void *output, int count, ompi_datatype_t *type, MPI_Op op,
-                   ompi_communicator_t *comm, mca_coll_base_module_t *module) {
-    FIND_REDUCTION(allreduce, comm);
-    return reduce_for_each(nw_allreduce, group_of(module, comm), buffer_of(input, count, type),
-                           buffer_of(output, count, type), count, &reduction, WORKS_IN_PLACE);
-}
+// Defines a reduction in which every rank has `count` items of output, and which `make` makes.
+#define REDUCTION_FOR_EACH(name, make, from, traits)                                             \
+    INLINE int name(ITEMS_PARAMETERS, caller_t by) {                                             \
+        FIND_REDUCTION(name, ITEMS);                                                             \
+        call_t call;                                                                             \
+        const nw_start *start = begin(&call, by, from, buffer_of(output, count, type), traits);  \
+        return end(&call, by,                                                                    \
+                   make(endpoint, call.group, call.input, call.output, count, &reduction, start)); \
+    }                                                                                            \
+    BOTH_FORMS(name, (ITEMS_PARAMETERS), (ITEMS))
 
-int coll_reduce_scatter_block(const void *input, void *output, int count, ompi_datatype_t *type,
-                              MPI_Op op, ompi_communicator_t *comm,
-                              mca_coll_base_module_t *module) {
-    FIND_REDUCTION(reduce_scatter_block, comm);
-    return reduce_for_each(nw_reduce_scatter, group_of(module, comm),
-                           all_blocks(input, count, type, comm), buffer_of(output, count, type),
-                           count, &reduction, 0);
-}
-
-int coll_scan(const void *input, void *output, int count, ompi_datatype_t *type, MPI_Op op,
-              ompi_communicator_t *comm, mca_coll_base_module_t *module) {
-    FIND_REDUCTION(scan, comm);
-    return reduce_for_each(nw_scan, group_of(module, comm), buffer_of(input, count, type),
-                           buffer_of(output, count, type), count, &reduction, 0);
-}
-
-int coll_exscan(const void *input, void *output, int count, ompi_datatype_t *type, MPI_Op op,
-                ompi_communicator_t *comm, mca_coll_base_module_t *module) {
-    FIND_REDUCTION(exscan, comm);
-    return reduce_for_each(nw_exclusive_scan, group_of(module, comm), buffer_of(input, count, type),
-                           buffer_of(output, count, type), count, &reduction,
-                           ompi_comm_rank(comm) == 0 ? DISCARDS : 0);
-}
+REDUCTION_FOR_EACH(allreduce, nw_allreduce, buffer_of(input, count, type), WORKS_IN_PLACE)
+REDUCTION_FOR_EACH(reduce_scatter_block, nw_reduce_scatter,
+                   all_blocks(input, count, type, by.comm), 0)
+REDUCTION_FOR_EACH(scan, nw_scan, buffer_of(input, count, type), 0)
+REDUCTION_FOR_EACH(exscan, nw_exclusive_scan, buffer_of(input, count, type),
+                   ompi_comm_rank(by.comm) == 0 ? DISCARDS : 0)

@@ -67,12 +67,12 @@ int del_comm(ompi_communicator_t *comm) {
     return OMPI_SUCCESS;
 }
 
-nw_result make_group(ompi_communicator_t *comm, nw_group *group) {
+nw_result make_group(ompi_communicator_t *comm, bool is_second, nw_group *group) {
     int size = ompi_comm_size(comm);
     uint32_t *ranks = malloc(size * sizeof *ranks);
     for (int rank = 0; ranks && rank < size; rank++)
         ranks[rank] = ompi_group_get_proc_name(comm->c_local_group, rank).vpid;
-    uint32_t generation = word_of(comm) >> GENERATION_SHIFT;
+    uint32_t generation = word_of(comm) >> GENERATION_SHIFT << 1 | is_second;
     nw_result result = nw_make_group(endpoint, context_of(comm), generation, ranks, size, group);
     free(ranks);
     return result;

@@ -119,6 +119,7 @@ static int finalize(void) {
     if (uses_ulfm()) close_tracking();
 #endif
     close_requests();
+    close_started_collectives();
     close_communicators();
     mca_base_framework_close(&opal_memory_base_framework);
     return OMPI_SUCCESS;
@@ -142,6 +143,7 @@ static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool th
     }
 #endif
     open_requests(request_size);
+    open_started_collectives();
     // Open MPI's failure detector may start a thread of its own, which polls.
     bool is_shared = threads || uses_ulfm();
     if (open_endpoint() != NW_OK || nw_set_hooks(endpoint, &hooks) != NW_OK ||

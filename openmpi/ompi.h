@@ -14,11 +14,16 @@
 
 #include "ompi_config.h"
 
+// This keeps out `ompi/op/op.h`, which needs a header that is never installed.
+#define OMPI_OP_H
+typedef struct ompi_op_t ompi_op_t;
+
 #include "ompi/communicator/communicator.h"
 #include "ompi/datatype/ompi_datatype.h"
 #include "ompi/errhandler/errhandler.h"
 #include "ompi/mca/bml/base/base.h"
 #include "ompi/mca/coll/base/base.h"
+#include "ompi/mca/coll/base/coll_base_util.h"
 #include "ompi/mca/coll/base/coll_tags.h"
 #include "ompi/mca/coll/coll.h"
 #include "ompi/mca/pml/base/base.h"

@@ -47,8 +47,8 @@ int del_comm(ompi_communicator_t *comm);
 // The rank in `comm` from which this rank of the job can send, or else MPI_UNDEFINED.
 int rank_in(ompi_communicator_t *comm, uint32_t rank);
 void describe_envelope(void *user, const nw_match *envelope, char *text, size_t capacity);
-// Makes the group in which the collectives of an intracommunicator run.
-nw_result make_group(ompi_communicator_t *comm, nw_group *group);
+// Makes the first or the second of the groups in which an intracommunicator's collectives run.
+nw_result make_group(ompi_communicator_t *comm, bool is_second, nw_group *group);
 
 // coll_component.c: adds the coll component to those from which each communicator chooses.
 int offer_collectives(void);
@@ -96,6 +96,9 @@ void pack_whole(const buffer_t *buffer, void *into);
 void unpack_whole(const buffer_t *buffer, void *from);
 
 // wait.c
+
+// How many requests have ended in an error.
+extern int failures;
 int progress(void);
 bool progress_others(void *user);
 // Open MPI's waits and tests, as nearwire does them.

@@ -17,7 +17,6 @@ static slab_t *slabs;
 static size_t request_size;
 
 opal_lifo_t spare_requests;
-int failures;
 
 static int cancel(ompi_request_t *ompi, int flag UNUSED) {
     // An operation that has finished, or never started, has a handle that nearwire refuses.

@@ -1,6 +1,7 @@
 // The life of a request: made, started, completed, and freed in any order with its completion.
 #pragma once
 
+#include "coll.h"
 #include "envelope.h"
 
 // A send or receive that outlasts its call. Its address is the operation's `user` pointer.
@@ -26,8 +27,6 @@ typedef struct request {
 #pragma GCC visibility push(hidden)
 
 extern opal_lifo_t spare_requests;
-// How many requests have ended in an error.
-extern int failures;
 
 // Each request gets `size` bytes.
 void open_requests(size_t size);
@@ -103,6 +102,8 @@ INLINE void hand_back(request_t *request) {
 
 INLINE void conclude(const nw_completion *completion) {
     request_t *request = completion->user;
+    if (OPAL_UNLIKELY(request->ompi.req_type == OMPI_REQUEST_COLL))
+        return conclude_started(completion->user, completion->result);
     if (OPAL_UNLIKELY(completion->result != NW_OK)) return conclude_failure(completion);
     set_status(&request->ompi.req_status, &completion->status, SIZE_MAX);
     hand_back(request);

@@ -4,6 +4,7 @@
 enum { BATCH = 64 };
 
 unsigned calls;
+int failures;
 // How many threads are in `progress_others`.
 static int in_hook;
 
@@ -47,8 +48,10 @@ INLINE bool is_pending(const ompi_request_t *request) {
     return !REQUEST_COMPLETE(request) && request->req_state != OMPI_REQUEST_INACTIVE;
 }
 
+INLINE bool is_message(const ompi_request_t *request) { return request->req_free == free_request; }
+
 INLINE bool is_ours(const ompi_request_t *request) {
-    return request->req_free == free_request;
+    return OPAL_LIKELY(is_message(request)) || request->req_free == free_started;
 }
 
 // What there is among some requests, besides inactive ones.
@@ -120,7 +123,8 @@ static void advance_others(goal_t *goal) {
 
 INLINE void advance_one(ompi_request_t **request, int failures_seen) {
     goal_t goal = {request, 1, failures_seen};
-    if (OPAL_LIKELY(is_ours(*request))) advance(&goal, &((request_t *)*request)->handle);
+    if (OPAL_LIKELY(is_message(*request))) advance(&goal, &((request_t *)*request)->handle);
+    else if (is_ours(*request)) advance(&goal, &((started_t *)*request)->handle);
     else advance_others(&goal);
 }
 
@@ -136,7 +140,7 @@ INLINE void await_some(size_t count, ompi_request_t **requests, ended_t *ended) 
 // For a request that is not pending: gives its status, and frees it unless it has failed.
 INLINE int finish(ompi_request_t **handle, ompi_status_public_t *status) {
     ompi_request_t *request = *handle;
-    bool is_plain = is_ours(request) || request == &ompi_request_empty;
+    bool is_plain = is_message(request) || request == &ompi_request_empty;
     if (OPAL_UNLIKELY(!is_plain || request->req_state == OMPI_REQUEST_INACTIVE))
         return REQUEST_COMPLETE(request) ? ompi_request_default_wait(handle, status)
                                          : ompi_request_default_test(handle, &(int){0}, status);

@@ -13,7 +13,7 @@ typedef struct {
     int me, size, root;
     // The ints in a block.
     int n;
-    bool in_place;
+    bool in_place, is_started;
     // The distance between two ints in this rank's input, and in its output.
     int steps[2];
 } case_t;
@@ -52,11 +52,18 @@ static array_t filled(array_t it, const case_t *c, int first, int count) {
         free(it.ints);                                                       \
     } while (0)
 
+// Makes a call in its blocking form, or else starts it and waits.
+#define MAKE(c, Blocking, Started, ...)                                                       \
+    ((c)->is_started ? MPI_##Started(__VA_ARGS__, &request) || MPI_Wait(&request, NO_STATUS) \
+                     : MPI_##Blocking(__VA_ARGS__))
+
+static _Thread_local MPI_Request request;
+
 static array_t input_of(const case_t *c, int len, int step) { return filled(array(len, step), c, 0, len); }
 
 static void broadcast(const case_t *c) {
     array_t data = input_of(c, c->n, c->steps[0]);
-    OK(MPI_Bcast(data.ints, c->n, data.type, c->root, c->comm));
+    OK(MAKE(c, Bcast, Ibcast, data.ints, c->n, data.type, c->root, c->comm));
     EXPECT(data, value(c->root, nth));
 }
 
@@ -67,8 +74,8 @@ static void gather(const case_t *c, bool to_all) {
     const void *from = in_place ? MPI_IN_PLACE : in.ints;
     int sent = in_place ? 0 : c->n;
     MPI_Datatype type = in_place ? MPI_DATATYPE_NULL : in.type;
-    OK(to_all ? MPI_Allgather(from, sent, type, out.ints, c->n, out.type, c->comm)
-              : MPI_Gather(from, sent, type, gets ? out.ints : NULL, gets ? c->n : 0,
+    OK(to_all ? MAKE(c, Allgather, Iallgather, from, sent, type, out.ints, c->n, out.type, c->comm)
+              : MAKE(c, Gather, Igather, from, sent, type, gets ? out.ints : NULL, gets ? c->n : 0,
                            gets ? out.type : MPI_DATATYPE_NULL, c->root, c->comm));
     EXPECT(in, value(c->me, nth));
     EXPECT(out, value(nth / c->n, nth % c->n));
@@ -78,7 +85,7 @@ static void scatter(const case_t *c) {
     bool is_root = c->me == c->root, in_place = c->in_place && is_root;
     array_t in = input_of(c, is_root ? c->n * c->size : 0, c->steps[0]);
     array_t out = array(in_place ? 0 : c->n, c->steps[1]);
-    OK(MPI_Scatter(is_root ? in.ints : NULL, is_root ? c->n : 0, is_root ? in.type : MPI_DATATYPE_NULL,
+    OK(MAKE(c, Scatter, Iscatter, is_root ? in.ints : NULL, is_root ? c->n : 0, is_root ? in.type : MPI_DATATYPE_NULL,
                    in_place ? MPI_IN_PLACE : out.ints, out.len, out.type, c->root, c->comm));
     EXPECT(in, value(c->me, nth));
     EXPECT(out, value(c->root, c->me * c->n + nth));
@@ -87,7 +94,7 @@ static void scatter(const case_t *c) {
 static void alltoall(const case_t *c) {
     array_t in = input_of(c, c->n * c->size, c->steps[0]), out = array(in.len, c->steps[1]);
     if (c->in_place) filled(out, c, 0, out.len);
-    OK(MPI_Alltoall(c->in_place ? MPI_IN_PLACE : in.ints, c->n, in.type, out.ints, c->n, out.type, c->comm));
+    OK(MAKE(c, Alltoall, Ialltoall, c->in_place ? MPI_IN_PLACE : in.ints, c->n, in.type, out.ints, c->n, out.type, c->comm));
     EXPECT(in, value(c->me, nth));
     EXPECT(out, value(nth / c->n, c->me * c->n + nth % c->n));
 }
@@ -100,11 +107,11 @@ static void reductions(const case_t *c, MPI_Op add) {
         array_t in = input_of(c, kind == SCATTERED ? c->n * c->size : c->n, 1);
         array_t out = in_place ? input_of(c, in.len, 1) : array(c->n, 1);
         const void *from = in_place ? MPI_IN_PLACE : in.ints;
-        if (kind == REDUCE) OK(MPI_Reduce(from, gets ? out.ints : NULL, c->n, MPI_INT, add, c->root, c->comm));
-        if (kind == ALLREDUCE) OK(MPI_Allreduce(from, out.ints, c->n, MPI_INT, add, c->comm));
-        if (kind == SCATTERED) OK(MPI_Reduce_scatter_block(from, out.ints, c->n, MPI_INT, add, c->comm));
-        if (kind == SCAN) OK(MPI_Scan(from, out.ints, c->n, MPI_INT, add, c->comm));
-        if (kind == EXSCAN) OK(MPI_Exscan(from, out.ints, c->n, MPI_INT, add, c->comm));
+        if (kind == REDUCE) OK(MAKE(c, Reduce, Ireduce, from, gets ? out.ints : NULL, c->n, MPI_INT, add, c->root, c->comm));
+        if (kind == ALLREDUCE) OK(MAKE(c, Allreduce, Iallreduce, from, out.ints, c->n, MPI_INT, add, c->comm));
+        if (kind == SCATTERED) OK(MAKE(c, Reduce_scatter_block, Ireduce_scatter_block, from, out.ints, c->n, MPI_INT, add, c->comm));
+        if (kind == SCAN) OK(MAKE(c, Scan, Iscan, from, out.ints, c->n, MPI_INT, add, c->comm));
+        if (kind == EXSCAN) OK(MAKE(c, Exscan, Iexscan, from, out.ints, c->n, MPI_INT, add, c->comm));
         int ranks = kind == SCAN ? c->me + 1 : kind == EXSCAN ? c->me : c->size;
         for (int nth = 0; gets && nth < c->n; nth++)
             CHECK(out.ints[nth] == sum(ranks, nth + (kind == SCATTERED ? c->me * c->n : 0)));
@@ -126,15 +133,19 @@ static void every_call(MPI_Comm comm, int n, int variant) {
     c.root = (variant + n) % c.size;
     for (int side = 0; side < 2; side++)
         c.steps[side] = 1 + (variant / 2 == 1 ? c.me >> side & 1 : variant / 2 == 2);
-    broadcast(&c);
-    gather(&c, false);
-    gather(&c, true);
-    scatter(&c);
-    alltoall(&c);
     MPI_Op own;
     OK(MPI_Op_create(add_ints, true, &own));
-    reductions(&c, variant / 2 == 1 ? own : MPI_SUM);
-    OK(MPI_Op_free(&own) || MPI_Barrier(comm));
+    for (int form = 0; form < 2; form++) {
+        c.is_started = form;
+        broadcast(&c);
+        gather(&c, false);
+        gather(&c, true);
+        scatter(&c);
+        alltoall(&c);
+        reductions(&c, variant / 2 == 1 ? own : MPI_SUM);
+        OK(MAKE(&c, Barrier, Ibarrier, comm));
+    }
+    OK(MPI_Op_free(&own));
 }
 
 static void every_length_and_layout(void) {
@@ -228,6 +239,32 @@ static void requests_advance_inside_a_collective(void) {
     CHECK(total == 6 && got == (rank == 1 ? 7 : 0));
 }
 
+// The communicator and the datatype are freed first, and the requests end in any order.
+static void started_calls_overlap_and_outlive_their_arguments(void) {
+    enum { CALLS = 40 };
+    MPI_Comm comm, copy;
+    MPI_Datatype type;
+    MPI_Request requests[CALLS], copying;
+    int sums[CALLS], all[CALLS][8], total;
+    OK(MPI_Comm_dup(WORLD, &comm) || MPI_Type_dup(spaced[2], &type));
+    for (int nth = 0; nth < CALLS; nth++) {
+        sums[nth] = nth + rank;
+        OK(nth % 2 ? MPI_Iallreduce(MPI_IN_PLACE, &sums[nth], 1, MPI_INT, MPI_SUM, comm, &requests[nth])
+                   : MPI_Iallgather(&sums[nth], 1, MPI_INT, all[nth], 1, type, comm, &requests[nth]));
+    }
+    OK(MPI_Type_free(&type) || MPI_Comm_free(&comm));
+    // Open MPI starts calls of its own for this, which some ranks do before the blocking one.
+    OK(MPI_Comm_idup(WORLD, &copy, &copying));
+    for (int nth = 0, done; rank % 2 && nth < 100; nth++) OK(MPI_Request_get_status(copying, &done, NO_STATUS));
+    OK(MPI_Allreduce(&rank, &total, 1, MPI_INT, MPI_SUM, WORLD));
+    OK(MPI_Wait(&copying, NO_STATUS) || MPI_Comm_free(&copy));
+    for (int left = CALLS, nth; left > 0; left--) {
+        OK(rank < 2 ? MPI_Waitany(CALLS, requests, &nth, NO_STATUS) : MPI_Wait(&requests[nth = left - 1], NO_STATUS));
+        CHECK(nth % 2 ? sums[nth] == 4 * nth + 6 : all[nth][0] == nth && all[nth][6] == nth + 3);
+    }
+    CHECK(total == 6);
+}
+
 // Open MPI's own algorithms might hang here, so this also shows that they are not in use.
 static void ranks_that_disagree_get_errors_and_can_go_on(void) {
     int in[2] = {0}, out[8];
@@ -235,6 +272,8 @@ static void ranks_that_disagree_get_errors_and_can_go_on(void) {
     CHECK(MPI_Scatter(out, 1, MPI_INT, in, rank == 3 ? 2 : 1, MPI_INT, 0, WORLD) == MPI_ERR_OTHER || rank < 3);
     int error = MPI_Allgather(in, rank == 2 ? 2 : 1, MPI_INT, out, 1, MPI_INT, WORLD);
     CHECK(error == (rank == 2 ? MPI_ERR_TRUNCATE : MPI_ERR_OTHER));
+    OK(MPI_Iallgather(in, rank == 2 ? 2 : 1, MPI_INT, out, 1, MPI_INT, WORLD, &request));
+    CHECK(MPI_Wait(&request, NO_STATUS) == error);
     every_call(WORLD, 1, 0);
 }
 
@@ -272,6 +311,7 @@ int main(int argc, char **argv) {
     communicators_come_and_go();
     an_intercommunicator_reduces_the_other_side();
     requests_advance_inside_a_collective();
+    started_calls_overlap_and_outlive_their_arguments();
     ranks_that_disagree_get_errors_and_can_go_on();
     if (threaded) threads_call_at_once();
     return leave();

@@ -51,11 +51,12 @@ static void the_first_test_of_any_kind_finds_a_message_to_self(void) {
 static void a_collective_advances_inside_every_blocking_call(void) {
     MPI_Comm others;
     OK(MPI_Comm_split(WORLD, rank > 0, rank, &others));
-    for (int kind = 0; kind < 6; kind++) {
-        int one = 1, sum = 0, index, found = 0;
+    // nearwire has only the first of the two operations, and Open MPI's own component the other.
+    for (int turn = 0; turn < 12; turn++) {
+        int kind = turn % 6, one = 1, sum = 0, index, found = 0;
         MPI_Request collective, request;
         if (rank > 0) usleep(2000);
-        OK(MPI_Iallreduce(&one, &sum, 1, MPI_INT, MPI_SUM, WORLD, &collective));
+        OK(MPI_Iallreduce(&one, &sum, 1, MPI_INT, turn < 6 ? MPI_SUM : MPI_LAND, WORLD, &collective));
         if (rank == 0) {
             if (kind == 0) OK(MPI_Ssend(NULL, 0, MPI_INT, 1, 1, WORLD));
             if (kind == 1) OK(MPI_Probe(1, 0, WORLD, NO_STATUS));
@@ -68,16 +69,16 @@ static void a_collective_advances_inside_every_blocking_call(void) {
         OK(MPI_Wait(&collective, NO_STATUS) || MPI_Barrier(others));
         if (rank == 1 && kind == 0) OK(MPI_Recv(NULL, 0, MPI_INT, 0, 1, WORLD, NO_STATUS));
         if (rank == 1) OK(MPI_Send(NULL, 0, MPI_INT, 0, 0, WORLD));
-        CHECK(sum == 4);
+        CHECK(sum == (turn < 6 ? 4 : 1));
     }
     OK(MPI_Comm_free(&others));
 }
 
 static void a_wait_for_any_takes_requests_of_all_kinds(void) {
     MPI_Request requests[3] = {MPI_REQUEST_NULL};
-    int index, found, indices[3];
+    int index, found = 0, indices[3];
     OK(MPI_Irecv(NULL, 0, MPI_INT, peer, 0, WORLD, &requests[1]) ||
-       MPI_Ibarrier(WORLD, &requests[2]));
+       MPI_Ibcast(&found, 1, MPI_INT, 0, WORLD, &requests[2]));
     OK(MPI_Waitany(3, requests, &index, NO_STATUS));
     meet();
     OK(MPI_Send(NULL, 0, MPI_INT, peer, 0, WORLD));
@@ -85,6 +86,44 @@ static void a_wait_for_any_takes_requests_of_all_kinds(void) {
     CHECK(index == 2 && found == 1 && indices[0] == 1);
     OK(MPI_Waitany(3, requests, &index, NO_STATUS));
     CHECK(index == MPI_UNDEFINED);
+}
+
+// Behind a null request and an inactive one, a message fits, one is too long, and one never comes.
+static void the_calls_for_several_give_indices_statuses_and_errors(void) {
+    enum { WAITANY, TESTANY, WAITSOME, TESTSOME };
+    for (int kind = WAITANY; kind <= TESTSOME; kind++) {
+        MPI_Request requests[5] = {MPI_REQUEST_NULL};
+        MPI_Status statuses[5];
+        int in[3], indices[5], count = -1, error;
+        OK(MPI_Recv_init(in, 1, MPI_INT, peer, 9, WORLD, &requests[1]));
+        for (int nth = 0; nth < 3; nth++) OK(MPI_Irecv(&in[nth], 1, MPI_INT, peer, nth, WORLD, &requests[2 + nth]));
+        for (int tag = 0; tag < 2; tag++) OK(MPI_Ssend((int[2]){7}, 1 + tag, MPI_INT, peer, tag, WORLD));
+        OK(MPI_Sendrecv(NULL, 0, MPI_INT, peer, 5, NULL, 0, MPI_INT, peer, 5, WORLD, NO_STATUS));
+        if (kind <= TESTANY) {
+            for (int nth = 0; nth < 2; nth++) {
+                error = kind == WAITANY ? MPI_Waitany(5, requests, &indices[nth], &statuses[nth])
+                                        : MPI_Testany(5, requests, &indices[nth], &count, &statuses[nth]);
+                CHECK(error == (nth ? MPI_ERR_TRUNCATE : MPI_SUCCESS) && count);
+            }
+        } else {
+            error = (kind == WAITSOME ? MPI_Waitsome : MPI_Testsome)(5, requests, &count, indices, statuses);
+            CHECK(error == MPI_ERR_IN_STATUS && count == 2);
+            CHECK(statuses[0].MPI_ERROR == MPI_SUCCESS && statuses[1].MPI_ERROR == MPI_ERR_TRUNCATE);
+        }
+        CHECK(indices[0] == 2 && indices[1] == 3 && in[0] == 7 && requests[2] == MPI_REQUEST_NULL);
+        CHECK(statuses[0].MPI_SOURCE == peer && statuses[0].MPI_TAG == 0 && statuses[1].MPI_TAG == 1);
+        OK(MPI_Testany(5, requests, indices, &count, statuses));
+        CHECK(!count && indices[0] == MPI_UNDEFINED);
+        OK(MPI_Testsome(5, requests, &count, indices, statuses));
+        CHECK(count == 0);
+
+        OK(MPI_Cancel(&requests[4]) || MPI_Wait(&requests[4], NO_STATUS));
+        OK(MPI_Testany(5, requests, indices, &count, statuses));
+        CHECK(count && indices[0] == MPI_UNDEFINED && statuses[0].MPI_SOURCE == MPI_ANY_SOURCE);
+        OK((kind % 2 ? MPI_Waitsome : MPI_Testsome)(5, requests, &count, indices, statuses));
+        CHECK(count == MPI_UNDEFINED);
+        OK(MPI_Request_free(&requests[1]));
+    }
 }
 
 static void a_wait_for_all_ends_at_an_error(void) {
@@ -171,6 +210,7 @@ int main(int argc, char **argv) {
         the_first_test_of_any_kind_finds_a_message_to_self,
         a_collective_advances_inside_every_blocking_call,
         a_wait_for_any_takes_requests_of_all_kinds,
+        the_calls_for_several_give_indices_statuses_and_errors,
         a_wait_for_all_ends_at_an_error,
         started_sends_arrive_while_their_sender_computes,
         one_sided_calls_reach_a_target_that_is_blocked,
