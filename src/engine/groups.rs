@@ -39,6 +39,8 @@ pub(super) struct Groups {
     making: Arc<()>,
     /// The epochs that such groups have begun meanwhile.
     begun_early: HashMap<Context, u64>,
+    /// For each group that is shrinking, the new one that its members may have decided on already.
+    pub proposed: HashMap<Context, Context>,
     /// The groups that exist from the start. Each must count its calls in one place.
     world: Option<Group>,
     node: Option<Group>,
@@ -78,7 +80,11 @@ impl Groups {
     pub fn is_dropped(&self, context: Context) -> bool {
         match self.get(context) {
             Some(known) => known.group.upgrade().is_none(),
-            None => !context.is_numbered() && Arc::strong_count(&self.making) == 1,
+            None => {
+                !context.is_numbered()
+                    && Arc::strong_count(&self.making) == 1
+                    && self.proposed.values().all(|&it| it != context)
+            }
         }
     }
 

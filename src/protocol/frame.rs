@@ -79,7 +79,8 @@ pub(crate) enum Subject {
     /// The sender has yet to come to that.
     NotYet,
     /// The sender is stalled in that collective or `shrink`. The word names a search for a circle of waits.
-    Probe,
+    /// With `has_way_out`, one of the waits so far may end by other means.
+    Probe { has_way_out: bool },
     /// The group is revoked in an epoch, for this fault.
     Revocation(Reach),
     /// The sender does not have the group, and so cannot pass its revocation on.
@@ -100,14 +101,15 @@ pub(crate) enum Reach {
 }
 
 impl Subject {
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 14] = [
         Self::Question,
         Self::Answer,
         Self::ShrinkQuestion { in_return: false },
         Self::ShrinkQuestion { in_return: true },
         Self::ShrinkAnswer,
         Self::NotYet,
-        Self::Probe,
+        Self::Probe { has_way_out: false },
+        Self::Probe { has_way_out: true },
         Self::Revocation(Reach::Group),
         Self::Revocation(Reach::Family),
         Self::Revocation(Reach::Messages),

@@ -40,9 +40,9 @@ impl Engine {
         let wider = self.recovery.revocations.own(context).filter(|&it| it > Reach::Group);
         let wider = wider.zip(self.why_revoked(context));
         self.groups.begin_epoch(context, epoch + 1);
-        match wider {
-            Some((reach, cause)) => self.revoke_known(context, cause, reach),
-            None => drop(self.enforce_revocations([context])),
+        if let Some((reach, cause)) = wider {
+            self.add_revocation((context, epoch + 1), cause, reach);
         }
+        self.enforce_revocations([context]);
     }
 }

@@ -25,7 +25,7 @@ pub(super) struct Recovery {
     shrinks: Vec<shrink::Shrink>,
     latecomers: leftovers::Latecomers,
     /// The probes that this rank has sent or passed on since it stalled.
-    probes: HashSet<u32>,
+    probes: HashSet<(u32, bool)>,
     /// The ranks that some `shrink` has left out. Their loss explains no later trouble.
     left_out: BTreeSet<Rank>,
     /// Whether any group is revoked or shrinking, so that a collective must ask before it goes on.
@@ -66,6 +66,11 @@ impl Engine {
         let closed = self.protocol.departed().iter().copied().map(Fault::Closed);
         let concerns = |fault: &Fault| fault.lost().is_some_and(|it| group.rank_of(it).is_some());
         self.losses().chain(closed).find(concerns)
+    }
+
+    /// The loss that may have made this rank skip a call on its way to a `shrink`.
+    fn loss_behind_shrink_of(&self, group: &Group) -> Option<Fault> {
+        self.loss_in(group).or_else(|| self.losses().find(|it| it.lost().is_some()))
     }
 
     /// The loss that is likeliest to have made this rank leave a call, if it has yet to recover from one.

@@ -52,8 +52,8 @@ impl Engine {
 
     pub(in crate::engine) fn on_shrink_notice(&mut self, from: Rank, notice: Notice) {
         let Notice { context, call: epoch, word, subject } = notice;
-        if subject == Subject::Probe {
-            return self.on_probe(from, notice);
+        if let Subject::Probe { has_way_out } = subject {
+            return self.on_probe(from, notice, has_way_out);
         }
         let Some(nth) = self.shrink_that_ends(context, epoch) else {
             if let Subject::ShrinkQuestion { in_return } = subject {
@@ -92,7 +92,7 @@ impl Engine {
         } else if question.subject == Subject::Question {
             // The group's other members may be anywhere in their calls, so only a new epoch can align them.
             let is_ahead = |it: Group| it.calls().load(Relaxed) <= question.call;
-            if let Some(loss) = self.loss_in(&group)
+            if let Some(loss) = self.loss_behind_shrink_of(&group)
                 && self.groups.live(context).is_some_and(is_ahead)
             {
                 self.revoke_known(context, loss, Reach::Group);

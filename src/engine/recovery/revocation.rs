@@ -121,7 +121,7 @@ impl Engine {
     }
 
     /// Returns whether it is news.
-    fn add_revocation(&mut self, key: Key, cause: Fault, reach: Reach) -> bool {
+    pub(super) fn add_revocation(&mut self, key: Key, cause: Fault, reach: Reach) -> bool {
         let all = &mut self.recovery.revocations.all;
         let is_news = all.get(&key).is_none_or(|old| old.reach < reach);
         if is_news {
@@ -180,12 +180,17 @@ impl Engine {
 
     /// Ends this rank's collectives in the group, and has its `shrink` fail. Returns whether that is news.
     fn accept_being_left_out(&mut self, key @ (context, epoch): Key, of_family: bool) -> bool {
-        let is_current = self.groups.get(context).is_some_and(|known| known.epoch == epoch);
-        is_current && !self.groups.is_dropped(context) && {
-            self.groups.leave(context);
-            let reach = if of_family { Reach::Family } else { Reach::Group };
-            self.add_revocation(key, Fault::Failed(self.rank), reach)
+        if self.groups.get(context).is_none_or(|known| known.epoch != epoch) {
+            return false;
         }
+        let (left, reach) = if of_family {
+            (self.groups.family(context), Reach::Family)
+        } else {
+            (vec![context], Reach::Group)
+        };
+        left.into_iter().for_each(|it| self.groups.leave(it));
+        !self.groups.is_dropped(context)
+            && self.add_revocation(key, Fault::Failed(self.rank), reach)
     }
 
     /// Works out which of the `changed` groups and their descendants are revoked now, ends what waits

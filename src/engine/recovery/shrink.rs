@@ -44,14 +44,13 @@ pub(super) struct Shrink {
     pub idle_ticks: u64,
     /// What some members wait for this rank in, outside the family.
     pub askers: HashMap<Rank, Notice>,
-    /// Present until the decision.
-    making: Option<Arc<()>>,
+    has_decided: bool,
 }
 
 impl Shrink {
     /// It then waits only for its last sends.
     pub fn has_decided(&self) -> bool {
-        self.making.is_none()
+        self.has_decided
     }
 
     /// The members that it waits for, as ranks of the job.
@@ -135,7 +134,7 @@ impl Engine {
             idle_ticks: 0,
             askers: HashMap::new(),
 
-            making: Some(self.begin_group()),
+            has_decided: false,
         });
         self.advance_shrinks();
         self.flush();
@@ -281,6 +280,9 @@ impl Engine {
             shrink.idle_ticks = 0;
         }
         let (outgoing, tag) = (agreement.poll(), messages.example().tag);
+        if let Some(proposal) = agreement.proposal() {
+            self.groups.proposed.insert(group.context(), Context(proposal.context));
+        }
         // A revocation may still be on its way here. Once this rank has accepted, a member may decide, and
         // send messages that no receive of the old epoch must take.
         let revoked = agreement.proposal().map(|it| self.revoked_in(&it.terms));
@@ -345,7 +347,8 @@ impl Engine {
             }
         }
         // The new group's first messages come after their senders' fences, so they need no shelter.
-        (shrink.making, shrink.agreement) = (None, None);
+        self.groups.proposed.remove(&group.context());
+        (shrink.has_decided, shrink.agreement) = (true, None);
         let family = HashSet::from_iter(self.groups.family(group.context()));
         let mut fences = std::mem::take(&mut shrink.fences);
         fences.extend(left_out.iter().map(|&rank| (rank, u64::MAX)));
@@ -370,6 +373,7 @@ impl Engine {
         shrink.sends.iter().chain([&shrink.listener]).for_each(|&id| self.withdraw(id));
         let (context, has_joined) = (shrink.group.context(), shrink.agreement.is_some());
         if has_joined {
+            self.groups.proposed.remove(&context);
             self.groups.leave(context);
         }
         if has_joined || shrink.has_decided() {

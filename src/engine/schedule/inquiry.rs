@@ -10,8 +10,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Engine;
 use super::tag::{self, Fault};
+use super::{Engine, Run};
 use crate::engine::groups::{epoch_of, first_call_of};
 use crate::envelope::{Context, Pattern};
 use crate::protocol::{Notice, OpId, Subject};
@@ -30,6 +30,15 @@ const LATE_CALLS: u64 = 1 << 20;
 
 /// The latest calls that have ended with a fault, the last first.
 pub(super) type Faults = VecDeque<(Context, u64, Fault)>;
+
+/// A wait for `peer` in a collective, or in the `shrink` that ends the epoch `call`.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::engine) struct WaitFor {
+    pub peer: Rank,
+    pub context: Context,
+    pub call: u64,
+    pub is_blocking: bool,
+}
 
 impl Engine {
     /// Counts a call in which this rank takes no part, so that the next is the same on all members.
@@ -51,15 +60,20 @@ impl Engine {
         self.schedules.keys.contains_key(&(context, call))
     }
 
-    /// The peers that the program waits for in collectives, with the contexts and numbers of those.
-    pub(in crate::engine) fn peers_awaited_by_runs(&self) -> BTreeSet<(Rank, Context, u64)> {
-        let entries = self.schedules.table.iter().map(|(_, entry)| entry);
-        let awaited = entries.filter(|it| it.id == OpId::NONE || self.protocol.is_awaited(it.id));
-        let peers = awaited.filter_map(|it| it.run.as_ref()).flat_map(|run| {
-            let unfinished = run.messages().filter(|it| !self.protocol.is_finished(it.0));
-            unfinished.map(|(_, peer)| (peer, run.context, run.call))
-        });
-        peers.filter(|it| it.0 != self.rank).collect()
+    /// Those of the collectives that the program waits for, or has.
+    pub(in crate::engine) fn waits_of_runs(&self) -> BTreeSet<WaitFor> {
+        let mut waits = BTreeSet::new();
+        for (_, entry) in &self.schedules.table {
+            let is_blocking = entry.id == OpId::NONE;
+            let run =
+                entry.run.as_ref().filter(|_| is_blocking || self.protocol.is_awaited(entry.id));
+            let Some(run @ &Run { context, call, .. }) = run.map(Box::as_ref) else { continue };
+            let unfinished = run
+                .messages()
+                .filter(|&(id, peer)| peer != self.rank && !self.protocol.is_finished(id));
+            waits.extend(unfinished.map(|(_, peer)| WaitFor { peer, context, call, is_blocking }));
+        }
+        waits
     }
 
     pub(super) fn inquire(&mut self) {

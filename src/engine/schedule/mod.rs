@@ -16,7 +16,7 @@ mod tag;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub(super) use inquiry::PATIENCE;
+pub(super) use inquiry::{PATIENCE, WaitFor};
 pub(crate) use outside::Outside;
 pub(crate) use reducer::{Combine, Itemwise, Operands};
 #[cfg(feature = "capi")]

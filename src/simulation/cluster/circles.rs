@@ -1,9 +1,11 @@
 //! Shrinks that wait for themselves by way of other ranks, and some that only seem to.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 
 use super::scenario::{check, poll_for};
-use crate::{Endpoint, Error, op};
+use crate::{Endpoint, Error, Rank, op};
 
 /// Each of the first `len` ranks shares a group with the next, and with the ranks from `len` on whose
 /// turn it is. It shrinks that first, and then the group of the one before.
@@ -63,5 +65,63 @@ fn a_member_is_freed_that_waits_for_a_shrinking_one_by_way_of_an_outsider() {
         }
         ensure!(me == 4 || ep.shrink(&work)?.size() == 3);
         Ok(poll_for(&mut ep, if me == 4 { 8000 } else { 0 })?)
+    });
+}
+
+#[test]
+fn a_member_is_freed_though_the_loss_is_not_in_the_group_that_is_shrinking() {
+    check(4, (4, 4), |mut ep, seed| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        let lines = [ep.split(&world, (me / 2).into(), 0)?, ep.split(&world, (me % 2).into(), 0)?];
+        poll_for(&mut ep, 100)?;
+        if me == 3 {
+            return Ok(ep.abort()?);
+        }
+        let root = Rank(seed as u32 % 2);
+        let solved =
+            ep.barrier(&lines[0]).and_then(|()| ep.gather(&world, root, &[me], &mut [0; 4]));
+        ensure!(solved.is_err() == (me == 2 || me == root.0), "{solved:?}");
+        for line in &lines {
+            let lost = line.members().contains(&Rank(3));
+            ensure!(ep.shrink(line)?.size() == 2 - u32::from(lost));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_call_that_is_no_longer_waited_for_closes_no_circle() {
+    check(2, (4, 4), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        let mut among = |members: &[u32]| {
+            let group = ep.split(&world, members.contains(&me).into(), 0);
+            members.contains(&me).then_some(group).transpose()
+        };
+        let (first, second, pair) = (among(&[0, 1, 3])?, among(&[1, 2])?, among(&[0, 2])?);
+        poll_for(&mut ep, if me == 3 { 7000 } else { 0 })?;
+        let mut started = pair.as_ref().filter(|_| me == 0).map(|it| ep.start_barrier(it));
+        if let Some(started) = &mut started {
+            ensure!(ep.wait_timeout(started, Duration::from_millis(10))?.is_none());
+        }
+        first.iter().chain(&second).try_for_each(|it| ep.shrink(it).map(drop))?;
+        match (&mut started, &pair) {
+            (Some(started), _) => ep.wait(started).map(drop)?,
+            (None, pair) => pair.iter().try_for_each(|it| ep.barrier(it))?,
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_shrinking_rank_is_not_waited_for_in_a_group_that_it_has_forgotten() {
+    check(1, (2, 1), |mut ep, _| {
+        let world = ep.world();
+        let kept = Some(ep.duplicate(&world)?).filter(|_| ep.rank() == Rank(1));
+        (0..200).try_for_each(|_| ep.duplicate(&world).map(drop))?;
+        if let Some(kept) = kept {
+            ensure!(ep.shrink(&kept)?.size() == 1);
+        }
+        ensure!(ep.shrink(&world)?.size() == 2);
+        Ok(())
     });
 }

@@ -219,6 +219,32 @@ fn a_member_that_is_left_out_of_such_a_group_does_not_reach_its_epoch_by_another
 }
 
 #[test]
+fn nor_does_one_that_has_dropped_the_ancestor_whose_shrink_has_left_it_out() {
+    check(3, (4, 4), |mut ep, _| {
+        let (world, me) = (ep.world(), ep.rank().0);
+        let (others, work) =
+            (ep.split(&world, (me == 2).into(), 0)?, ep.split(&world, (me / 3).into(), 0)?);
+        let (trio, second) = (ep.duplicate(&work)?, ep.duplicate(&world)?);
+        poll_for(&mut ep, 100)?;
+        match me {
+            3 => return Ok(ep.abort()?),
+            2 => {
+                drop(work);
+                poll_for(&mut ep, 3000)?;
+            }
+            _ => {
+                ensure!(me != 1 || ep.broadcast(&trio, Rank(0), &mut [0u32]).is_err());
+                ensure!([ep.shrink(&others)?.size(), ep.shrink(&work)?.size()] == [2, 2]);
+                ep.broadcast(&trio, Rank(0), &mut [0u32])?;
+            }
+        }
+        let all = ep.shrink(&second)?;
+        ensure!([10, 20].into_iter().all(|it| broadcast_from_third(&mut ep, &trio, it).is_err()));
+        Ok(ep.barrier(&all)?)
+    });
+}
+
+#[test]
 fn such_a_member_is_taken_back_by_an_ancestor_of_the_group() {
     check(3, (4, 4), |mut ep, _| {
         let (world, me) = (ep.world(), ep.rank().0);
