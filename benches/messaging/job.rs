@@ -1,19 +1,21 @@
-//! The processes of a benchmark. Rank 1 does the other half of each pattern; the rest stay idle.
+//! The processes of a benchmark. Rank 1 does the other half of each row; the rest stay idle.
 
 use std::env;
 use std::process::{Child, Command};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use nearwire::{Endpoint, Rank, Settings, Tag};
+use nearwire::{Endpoint, Group, Rank, Settings, Tag};
+use nearwire_cli::bench::{Pair, Row};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tempfile::TempDir;
 
-use crate::patterns::Pattern;
+use crate::interruption;
 
-/// A pattern, a size and a count; or nothing, which ends the job.
-const ORDER: Tag = Tag(u64::MAX);
-const HELLO: Tag = Tag(u64::MAX - 1);
+/// As text: a row and a count of repeats, or [`INTERRUPT`], or nothing, which ends the job.
+const ORDER: Tag = Tag(u64::MAX - 1);
+const HELLO: Tag = Tag(u64::MAX - 2);
+const INTERRUPT: &str = "interrupt";
 
 /// What this process was allowed before it pinned itself.
 static CPUS: LazyLock<CpuSet> = LazyLock::new(|| sched_getaffinity(None).unwrap());
@@ -33,8 +35,8 @@ pub struct Job {
 
 pub struct Running {
     endpoint: Endpoint,
+    pair: Group,
     others: Vec<Child>,
-
     _rendezvous: TempDir,
 }
 
@@ -49,27 +51,25 @@ impl Job {
 }
 
 impl Running {
-    /// The time for `messages` messages.
-    pub fn run(&mut self, pattern: Pattern, size: usize, messages: u64) -> Duration {
-        let endpoint = &mut self.endpoint;
-        endpoint.send(Rank(1), ORDER, &[pattern as u64, size as u64, messages]).unwrap();
-        pattern.run(endpoint, size, messages).unwrap()
+    /// The seconds for each thing that `row` counts.
+    pub fn time(&mut self, row: Row, repeats: u64) -> f64 {
+        self.endpoint.send(Rank(1), ORDER, format!("{row} {repeats}").as_bytes()).unwrap();
+        row.time(&mut Pair::new(&mut self.endpoint, self.pair.clone()), repeats).unwrap()
     }
 
     /// How long a message from rank 2 waits before rank 0, busy with rank 1, takes it in.
     pub fn interrupt(&mut self) -> Duration {
-        let order = [Pattern::Interrupted as u64, 8, 1];
         for rank in [Rank(2), Rank(1)] {
-            self.endpoint.send(rank, ORDER, &order).unwrap();
+            self.endpoint.send(rank, ORDER, INTERRUPT.as_bytes()).unwrap();
         }
-        Pattern::Interrupted.run(&mut self.endpoint, 8, 1).unwrap()
+        interruption::run(&mut self.endpoint).unwrap()
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
         for rank in 1..self.endpoint.size() {
-            self.endpoint.send(Rank(rank), ORDER, &[0u64; 0]).unwrap();
+            self.endpoint.send(Rank(rank), ORDER, b"").unwrap();
         }
         while self.others.iter_mut().any(|child| child.try_wait().unwrap().is_none()) {
             self.endpoint.progress().unwrap();
@@ -94,12 +94,12 @@ fn start(Shape { local, remote }: Shape) -> Running {
     let others = (1..size).map(spawn).collect();
 
     let settings = Settings::from_env().unwrap().rendezvous(rendezvous.path());
-    let endpoint = join(settings.size(size).rank(0).node("near"));
-    Running { endpoint, others, _rendezvous: rendezvous }
+    let (endpoint, pair) = join(settings.size(size).rank(0).node("near"));
+    Running { endpoint, pair, others, _rendezvous: rendezvous }
 }
 
-/// Joins the job, pins the two ranks that work, and connects them to all the others.
-fn join(settings: Settings) -> Endpoint {
+/// Joins the job, pins the two ranks that work, and connects them to all the others. Gives their group.
+fn join(settings: Settings) -> (Endpoint, Group) {
     let mut endpoint = Endpoint::new(settings.interface("lo")).unwrap();
     let (rank, size) = (endpoint.rank(), endpoint.size());
     if rank.0 < 2 {
@@ -111,16 +111,24 @@ fn join(settings: Settings) -> Endpoint {
     for peer in (0..size).map(Rank).filter(|&peer| peer != rank && peer.min(rank).0 < 2) {
         endpoint.send_recv(peer, HELLO, &0u8, peer, HELLO, &mut 0u8).unwrap();
     }
-    endpoint
+    let pair = endpoint.split(&endpoint.world(), (rank.0 < 2).into(), 0).unwrap();
+    (endpoint, pair)
 }
 
 pub fn serve_if_started_as_a_rank() -> bool {
     if env::var_os("NEARWIRE_RANK").is_none() {
         return false;
     }
-    let mut endpoint = join(Settings::from_env().unwrap());
-    while let [pattern, size, messages] = endpoint.recv_vec::<u64>(Rank(0), ORDER).unwrap().0[..] {
-        Pattern::ALL[pattern as usize].run(&mut endpoint, size as usize, messages).unwrap();
+    let (mut endpoint, pair) = join(Settings::from_env().unwrap());
+    loop {
+        let order = String::from_utf8(endpoint.recv_vec(Rank(0), ORDER).unwrap().0).unwrap();
+        if let Some((row, repeats)) = order.split_once(' ') {
+            let (row, repeats): (Row, _) = (row.parse().unwrap(), repeats.parse().unwrap());
+            row.time(&mut Pair::new(&mut endpoint, pair.clone()), repeats).unwrap();
+        } else if order == INTERRUPT {
+            interruption::run(&mut endpoint).unwrap();
+        } else {
+            return true;
+        }
     }
-    true
 }

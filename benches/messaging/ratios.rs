@@ -5,29 +5,28 @@ use std::time::Duration;
 
 use crate::SHM;
 use crate::job::{Job, Shape};
-use crate::patterns::Pattern;
 
 const ROUNDS: usize = 41;
-const MESSAGES: u64 = 100_000;
 /// Long enough for the ranks of the last round to fall asleep.
 const SETTLE: Duration = Duration::from_millis(10);
 
 pub fn print() {
     let mut jobs =
         [SHM, Shape { local: 128, remote: 0 }, Shape { local: 2, remote: 1 }].map(Job::new);
-    let small = (0, Pattern::PingPong, 8);
+    // Each has a job, a row, and the repeats that make 100,000 messages.
+    let small = |job| (job, "latency_8", 50_000);
     let comparisons = [
-        ("a 64 MiB loan, beside 8 bytes", (0, Pattern::Loans, 64 << 20), small),
-        ("100,000 posted, beside 100", (0, Pattern::Posted, 100_000), (0, Pattern::Posted, 100)),
-        ("100,000 unexpected, beside 100", (0, Pattern::Early, 100_000), (0, Pattern::Early, 100)),
-        ("8 bytes with an idle tcp peer, beside none", (2, Pattern::PingPong, 8), small),
-        ("8 bytes with 126 idle local peers, beside none", (1, Pattern::PingPong, 8), small),
+        ("a 64 MiB loan, beside 8 bytes", (0, "loan_67108864", 50_000), small(0)),
+        ("100,000 posted, beside 100", (0, "posted_100000", 1), (0, "posted_100", 1000)),
+        ("100,000 unexpected, beside 100", (0, "early_100000", 1), (0, "early_100", 1000)),
+        ("8 bytes with an idle tcp peer, beside none", small(2), small(0)),
+        ("8 bytes with 126 idle local peers, beside none", small(1), small(0)),
     ];
     for (name, this, that) in comparisons {
-        let mut nanoseconds = |(job, pattern, size): (usize, Pattern, usize)| {
+        let mut nanoseconds = |(job, row, repeats): (usize, &str, u64)| {
             let job = jobs[job].started();
             std::thread::sleep(SETTLE);
-            job.run(pattern, size, MESSAGES).as_nanos() as f64 / MESSAGES as f64
+            1e9 * job.time(row.parse().unwrap(), repeats)
         };
         let mut rounds: Vec<_> =
             (0..ROUNDS).map(|_| (nanoseconds(this), nanoseconds(that))).collect();

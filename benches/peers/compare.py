@@ -17,7 +17,7 @@ from samples import Sample, Table, lacking, measure, placements, tables
 
 OURS = [RUST, C, PLUGIN]
 EXTRA_ROUNDS = 1
-# In the second mean no row counts for more, so that one great win cannot hide the rest.
+# In a mean no row counts for more, so that one great win cannot hide the rest.
 LARGEST_RATIO = 4
 TRANSFERS = [
     *(f"latency_{size}" for size in (8, 256, 4096, 65536, 1 << 20)),
@@ -25,6 +25,11 @@ TRANSFERS = [
     *(f"stream_{size}" for size in (65536, 1 << 20)),
 ]
 QUEUES = ["posted_4096", "early_4096"]
+IRREGULAR = (
+    *("jitter", "farm", "waitany", "testsome", "sweep", "cold", "overlap", "indexed", "buffered"),
+    *("bulk", "alltoallv", "allgatherv", "iallreduce", "neighbor", "maxloc", "inplace", "reduce"),
+    "split",
+)
 # Open MPI 4 crashes on `probe_ping` through the tcp provider.
 ALL_BUT_PROBE_PING = (
     "posted_ping_8,any_ping_8,sync_ping_8,reply_1000,exchange_8,exchange_1000,exchange_20000,"
@@ -43,8 +48,8 @@ CURVES = [
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benches/peers/run", description=__doc__)
     add = parser.add_argument
-    add("--set", choices=["transfers", "patterns"], help="only this set of rows")
-    add("--scale", type=float, metavar="X", help="multiply the patterns' sizes by X")
+    add("--set", choices=["transfers", "patterns", "irregular"], help="only this set of rows")
+    add("--scale", type=float, metavar="X", help="multiply the sizes by X, but the transfers'")
     add("--shared", action="store_true", help="on shared handles, and with MPI_THREAD_MULTIPLE")
     add(
         "--net",
@@ -60,7 +65,7 @@ def arguments() -> argparse.Namespace:
         "--no-plot",
         action="store_true",
         help="skip the plot and the sizes that only it needs; "
-        "--set patterns, --shared, --net and --peers do so too",
+        "a --set but transfers, --shared, --net and --peers do so too",
     )
     args = parser.parse_args()
     if args.rounds < 1 or not (args.scale is None or args.scale > 0):
@@ -71,7 +76,7 @@ def arguments() -> argparse.Namespace:
         os.environ["FI_PROVIDER"] = "psm3" if args.net == "psm3" else "tcp"
         os.environ["NEARWIRE_PROVIDER"] = args.net
     known = [name for name in launchers(args.net) if name not in OURS]
-    args.no_plot |= bool(args.set == "patterns" or args.shared or args.net or args.peers)
+    args.no_plot |= bool(args.set not in (None, "transfers") or args.shared or args.net or args.peers)
     args.peers = args.peers.split(",") if args.peers else known
     if not set(args.peers) <= set(known):
         parser.error(f"the peers are {','.join(known)}")
@@ -84,12 +89,15 @@ def commands(args: argparse.Namespace, scratch: Path) -> list[tuple[str, str]]:
     bench += " --transport fabric" * bool(args.net)
     # Each set is a C source, its argument, and the arguments of `nearwire bench`.
     sets = []
-    if args.set != "patterns":
+    if args.set in (None, "transfers"):
         # The queue rows take minutes over Open MPI's libfabric path.
         rows = ",".join(TRANSFERS + QUEUES * (not args.net) + CURVES * (not args.no_plot))
         sets.append(("mpi_bench.c", rows, f"--only {rows}"))
-    if args.set != "transfers":
+    if args.set in (None, "patterns"):
         sets.append(("patterns.c", "", f"--patterns --scale {args.scale or 1}"))
+    # Between nodes it has to be asked for.
+    if args.set == "irregular" or not (args.set or args.net):
+        sets.append(("irregular.c", "", f"--irregular --scale {args.scale or 1}"))
     os.environ["PATTERNS_SCALE"] = str(args.scale or 1)
     os.environ.pop("PATTERNS_SHARED", None)
     if args.shared:
@@ -99,8 +107,9 @@ def commands(args: argparse.Namespace, scratch: Path) -> list[tuple[str, str]]:
     for source, argument, options in sets:
         found.append((RUST, f"{bench} {options}"))
         for name, (launcher, compiler) in launchers(args.net).items():
-            if name in (*args.peers, *OURS):
-                crashes = name == "ompi4-ofi" and args.net != "psm3"
+            # The stand-in for MPI over the C API has too few calls for the irregular rows.
+            if name in (*args.peers, *OURS) and (name, source) != (C, "irregular.c"):
+                crashes = (name, source) == ("ompi4-ofi", "patterns.c") and args.net != "psm3"
                 rows = argument or ALL_BUT_PROBE_PING * crashes
                 found.append((name, f"{launcher} {build(source, compiler, scratch)} {rows}"))
     return found
@@ -167,17 +176,13 @@ def show_summary(table: Table, sets: dict[str, list[str]], peers: list[str]) -> 
         for title, rows in sets.items():
             if not (found := ratios(table, rows, name, others)):
                 continue
-            mean, worst = (
-                statistics.geometric_mean(found.values()),
-                min(found, key=found.__getitem__),
-            )
+            mean = statistics.geometric_mean(min(it, LARGEST_RATIO) for it in found.values())
+            median, worst = statistics.median(found.values()), min(found, key=found.__getitem__)
             against = "the best peer" if others is peers else RUST
-            capped = statistics.geometric_mean(min(it, LARGEST_RATIO) for it in found.values())
-            figures = [f"{len(found)}", f"{mean:.2f}", f"{capped:.2f}"]
+            figures = [f"{len(found)}", f"{mean:.2f}", f"{median:.2f}"]
             figures.append(f"{found[worst]:.2f} ({worst})")
             lines.append([f"{name} against {against}", title, *figures])
-    means = "geometric mean", f"with no row over {LARGEST_RATIO}"
-    print_markdown(["speed of", "set", "rows", *means, "worst row"], lines)
+    print_markdown(["speed of", "set", "rows", "geometric mean", "median", "worst row"], lines)
 
 
 def is_long_collective(row: str) -> bool:
@@ -187,8 +192,9 @@ def is_long_collective(row: str) -> bool:
 
 def show(table: Table, peers: list[str]) -> None:
     transfers = [row for row in TRANSFERS + QUEUES if row in table.rows]
-    patterns = [row for row in table.rows if row not in transfers + CURVES]
-    sets = {"transfers": transfers, "patterns": patterns}
+    irregular = [row for row in table.rows if row.rsplit("_", 1)[0] in IRREGULAR]
+    patterns = [row for row in table.rows if row not in transfers + irregular + CURVES]
+    sets = {"transfers": transfers, "patterns": patterns, "irregular": irregular}
     sets = {title: rows for title, rows in sets.items() if rows}
     if not sets:
         return
@@ -198,11 +204,11 @@ def show(table: Table, peers: list[str]) -> None:
         print(f"\n## A floor of {table.floor:.0f} ns")
     for rows in sets.values():
         show_rows(table, rows, peers)
+    if len(sets) > 1:
+        sets["all"] = transfers + patterns + irregular
     if patterns:
         short = [row for row in patterns if not is_long_collective(row)]
         sets["patterns, but no long collectives"] = short
-    if transfers and patterns:
-        sets["both"] = transfers + patterns
     show_summary(table, sets, peers)
 
 

@@ -1,4 +1,4 @@
-/* What mpi_bench.c and patterns.c share: checked payloads, the floor, and timed rounds.
+/* What mpi_bench.c, patterns.c and irregular.c share: checked payloads, the floor, and timed rounds.
  *
  * Each is a program for two ranks on one machine, under any MPI. With no argument it times its usual
  * rows. One argument lists rows of any size, separated by commas. A wrong payload aborts the job.
@@ -143,8 +143,7 @@ static Row named_row(const Row *rows, const char *label) {
     return *rows;
 }
 
-/* The whole program. `rows` are the usual ones, and end with one that has no name. */
-static int run(int argc, char **argv, const Row *rows, double scale) {
+static void join(int argc, char **argv) {
     int ranks, threads = getenv("PATTERNS_SHARED") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, granted;
     MPI_Init_thread(&argc, &argv, threads, &granted);
     MPI_Comm_rank(WORLD, &rank);
@@ -153,6 +152,10 @@ static int run(int argc, char **argv, const Row *rows, double scale) {
     if (ranks != 2 || argc > 2) refuse("usage: mpirun -n 2 PROGRAM [ROW,...]", "");
     peer = 1 - rank;
     share_floor_lines();
+}
+
+/* The rest of the program. `rows` are the usual ones, and end with one that has no name. */
+static int run(int argc, char **argv, const Row *rows, double scale) {
     calibrate(rows->measure, rows->size); /* lets lazy connections finish */
 
     if (argc == 1)

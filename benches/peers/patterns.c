@@ -291,6 +291,7 @@ static const Row ROWS[] = {
 };
 
 int main(int argc, char **argv) {
+    join(argc, argv);
     const char *scale = getenv("PATTERNS_SCALE");
     return run(argc, argv, ROWS, scale ? atof(scale) : 0);
 }

@@ -1,6 +1,6 @@
 //! The `nearwire` command, for a program or a package that brings it along.
 
-mod bench;
+pub mod bench;
 mod check;
 mod info;
 mod run;

@@ -44,20 +44,32 @@ impl Floor {
     }
 
     /// Nanoseconds for one line to cross.
-    pub fn read(&mut self, pair: &mut Pair) -> Result<f64> {
-        pair.barrier()?;
-        self.bounce(pair.leads, LINES)?;
+    pub fn read(&mut self, leads: bool) -> Result<f64> {
+        self.bounce(leads, LINES)?;
         let start = Instant::now();
-        self.bounce(pair.leads, BOUNCES)?;
+        self.bounce(leads, BOUNCES)?;
         Ok(start.elapsed().as_nanos() as f64 / (2 * BOUNCES) as f64)
     }
 
+    /// Returns once the other rank has called it too.
+    pub fn meet(&mut self, leads: bool) -> Result<()> {
+        self.turn += 1;
+        let line = |ring: bool| &self.rings()[usize::from(ring)][self.turn as usize % LINES];
+        // Release: pairs with the peer's Acquire in `wait`.
+        line(!leads).0.store(self.turn, Ordering::Release);
+        self.wait(line(leads), self.turn, leads)
+    }
+
+    fn rings(&self) -> &Rings {
+        // SAFETY: the mapping starts at a page, and is as long as `Rings`. Both processes touch it only
+        // through these atomics.
+        unsafe { &*self.mapping.as_ptr().cast::<Rings>() }
+    }
+
     fn bounce(&mut self, leads: bool, times: usize) -> Result<()> {
-        // SAFETY: the mapping starts at a page, is as long as `Rings` and outlives this call. Both
-        // processes touch it only through these atomics.
-        let [ping, pong] = unsafe { &*self.mapping.as_ptr().cast::<Rings>() };
         let turns = self.turn + 1..self.turn + 1 + times as u64;
         self.turn += times as u64;
+        let [ping, pong] = self.rings();
         for turn in turns {
             let line = turn as usize % LINES;
             // Each Release pairs with the peer's Acquire in `wait`, as it would in a queue.

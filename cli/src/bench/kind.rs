@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::bare::Bare;
 use super::pair::Pair;
-use super::{patterns as p, transfers as t};
+use super::{irregular as i, patterns as p, transfers as t};
 
 /// Takes a size and a number of repeats, and gives the seconds for what the row counts.
 type Loop = fn(&mut Pair, usize, u64) -> Result<f64>;
@@ -57,13 +57,13 @@ impl Kind {
     }
 
     pub fn all() -> impl Iterator<Item = &'static Self> {
-        TRANSFERS.iter().chain(PATTERNS)
+        [TRANSFERS, PATTERNS, IRREGULAR].into_iter().flatten()
     }
 
     /// The least time that one round takes.
     pub fn round(&self) -> Duration {
-        let is_pattern = PATTERNS.iter().any(|kind| kind.name == self.name);
-        Duration::from_millis(if is_pattern { 5 } else { 20 })
+        let is_transfer = TRANSFERS.iter().any(|kind| kind.name == self.name);
+        Duration::from_millis(if is_transfer { 20 } else { 5 })
     }
 }
 
@@ -73,7 +73,7 @@ const GIB: usize = 1 << 30;
 pub const LATENCY: &Kind = &TRANSFERS[0];
 pub const STREAM: &Kind = &TRANSFERS[2];
 
-/// The rows of benches/peers/mpi_bench.c, and one that is timed only when it is asked for.
+/// The rows of benches/peers/mpi_bench.c, and two that are timed only when they are asked for.
 #[rustfmt::skip]
 pub const TRANSFERS: &[Kind] = &[
     Kind::new("latency", t::latency, &[8, 256, 4096, 65536, MIB], 0..=GIB,
@@ -90,6 +90,8 @@ pub const TRANSFERS: &[Kind] = &[
         "a message, with N unexpected and received in reverse order"),
     Kind::new("wake", t::wake, &[], 1..=10_000,
         "a round trip to a rank that has waited for N ms"),
+    Kind::new("loan", t::loan, &[], 8..=GIB,
+        "half a round trip of a loan of N bytes, of which one word is touched"),
 ];
 
 /// The rows of benches/peers/patterns.c.
@@ -137,4 +139,45 @@ pub const PATTERNS: &[Kind] = &[
         "an allgather of N bytes a rank"),
     Kind::new("alltoall", p::alltoall, &[250_000], 0..=GIB,
         "an alltoall of N bytes for each rank"),
+];
+
+/// The rows of benches/peers/irregular.c.
+#[rustfmt::skip]
+pub const IRREGULAR: &[Kind] = &[
+    Kind::new("jitter", i::jitter, &[600, 50_000], 8..=GIB,
+        "half a round trip, each message of a random length up to N bytes"),
+    Kind::new("farm", i::farm, &[3000], 64..=GIB,
+        "a request found by a wildcard probe, and an answer of up to N bytes"),
+    Kind::new("waitany", i::wait_any, &[400], 8..=32 * MIB,
+        "a message of up to N bytes, for any of 16 posted receives"),
+    Kind::new("testsome", i::test_some, &[400], 8..=32 * MIB,
+        "a message of up to N bytes each way, for 16 receives that are polled"),
+    Kind::new("sweep", i::sweep, &[2400], 8..=GIB,
+        "a step of a wavefront with faces of up to N bytes, which turns every five"),
+    Kind::new("cold", i::cold, &[240, 12_000], 8..=128 * MIB,
+        "three faces of N bytes each way and a sum, with cold caches"),
+    Kind::new("overlap", i::overlap, &[150_000], 8..=128 * MIB,
+        "an exchange of N bytes, started before a pass over other data"),
+    Kind::new("indexed", i::indexed, &[30_000], 8..=32 * MIB,
+        "an exchange of N bytes that lie in runs of 8 to 200, at random places"),
+    Kind::new("buffered", i::buffered, &[320], 8..=GIB,
+        "half a round trip of N bytes, for which MPI uses its buffered send"),
+    Kind::new("bulk", i::bulk, &[6_000_000], 8..=GIB,
+        "an exchange of an array of N bytes"),
+    Kind::new("alltoallv", i::alltoallv, &[2000, 900_000], 8..=GIB,
+        "an alltoall of random lengths up to N bytes"),
+    Kind::new("allgatherv", i::allgatherv, &[700], 8..=GIB,
+        "an allgather of random lengths up to N bytes"),
+    Kind::new("iallreduce", i::started_allreduce, &[24], 8..=GIB,
+        "a sum of N bytes of integers, started and then waited for"),
+    Kind::new("neighbor", i::neighbours, &[1600], 8..=GIB,
+        "N bytes to and from each neighbour on a ring"),
+    Kind::new("maxloc", i::maxloc, &[16], 8..=GIB,
+        "the greatest of the ranks' numbers, with its location"),
+    Kind::new("inplace", i::in_place, &[480_000], 8..=GIB,
+        "a sum of N bytes of integers, in place"),
+    Kind::new("reduce", i::reduce, &[56_000], 8..=GIB,
+        "a sum of N bytes of integers, for each rank in turn"),
+    Kind::new("split", i::split, &[0], 0..=0,
+        "a group is split off, used once and dropped"),
 ];

@@ -3,9 +3,12 @@
 //! Each row is timed in short rounds, with the floor read before and after. A virtual
 //! machine's CPUs move, and every figure with them, so a round whose two readings disagree is
 //! dropped.
+//!
+//! Another harness can time the same loops: both ranks make a [`Pair`], and [time](Row::time) a [`Row`].
 
 mod bare;
 mod floor;
+mod irregular;
 mod kind;
 mod pair;
 mod patterns;
@@ -26,10 +29,10 @@ use nearwire::{Endpoint, Rank, Settings, TransportKind};
 
 use self::bare::Bare;
 use self::floor::Floor;
-use self::kind::{Kind, LATENCY, PATTERNS, TRANSFERS};
-use self::pair::Pair;
+use self::kind::{IRREGULAR, Kind, LATENCY, PATTERNS, TRANSFERS};
+pub use self::pair::Pair;
 use self::report::{Format, Report, Round};
-use self::row::Row;
+pub use self::row::Row;
 use crate::run::{self, Pin};
 
 /// Measure latency, message rate and bandwidth between two ranks
@@ -41,7 +44,7 @@ use crate::run::{self, Pin};
 /// machine.
 #[derive(clap::Args)]
 #[command(after_help = after_help())]
-pub struct Options {
+pub(crate) struct Options {
     /// Use only this transport
     #[arg(long, value_parser = PossibleValuesParser::new(["shm", "fabric"]).map(transport))]
     transport: Option<TransportKind>,
@@ -51,15 +54,19 @@ pub struct Options {
     sweep: bool,
 
     /// Time what programs do: exchanges, halos, probes, wildcards and collectives
-    #[arg(long, conflicts_with = "sweep")]
+    #[arg(long, group = "set", conflicts_with = "sweep")]
     patterns: bool,
 
-    /// Multiply the patterns' sizes by X, rounding up to a multiple of 8
-    #[arg(long, value_name = "X", requires = "patterns", value_parser = scale)]
+    /// Time traffic in which no two turns are alike: random lengths, cold caches, many posted receives
+    #[arg(long, group = "set", conflicts_with = "sweep")]
+    irregular: bool,
+
+    /// Multiply the sizes of --patterns or --irregular by X, rounding up to a multiple of 8
+    #[arg(long, value_name = "X", requires = "set", value_parser = scale)]
     scale: Option<f64>,
 
     /// Also time libfabric alone, on the same provider and device, and show what nearwire adds
-    #[arg(long, conflicts_with_all = ["patterns", "transport"])]
+    #[arg(long, conflicts_with_all = ["set", "transport"])]
     bare: bool,
 
     /// Share the endpoint first, as a program with several threads does
@@ -97,10 +104,10 @@ fn scale(text: &str) -> Result<f64, &'static str> {
 
 fn after_help() -> String {
     let line = |kind: &Kind| format!("  {:<14} {}\n", format!("{}_N", kind.name), kind.meaning);
-    let [transfers, patterns] =
-        [TRANSFERS, PATTERNS].map(|kinds| kinds.iter().map(line).collect::<String>());
+    let [transfers, patterns, irregular] =
+        [TRANSFERS, PATTERNS, IRREGULAR].map(|kinds| kinds.iter().map(line).collect::<String>());
     format!(
-        "Rows:\n{transfers}\nRows of --patterns:\n{patterns}
+        "Rows:\n{transfers}\nRows of --patterns:\n{patterns}\nRows of --irregular:\n{irregular}
 In every row the sender writes the payload and the receiver checks it, a word in each cache line.
 
 Examples:
@@ -117,19 +124,21 @@ impl Options {
             Self { only, .. } if !only.is_empty() => only.clone(),
             Self { sweep: true, .. } => Row::sweep(),
             Self { patterns: true, .. } => Row::usual(PATTERNS),
+            Self { irregular: true, .. } => Row::usual(IRREGULAR),
             Self { bare: true, .. } => Row::beside_bare(),
             _ => Row::usual(TRANSFERS),
         };
         let has_bare = rows.iter().all(|row| row.kind.bare.is_some());
         ensure!(has_bare || !self.bare, "--bare times only latency_N, rate_N and stream_N");
-        let Some(scale) = self.scale else { return Ok(rows) };
+        // Irregular sizes are always whole words.
+        let Some(scale) = self.scale.or(self.irregular.then_some(1.0)) else { return Ok(rows) };
         let refuse = |reason| Error::msg(format!("--scale {scale} is out of range: {reason}"));
         rows.into_iter().map(|row| row.scaled(scale).map_err(refuse)).collect()
     }
 }
 
 /// Outside a job, it starts two ranks of `command`, which is its own command line.
-pub fn run(options: &Options, command: Vec<OsString>) -> Result<ExitCode> {
+pub(crate) fn run(options: &Options, command: Vec<OsString>) -> Result<ExitCode> {
     let rows = options.rows()?;
     let mut settings = Settings::from_env()?;
     if Launcher::detect(&settings)? == Launcher::None {
@@ -166,7 +175,7 @@ fn measure(pair: &mut Pair, rows: Vec<Row>, options: &Options) -> Result<()> {
     };
     let rounds = options.rounds.unwrap_or(if options.sweep { 3 } else { 7 });
 
-    let mut floor = Floor::share(pair)?;
+    pair.floor = Floor::share(pair)?;
     let mut bare = options.bare.then(|| Bare::open(pair)).transpose()?;
     let report = pair.leads.then(|| Report::begin(pair, format, rows.len(), options));
     let mut report = report.transpose()?;
@@ -181,10 +190,10 @@ fn measure(pair: &mut Pair, rows: Vec<Row>, options: &Options) -> Result<()> {
         };
         time_bare(pair)?;
         let round = |_| {
-            let before = floor.as_mut().map(|floor| floor.read(pair)).transpose()?;
+            let before = pair.read_floor()?;
             let seconds = row.time(pair, repeats)?;
             let bare = time_bare(pair)?.map(|bare| (row.value(bare), seconds / bare - 1.0));
-            let after = floor.as_mut().map(|floor| floor.read(pair)).transpose()?;
+            let after = pair.read_floor()?;
             Ok(Round { value: row.value(seconds), bare, floors: before.zip(after) })
         };
         let rounds = (0..rounds).map(round).collect::<Result<Vec<_>>>()?;

@@ -6,6 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use nearwire::{Endpoint, Group, Rank, Status, Tag};
 
+use super::floor::Floor;
 use super::payload::{Buffer, is_stamped, stamp};
 
 pub const PING: Tag = Tag(1);
@@ -14,57 +15,79 @@ pub const NOTHING: &[u8] = &[];
 
 /// One of the two ranks being measured.
 pub struct Pair<'a> {
-    pub ep: &'a mut Endpoint,
-    pub peer: Rank,
+    pub(super) ep: &'a mut Endpoint,
+    pub(super) peer: Rank,
     /// Whether this rank sends first, and reports.
-    pub leads: bool,
-    pub group: Group,
+    pub(super) leads: bool,
+    pub(super) group: Group,
+    /// Present once it has been shared, if the two can share memory.
+    pub(super) floor: Option<Floor>,
 }
 
 impl<'a> Pair<'a> {
+    /// `group` has the two ranks.
     pub fn new(ep: &'a mut Endpoint, group: Group) -> Self {
         let leads = group.rank() == Rank(0);
-        Self { ep, peer: group.members()[usize::from(leads)], leads, group }
+        Self { ep, peer: group.members()[usize::from(leads)], leads, group, floor: None }
     }
 
-    pub fn barrier(&mut self) -> Result<()> {
+    /// This rank's in the pair.
+    pub(super) fn number(&self) -> usize {
+        self.group.rank().index()
+    }
+
+    /// Nanoseconds for a bare cache line to cross, if the two share memory.
+    pub(super) fn read_floor(&mut self) -> Result<Option<f64>> {
+        self.barrier()?;
+        self.floor.as_mut().map(|floor| floor.read(self.leads)).transpose()
+    }
+
+    /// A barrier that brings nothing of the library's into the caches, if the two share memory.
+    pub(super) fn meet_aside(&mut self) -> Result<()> {
+        match &mut self.floor {
+            Some(floor) => floor.meet(self.leads),
+            None => self.barrier(),
+        }
+    }
+
+    pub(super) fn barrier(&mut self) -> Result<()> {
         Ok(self.ep.barrier(&self.group)?)
     }
 
     /// The leader's `opinion`, on both ranks.
-    pub fn follow_leader(&mut self, opinion: bool) -> Result<bool> {
+    pub(super) fn follow_leader(&mut self, opinion: bool) -> Result<bool> {
         let mut opinion = [u8::from(opinion)];
         self.ep.broadcast(&self.group, Rank(0), &mut opinion)?;
         Ok(opinion == [1])
     }
 
     /// Starts the clock, on both ranks together.
-    pub fn start(&mut self) -> Result<Instant> {
+    pub(super) fn start(&mut self) -> Result<Instant> {
         self.barrier()?;
         Ok(Instant::now())
     }
 
     #[inline]
-    pub fn send(&mut self, outbox: &[u8]) -> nearwire::Result<()> {
+    pub(super) fn send(&mut self, outbox: &[u8]) -> nearwire::Result<()> {
         self.ep.send(self.peer, PING, outbox)
     }
 
     #[inline]
-    pub fn recv(&mut self, inbox: &mut [u8]) -> nearwire::Result<Status> {
+    pub(super) fn recv(&mut self, inbox: &mut [u8]) -> nearwire::Result<Status> {
         self.ep.recv(self.peer, PING, inbox)
     }
 
-    pub fn await_ack(&mut self) -> nearwire::Result<()> {
+    pub(super) fn await_ack(&mut self) -> nearwire::Result<()> {
         self.ep.recv(self.peer, ACK, &mut [0u8; 0]).map(drop)
     }
 
     /// The leader waits for the other rank to get here.
-    pub fn ack(&mut self) -> nearwire::Result<()> {
+    pub(super) fn ack(&mut self) -> nearwire::Result<()> {
         if self.leads { self.await_ack() } else { self.ep.send(self.peer, ACK, NOTHING) }
     }
 
     /// Seconds for half a round trip, in which the leader sends `ping` bytes and gets `pong` back.
-    pub fn ping_pong(
+    pub(super) fn ping_pong(
         &mut self,
         [ping, pong]: [usize; 2],
         repeats: u64,

@@ -284,11 +284,11 @@ pub fn alltoall(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
 }
 
 /// Times a `step` that takes two buffers and the turn, and says whether its result was right.
-fn steps(
+pub fn steps(
     pair: &mut Pair,
     len: usize,
     repeats: u64,
-    step: impl Fn(&mut Pair, &mut [u8], &mut [u8], u64) -> nearwire::Result<bool>,
+    mut step: impl FnMut(&mut Pair, &mut [u8], &mut [u8], u64) -> nearwire::Result<bool>,
 ) -> Result<f64> {
     let (mut outbox, mut inbox) = (Buffer::new(len), Buffer::new(len));
     let (outbox, inbox) = (outbox.bytes(), inbox.bytes());

@@ -7,14 +7,15 @@ use std::str::FromStr;
 
 use indicatif::BinaryBytes;
 
-use super::kind::{Kind, LATENCY, STREAM, Unit};
+use super::kind::{IRREGULAR, Kind, LATENCY, PATTERNS, STREAM, TRANSFERS, Unit};
 use super::pair::Pair;
 
+/// A loop at one size. It parses from its name, such as `latency_8`.
 #[derive(Clone, Copy)]
 pub struct Row {
-    pub kind: &'static Kind,
+    pub(super) kind: &'static Kind,
     /// A message's bytes, or a queue's depth.
-    pub size: usize,
+    pub(super) size: usize,
 }
 
 impl Row {
@@ -24,13 +25,18 @@ impl Row {
         Ok(Self { kind, size: size.ok_or(format!("{name}_N needs N from {least} to {most}"))? })
     }
 
-    pub fn usual(kinds: &'static [Kind]) -> Vec<Self> {
+    /// Those that `nearwire bench` times by default, with `--patterns` and with `--irregular`.
+    pub fn all_usual() -> impl Iterator<Item = Self> {
+        [TRANSFERS, PATTERNS, IRREGULAR].into_iter().flat_map(Self::usual)
+    }
+
+    pub(super) fn usual(kinds: &'static [Kind]) -> Vec<Self> {
         let rows = |kind: &'static Kind| kind.usual.iter().map(move |&size| Self { kind, size });
         kinds.iter().flat_map(rows).collect()
     }
 
     /// Both sides of each power of two, because that is where protocols change.
-    pub fn sweep() -> Vec<Self> {
+    pub(super) fn sweep() -> Vec<Self> {
         const LARGEST: usize = 64 << 20;
         let powers = (0..=LARGEST.ilog2()).map(|exponent| 1 << exponent);
         let sizes: BTreeSet<usize> = powers.flat_map(|power| power - 1..=power + 1).collect();
@@ -39,13 +45,13 @@ impl Row {
     }
 
     /// The rows that are set beside bare libfabric.
-    pub fn beside_bare() -> Vec<Self> {
+    pub(super) fn beside_bare() -> Vec<Self> {
         let sizes = [8, 4 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20];
         [LATENCY, STREAM].iter().flat_map(|&kind| sizes.map(|size| Self { kind, size })).collect()
     }
 
     /// Multiplies a size of 8 or more, and rounds it up to a multiple of 8.
-    pub fn scaled(self, scale: f64) -> Result<Self, String> {
+    pub(super) fn scaled(self, scale: f64) -> Result<Self, String> {
         let scaled = (self.size as f64 * scale + 7.0) as usize / 8 * 8;
         Self::new(self.kind, Some(if self.size < 8 { self.size } else { scaled }))
     }
@@ -56,7 +62,7 @@ impl Row {
     }
 
     /// The figure, in [`unit`](Self::unit), for this many seconds a message.
-    pub fn value(self, seconds: f64) -> f64 {
+    pub(super) fn value(self, seconds: f64) -> f64 {
         match self.kind.unit {
             Unit::Rate => 1e-6 / seconds,
             Unit::Bandwidth => self.size as f64 * 1e-9 / seconds,
@@ -64,7 +70,7 @@ impl Row {
         }
     }
 
-    pub fn unit(self) -> &'static str {
+    pub(super) fn unit(self) -> &'static str {
         match self.kind.unit {
             Unit::Rate => "M/s",
             Unit::Bandwidth => "GB/s",
@@ -72,7 +78,7 @@ impl Row {
         }
     }
 
-    pub fn meaning(self) -> String {
+    pub(super) fn meaning(self) -> String {
         let bytes = BinaryBytes(self.size as u64).to_string().replace(".00", "");
         self.kind.meaning.replace("N bytes", &bytes).replace('N', &self.size.to_string())
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use nearwire::Tag;
 
-use super::pair::{ACK, NOTHING, Pair, each};
+use super::pair::{ACK, NOTHING, PING, Pair, each};
 use super::payload::{Buffer, LINE, is_stamped, stamp};
 
 const WINDOW: Tag = Tag(2);
@@ -122,4 +122,21 @@ fn deep_queue(pair: &mut Pair, depth: usize, repeats: u64, first: bool) -> Resul
         pair.barrier()?;
     }
     Ok(each(start, repeats * depth as u64))
+}
+
+pub fn loan(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
+    let (words, start) = (len / 8, pair.start()?);
+    for turn in 0..repeats {
+        for sends in [pair.leads, !pair.leads] {
+            if sends {
+                let mut loan = pair.ep.loan::<u64>(words)?;
+                loan[0] = turn;
+                pair.ep.send_loan(pair.peer, PING, loan)?;
+            } else {
+                let view = pair.ep.recv_view::<u64>(pair.peer, PING)?;
+                ensure!(view.len() == words && view[0] == turn, "wrong payload in a loan");
+            }
+        }
+    }
+    Ok(each(start, repeats * 2))
 }

@@ -54,9 +54,27 @@ fn patterns_are_scaled_to_whole_words_and_run_on_shared_handles_over_the_fabric(
 }
 
 #[test]
+fn irregular_rows_are_whole_words_and_run_at_any_scale_on_either_transport() {
+    assert_eq!(
+        rows_of(&output(&mut nearwire("bench --irregular --rounds 1"))),
+        "jitter_600 jitter_50000 farm_3000 waitany_400 testsome_400 sweep_2400 cold_240 cold_12000 \
+         overlap_150000 indexed_30000 buffered_320 bulk_6000000 alltoallv_2000 alltoallv_900000 \
+         allgatherv_704 iallreduce_24 neighbor_1600 maxloc_16 inplace_480000 reduce_56000 split_0"
+    );
+    let rows = rows_of(&output(&mut nearwire(
+        "bench --irregular --rounds 1 --scale 0.1 --transport fabric",
+    )));
+    assert!(
+        rows.starts_with("jitter_64 jitter_5000 ") && rows.ends_with(" reduce_5600 split_0"),
+        "{rows}"
+    );
+}
+
+#[test]
 fn patterns_of_any_size_can_be_chosen_and_leave_other_ranks_out() {
     let rows = "halo_700,latency_1,any_ping_0,reply_3,exchange_9,column_13,face_513,mixed_8,\
-                wildcard_1,idle_test_3,self_1,allreduce_13,bcast_1,allgather_7";
+                wildcard_1,idle_test_3,self_1,allreduce_13,bcast_1,allgather_7,loan_9,jitter_9,\
+                cold_13,indexed_9,inplace_13,waitany_9,iallreduce_9";
     for flag in [None, Some("--patterns")] {
         let mut job = nearwire("run -n 3 --");
         job.args([NEARWIRE, "bench", "--json", "--rounds", "1", "--only", rows]).args(flag);

@@ -64,7 +64,7 @@ fn a_member_is_freed_that_waits_for_a_shrinking_one_by_way_of_an_outsider() {
             ensure!(matches!(outcome, Err(Error::PeerFailed(_))), "{outcome:?}");
         }
         ensure!(me == 4 || ep.shrink(&work)?.size() == 3);
-        Ok(poll_for(&mut ep, if me == 4 { 8000 } else { 0 })?)
+        poll_for(&mut ep, if me == 4 { 8000 } else { 0 })
     });
 }
 
