@@ -107,8 +107,10 @@ fn wait_any(
     if !any {
         return Ok(refuse());
     }
-    let ready = handle
-        .wait_any(live().map(|(_, it)| it.id()), Wait::new("for a request", limit(timeout)))?;
+    let ready = handle.wait_for_first(
+        live().map(|(_, it)| it.id()),
+        Wait::new("for a request", limit(timeout)),
+    )?;
     let Some((nth, id)) = ready.and_then(|ready| live().nth(ready)).map(|(nth, it)| (nth, it.id()))
     else {
         return Ok(NW_AGAIN);

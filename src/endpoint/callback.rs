@@ -97,7 +97,7 @@ impl Poster<'_> {
         let mut once = Some((request, callback));
         let run = move |handle: &mut Handle, completion: Completion| {
             if let Some((mut request, callback)) = once.take() {
-                let outcome = request.settle(completion.outcome);
+                let outcome = request.settle(handle, completion.outcome);
                 callback(&mut Poster(handle), outcome, request.into_buffer().unwrap_or_default());
             }
         };

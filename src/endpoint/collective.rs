@@ -218,7 +218,7 @@ impl Endpoint {
         match attempt(&mut self.handle, group, |_| room_for_all(group, &data)) {
             Ok(all) => self.start_allgather_into(group, data, all),
             Err(error) => {
-                Request::new(&self.handle, Err(error), Vec::new()).keeping(Kept::Input(data))
+                Request::new(&mut self.handle, Err(error), Vec::new()).keeping(Kept::Input(data))
             }
         }
     }
@@ -233,7 +233,7 @@ impl Endpoint {
         // SAFETY: any thread may use `extra`, which borrows nothing.
         let id =
             self.handle.with(|engine| unsafe { collective::start(engine, group, call, extra) });
-        Request::new(&self.handle, id.and_then(|id| Ok((id?, Status::default()))), output)
+        Request::new(&mut self.handle, id.and_then(|id| Ok((id?, Status::default()))), output)
     }
 }
 

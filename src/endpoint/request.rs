@@ -153,11 +153,15 @@ impl<T: Pod + Send> Request<T> {
 
     /// A request for an operation that has been `started`, or refused.
     #[inline]
-    pub(super) fn new(handle: &Handle, started: Result<(OpId, Status)>, buffer: Vec<T>) -> Self {
+    pub(super) fn new(
+        handle: &mut Handle,
+        started: Result<(OpId, Status)>,
+        buffer: Vec<T>,
+    ) -> Self {
         let (id, status) = *started.as_ref().unwrap_or(&(OpId::NONE, Status::default()));
         let progress = match id {
             OpId::NONE => Progress::Finished(started.map(|_| status)),
-            _ => Progress::Pending(handle.signals().clone()),
+            _ => Progress::Pending(handle.lend_signals()),
         };
         Self { ticket: Ticket::new(handle, id, status), buffer, kept: None, progress }
     }
@@ -169,7 +173,11 @@ impl<T: Pod + Send> Request<T> {
 
     /// The outcome that the request has had, or else `outcome`, which it then keeps.
     #[inline]
-    pub(super) fn settle(&mut self, outcome: Result<(Held, Status)>) -> Result<Status> {
+    pub(super) fn settle(
+        &mut self,
+        handle: &mut Handle,
+        outcome: Result<(Held, Status)>,
+    ) -> Result<Status> {
         if let Progress::Finished(earlier) = &self.progress {
             return earlier.clone();
         }
@@ -179,8 +187,17 @@ impl<T: Pod + Send> Request<T> {
             }
             status
         });
-        self.progress = Progress::Finished(outcome.clone());
+        self.finish(handle, outcome.clone());
         outcome
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, handle: &mut Handle, outcome: Result<Status>) {
+        if let Progress::Pending(signals) =
+            std::mem::replace(&mut self.progress, Progress::Finished(outcome))
+        {
+            handle.take_back_signals(signals);
+        }
     }
 }
 
@@ -290,7 +307,7 @@ impl Endpoint {
             return Ok(None);
         }
         let ids = requests.iter().map(|request| request.as_ref().id);
-        self.handle.wait_any(ids, Wait::new("for any of several requests", timeout))
+        self.handle.wait_for_first(ids, Wait::new("for any of several requests", timeout))
     }
 
     /// Waits for all of `requests`, and returns the first error among them. Gives `false` after
@@ -357,14 +374,16 @@ impl Endpoint {
         match self.handle.begin_wait(id, spin)? {
             Break(None) => Ok(None),
             Break(Some(status)) => {
-                request.progress = Progress::Finished(Ok(status));
+                request.finish(&mut self.handle, Ok(status));
                 Ok(Some(status))
             }
             Continue(()) => {
                 match self.handle.end_wait(id, Wait::new("for a request", timeout), false)? {
                     None => Ok(None),
                     Some(completion) if completion.pending => completion.outcome.map(|_| None),
-                    Some(completion) => request.settle(completion.outcome).map(Some),
+                    Some(completion) => {
+                        request.settle(&mut self.handle, completion.outcome).map(Some)
+                    }
                 }
             }
         }

@@ -84,7 +84,7 @@ impl Endpoint {
         // SAFETY: the request keeps the mail alive and hidden until the call has ended.
         let id = self.handle.with(|engine| unsafe { mail.start(engine, group) });
         let started = id.and_then(|id| Ok((id?, Status::default())));
-        Request::new(&self.handle, started, Vec::new()).keeping(Kept::Exchange(mail))
+        Request::new(&mut self.handle, started, Vec::new()).keeping(Kept::Exchange(mail))
     }
 }
 

@@ -5,6 +5,7 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
+use super::poll::SPINS;
 use super::{Completion, Engine, Handle, Held, Mode, OpId, Target, Wait};
 use crate::buffer::Region;
 use crate::group::{Address, Selector};
@@ -168,6 +169,31 @@ impl Handle {
         }
         let status = self.with(|engine| engine.spin_on(id))?;
         Ok(status.map_or(Continue(()), |status| Break(Some(status))))
+    }
+
+    /// As [`wait_any`](Self::wait_any), but it begins as a wait for one operation does.
+    #[inline]
+    pub fn wait_for_first(
+        &mut self,
+        ops: impl Iterator<Item = OpId> + Clone,
+        wait: Wait,
+    ) -> Result<Option<usize>> {
+        let (is_test, mut found) = (wait.timeout == Some(Duration::ZERO), None);
+        let mut look = |engine: &mut Engine| {
+            let first = |engine: &mut Engine| ops.clone().position(|id| engine.protocol.watch(id));
+            found = first(engine).or_else(|| {
+                let served = engine.protocol.served();
+                let _ = if is_test { engine.progress() } else { engine.spin(None, SPINS) };
+                (engine.protocol.served() != served).then(|| first(engine))?
+            });
+            found.is_some()
+        };
+        if is_test {
+            return self.poll_with(look).map(|_| found);
+        }
+        let is_over =
+            self.with(|it| !it.has_callbacks_due() && look(it) && !it.has_callbacks_due())?;
+        if is_over { Ok(found) } else { self.wait_any(ops, wait) }
     }
 
     /// The rest of a wait. Gives the outcome of `id`, or a failure that it outlives, or `None`

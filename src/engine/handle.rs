@@ -9,6 +9,8 @@ use super::{Engine, Hooks, OpId, Shared, Signals, system};
 use crate::bootstrap::{self, Bootstrap};
 use crate::{Error, Rank, Result, Settings};
 
+const SPARE_SIGNALS: usize = 256;
+
 /// Runs before each step of a wait, which its error ends, and with `true` as a receive's wait is over.
 type WaitHook = Arc<dyn Fn(&mut Handle, bool) -> Result<()> + Send + Sync>;
 
@@ -22,6 +24,9 @@ pub(crate) struct Handle {
     size: u32,
     number: u64,
     pub(super) signals: Arc<Signals>,
+    /// Clones of that, which finished requests have given back. Counting a reference is an atomic
+    /// instruction, and that waits until the last send's stores have taken their lines from the peer.
+    spare_signals: Vec<Arc<Signals>>,
     /// Room for the operations of a wait for several, so that it allocates nothing.
     pub(super) scratch: Vec<OpId>,
     /// Whether threads use this handle at once, each through a [view](Self::view) of it.
@@ -62,6 +67,7 @@ impl Handle {
             size: engine.protocol.size(),
             number: engine.signals.number,
             signals: engine.signals.clone(),
+            spare_signals: Vec::new(),
             scratch: Vec::new(),
             is_concurrent: false,
             hooks: None,
@@ -95,6 +101,20 @@ impl Handle {
     #[inline(always)]
     pub fn signals(&self) -> &Arc<Signals> {
         &self.signals
+    }
+
+    /// The signals for a request, which should [give them back](Self::take_back_signals) as it finishes.
+    #[inline(always)]
+    pub fn lend_signals(&mut self) -> Arc<Signals> {
+        self.spare_signals.pop().unwrap_or_else(|| self.signals.clone())
+    }
+
+    /// `signals` are those of this handle's engine.
+    #[inline(always)]
+    pub fn take_back_signals(&mut self, signals: Arc<Signals>) {
+        if self.spare_signals.len() < SPARE_SIGNALS {
+            self.spare_signals.push(signals);
+        }
     }
 
     /// Runs `work` on the engine, once that has dealt with the receives which were given up.
@@ -196,7 +216,7 @@ impl Handle {
     pub fn make_concurrent(&mut self) -> Result<()> {
         if !self.is_concurrent {
             self.put_under_lock()?.with(|engine| engine.threads.expect_any_number())??;
-            (self.scratch, self.is_concurrent) = (Vec::new(), true);
+            (self.scratch, self.spare_signals, self.is_concurrent) = (Vec::new(), Vec::new(), true);
         }
         Ok(())
     }

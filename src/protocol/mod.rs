@@ -37,7 +37,7 @@ mod table;
 mod transfer;
 mod zero_copy;
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -84,7 +84,7 @@ pub(crate) struct Protocol {
     counts: completion::Counts,
     /// How many operations had finished when a poll last stopped at an unexpected message.
     finished_at_stop: u64,
-    subscriptions: HashMap<OpId, subscription::Subscription>,
+    subscriptions: BTreeMap<OpId, subscription::Subscription>,
     /// The transfers that could read their payloads themselves, and for how many looks each has waited.
     readable: VecDeque<(OpId, u32)>,
     detector: deadlock::Detector,
@@ -153,7 +153,7 @@ impl Protocol {
             completions: VecDeque::new(),
             counts: Default::default(),
             finished_at_stop: 0,
-            subscriptions: HashMap::new(),
+            subscriptions: BTreeMap::new(),
             was_flooded: false,
             readable: VecDeque::new(),
             detector: Default::default(),
@@ -198,9 +198,6 @@ impl Protocol {
         trim(&mut self.deferred, should_shrink);
         trim(&mut self.completions, should_shrink);
         trim(&mut self.readable, should_shrink);
-        if should_shrink(self.subscriptions.len(), self.subscriptions.capacity()) {
-            self.subscriptions.shrink_to_fit();
-        }
         self.unexpected.trim(should_shrink) | has_shrunk | is_over
     }
 

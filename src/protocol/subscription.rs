@@ -4,7 +4,7 @@
 //! charged to the budget, so a slow handler slows its senders. For each source, one receive at a
 //! time takes the oldest of them to the completion queue.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use super::Protocol;
 use super::completion::{Completion, Event};
@@ -22,7 +22,7 @@ pub(super) struct Subscription {
     shown: Option<Rank>,
     group: Option<Group>,
     /// The sources that have a receive under way, or on the completion queue.
-    active: HashSet<Rank>,
+    active: BTreeSet<Rank>,
 }
 
 impl Protocol {
@@ -31,7 +31,7 @@ impl Protocol {
         let id = self.post(selector, Target { kind: Kind::Subscribe, ..target });
         let (shown, group) =
             (selector.pattern.source.map(|_| selector.shown), selector.group.cloned());
-        let (context, active) = (self.private_context(), HashSet::new());
+        let (context, active) = (self.private_context(), BTreeSet::new());
         self.subscriptions.insert(id, Subscription { word, context, target, shown, group, active });
         while self.seek(id, &selector.pattern) {}
         self.listen(id, Listener::Queue(word));

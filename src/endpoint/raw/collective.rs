@@ -201,6 +201,6 @@ impl Endpoint {
             let (call, extra) = call.parts(items);
             collective::start(engine, group, &call, extra)
         })??;
-        Ok(Request::new(&self.handle, Ok((id, Status::default())), Vec::new()))
+        Ok(Request::new(&mut self.handle, Ok((id, Status::default())), Vec::new()))
     }
 }

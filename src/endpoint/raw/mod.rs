@@ -72,7 +72,7 @@ impl Endpoint {
     ) -> Result<Request<u8>> {
         let Ticket { id, status, .. } =
             self.scope(|scope| start(scope).inspect(|_| scope.endpoint.scoped.clear()))?;
-        Ok(Request::new(&self.handle, Ok((id, status)), Vec::new()))
+        Ok(Request::new(&mut self.handle, Ok((id, status)), Vec::new()))
     }
 
     /// Starts a receive into `memory`, which it leaves alone until the next call on the endpoint.
@@ -93,7 +93,7 @@ impl Endpoint {
         // SAFETY: the caller's promise.
         let target = Target::buffer(unsafe { memory.writable() });
         let id = self.handle.with(|engine| engine.post_recv_deferred(&from, target))?;
-        Ok(Request::new(&self.handle, Ok((id, Status::default())), Vec::new()))
+        Ok(Request::new(&mut self.handle, Ok((id, Status::default())), Vec::new()))
     }
 
     /// As [`test`](Self::test), but it first spins for a moment, as a wait does before it calls the
@@ -148,7 +148,7 @@ impl Endpoint {
         let id = receive.ticket().id_in(&self.handle)?;
         let is_back = receive.buffer().is_none() && self.handle.put_back(id)?;
         if is_back {
-            let _ = receive.settle(Err(Error::Cancelled));
+            let _ = receive.settle(&mut self.handle, Err(Error::Cancelled));
         }
         Ok(is_back)
     }

@@ -13,7 +13,7 @@ mod run;
 mod step;
 mod tag;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(super) use inquiry::{PATIENCE, WaitFor};
@@ -51,7 +51,7 @@ pub(crate) struct Schedules {
     /// Those that are waiting. A run is absent while it takes steps.
     table: Slab<Entry>,
     /// Their keys, by context and call.
-    keys: HashMap<(Context, u64), usize>,
+    keys: BTreeMap<(Context, u64), usize>,
     /// How many runs are taking steps. A step may poll, and so advance another.
     depth: usize,
     #[expect(clippy::vec_box, reason = "runs move in and out at every call")]
@@ -221,9 +221,7 @@ impl Engine {
     /// Each then ends as soon as its caller or a poll advances it, which the withdrawals bring about.
     pub(super) fn halt_revoked_schedules(&mut self) {
         let keys = self.schedules.keys.iter().filter(|(it, _)| self.why_revoked(it.0).is_some());
-        let mut keys: Vec<_> = keys.map(|(_, &key)| key).collect();
-        keys.sort_unstable();
-        for key in keys {
+        for key in keys.map(|(_, &key)| key).collect::<Vec<_>>() {
             if let Some(mut run) = self.schedules.table[key].run.take() {
                 self.halt_if_interrupted(&mut run);
                 self.schedules.table[key].put_back(run);
