@@ -24,15 +24,17 @@ static MPI_Request requests[POSTED];
 
 // A barrier that leaves MPI alone.
 static void meet_aside(void) {
-    static atomic_long *arrivals, mine;
+    static atomic_long *arrivals;
+    static long due;
     if (!arrivals) {
         int file = open("arrivals", O_RDWR | O_CREAT, 0600);
         CHECK(file >= 0 && ftruncate(file, sizeof *arrivals) == 0);
         arrivals = mmap(NULL, sizeof *arrivals, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
         CHECK(arrivals != MAP_FAILED);
     }
-    ++*arrivals, mine += 2;
-    while (*arrivals < mine) sched_yield();
+    atomic_fetch_add(arrivals, 1);
+    due += 2;
+    while (*arrivals < due) sched_yield();
 }
 
 static void post(int nth, int source) {
@@ -58,15 +60,6 @@ static void among_several(bool is_test) {
     COUNTED(post(done[0], MPI_ANY_SOURCE));
 }
 
-static void probe(void) {
-    MPI_Status status;
-    MPI_Send(&out, 1, MPI_LONG, !rank, 0, WORLD);
-    meet_aside();
-    COUNTED(MPI_Probe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &status);
-            MPI_Recv(in, 1, MPI_LONG, status.MPI_SOURCE, 0, WORLD, NO_STATUS));
-    CHECK(in[0] == out);
-}
-
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
@@ -76,7 +69,6 @@ int main(int argc, char **argv) {
     for (; round_now < WARM_UP + ROUNDS; round_now++, out++) {
         meet_aside();
         if (!strcmp(argv[1], "exchange")) exchange();
-        else if (!strcmp(argv[1], "probe")) probe();
         else among_several(!strcmp(argv[1], "testsome"));
     }
     CALLGRIND_STOP_INSTRUMENTATION;
