@@ -3,31 +3,35 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::node::Standing;
-use super::{Shm, neighbour};
+use super::{Neighbour, Shm, neighbour};
 use crate::Rank;
 use crate::buffer::LINE;
-use crate::transport::{Departure, Events, Transport};
+use crate::transport::{Departure, Events, Transport, clock};
 
-/// How often the kernel is asked about members whose heartbeat has stopped.
-const ROLL_CALL: Duration = Duration::from_millis(250);
+/// The kernel is asked about a member that has given no sign of life for this many milliseconds.
+const SILENCE: u64 = 250;
 
 impl Shm {
-    /// Shows that this rank is alive, and now and then asks the kernel about those that have not.
-    pub(super) fn call_roll(&mut self, now: Instant) {
-        self.node.heartbeat(self.node.local_rank).fetch_add(1, Relaxed);
-        if now >= self.next_roll_call {
-            // After a long pause, a heartbeat may be that old too.
-            let overdue =
-                now >= std::mem::replace(&mut self.next_roll_call, now + ROLL_CALL) + ROLL_CALL;
-            for neighbour in self.neighbours.iter_mut().flatten().filter(|it| !it.gone) {
-                let beat = self.node.heartbeat(neighbour.local_rank).load(Relaxed);
-                let silent = std::mem::replace(&mut neighbour.heartbeat, beat) == beat;
-                if (silent || overdue) && !self.node.is_alive(neighbour.local_rank) {
-                    self.node.leave(neighbour.local_rank, Standing::Dead);
-                }
+    /// Shows that this rank is alive, and asks the kernel about those that have not. The answer serves
+    /// the whole node, since each question takes time in proportion to the number of members.
+    pub(super) fn call_roll(&mut self) {
+        let now = Duration::try_from(clock::coarse_now()).map_or(0, |it| it.as_millis() as u64);
+        self.node.last_seen(self.node.local_rank).store(now, Relaxed);
+        for &Neighbour { local_rank, gone, .. } in self.neighbours.iter().flatten().map(Box::as_ref)
+        {
+            let last_seen = self.node.last_seen(local_rank);
+            // A member in another time namespace may seem to be ahead.
+            if gone || last_seen.load(Relaxed).abs_diff(now) < SILENCE {
+                continue;
+            } else if self.node.standing(local_rank) == Standing::Up
+                && self.node.is_alive(local_rank)
+            {
+                last_seen.store(now, Relaxed);
+            } else {
+                self.node.leave(local_rank, Standing::Dead);
             }
         }
     }

@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use shm_ring::raw::{Doorbell, Reader, Writer};
 
-use super::{Awaited, Class, Events, Frame, Job, Link, Sleep, Transport, clock};
+use super::{Awaited, Class, Events, Frame, Job, Link, Sleep, Transport};
 use crate::buffer::LINE;
 use crate::{Error, Rank, Result};
 use alarm::Alarm;
@@ -54,7 +54,6 @@ struct Neighbour {
     active: bool,
     /// The length and the room to keep of the last frame that did not fit.
     refused: Option<(usize, usize)>,
-    heartbeat: u64,
     gone: bool,
 }
 
@@ -73,7 +72,6 @@ pub(crate) struct Shm {
     job: Job,
     fences: FenceLimit,
     polls: u32,
-    next_roll_call: Instant,
 }
 
 impl Shm {
@@ -90,7 +88,7 @@ impl Shm {
                 hot: false,
                 active: false,
                 refused: None,
-                heartbeat: 0,
+
                 gone: false,
             }));
         }
@@ -108,7 +106,7 @@ impl Shm {
             job: job.clone(),
             fences: FenceLimit::new(node.roster.len(), node.roster.iter().all(|it| it.fenced != 0)),
             polls: 0,
-            next_roll_call: clock::now(),
+
             node,
         })
     }
@@ -281,8 +279,8 @@ impl Transport for Shm {
         !has_input && self.doorbell.is_idle()
     }
 
-    fn tick(&mut self, now: Instant, _: &Awaited, events: &mut impl Events) {
-        self.call_roll(now);
+    fn tick(&mut self, _: Instant, _: &Awaited, events: &mut impl Events) {
+        self.call_roll();
         self.report_departures(events);
         if self.hot.len() > 1 {
             self.cool_idle_rings();

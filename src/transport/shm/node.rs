@@ -222,8 +222,8 @@ impl Node {
         (word(&self.mapping, self.layout.disowned + nth / 64 * 8), 1 << (nth % 64))
     }
 
-    /// A counter that a member advances while it polls. It only spares others a system call.
-    pub(super) fn heartbeat(&self, local_rank: usize) -> &AtomicU64 {
+    /// When a member was last known to be alive, in milliseconds. It only spares others a system call.
+    pub(super) fn last_seen(&self, local_rank: usize) -> &AtomicU64 {
         self.status(local_rank, 1)
     }
 
