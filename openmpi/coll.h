@@ -10,7 +10,7 @@
     X(barrier) X(bcast) X(gather) X(scatter) X(allgather) X(alltoall) \
     X(ibarrier) X(igather) X(iscatter) X(iallgather)
 // These may go to the component below: a reduction if nearwire lacks its operation, an alltoallv
-// unless it is in place, and a started alltoall if it is.
+// unless it is in place, and a long started alltoall if it is.
 #define EACH_SHARED_BLOCKING(X) \
     X(reduce) X(allreduce) X(reduce_scatter_block) X(scan) X(exscan) X(alltoallv)
 #define EACH_SHARED(X) \
@@ -27,6 +27,8 @@ typedef struct {
         // It is made by the first call, so that an idle communicator costs no table of ranks.
         bool is_made;
     } groups[2];
+    // How many started calls have failed for the loss of a member.
+    int losses;
 #define BELOW(name)                        \
     mca_coll_base_module_##name##_fn_t name; \
     mca_coll_base_module_t *name##_module;
@@ -66,13 +68,14 @@ typedef struct {
     ompi_coll_base_nbc_request_t super;
     nw_request handle;
     nw_start start;
+    coll_t *coll;
     call_t call;
 } started_t;
 
 void open_started_collectives(void);
 void close_started_collectives(void);
 // An active request, unless there is no memory.
-started_t *new_started(ompi_communicator_t *comm);
+started_t *new_started(ompi_communicator_t *comm, coll_t *coll);
 void conclude_started(started_t *started, nw_result result);
 int free_started(ompi_request_t **handle);
 

@@ -38,6 +38,7 @@ void exchange_with_below(coll_t *coll, ompi_communicator_t *comm) {
 
 static void construct(coll_t *coll) {
     memset(coll->groups, 0, sizeof coll->groups);
+    coll->losses = 0;
     memset(&coll->below, 0, sizeof coll->below);
     coll->super.coll_module_enable = enable;
 #define SERVE(name) coll->super.coll_##name = coll_##name;

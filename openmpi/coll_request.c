@@ -21,7 +21,8 @@ static int refuse_to_cancel(ompi_request_t *request UNUSED, int flag UNUSED) {
 
 static void construct(started_t *started) {
     ompi_request_t *request = &started->super.super;
-    request->req_type = OMPI_REQUEST_COLL;
+    // Open MPI 4.1 would give the error of an OMPI_REQUEST_COLL to the handler of MPI_COMM_WORLD.
+    request->req_type = OMPI_REQUEST_PML;
     request->req_free = free_started;
     request->req_cancel = refuse_to_cancel;
     started->start = (nw_start){.user = started, .request = &started->handle};
@@ -38,7 +39,7 @@ void open_started_collectives(void) {
 
 void close_started_collectives(void) { OBJ_DESTRUCT(&spares); }
 
-started_t *new_started(ompi_communicator_t *comm) {
+started_t *new_started(ompi_communicator_t *comm, coll_t *coll) {
     started_t *started = (started_t *)opal_free_list_get(&spares);
     if (!started) return NULL;
     ompi_request_t *request = &started->super.super;
@@ -46,6 +47,7 @@ started_t *new_started(ompi_communicator_t *comm) {
     request->req_state = OMPI_REQUEST_ACTIVE;
     request->req_status = ompi_status_empty;
     request->req_mpi_object.comm = comm;
+    started->coll = coll;
     if (!OMPI_COMM_IS_INTRINSIC(comm)) OBJ_RETAIN(comm);
     return started;
 }
@@ -53,6 +55,7 @@ started_t *new_started(ompi_communicator_t *comm) {
 void conclude_started(started_t *started, nw_result result) {
     ompi_request_t *request = &started->super.super;
     int error = request->req_status.MPI_ERROR = conclude_call(&started->call, result);
+    if (is_loss(result)) add(&started->coll->losses, 1);
     // Another thread that sees the request complete must see its status and its output.
     __atomic_thread_fence(__ATOMIC_RELEASE);
     ompi_request_complete(request, true);

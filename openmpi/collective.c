@@ -48,7 +48,8 @@ static void make_copies(call_t *call, buffer_t from, bool copies_input, buffer_t
     else if (copies_input) pack_whole(&from, call->input);
 }
 
-// Fills in `call`, and gives nearwire's last argument. Without memory for a request, the call is refused.
+// Fills in `call`, and gives nearwire's last argument. Without memory for a request, the call is
+// made as a blocking one with no buffers, and fails.
 INLINE const nw_start *begin(call_t *call, caller_t by, buffer_t from, buffer_t into, int traits) {
     *call = (call_t){.group = group_of(by), .input = from.base, .output = into.base};
     uintptr_t input = (uintptr_t)from.base, output = (uintptr_t)into.base;
@@ -58,7 +59,7 @@ INLINE const nw_start *begin(call_t *call, caller_t by, buffer_t from, buffer_t 
     if (OPAL_UNLIKELY(copies_input || into.type || traits & (DISCARDS | MISMATCHED)))
         make_copies(call, from, copies_input, into, traits);
     if (!by.handle) return NULL;
-    started_t *started = new_started(by.comm);
+    started_t *started = new_started(by.comm, by.coll);
     *by.handle = (ompi_request_t *)started;
     if (started) return started->call = *call, &started->start;
     call->error = MPI_ERR_NO_MEM;
@@ -204,13 +205,14 @@ INLINE int scatter(BLOCKS_PARAMETERS, int root, caller_t by) {
 BOTH_FORMS(scatter, (BLOCKS_PARAMETERS, int root), (BLOCKS, root))
 
 INLINE int alltoall(BLOCKS_PARAMETERS, caller_t by) {
-    if (by.handle && input == MPI_IN_PLACE) HAND_DOWN_STARTED(alltoall, BLOCKS);
     size_t len = got * got_type->super.size;
     if (len == 0) return skip(by);
     buffer_t into = all_blocks(output, got, got_type, by.comm);
     // Up to this length, a copy takes no more memory than the pieces might.
-    if (input == MPI_IN_PLACE && into.len > IN_PLACE_PIECE)
+    if (input == MPI_IN_PLACE && into.len > IN_PLACE_PIECE) {
+        if (by.handle) HAND_DOWN_STARTED(alltoall, BLOCKS);
         return alltoall_in_place(output, got, got_type, by.comm, group_of(by));
+    }
     buffer_t from = input == MPI_IN_PLACE ? into : all_blocks(input, sent, sent_type, by.comm);
     call_t call;
     const nw_start *start = begin(&call, by, from, into, mismatch(from.len, into.len));
@@ -294,7 +296,24 @@ INLINE int reduce(ITEMS_PARAMETERS, int root, caller_t by) {
 
 BOTH_FORMS(reduce, (ITEMS_PARAMETERS, int root), (ITEMS, root))
 
-// Defines a reduction in which every rank has `count` items of output, and which `make` makes.
+INLINE int allreduce(ITEMS_PARAMETERS, caller_t by) {
+    FIND_REDUCTION(allreduce, ITEMS);
+    // As it makes a communicator, Open MPI 4.1 repeats a call whose request has failed, for ever. It
+    // stops at one that cannot be started. With no buffers that counts, and the others are told.
+    if (by.handle && OPAL_UNLIKELY(peek(&by.coll->losses) > 0)) {
+        nw_allreduce(endpoint, group_of(by), NULL, NULL, count, &reduction, NULL);
+        return MPI_ERR_OTHER;
+    }
+    call_t call;
+    const nw_start *start = begin(&call, by, buffer_of(input, count, type),
+                                  buffer_of(output, count, type), WORKS_IN_PLACE);
+    return end(&call, by,
+               nw_allreduce(endpoint, call.group, call.input, call.output, count, &reduction, start));
+}
+
+BOTH_FORMS(allreduce, (ITEMS_PARAMETERS), (ITEMS))
+
+// Defines another reduction in which every rank has `count` items of output, and which `make` makes.
 #define REDUCTION_FOR_EACH(name, make, from, traits)                                             \
     INLINE int name(ITEMS_PARAMETERS, caller_t by) {                                             \
         FIND_REDUCTION(name, ITEMS);                                                             \
@@ -305,7 +324,6 @@ BOTH_FORMS(reduce, (ITEMS_PARAMETERS, int root), (ITEMS, root))
     }                                                                                            \
     BOTH_FORMS(name, (ITEMS_PARAMETERS), (ITEMS))
 
-REDUCTION_FOR_EACH(allreduce, nw_allreduce, buffer_of(input, count, type), WORKS_IN_PLACE)
 REDUCTION_FOR_EACH(reduce_scatter_block, nw_reduce_scatter,
                    all_blocks(input, count, type, by.comm), 0)
 REDUCTION_FOR_EACH(scan, nw_scan, buffer_of(input, count, type), 0)

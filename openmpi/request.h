@@ -102,7 +102,7 @@ INLINE void hand_back(request_t *request) {
 
 INLINE void conclude(const nw_completion *completion) {
     request_t *request = completion->user;
-    if (OPAL_UNLIKELY(request->ompi.req_type == OMPI_REQUEST_COLL))
+    if (OPAL_UNLIKELY(request->ompi.req_free == free_started))
         return conclude_started(completion->user, completion->result);
     if (OPAL_UNLIKELY(completion->result != NW_OK)) return conclude_failure(completion);
     set_status(&request->ompi.req_status, &completion->status, SIZE_MAX);

@@ -272,8 +272,12 @@ static void ranks_that_disagree_get_errors_and_can_go_on(void) {
     CHECK(MPI_Scatter(out, 1, MPI_INT, in, rank == 3 ? 2 : 1, MPI_INT, 0, WORLD) == MPI_ERR_OTHER || rank < 3);
     int error = MPI_Allgather(in, rank == 2 ? 2 : 1, MPI_INT, out, 1, MPI_INT, WORLD);
     CHECK(error == (rank == 2 ? MPI_ERR_TRUNCATE : MPI_ERR_OTHER));
-    OK(MPI_Iallgather(in, rank == 2 ? 2 : 1, MPI_INT, out, 1, MPI_INT, WORLD, &request));
+    // The error is for the handler of the call's own communicator.
+    MPI_Comm comm;
+    OK(MPI_Comm_dup(WORLD, &comm) || MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL));
+    OK(MPI_Iallgather(in, rank == 2 ? 2 : 1, MPI_INT, out, 1, MPI_INT, comm, &request));
     CHECK(MPI_Wait(&request, NO_STATUS) == error);
+    OK(MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN) || MPI_Comm_free(&comm));
     every_call(WORLD, 1, 0);
 }
 

@@ -36,9 +36,14 @@ int main(int argc, char **argv) {
     FAILS(MPI_Send(NULL, 0, MPI_INT, VICTIM, 1, WORLD));
     FAILS(MPI_Probe(VICTIM, 1, WORLD, NO_STATUS));
     FAILS(MPI_Barrier(WORLD));
+    // Open MPI chooses this error.
+    CHECK(MPI_Comm_dup(WORLD, &(MPI_Comm){0}) != MPI_SUCCESS);
     FAILS(MPI_Allreduce(&rank, &(int){0}, 1, MPI_INT, MPI_SUM, WORLD));
     FAILS(MPI_Bcast(&(int){0}, 1, MPI_INT, VICTIM, WORLD));
     FAILS(MPI_Alltoall(MPI_IN_PLACE, 0, MPI_BYTE, patterned(LONG, 0), LONG / 4, MPI_BYTE, WORLD));
+    MPI_Request started;
+    OK(MPI_Ibarrier(WORLD, &started));
+    FAILS(MPI_Wait(&started, NO_STATUS));
     // No result of these depends on the last rank.
     int value = rank, sum;
     OK(MPI_Bcast(&value, 1, MPI_INT, 1, WORLD) || MPI_Scan(&rank, &sum, 1, MPI_INT, MPI_SUM, WORLD));
