@@ -138,15 +138,15 @@ impl Groups {
     fn insert(&mut self, group: &Group, parent: Option<Context>) {
         let context = group.context();
         // A name that C gives comes round again in the end.
-        let (parent, children) =
-            self.known.remove(&context).map(|old| (old.parent, old.children)).unwrap_or_else(
-                || {
-                    let parent = parent.filter(|it| self.known.contains_key(it));
-                    self.order.push(context);
-                    self.add_child(parent, context);
-                    (parent, Vec::new())
-                },
-            );
+        let (parent, children) = match self.known.remove(&context) {
+            Some(old) => (old.parent, old.children),
+            None => {
+                let parent = parent.filter(|it| self.known.contains_key(it));
+                self.order.push(context);
+                self.add_child(parent, context);
+                (parent, Vec::new())
+            }
+        };
         let epoch = parent.and_then(|it| self.get(it)).map_or(0, |parent| parent.family_epoch);
         let known = Known {
             group: group.downgrade(),
@@ -187,11 +187,13 @@ impl Groups {
                 self.add_child(parent, context);
             }
         }
-        self.known.retain(|context, _| kept.contains(context));
         if Arc::strong_count(&self.making) == 1 {
             self.begun_early = HashMap::new();
         }
         self.limit = 2 * self.order.len() + 64;
+        // A new table, since the gaps in the old one would make it grow.
+        let all = std::mem::replace(&mut self.known, HashMap::with_capacity(self.limit + 1));
+        self.known.extend(all.into_iter().filter(|(context, _)| kept.contains(context)));
     }
 }
 

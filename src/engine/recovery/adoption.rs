@@ -28,10 +28,9 @@ impl Engine {
         }
         // Another `shrink` must not take them to the same epoch later, when its calls are under way.
         let group = self.groups.live(context);
-        for &rank in left_out
-            .iter()
-            .filter(|&&it| group.as_ref().is_some_and(|group| group.rank_of(it).is_some()))
-        {
+        let is_member =
+            |&&rank: &&Rank| group.as_ref().is_some_and(|it| it.rank_of(rank).is_some());
+        for &rank in left_out.iter().filter(is_member) {
             let subject = Subject::LeftOut { of_family: false };
             self.protocol.send_notice(rank, Notice { context, call: epoch, word: 0, subject });
         }

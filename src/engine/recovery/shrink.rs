@@ -113,11 +113,8 @@ impl Engine {
             // It is of the family, and other members may have used it.
             self.node();
         }
-        let known = self
-            .groups
-            .get(context)
-            .filter(|_| !self.groups.has_left(context))
-            .ok_or_else(left_out)?;
+        let is_member = !self.groups.has_left(context);
+        let known = self.groups.get(context).filter(|_| is_member).ok_or_else(left_out)?;
         let (epoch, id) = (known.epoch, self.protocol.start_compound(group));
         self.recovery.shrinks.push(Shrink {
             id,
@@ -133,7 +130,6 @@ impl Engine {
             ticks: 0,
             idle_ticks: 0,
             askers: HashMap::new(),
-
             has_decided: false,
         });
         self.advance_shrinks();
@@ -242,16 +238,15 @@ impl Engine {
     }
 
     /// The revocations in `terms`, but for those of other nodes and of epochs that this rank is past.
-    pub(super) fn revoked_in(&mut self, terms: &Terms) -> Vec<Revoked> {
+    fn revoked_in(&mut self, terms: &Terms) -> Vec<Revoked> {
         let is_ours = |it: &Revoked| {
             let context = Context(it.context);
             self.make_if_predefined(context);
-            let is_being_made = || !self.groups.is_dropped(context);
-            it.node == self.node_of(context)
-                && self
-                    .groups
-                    .get(context)
-                    .map_or_else(is_being_made, |known| known.epoch <= it.epoch)
+            let is_to_come = match self.groups.get(context) {
+                Some(known) => known.epoch <= it.epoch,
+                None => !self.groups.is_dropped(context),
+            };
+            is_to_come && it.node == self.node_of(context)
         };
         terms.revoked.iter().copied().filter(is_ours).collect()
     }

@@ -60,7 +60,7 @@ impl Engine {
         self.schedules.keys.contains_key(&(context, call))
     }
 
-    /// Those of the collectives that the program waits for, or has.
+    /// Those of the collectives that the program is waiting for, or has waited for or tested.
     pub(in crate::engine) fn waits_of_runs(&self) -> BTreeSet<WaitFor> {
         let mut waits = BTreeSet::new();
         for (_, entry) in &self.schedules.table {
