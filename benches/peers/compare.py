@@ -76,7 +76,8 @@ def arguments() -> argparse.Namespace:
         os.environ["FI_PROVIDER"] = "psm3" if args.net == "psm3" else "tcp"
         os.environ["NEARWIRE_PROVIDER"] = args.net
     known = [name for name in launchers(args.net) if name not in OURS]
-    args.no_plot |= bool(args.set not in (None, "transfers") or args.shared or args.net or args.peers)
+    has_curves = args.set in (None, "transfers") and not (args.shared or args.net or args.peers)
+    args.no_plot |= not has_curves
     args.peers = args.peers.split(",") if args.peers else known
     if not set(args.peers) <= set(known):
         parser.error(f"the peers are {','.join(known)}")
