@@ -296,6 +296,15 @@ INLINE int reduce(ITEMS_PARAMETERS, int root, caller_t by) {
 
 BOTH_FORMS(reduce, (ITEMS_PARAMETERS, int root), (ITEMS, root))
 
+// The reductions in which every rank has `count` items of output.
+INLINE int reduce_for_each(__typeof__(nw_allreduce) make, buffer_t from, buffer_t into, int count,
+                           const nw_reduction *reduction, int traits, caller_t by) {
+    call_t call;
+    const nw_start *start = begin(&call, by, from, into, traits);
+    return end(&call, by,
+               make(endpoint, call.group, call.input, call.output, count, reduction, start));
+}
+
 INLINE int allreduce(ITEMS_PARAMETERS, caller_t by) {
     FIND_REDUCTION(allreduce, ITEMS);
     // As it makes a communicator, Open MPI 4.1 repeats a call whose request has failed, for ever. It
@@ -304,28 +313,30 @@ INLINE int allreduce(ITEMS_PARAMETERS, caller_t by) {
         nw_allreduce(endpoint, group_of(by), NULL, NULL, count, &reduction, NULL);
         return MPI_ERR_OTHER;
     }
-    call_t call;
-    const nw_start *start = begin(&call, by, buffer_of(input, count, type),
-                                  buffer_of(output, count, type), WORKS_IN_PLACE);
-    return end(&call, by,
-               nw_allreduce(endpoint, call.group, call.input, call.output, count, &reduction, start));
+    return reduce_for_each(nw_allreduce, buffer_of(input, count, type),
+                           buffer_of(output, count, type), count, &reduction, WORKS_IN_PLACE, by);
+}
+
+INLINE int reduce_scatter_block(ITEMS_PARAMETERS, caller_t by) {
+    FIND_REDUCTION(reduce_scatter_block, ITEMS);
+    return reduce_for_each(nw_reduce_scatter, all_blocks(input, count, type, by.comm),
+                           buffer_of(output, count, type), count, &reduction, 0, by);
+}
+
+INLINE int scan(ITEMS_PARAMETERS, caller_t by) {
+    FIND_REDUCTION(scan, ITEMS);
+    return reduce_for_each(nw_scan, buffer_of(input, count, type), buffer_of(output, count, type),
+                           count, &reduction, 0, by);
+}
+
+INLINE int exscan(ITEMS_PARAMETERS, caller_t by) {
+    FIND_REDUCTION(exscan, ITEMS);
+    return reduce_for_each(nw_exclusive_scan, buffer_of(input, count, type),
+                           buffer_of(output, count, type), count, &reduction,
+                           ompi_comm_rank(by.comm) == 0 ? DISCARDS : 0, by);
 }
 
 BOTH_FORMS(allreduce, (ITEMS_PARAMETERS), (ITEMS))
-
-// Defines another reduction in which every rank has `count` items of output, and which `make` makes.
-#define REDUCTION_FOR_EACH(name, make, from, traits)                                             \
-    INLINE int name(ITEMS_PARAMETERS, caller_t by) {                                             \
-        FIND_REDUCTION(name, ITEMS);                                                             \
-        call_t call;                                                                             \
-        const nw_start *start = begin(&call, by, from, buffer_of(output, count, type), traits);  \
-        return end(&call, by,                                                                    \
-                   make(endpoint, call.group, call.input, call.output, count, &reduction, start)); \
-    }                                                                                            \
-    BOTH_FORMS(name, (ITEMS_PARAMETERS), (ITEMS))
-
-REDUCTION_FOR_EACH(reduce_scatter_block, nw_reduce_scatter,
-                   all_blocks(input, count, type, by.comm), 0)
-REDUCTION_FOR_EACH(scan, nw_scan, buffer_of(input, count, type), 0)
-REDUCTION_FOR_EACH(exscan, nw_exclusive_scan, buffer_of(input, count, type),
-                   ompi_comm_rank(by.comm) == 0 ? DISCARDS : 0)
+BOTH_FORMS(reduce_scatter_block, (ITEMS_PARAMETERS), (ITEMS))
+BOTH_FORMS(scan, (ITEMS_PARAMETERS), (ITEMS))
+BOTH_FORMS(exscan, (ITEMS_PARAMETERS), (ITEMS))

@@ -6,19 +6,12 @@ use std::os::fd::RawFd;
 pub(super) use std::thread::{park_timeout, yield_now};
 use std::time::Instant;
 
-use rustix::time::{ClockId, Timespec, clock_gettime};
-
 use crate::transport::Sleep;
+pub(super) use crate::transport::coarse_now;
 
 #[inline]
 pub(crate) fn now() -> Instant {
     Instant::now()
-}
-
-/// A time that moves only every few milliseconds, and is much cheaper to read.
-#[inline(always)]
-pub(super) fn coarse_now() -> Timespec {
-    clock_gettime(ClockId::MonotonicCoarse)
 }
 
 pub(super) fn unpark(thread: &std::thread::Thread) {

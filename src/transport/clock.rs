@@ -9,8 +9,10 @@ pub(super) fn now() -> std::time::Instant {
     std::time::Instant::now()
 }
 
-/// A time that the processes of a machine can compare, and that moves only every few milliseconds.
+/// A time that moves only every few milliseconds, and is much cheaper to read. The processes of a
+/// machine can compare it.
 #[cfg(not(test))]
-pub(super) fn coarse_now() -> rustix::time::Timespec {
+#[inline(always)]
+pub(crate) fn coarse_now() -> rustix::time::Timespec {
     rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse)
 }

@@ -27,6 +27,8 @@ use std::time::{Duration, Instant};
 
 use crate::buffer::Region;
 use crate::{Rank, Result};
+#[cfg(not(test))]
+pub(crate) use clock::coarse_now;
 pub(crate) use connections::Connections;
 pub(crate) use frame::{Frame, MAX_FRAME_HEADER};
 pub(crate) use network::Network;

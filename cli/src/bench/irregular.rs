@@ -12,24 +12,13 @@ use nearwire::{Gather, Rank, Scatter, Source, Tag, Tags};
 
 use super::pair::{PING, Pair, each};
 use super::patterns::steps;
-use super::payload::{Buffer, LINE, is_stamped, stamp};
+use super::payload::{Buffer, LINE, Lengths, is_stamped, stamp};
 
 const POSTED: u64 = 16;
 /// A rank that polls sends at most this many messages more than it has received.
 const AHEAD: u64 = 8;
 /// A pass over this many bytes leaves nothing else in a core's caches.
 const SWEPT: usize = 2 << 20;
-
-/// Random lengths, the same on both ranks.
-struct Lengths(u64);
-
-impl Lengths {
-    /// A multiple of 8, from 8 up to `most`. Short ones are the commonest.
-    fn draw(&mut self, most: usize) -> usize {
-        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        8 + ((((self.0 >> 20) as usize % (most - 7)) >> ((self.0 >> 60) % 6)) & !7)
-    }
-}
 
 pub fn jitter(pair: &mut Pair, most: usize, repeats: u64) -> Result<f64> {
     let mut lengths = Lengths(7);

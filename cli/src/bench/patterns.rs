@@ -7,7 +7,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use nearwire::{Rank, Source, Strided, Tag, Tags, op};
 
 use super::pair::{ACK, NOTHING, PING, Pair, each};
-use super::payload::{Buffer, LINE, is_stamped, stamp};
+use super::payload::{Buffer, LINE, Lengths, is_stamped, stamp};
 
 const WINDOW: usize = 32;
 
@@ -161,14 +161,13 @@ pub fn oneway(pair: &mut Pair, len: usize, repeats: u64) -> Result<f64> {
 /// Both ranks draw the same lengths, but every receive has room for the `longest`.
 pub fn mixed(pair: &mut Pair, longest: usize, repeats: u64) -> Result<f64> {
     let mut buffer = Buffer::new(WINDOW * longest.next_multiple_of(LINE));
-    let (mut slots, mut lens, mut seed) = (buffer.slots(WINDOW), [0; WINDOW], 1u64);
+    let (mut slots, mut lens, mut lengths) = (buffer.slots(WINDOW), [0; WINDOW], Lengths(1));
     let (peer, leads) = (pair.peer, pair.leads);
     let start = pair.start()?;
     for turn in 1..repeats + 1 {
         pair.ep.scope(|scope| {
             for (tag, (slot, len)) in (0..).zip(slots.iter_mut().zip(&mut lens)) {
-                seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-                *len = 8 + ((((seed >> 20) as usize % (longest - 7)) >> ((seed >> 60) % 10)) & !7);
+                *len = lengths.draw_over(longest, 10);
                 if leads {
                     stamp(&mut slot[..*len], turn + tag);
                     scope.send(peer, Tag(tag), &slot[..*len])?;

@@ -31,6 +31,24 @@ impl Buffer {
     }
 }
 
+/// Random lengths from a seed, the same on both ranks.
+pub struct Lengths(pub u64);
+
+impl Lengths {
+    /// A multiple of 8, from 8 up to `most`. Short ones are the commonest.
+    #[inline]
+    pub fn draw(&mut self, most: usize) -> usize {
+        self.draw_over(most, 6)
+    }
+
+    /// The same, spread over this many `octaves`.
+    #[inline]
+    pub fn draw_over(&mut self, most: usize, octaves: u64) -> usize {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        8 + ((((self.0 >> 20) as usize % (most - 7)) >> ((self.0 >> 60) % octaves)) & !7)
+    }
+}
+
 #[inline]
 pub fn stamp(payload: &mut [u8], value: u64) {
     let (lines, rest) = payload.as_chunks_mut::<LINE>();

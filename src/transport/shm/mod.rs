@@ -88,7 +88,6 @@ impl Shm {
                 hot: false,
                 active: false,
                 refused: None,
-
                 gone: false,
             }));
         }
@@ -106,7 +105,6 @@ impl Shm {
             job: job.clone(),
             fences: FenceLimit::new(node.roster.len(), node.roster.iter().all(|it| it.fenced != 0)),
             polls: 0,
-
             node,
         })
     }
